@@ -1,0 +1,6 @@
+# Continuous actions, on the default settings.
+env:
+  id: Pendulum-v1
+
+train:
+  total_steps: 1e6

@@ -1,0 +1,26 @@
+# The main job: evolve a population of PPO agents on Acrobot-v1.
+# Only env.id is required. The rest are the settings most often changed, at their defaults;
+# docs/config.md lists them all.
+env:
+  id: Acrobot-v1
+  num_envs: 16          # per member
+  workers: auto
+
+population:
+  size: 8
+  final_size: 2         # the population narrows 8, 4, 2
+
+network:
+  hidden: [64, 64]      # where the search starts; mutation changes width and depth
+  activation: tanh
+
+evolution:
+  strategy: tournament
+  generations: 20
+  genes:
+    learning_rate: {min: 3e-4, max: 1e-2}
+    gamma: {min: 0.9, max: 0.999}
+
+train:
+  total_steps: 1e6      # summed over the population
+  seed: 0

@@ -1,0 +1,25 @@
+# The reference workload of scripts/benchmark.py: eight identical members and no evolution,
+# so that the work per step is fixed and another library can do the same.
+env:
+  id: native/cartpole
+  num_envs: 16
+
+population:
+  size: 8
+  final_size: 8
+
+network:
+  hidden: [64, 64]
+  activation: tanh
+
+ppo:
+  learning_rate: 3e-4
+  horizon: 128
+  epochs: 4
+  minibatch_size: 256
+
+evolution:
+  strategy: none
+
+train:
+  total_steps: 4e6

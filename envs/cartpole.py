@@ -1,0 +1,58 @@
+"""`native/cartpole`: the cart-pole of Barto, Sutton and Anderson (1983), with CartPole-v1's constants."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from evopuffer.sources.native import NativeEnv, reset_function, step_function, uniform
+
+GRAVITY = 9.8
+POLE_MASS = 0.1
+TOTAL_MASS = 1.1
+HALF_LENGTH = 0.5
+PUSH = 10.0
+SECONDS_PER_STEP = 0.02
+TRACK_LIMIT = 2.4
+ANGLE_LIMIT = math.radians(12)
+
+
+@reset_function
+def reset(state: Any, random: Any, observation: Any) -> None:
+    for i in range(4):
+        state[i] = uniform(random, -0.05, 0.05)
+        observation[i] = state[i]
+
+
+@step_function
+def step(state: Any, random: Any, action: Any, observation: Any, reward: Any) -> bool:
+    velocity, angle, spin = state[1], state[2], state[3]
+    sine, cosine = math.sin(angle), math.cos(angle)
+    lever = POLE_MASS * HALF_LENGTH / TOTAL_MASS
+    thrust = (PUSH if action[0] == 1 else -PUSH) / TOTAL_MASS + lever * spin * spin * sine
+    spin_change = (GRAVITY * sine - cosine * thrust) / (HALF_LENGTH * 4 / 3 - lever * cosine * cosine)
+
+    state[0] += SECONDS_PER_STEP * velocity
+    state[1] += SECONDS_PER_STEP * (thrust - lever * spin_change * cosine)
+    state[2] += SECONDS_PER_STEP * spin
+    state[3] += SECONDS_PER_STEP * spin_change
+
+    for i in range(4):
+        observation[i] = state[i]
+    reward[0] = 1.0
+    return abs(state[0]) > TRACK_LIMIT or abs(state[2]) > ANGLE_LIMIT
+
+
+class CartPole(NativeEnv):
+    state_size = 4
+    reset = reset
+    step = step
+
+    def __init__(self, max_episode_steps: int = 500) -> None:
+        if type(max_episode_steps) is not int or not 1 <= max_episode_steps < 2**63:
+            raise ValueError(f"max_episode_steps should be a whole number above 0, not {max_episode_steps!r}")
+        self.max_episode_steps = max_episode_steps
+        high = np.array([2 * TRACK_LIMIT, np.inf, 2 * ANGLE_LIMIT, np.inf], np.float32)
+        self.observation_space = spaces.Box(-high, high)
+        self.action_space = spaces.Discrete(2)

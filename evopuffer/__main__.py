@@ -1,0 +1,5 @@
+import sys
+
+from evopuffer.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Stored formats: safetensors and JSON, versioned, and free of code."""

@@ -1,0 +1,264 @@
+"""Every setting of a run. The descriptions here are the source of docs/config.md."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictBool, model_validator
+
+from evopuffer.config.values import (
+    Count,
+    Depth,
+    Integer,
+    NonNegative,
+    Nullable,
+    Positive,
+    Schedule,
+    Share,
+    Text,
+    Threads,
+    Width,
+    Widths,
+    Word,
+    Workers,
+    schedule_ends,
+)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_is_default(cls, data: Any) -> Any:
+        # YAML reads a section whose keys are all commented out as null.
+        return {} if data is None else data
+
+
+class EnvConfig(Section):
+    id: Text
+    """A Gymnasium id, `module:Id-v0` to import the module that registers it, or `native/cartpole`."""
+    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Arguments of the env's constructor."""
+    num_envs: Annotated[Count, Field(le=65_536)] = 16
+    """Env copies per member."""
+    workers: Workers = "auto"
+    """Processes that step the envs. 0 steps them in the trainer's process; `auto` measures the env."""
+    timeout: Positive = 600
+    """Seconds that a worker may take to build, reset or step its envs before the run ends."""
+    reset_each_generation: StrictBool = False
+    """Start every generation on fresh episodes."""
+
+
+class PopulationConfig(Section):
+    size: Annotated[Count, Field(le=1024)] = 8
+    """Members at the start."""
+    final_size: Count = 2
+    """The tournament halves the population until this many are left. Equal to `size` keeps it constant."""
+
+    @model_validator(mode="after")
+    def _only_narrows(self) -> Self:
+        if self.final_size <= self.size:
+            return self
+        if "final_size" in self.model_fields_set:
+            raise ValueError(f"final_size ({self.final_size}) is larger than size ({self.size})")
+        object.__setattr__(self, "final_size", self.size)
+        return self
+
+
+class NetworkConfig(Section):
+    hidden: Widths = Field(default_factory=lambda: [64, 64])
+    """Widths of the actor's hidden layers at the start."""
+    critic_hidden: Annotated[Widths | None, Nullable] = None
+    """Widths of the critic's hidden layers. `null` copies `hidden`."""
+    activation: Annotated[Literal["tanh", "relu"], Word] = "tanh"
+    """`tanh` or `relu`."""
+
+
+class PPOConfig(Section):
+    learning_rate: Schedule = (2e-3, 1e-4)
+    """Adam's step size: a number, or `[start, end]` for a linear schedule over the run."""
+    gamma: Share = 0.99
+    """Discount factor."""
+    gae_lambda: Share = 0.95
+    """Trace decay of the advantage estimate."""
+    horizon: Count = 64
+    """Steps per env per rollout."""
+    minibatch_size: Count = 128
+    """Samples per gradient step, at most a whole rollout."""
+    epochs: Annotated[Count, Field(le=1000)] = 6
+    """Passes over each rollout."""
+    clip_range: Schedule = 0.2
+    """How far the probability ratio may leave 1: a number or `[start, end]`."""
+    value_clip_range: Annotated[Schedule | None, Nullable] = None
+    """How far a value may move in one update: a number, `[start, end]`, or `null` for no limit."""
+    entropy_coef: NonNegative = 1e-3
+    """Weight of the entropy bonus."""
+    value_coef: NonNegative = 0.5
+    """Weight of the value loss, which is half the squared error."""
+    max_grad_norm: Annotated[Positive | None, Nullable] = 0.5
+    """Limit on the norm of a member's whole gradient. `null` turns it off."""
+    target_kl: Annotated[Positive | None, Nullable] = None
+    """A member's update stops at the first minibatch whose KL estimate exceeds this."""
+    normalize_observations: StrictBool = True
+    """Standardize Box observations by the member's running mean and variance."""
+    normalize_rewards: StrictBool = True
+    """Divide rewards by the running deviation of the member's discounted return."""
+
+
+class Range(Section):
+    """Subclasses give `min` and `max` the limits of a kind of gene."""
+
+    min: float
+    max: float
+
+    @model_validator(mode="after")
+    def _is_ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min:g}) is larger than max ({self.max:g})")
+        return self
+
+    def clamp(self, value: float) -> float:
+        return min(max(value, self.min), self.max)
+
+
+class LogRange(Range):
+    min: Positive
+    max: Positive
+
+
+class DecayRange(Range):
+    min: Annotated[Share, Field(lt=1)]
+    max: Annotated[Share, Field(lt=1)]
+
+
+class CountRange(Range):
+    min: Count
+    max: Count
+
+
+class GenesConfig(Section):
+    learning_rate: LogRange = LogRange(min=3e-4, max=1e-2)
+    """Log scale. Under a schedule the gene is its start, and scales all of it."""
+    gamma: DecayRange = DecayRange(min=0.9, max=0.999)
+    """Log scale of 1 - x."""
+    gae_lambda: DecayRange = DecayRange(min=0.8, max=0.99)
+    """Log scale of 1 - x."""
+    entropy_coef: LogRange = LogRange(min=1e-4, max=3e-2)
+    """Log scale."""
+    clip_range: LogRange = LogRange(min=0.1, max=0.4)
+    """Log scale. Under a schedule the gene is its start, and scales all of it."""
+    value_coef: LogRange = LogRange(min=0.25, max=1.0)
+    """Log scale."""
+    epochs: CountRange = CountRange(min=2, max=12)
+    """Whole numbers on a log scale."""
+    minibatch_size: CountRange = CountRange(min=64, max=512)
+    """Whole numbers on a log scale, at most a whole rollout."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_bound_keeps_the_other(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {
+            name: cls.model_fields[name].default.model_dump() | bounds
+            if name in cls.model_fields and isinstance(bounds, dict)
+            else bounds
+            for name, bounds in data.items()
+        }
+
+
+class ArchitectureConfig(Section):
+    rate: Share = 0.5
+    """The share of children whose networks change shape."""
+    min_width: Width = 16
+    """Mutation narrows no layer below this."""
+    max_width: Width = 256
+    """Mutation widens no layer beyond this."""
+    min_depth: Depth = 1
+    """Mutation leaves at least this many hidden layers."""
+    max_depth: Depth = 4
+    """Mutation adds no hidden layer beyond this many."""
+
+    @model_validator(mode="after")
+    def _is_ordered(self) -> Self:
+        if self.min_width > self.max_width:
+            raise ValueError(f"min_width ({self.min_width}) is larger than max_width ({self.max_width})")
+        if self.min_depth > self.max_depth:
+            raise ValueError(f"min_depth ({self.min_depth}) is larger than max_depth ({self.max_depth})")
+        return self
+
+
+class EvolutionConfig(Section):
+    strategy: Annotated[Literal["tournament", "none"], Word] = "tournament"
+    """`tournament`, or `none`: every member keeps the config's values and none is replaced or dropped."""
+    generations: Count = 20
+    """About how many generations the budget is cut into. A generation is at least one rollout."""
+    tournament_size: Count = 2
+    """A parent is the best of this many draws from the top half."""
+    elites: Annotated[Integer, Field(ge=0)] = 1
+    """The best members, which are never replaced."""
+    replace_share: Share = 0.25
+    """The worst share of the population, rounded up, that may be replaced after a generation."""
+    noise_gate: NonNegative = 2.0
+    """A member is replaced only if it trails the parent by more than this many standard errors."""
+    gene_rate: Share = 0.4
+    """Chance that each of a child's genes mutates. Above 0, at least one does."""
+    genes: GenesConfig = GenesConfig()
+    architecture: ArchitectureConfig = ArchitectureConfig()
+
+
+class FitnessConfig(Section):
+    episodes: Count = 16
+    """Recent training episodes behind a fitness, rounded up to the same number from each env."""
+    min_episodes: Count = 4
+    """With fewer training episodes than this, evaluation episodes make up the difference."""
+    pick_episodes: Count = 16
+    """Greedy episodes for each finalist, on shared seeds, that pick the winner."""
+    score_episodes: Count = 100
+    """Greedy episodes on other seeds that give the winner's reported score."""
+    max_episode_steps: Annotated[Count | None, Nullable] = None
+    """Evaluation episodes are cut off here. `null` is the env's time limit, or 10,000 without one."""
+
+
+class TrainConfig(Section):
+    total_steps: Annotated[Integer, Field(ge=1, le=10**15)] = 1_000_000
+    """Env steps summed over the population, including those spent on selection."""
+    seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
+    """The root of every random stream."""
+    engine: Annotated[Literal["auto", "fused", "stacked"], Word] = "auto"
+    """`auto` is `fused` unless `device` names a GPU."""
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$"), Word] = "auto"
+    """`cpu`, `cuda` or `cuda:N`. `auto` is the CPU for `fused`, and a GPU for `stacked` if there is one."""
+    threads: Threads = "auto"
+    """Threads for learning. `auto` is one per core."""
+    run_dir: Annotated[Text | None, Nullable] = None
+    """A new or empty folder for the results. `null` makes one under `runs/`."""
+
+
+class Config(Section):
+    """The settings of a run. Only `env.id` has no default."""
+
+    env: EnvConfig
+    population: PopulationConfig = PopulationConfig()
+    network: NetworkConfig = NetworkConfig()
+    ppo: PPOConfig = PPOConfig()
+    evolution: EvolutionConfig = EvolutionConfig()
+    fitness: FitnessConfig = FitnessConfig()
+    train: TrainConfig = TrainConfig()
+
+    @property
+    def rollout_steps(self) -> int:
+        """Env steps in one member's rollout."""
+        return self.env.num_envs * self.ppo.horizon
+
+    @model_validator(mode="after")
+    def _defaults_enter_given_ranges(self) -> Self:
+        """Member 0 starts on the `ppo` values, and one left at its default must not defy a given range."""
+        moved: dict[str, Any] = {}
+        for name in self.evolution.genes.model_fields_set - self.ppo.model_fields_set:
+            default = getattr(self.ppo, name)
+            start, end = schedule_ends(default)
+            inside = getattr(self.evolution.genes, name).clamp(start)
+            if inside != start:
+                moved[name] = (inside, end * inside / start) if isinstance(default, tuple) else inside
+        object.__setattr__(self, "ppo", self.ppo.model_copy(update=moved))
+        return self

@@ -1,0 +1,90 @@
+"""Value types of the schema: strict about meaning, tolerant of spelling."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
+
+MAX_WIDTH = 4096
+MAX_DEPTH = 16
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    if isinstance(value, str):
+        try:
+            return float(value)
+        except ValueError:
+            raise ValueError("should be a number") from None
+    return value
+
+
+def _lower_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _word(value: Any) -> Any:
+    return "none" if value is None else _lower_case(value)
+
+
+def _text(value: Any) -> Any:
+    if hasattr(value, "__fspath__") or type(value) is int:
+        return str(value)
+    return value
+
+
+def _nothing(value: Any) -> Any:
+    return None if _lower_case(value) == "none" else value
+
+
+def _widths(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.strip("()").replace(",", " ").split()
+    return [value] if isinstance(value, int | float) else value
+
+
+def _one_message(message: str) -> WrapValidator:
+    """Report a union's failure once, not once for each of its alternatives."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValueError:
+            raise ValueError(message) from None
+
+    return WrapValidator(validate)
+
+
+Word = BeforeValidator(_word)
+Nullable = BeforeValidator(_nothing)
+
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+Integer = Annotated[int, BeforeValidator(_number)]
+
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Count = Annotated[Integer, Field(ge=1, le=1_000_000)]
+Width = Annotated[Integer, Field(ge=1, le=MAX_WIDTH)]
+Depth = Annotated[Integer, Field(ge=1, le=MAX_DEPTH)]
+
+Widths = Annotated[list[Width], Field(min_length=1, max_length=MAX_DEPTH), BeforeValidator(_widths)]
+Schedule = Annotated[
+    Positive | tuple[Positive, NonNegative],
+    _one_message("should be a number above 0, or [start, end] with start above 0 and end at least 0"),
+]
+Workers = Annotated[
+    Literal["auto"] | Annotated[Integer, Field(ge=0, le=1024)],
+    _one_message("should be 'auto' or a whole number from 0 to 1024"),
+    Word,
+]
+Threads = Annotated[
+    Literal["auto"] | Annotated[Integer, Field(ge=1, le=1024)],
+    _one_message("should be 'auto' or a whole number from 1 to 1024"),
+    Word,
+]
+
+
+def schedule_ends(schedule: float | tuple[float, float]) -> tuple[float, float]:
+    return schedule if isinstance(schedule, tuple) else (schedule, schedule)

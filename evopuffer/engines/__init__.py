@@ -1,0 +1,1 @@
+"""Acting and PPO updates for many networks at once."""

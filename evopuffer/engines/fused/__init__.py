@@ -1,0 +1,1 @@
+"""The CPU engine: one compiled kernel per member's update."""

@@ -1,0 +1,119 @@
+"""The fused engine: packs networks into flat arrays and runs their kernels on threads."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evopuffer.engines.fused import kernels, mlp
+from evopuffer.engines.protocol import BETA_1, BETA_2, STATISTICS, Batch, Update, bias_correction
+from evopuffer.policy.network import PARTS, Floats, Network, NetworkSpec, Part, weight_name
+
+Result = TypeVar("Result")
+
+
+class FusedEngine:
+    name = "fused"
+
+    def __init__(self, threads: int) -> None:
+        self._threads = ThreadPoolExecutor(threads, thread_name_prefix="evopuffer")
+
+    def load(self, networks: Sequence[Network]) -> None:
+        self._specs = [network.spec for network in networks]
+        self._head = self._specs[0].head
+        self._sizes = [spec.parameter_count for spec in self._specs]
+        self._steps = [_flat(network.spec, network.steps) for network in networks]
+        self._states = np.zeros((len(networks), 5, max(self._sizes)), np.float32)
+        for state, network, steps in zip(self._states, networks, self._steps, strict=True):
+            state[:, : len(steps)] = (
+                _flat(network.spec, network.weights),
+                _flat(network.spec, network.first_moments),
+                _flat(network.spec, network.second_moments),
+                bias_correction(BETA_1, steps),
+                bias_correction(BETA_2, steps),
+            )
+        self._depths = {part: np.array([len(spec.layers(part)) for spec in self._specs]) for part in PARTS}
+        self._tables = {part: _tables(self._specs, part) for part in PARTS}
+        self._log_std_columns = np.array(self._sizes)[:, None] + np.arange(-self._head.size, 0)
+
+    def infer(self, features: Floats) -> Floats:
+        size = self._head.size
+        outputs = np.empty((*features.shape[:2], size if self._head.discrete else 2 * size), np.float32)
+        kernels.infer(self._states, self._tables["actor"], self._depths["actor"], features, outputs)
+        if not self._head.discrete:
+            members = np.arange(len(outputs))[:, None]
+            outputs[:, :, size:] = self._states[members, kernels.WEIGHTS, self._log_std_columns][:, None]
+        return outputs
+
+    def values(self, features: Sequence[Floats]) -> list[Floats]:
+        def values_of(p: int) -> Floats:
+            one = slice(p, p + 1)
+            outputs = np.empty((1, len(features[p]), 1), np.float32)
+            tables, depths = self._tables["critic"][one], self._depths["critic"][one]
+            kernels.infer(self._states[one], tables, depths, features[p][None], outputs)
+            return outputs.ravel()
+
+        return self._in_parallel(values_of, [len(rows) for rows in features])
+
+    def update(self, batches: Sequence[Batch | None]) -> list[Update]:
+        def update_of(p: int) -> Update:
+            batch, totals = batches[p], np.zeros(len(STATISTICS))
+            if batch is None:
+                return Update(0, False, totals)
+            actor, critic = (self._tables[part][p, : self._depths[part][p]] for part in PARTS)
+            network = (self._states[p], self._sizes[p], actor, critic, self._head.discrete)
+            work = (batch.samples, batch.order, batch.bounds, batch.settings)
+            steps, diverged = kernels.update(*network, *work, totals)
+            self._steps[p] += steps
+            return Update(steps, diverged, totals)
+
+        return self._in_parallel(update_of, [len(batch.order) if batch else 0 for batch in batches])
+
+    def unload(self) -> list[Network]:
+        rows = (kernels.WEIGHTS, kernels.FIRST_MOMENT, kernels.SECOND_MOMENT)
+        networks = []
+        for spec, state, steps in zip(self._specs, self._states, self._steps, strict=True):
+            weights, first, second = (_named(spec, state[row]) for row in rows)
+            networks.append(Network(spec, weights, first, second, _named(spec, steps)))
+        return networks
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def _in_parallel(self, job: Callable[[int], Result], samples: Sequence[int]) -> list[Result]:
+        # The dearest first, so that the threads finish close together.
+        order = sorted(range(len(samples)), key=lambda p: -samples[p] * self._sizes[p])
+        futures = {p: self._threads.submit(job, p) for p in order}
+        return [futures[p].result() for p in range(len(samples))]
+
+
+def _flat(spec: NetworkSpec, tensors: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
+    return np.concatenate([tensors[name].ravel() for name in spec.shapes()])
+
+
+def _starts(spec: NetworkSpec) -> dict[str, int]:
+    ends = np.cumsum([math.prod(shape) for shape in spec.shapes().values()]).tolist()
+    return dict(zip(spec.shapes(), [0, *ends], strict=False))
+
+
+def _named(spec: NetworkSpec, flat: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    starts = _starts(spec)
+    return {
+        name: flat[starts[name] :][: math.prod(shape)].reshape(shape).copy() for name, shape in spec.shapes().items()
+    }
+
+
+def _tables(specs: Sequence[NetworkSpec], part: Part) -> mlp.Table:
+    """Every member's table of layers for one part, padded to the deepest."""
+    tables = np.zeros((len(specs), max(len(spec.layers(part)) for spec in specs), 5), np.int64)
+    for table, spec in zip(tables, specs, strict=True):
+        starts, row = _starts(spec), 0
+        for layer, (inputs, outputs) in enumerate(spec.layers(part)):
+            hidden = mlp.TANH if spec.activation == "tanh" else mlp.RELU
+            activation = hidden if layer < len(spec.hidden(part)) else mlp.LINEAR
+            table[layer] = inputs, outputs, starts[weight_name(part, layer)], row, activation
+            row += inputs
+    return tables

@@ -1,0 +1,120 @@
+"""Vectors of eight floats for Numba, which LLVM maps to whatever registers the processor has.
+
+Numba's own vectorizer cannot keep a tile of sums in registers, and that is all a fast matrix product is.
+Indices are into one-dimensional float32 arrays and are not checked.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+LANES = 8
+
+_FLOAT = ir.FloatType()
+_INDEX = ir.IntType(32)
+_VECTOR = ir.VectorType(_FLOAT, LANES)
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(name=f"float32x{LANES}")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _VECTOR)
+
+
+_vector = _VectorType()
+
+
+def _pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index], inbounds=True)
+
+
+def _spread(builder: Any, scalar: Any) -> Any:
+    first = builder.insert_element(_VECTOR(ir.Undefined), scalar, _INDEX(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, LANES)([0] * LANES))
+
+
+def _call(builder: Any, name: str, result: Any, arguments: Any, **flags: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{LANES}f32")
+    return builder.call(function, arguments, **flags)
+
+
+@intrinsic
+def load(typing_context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = _pointer(context, builder, array, *arguments)
+        return builder.load(builder.bitcast(pointer, _VECTOR.as_pointer()), align=4)
+
+    return _vector(array, types.intp), generate
+
+
+@intrinsic
+def store(typing_context: Any, array: Any, index: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = _pointer(context, builder, array, *arguments[:2])
+        builder.store(arguments[2], builder.bitcast(pointer, _VECTOR.as_pointer()), align=4)
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp, _vector), generate
+
+
+@intrinsic
+def broadcast(typing_context: Any, array: Any, index: Any) -> Any:
+    """One element in every lane."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _spread(builder, builder.load(_pointer(context, builder, array, *arguments)))
+
+    return _vector(array, types.intp), generate
+
+
+@intrinsic
+def constant(typing_context: Any, value: Any) -> Any:
+    return _vector(types.float32), lambda context, builder, signature, arguments: _spread(builder, *arguments)
+
+
+@intrinsic
+def multiply_add(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, fused where the processor can."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, "fmuladd", _VECTOR, arguments)
+
+    return _vector(_vector, _vector, _vector), generate
+
+
+@intrinsic
+def total(typing_context: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, "vector.reduce.fadd", _FLOAT, [_FLOAT(-0.0), *arguments], fastmath=["reassoc"])
+
+    return types.float32(_vector), generate
+
+
+def _binary(emit: Callable[[Any, Any, Any], Any]) -> Any:
+    @intrinsic
+    def operation(typing_context: Any, a: Any, b: Any) -> Any:
+        return _vector(_vector, _vector), lambda context, builder, signature, pair: emit(builder, *pair)
+
+    return operation
+
+
+_ZERO = _VECTOR([0.0] * LANES)
+
+add = _binary(lambda builder, a, b: builder.fadd(a, b))
+subtract = _binary(lambda builder, a, b: builder.fsub(a, b))
+multiply = _binary(lambda builder, a, b: builder.fmul(a, b))
+divide = _binary(lambda builder, a, b: builder.fdiv(a, b))
+# A NaN in `a` passes through these two, so that divergence is never hidden.
+at_least = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
+at_most = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), b, a))
+where_positive = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, _ZERO), b, _ZERO))

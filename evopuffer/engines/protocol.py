@@ -1,0 +1,95 @@
+"""What an engine does, and the update that every engine must compute.
+
+For each minibatch, with ratio = exp(log_prob - old_log_prob) (Schulman et al., 2017):
+
+    policy loss = -mean(min(ratio * A, clip(ratio, 1 - c, 1 + c) * A))
+    value loss  = mean(max((V - R)^2, (old_V + clip(V - old_V, -cv, cv) - R)^2)) / 2
+    loss        = policy loss + value_coef * value loss - entropy_coef * mean(entropy)
+
+The update stops if mean(ratio - 1 - log(ratio)) exceeds `target_kl`, or if the gradient is not finite.
+Otherwise the gradient of actor and critic together is clipped by its norm, and Adam takes a step.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evopuffer.policy.network import Floats, Network
+
+BETA_1 = 0.9
+BETA_2 = 0.999
+ADAM_EPSILON = 1e-5
+NORM_EPSILON = 1e-6
+
+STATISTICS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "gradient_norm")
+
+
+class Settings(NamedTuple):
+    """One network's settings for one update. A limit that is switched off is inf."""
+
+    learning_rate: float
+    clip_range: float
+    value_clip_range: float
+    entropy_coef: float
+    value_coef: float
+    max_grad_norm: float
+    target_kl: float
+
+
+class Samples(NamedTuple):
+    features: Floats
+    actions: Floats
+    log_probs: Floats
+    values: Floats
+    advantages: Floats
+    returns: Floats
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Minibatch i is the samples `order[bounds[i] : bounds[i + 1]]`; `order` runs through every epoch."""
+
+    samples: Samples
+    order: NDArray[np.int64]
+    bounds: NDArray[np.int64]
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Update:
+    steps: int
+    diverged: bool
+    totals: NDArray[np.float64]
+    """Each of STATISTICS, summed over the steps taken."""
+
+
+class Engine(Protocol):
+    """Holds P networks with the same inputs and head. Their shapes and settings may all differ."""
+
+    name: str
+
+    def load(self, networks: Sequence[Network]) -> None:
+        """Copy networks in, in place of those held."""
+
+    def infer(self, features: Floats) -> Floats:
+        """[P, n, features] to [P, n, logits], or to means followed by log deviations."""
+
+    def values(self, features: Sequence[Floats]) -> list[Floats]:
+        """Each critic's values for its own rows of features."""
+
+    def update(self, batches: Sequence[Batch | None]) -> list[Update]:
+        """A network with no batch stays as it is."""
+
+    def unload(self) -> list[Network]:
+        """Fresh copies of the networks as they now are."""
+
+    def close(self) -> None: ...
+
+
+def bias_correction(beta: float, steps: NDArray[np.int64]) -> Floats:
+    """Adam's 1 - beta^t. Engines keep it up to date as an average of ones: c += (1 - beta) * (1 - c)."""
+    # The floor lets a weight that has yet to step divide its zero moments by it.
+    return np.maximum(-np.expm1(np.log(beta) * steps), 1e-20).astype(np.float32)

@@ -1,0 +1,1 @@
+"""The PyTorch engine: the population as one batched network."""

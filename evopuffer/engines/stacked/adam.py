@@ -1,0 +1,26 @@
+"""Adam on [P, size] tensors, where each member has its own rate and steps only when told to."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from evopuffer.engines.protocol import ADAM_EPSILON, BETA_1, BETA_2, bias_correction
+
+
+class StackedAdam:
+    def __init__(self, first: Tensor, second: Tensor, steps: NDArray[np.int64]) -> None:
+        self.first, self.second = first, second
+        self._first_correction = torch.from_numpy(bias_correction(BETA_1, steps)).to(first.device)
+        self._second_correction = torch.from_numpy(bias_correction(BETA_2, steps)).to(first.device)
+        self._one = first.new_ones(())
+
+    def step(self, weights: Tensor, gradient: Tensor, learning_rate: Tensor, stepping: Tensor) -> None:
+        """`learning_rate` and `stepping` are [P, 1]. `gradient` must be finite, even where it is unused."""
+        blend_1, blend_2 = stepping * (1 - BETA_1), stepping * (1 - BETA_2)
+        self.first.lerp_(gradient, blend_1)
+        self.second.lerp_(gradient.square(), blend_2)
+        self._first_correction.lerp_(self._one, blend_1)
+        self._second_correction.lerp_(self._one, blend_2)
+        spread = (self.second / self._second_correction).sqrt_().add_(ADAM_EPSILON).mul_(self._first_correction)
+        weights.addcdiv_(self.first * (stepping * learning_rate), spread, value=-1)

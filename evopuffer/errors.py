@@ -1,0 +1,23 @@
+"""Failures that a user can act on. The command line prints them without a traceback of its own."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class EvopufferError(Exception):
+    """The base of every error that evopuffer raises on purpose."""
+
+
+class ConfigError(EvopufferError):
+    """A setting is unknown, mistyped or impossible. Raised before any training."""
+
+
+class EnvError(EvopufferError):
+    """An env raised, died, hung or returned something unusable."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, or nothing if none is near."""
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word[:200].lower(), by_lower_case, n=1)
+    return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""

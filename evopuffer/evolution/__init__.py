@@ -1,0 +1,1 @@
+"""Pure, seeded functions from fitness to the next population."""

@@ -1,0 +1,117 @@
+"""An actor and a critic as plain data: a spec, named tensors and Adam's state.
+
+Nothing here is ever changed in place, so a copy of a member can share its parent's arrays.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evopuffer.config.schema import NetworkConfig
+from evopuffer.spaces.actions import Head
+
+Floats = NDArray[np.float32]
+Tensors = Mapping[str, Floats]
+Part = Literal["actor", "critic"]
+Activation = Literal["tanh", "relu"]
+
+PARTS: tuple[Part, Part] = ("actor", "critic")
+LOG_STD = "log_std"
+
+# Engstrom et al. (2020): a small last actor layer starts the policy near uniform.
+_OUTPUT_GAIN = {"actor": 0.01, "critic": 1.0}
+_HIDDEN_GAIN = 2**0.5
+
+
+def weight_name(part: Part, layer: int) -> str:
+    return f"{part}.{layer}.weight"
+
+
+def bias_name(part: Part, layer: int) -> str:
+    return f"{part}.{layer}.bias"
+
+
+@dataclass(frozen=True)
+class NetworkSpec:
+    inputs: int
+    head: Head
+    actor: tuple[int, ...]
+    critic: tuple[int, ...]
+    activation: Activation
+
+    @classmethod
+    def of(cls, config: NetworkConfig, inputs: int, head: Head) -> Self:
+        critic = config.critic_hidden or config.hidden
+        return cls(inputs, head, tuple(config.hidden), tuple(critic), config.activation)
+
+    def hidden(self, part: Part) -> tuple[int, ...]:
+        return self.actor if part == "actor" else self.critic
+
+    def layers(self, part: Part) -> list[tuple[int, int]]:
+        """Inputs and outputs of each linear layer, the output layer last."""
+        outputs = self.head.size if part == "actor" else 1
+        return list(pairwise((self.inputs, *self.hidden(part), outputs)))
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor's shape, in a fixed order. Weights are [outputs, inputs], as in PyTorch."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for part in PARTS:
+            for layer, (inputs, outputs) in enumerate(self.layers(part)):
+                shapes[weight_name(part, layer)] = (outputs, inputs)
+                shapes[bias_name(part, layer)] = (outputs,)
+        if not self.head.discrete:
+            shapes[LOG_STD] = (self.head.size,)
+        return shapes
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(shape) for shape in self.shapes().values())
+
+    def describe(self) -> dict[str, object]:
+        """The shape under the config's names."""
+        return {"hidden": list(self.actor), "critic_hidden": list(self.critic), "activation": self.activation}
+
+
+@dataclass(frozen=True)
+class Network:
+    spec: NetworkSpec
+    weights: Tensors
+    first_moments: Tensors
+    second_moments: Tensors
+    steps: Mapping[str, NDArray[np.int64]]
+    """Adam steps taken by each weight. One added by a mutation starts at 0 and gets its own bias
+    correction; under the old count its first steps would be several times the learning rate."""
+
+
+def new_network(spec: NetworkSpec, rng: np.random.Generator) -> Network:
+    zeros = {name: np.zeros(shape, np.float32) for name, shape in spec.shapes().items()}
+    weights = dict(zeros)
+    for part in PARTS:
+        for layer, (inputs, outputs) in enumerate(spec.layers(part)):
+            gain = _HIDDEN_GAIN if layer < len(spec.hidden(part)) else _OUTPUT_GAIN[part]
+            weights[weight_name(part, layer)] = (gain * _orthogonal(outputs, inputs, rng)).astype(np.float32)
+    steps = {name: np.zeros(shape, np.int64) for name, shape in spec.shapes().items()}
+    return Network(spec, weights, zeros, zeros, steps)
+
+
+def layer_outputs(spec: NetworkSpec, weights: Tensors, part: Part, features: Floats) -> list[Floats]:
+    """Each hidden layer's activations and then the outputs. Unhurried: training goes through an engine."""
+    outputs = []
+    for layer in range(len(spec.hidden(part)) + 1):
+        features = features @ weights[weight_name(part, layer)].T + weights[bias_name(part, layer)]
+        if layer < len(spec.hidden(part)):
+            features = np.tanh(features) if spec.activation == "tanh" else np.maximum(features, 0)
+        outputs.append(features)
+    return outputs
+
+
+def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> NDArray[np.float64]:
+    """Saxe et al. (2014), with the sign fix of Mezzadri (2007) that makes the draw uniform."""
+    q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
+    q *= np.sign(np.diag(r))
+    return np.ascontiguousarray(q if rows >= columns else q.T)

@@ -1,0 +1,1 @@
+"""Observers of a run: its folder, the terminal and plots."""

@@ -1,0 +1,87 @@
+"""fitness.png, drawn from a run folder's logs."""
+
+import io
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from evopuffer.checkpoint import run_layout
+from evopuffer.checkpoint.files import write_whole
+
+Row = dict[str, Any]
+
+_MOST_NAMED = 10
+
+
+def write_fitness_plot(folder: Path, title: str) -> None:
+    """Does nothing for a run that has not finished a generation."""
+    metrics = _read_rows(folder / run_layout.METRICS)
+    if not metrics:
+        return
+    summary = folder / run_layout.SUMMARY
+    result = json.loads(summary.read_text()) if summary.exists() else None
+    image = io.BytesIO()
+    fitness_figure(metrics, _read_rows(folder / run_layout.LINEAGE), result, title).savefig(image, dpi=130)
+    write_whole(folder / run_layout.FITNESS_PLOT, image.getvalue())
+
+
+def fitness_figure(metrics: list[Row], births: list[Row], summary: Row | None, title: str) -> Figure:
+    # A bare Figure needs no display and leaves the user's pyplot state alone.
+    figure = Figure(figsize=(9, 4.8), layout="constrained")
+    axes = figure.subplots()
+    known = [row for row in metrics if row["fitness"] is not None]
+    _draw_members(axes, known, births)
+
+    by_steps = defaultdict(list)
+    for row in known:
+        by_steps[row["steps"]].append(row["fitness"])
+    best, median = ([reduce(each) for each in by_steps.values()] for reduce in (np.max, np.median))
+    axes.plot(list(by_steps), best, color="black", linewidth=5, alpha=0.15, label="best", zorder=1)
+    axes.plot(list(by_steps), median, color="black", linewidth=1, linestyle="--", label="median")
+    if summary:
+        label = f"winner ({summary['winner']}), greedy: {summary['score']:.4g}"
+        axes.plot(summary["steps"], summary["score"], "*", color="gold", mec="black", markersize=15, label=label)
+
+    axes.set_title(f"{title}: fitness of the population", parse_math=False)
+    axes.set(xlabel="env steps, summed over the population", ylabel="mean return of recent episodes")
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False, fontsize="small")
+    return figure
+
+
+def _draw_members(axes: Axes, metrics: list[Row], births: list[Row]) -> None:
+    """A line for each life. A child's line branches from its parent's, and a ring marks its first generation."""
+    points = {(row["member"], row["generation"]): (row["steps"], row["fitness"]) for row in metrics}
+    parents = {(birth["member"], birth["generation"]): birth["parent"] for birth in births}
+    numbers = sorted({row["member"] for row in metrics})
+    named = len(numbers) <= _MOST_NAMED
+    gap = (np.nan, np.nan)
+    for index, number in enumerate(numbers):
+        line: list[tuple[float, float]] = []
+        for generation in (row["generation"] for row in metrics if row["member"] == number):
+            if (number, generation) in parents:
+                line += [gap, points[parents[number, generation], generation - 1]]
+            line.append(points[number, generation])
+        color, label = (colormaps["tab10"](index), f"member {number}") if named else ("tab:blue", "members")
+        style: Row = {"alpha": 0.9 if named else 0.35, "label": label if named or index == 0 else None}
+        axes.plot(*zip(*line, strict=True), ".-", color=color, linewidth=1.1, markersize=4 if named else 2, **style)
+    if children := [points[key] for key in parents if key in points]:
+        size = 7 if len(children) <= 50 else 3
+        axes.plot(
+            *zip(*children, strict=True), "o", mfc="none", mec="dimgray", mew=0.7, markersize=size, label="new child"
+        )
+
+
+def _read_rows(path: Path) -> list[Row]:
+    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]

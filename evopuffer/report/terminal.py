@@ -1,0 +1,126 @@
+"""A run in the terminal: a progress bar, and a table of the members after each generation.
+
+Everything goes through `Text` or with markup off, so that an env's or folder's name stays text.
+"""
+
+import math
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from evopuffer.checkpoint import run_layout
+from evopuffer.config.schema import Config
+from evopuffer.evolution.selection import Fitness, ranking
+from evopuffer.policy.member import SOLE_GROUP
+from evopuffer.training import events
+
+# A gene's heading and format.
+_GENES = {
+    "learning_rate": ("rate", ".1e"),
+    "gamma": ("gamma", ".3f"),
+    "gae_lambda": ("lambda", ".2f"),
+    "entropy_coef": ("entropy", ".1e"),
+    "clip_range": ("clip", ".2f"),
+    "value_coef": ("value", ".2f"),
+    "epochs": ("ep", "d"),
+    "minibatch_size": ("batch", "d"),
+}
+
+
+class Terminal(events.Observer):
+    def __init__(self, folder: Path, config: Config) -> None:
+        self._folder = folder
+        self._config = config
+        self._console = Console(markup=False, highlight=False, emoji=False)
+        self._progress = Progress(
+            BarColumn(bar_width=None),
+            TaskProgressColumn(),
+            TextColumn("{task.completed:,} of {task.total:,} steps"),
+            TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            expand=True,
+            refresh_per_second=4,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._progress.add_task("", total=config.train.total_steps)
+
+    def on_start(self, event: events.Start) -> None:
+        config = self._config
+        where = f"{event.workers} worker process{'es' * (event.workers > 1)}" if event.workers else "this process"
+        self._say(f"{config.env.id}: population {config.population.size}, {config.train.total_steps:,} steps")
+        self._say(f"{event.engine} engine; {config.env.num_envs} envs per member, stepped in {where}")
+        self._say(f"writing to {self._folder}")
+        self._progress.start()
+
+    def on_progress(self, steps: int) -> None:
+        self._progress.update(self._task, completed=steps)
+
+    def on_generation(self, event: events.Generation) -> None:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0, header_style="bold")
+        for heading in ("#", "fitness", *(heading for heading, _ in _GENES.values())):
+            table.add_column(heading, justify="right", no_wrap=True)
+        table.add_column(" actor", overflow="fold")
+        reports = {report.member.number: report for report in event.members}
+        for number in ranking({number: report.fitness for number, report in reports.items()}):
+            member, fitness = reports[number].member, reports[number].fitness
+            genes = (_short(member.genes[name], style) for name, (_, style) in _GENES.items())
+            shape = _shape(member.learners[SOLE_GROUP].network.spec.actor)
+            table.add_row(str(number), " " + _fitness(fitness), *genes, " " + shape)
+        rate = event.steps / event.seconds
+        self._say(f"\ngeneration {event.number}: {event.steps:,} steps, {event.seconds:.1f} s, {rate:,.0f} steps/s")
+        self._console.print(table)
+
+    def on_selection(self, event: events.Selection) -> None:
+        if event.dropped:
+            self._console.print(f"dropped: {', '.join(map(str, event.dropped))}", style="dim")
+        for birth in event.births:
+            changes = ", ".join(dict.fromkeys(map(_change, birth.mutations))) or "unchanged"
+            self._console.print(f"{birth.member} becomes a child of {birth.parent}: {changes}", style="dim")
+
+    def on_finish(self, event: events.Finish) -> None:
+        self.close()
+        score = f"{_fitness(event.score)} over {event.score.episodes} fresh greedy episodes"
+        self._say(f"\nmember {event.winner.number} wins and scores {score}")
+        if event.capped_episodes:
+            self._say(f"{event.capped_episodes} of them were cut off unfinished; see fitness.max_episode_steps")
+        self._say(f"{event.steps:,} steps in {event.seconds:.1f} s")
+        self._say(f"plot:   {self._folder / run_layout.FITNESS_PLOT}")
+        self._say(f"policy: evopuffer.load_policy({str(self._folder)!r})")
+
+    def close(self) -> None:
+        if self._progress.live.is_started:
+            self._progress.stop()
+
+    def _say(self, line: str) -> None:
+        self._console.print(line, soft_wrap=True)
+
+
+def _fitness(fitness: Fitness) -> str:
+    if not fitness.known:
+        return "diverged"
+    size = abs(fitness.mean)
+    style = ".1e" if size >= 1e6 else ".0f" if size >= 1000 else ".1f" if size >= 10 else ".2f"
+    error = f" ±{_short(fitness.standard_error, style)}" if math.isfinite(fitness.standard_error) else ""
+    return _short(fitness.mean, style) + error
+
+
+def _short(value: float, style: str) -> str:
+    return format(value, style).replace("e-0", "e-").replace("e+0", "e") if value else "0"
+
+
+def _shape(widths: tuple[int, ...]) -> str:
+    """64-64-64-96 as 64x3-96, to fit 80 columns."""
+    runs = [(width, len(list(same))) for width, same in groupby(widths)]
+    return "-".join(f"{width}x{count}" if count > 2 else "-".join([str(width)] * count) for width, count in runs)
+
+
+def _change(mutation: dict[str, Any]) -> str:
+    if mutation["kind"] == "architecture":
+        return str(mutation["operation"])
+    return f"{_GENES[mutation['gene']][0]} {'up' if mutation['to'] > mutation['from'] else 'down'}"

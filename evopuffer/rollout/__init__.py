@@ -1,0 +1,1 @@
+"""What is stored while acting, and the quantities derived from it."""

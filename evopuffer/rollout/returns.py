@@ -1,0 +1,45 @@
+"""Sums along time. Arrays are [T, N]; `ended[t]` means that step t was the last of its episode."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evopuffer.jit import kernel
+
+
+@kernel
+def advantages(
+    rewards: NDArray[np.float64],
+    values: NDArray[np.float32],
+    next_values: NDArray[np.float32],
+    ended: NDArray[np.bool_],
+    gamma: float,
+    gae_lambda: float,
+) -> NDArray[np.float32]:
+    """Generalized advantage estimation (Schulman et al., 2016, equation 16).
+
+        A[t] = r[t] + gamma * V'[t] - V[t] + gamma * lambda * A[t + 1]
+
+    V'[t] is the value of where step t led: 0 after a termination, and the final observation's value after
+    a truncation. The trace is cut at either, since step t + 1 belongs to another episode.
+    """
+    result = np.empty(rewards.shape, np.float32)
+    trace = np.zeros(rewards.shape[1])
+    for t in range(len(rewards) - 1, -1, -1):
+        for n in range(len(trace)):
+            surprise = rewards[t, n] + gamma * next_values[t, n] - values[t, n]
+            trace[n] = surprise if ended[t, n] else surprise + gamma * gae_lambda * trace[n]
+            result[t, n] = trace[n]
+    return result
+
+
+@kernel
+def running_returns(
+    rewards: NDArray[np.float64], ended: NDArray[np.bool_], gamma: float, carried: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """R[t] = r[t] + gamma * R[t - 1] within an episode. `carried` holds R between rollouts and is updated."""
+    result = np.empty(rewards.shape)
+    for t in range(len(rewards)):
+        for n in range(len(carried)):
+            result[t, n] = rewards[t, n] + gamma * carried[n]
+            carried[n] = 0.0 if ended[t, n] else result[t, n]
+    return result

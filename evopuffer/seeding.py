@@ -1,0 +1,27 @@
+"""Random streams. Each derives from (seed, purpose, generation, member) and from nothing global."""
+
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Stream(IntEnum):
+    FOUNDER_GENES = 0
+    WEIGHTS = 1
+    ENV_SEEDS = 2
+    TRAINING = 3
+    TOP_UP = 4
+    SELECTION = 5
+    MUTATION = 6
+    PICK = 7
+    SCORE = 8
+
+
+def generator(seed: int, stream: Stream, generation: int = 0, member: int = 0) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, generation, member)))
+
+
+def env_seeds(rng: np.random.Generator, count: int) -> NDArray[np.int64]:
+    # Many simulators keep their seed in a signed 32-bit integer.
+    return rng.integers(2**31, size=count)

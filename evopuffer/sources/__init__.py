@@ -1,0 +1,1 @@
+"""Every kind of env, behind one batch env contract."""

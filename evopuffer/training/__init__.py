@@ -1,0 +1,1 @@
+"""The generation loop: collection, learning, fitness and the final pick."""

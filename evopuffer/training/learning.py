@@ -1,0 +1,103 @@
+"""From a rollout to each member's PPO update."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evopuffer.config.schema import PPOConfig
+from evopuffer.config.values import schedule_ends
+from evopuffer.engines.protocol import Batch, Samples, Settings, Update
+from evopuffer.policy.member import Genes
+from evopuffer.policy.network import Floats
+from evopuffer.policy.normalizer import scaled_rewards
+from evopuffer.rollout import returns
+from evopuffer.training.cohort import Cohort
+from evopuffer.training.collection import Collector
+from evopuffer.training.minibatches import shuffled_minibatches
+
+
+def settings_at(genes: Genes, ppo: PPOConfig, progress: float) -> Settings:
+    """What a member trains with once the share `progress` of the budget is spent."""
+
+    def decay(schedule: float | tuple[float, float]) -> float:
+        start, end = schedule_ends(schedule)
+        return 1 + (end / start - 1) * progress
+
+    value_clip = ppo.value_clip_range
+    return Settings(
+        learning_rate=genes["learning_rate"] * decay(ppo.learning_rate),
+        clip_range=genes["clip_range"] * decay(ppo.clip_range),
+        value_clip_range=schedule_ends(value_clip)[0] * decay(value_clip) if value_clip else math.inf,
+        entropy_coef=float(genes["entropy_coef"]),
+        value_coef=float(genes["value_coef"]),
+        max_grad_norm=ppo.max_grad_norm or math.inf,
+        target_kl=ppo.target_kl or math.inf,
+    )
+
+
+def learn(
+    cohort: Cohort, collector: Collector, settings: Sequence[Settings], rngs: Sequence[np.random.Generator]
+) -> list[Update]:
+    batches: list[Batch | None] = []
+    # A diverging member may overflow here. Its update finds that out, and nothing else is touched by it.
+    with np.errstate(all="ignore"):
+        for p, samples in enumerate(_samples(cohort, collector)):
+            genes = cohort.members[p].genes
+            counts = len(samples.features), int(genes["epochs"]), int(genes["minibatch_size"])
+            batch = Batch(samples, *shuffled_minibatches(*counts, rngs[p]), settings[p])
+            batches.append(None if cohort.diverged[p] else batch)
+    updates = cohort.engine.update(batches)
+    cohort.diverged = [was or update.diverged for was, update in zip(cohort.diverged, updates, strict=True)]
+    # Only now, so that the update saw every observation as the policy did when it acted.
+    cohort.observe([collector.observations_of(p) for p in range(len(cohort))])
+    return updates
+
+
+def _samples(cohort: Cohort, collector: Collector) -> list[Samples]:
+    rollout, envs = collector.rollout, collector.grid.rows.shape[1]
+    steps, cuts = rollout.horizon * envs, rollout.truncations()
+    own_cuts = [cuts.rows // envs == p for p in range(len(cohort))]
+
+    # Each member's observations in the order [T + 1, N], and after them its truncated episodes' last ones.
+    seen = cohort.features(collector.observation_map, rollout.observations.reshape(-1, cuts.observations.shape[1]))
+    features = [
+        np.concatenate([seen[p], cohort.scalers[p](cuts.observations[own])]) if own.any() else seen[p]
+        for p, own in enumerate(own_cuts)
+    ]
+    samples = []
+    for p, (all_values, own) in enumerate(zip(cohort.engine.values(features), own_cuts, strict=True)):
+        genes, columns = cohort.members[p].genes, slice(p * envs, (p + 1) * envs)
+        values, ended = all_values[:steps], _own(rollout.ended, columns)
+        next_values = np.where(rollout.terminated[:, columns], 0, all_values[envs : steps + envs].reshape(-1, envs))
+        next_values[cuts.times[own], cuts.rows[own] % envs] = all_values[steps + envs :]
+        rewards = _rewards(cohort, p, _own(rollout.rewards, columns), ended, collector.discounted_returns[p])
+        decays = float(genes["gamma"]), float(genes["gae_lambda"])
+        advantages = returns.advantages(rewards, values.reshape(-1, envs), next_values, ended, *decays).ravel()
+        actions, log_probs = _own(rollout.actions, columns).reshape(steps, -1), _own(rollout.log_probs, columns).ravel()
+        samples.append(
+            Samples(seen[p, :steps], actions, log_probs, values, _standardized(advantages), values + advantages)
+        )
+    return samples
+
+
+def _rewards(
+    cohort: Cohort, p: int, raw: NDArray[np.float64], ended: NDArray[np.bool_], carried: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """The rewards that member p learns from. Its reward normalizer takes in this rollout first."""
+    if (moments := cohort.return_moments[p]) is None:
+        return raw
+    discounted = returns.running_returns(raw, ended, float(cohort.members[p].genes["gamma"]), carried)
+    cohort.return_moments[p] = moments = moments.including(discounted.reshape(-1, 1))
+    return scaled_rewards(raw, moments)
+
+
+def _standardized(advantages: Floats) -> Floats:
+    """Over the whole rollout, so that the size of a minibatch does not change what is optimized."""
+    return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+
+
+def _own(array: NDArray[Any], columns: slice) -> NDArray[Any]:
+    return np.ascontiguousarray(array[:, columns])

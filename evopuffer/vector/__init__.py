@@ -1,0 +1,1 @@
+"""Stepping batch envs, in this process or in workers."""

@@ -1,0 +1,74 @@
+"""A worker process: steps its share of each lane on command.
+
+It is a fresh interpreter started as `python -m`, so the user's script is never run again and needs no
+main guard. A command is two bytes. The reply is DONE, or FAILED followed by a message.
+"""
+
+import contextlib
+import mmap
+import os
+import pickle
+import select
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import BinaryIO
+
+from evopuffer.errors import EnvError
+from evopuffer.sources.batch import Buffers
+from evopuffer.vector.stepper import Command, SerialStepper
+
+DONE = b"\0"
+FAILED = b"\1"
+CLOSE_SECONDS = 2.0
+
+
+def readable(poller: "select.poll", spin_seconds: float, block_seconds: float | None) -> bool:
+    """Poll for a moment before sleeping: waking from sleep can take longer than a cheap step."""
+    deadline = time.perf_counter() + spin_seconds
+    while time.perf_counter() < deadline:
+        if poller.poll(0):
+            return True
+    return bool(poller.poll(None if block_seconds is None else 1000 * block_seconds))
+
+
+def _serve(commands: int, replies: int, memory: int, recipe: BinaryIO) -> None:
+    sys.path[:] = pickle.load(recipe)
+    source, shape, lanes, spin_seconds = pickle.load(recipe)
+    stepper = SerialStepper(source, Buffers(shape, lambda size: mmap.mmap(memory, size)), lanes)
+    poller = select.poll()
+    poller.register(commands, select.POLLIN)
+    with contextlib.closing(stepper):
+        while readable(poller, spin_seconds, None) and (message := os.read(commands, 2)):
+            stepper.send(Command(message[0]), message[1])
+            os.write(replies, DONE)
+
+
+def _follow_trainer(trainer: int) -> None:
+    """End this worker and all that its envs started if the trainer dies, even while an env hangs."""
+    while os.getppid() == trainer:
+        time.sleep(0.25)
+    time.sleep(CLOSE_SECONDS)
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    trainer, commands, replies, memory, recipe = map(int, sys.argv[1:])
+    for descriptor in (commands, replies, memory):
+        os.set_inheritable(descriptor, False)
+    threading.Thread(target=_follow_trainer, args=(trainer,), daemon=True).start()
+    try:
+        with os.fdopen(recipe, "rb") as file:
+            _serve(commands, replies, memory, file)
+    except Exception as error:
+        text = str(error) if isinstance(error, EnvError) else f"a worker failed:\n{traceback.format_exc()}"
+        with contextlib.suppress(BrokenPipeError):
+            os.write(replies, FAILED + text.encode(errors="replace"))
+    if os.getppid() != trainer:
+        os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""Builders that several test files share."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from evopuffer.policy.network import NetworkSpec, new_network
+from evopuffer.spaces.actions import Head
+
+ROOT = Path(__file__).resolve().parents[1]
+ENGINES = ["fused", "stacked"]
+DISCRETE = Head(discrete=True, size=3)
+CONTINUOUS = Head(discrete=False, size=2)
+
+
+def random_network(rng, head=DISCRETE, actor=(16, 16), critic=None, activation="tanh", inputs=5):
+    """A network with no zero or tiny tensor, in which a wrong gradient could hide."""
+    network = new_network(NetworkSpec(inputs, head, tuple(actor), tuple(critic or actor), activation), rng)
+    weights = {
+        name: tensor + (0.5 / np.sqrt(tensor.shape[-1]) * rng.standard_normal(tensor.shape)).astype(np.float32)
+        for name, tensor in network.weights.items()
+    }
+    return replace(network, weights=weights)
+
+
+def assert_same_tensors(actual, expected, **tolerances):
+    """Exactly the same unless tolerances are given."""
+    assert set(actual) == set(expected)
+    for name in expected:
+        np.testing.assert_allclose(actual[name], expected[name], err_msg=name, **{"rtol": 0, **tolerances})
+
+
+def small_config(run_dir=None, env="native/cartpole", **sections):
+    """A run of a second or so. Each keyword is a section whose keys are merged in."""
+    config = {
+        "env": {"num_envs": 4, "workers": 0} | ({"id": env} if isinstance(env, str) else env),
+        "population": {"size": 4},
+        "network": {"hidden": [16, 16]},
+        "ppo": {"horizon": 32},
+        "evolution": {"generations": 5},
+        "fitness": {"pick_episodes": 2, "score_episodes": 4, "min_episodes": 2},
+        "train": {"total_steps": 10_000, "run_dir": run_dir and str(run_dir)},
+    }
+    return {name: keys | sections.get(name, {}) for name, keys in config.items()}
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def run_command(*arguments, cwd, **options):
+    command = [sys.executable, "-m", "evopuffer", *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=300, check=False, **options)
+
+
+def play(policy, episodes, first_seed=0):
+    """Greedy returns from a plain loop over the policy's own env."""
+    returns = []
+    with policy.make_env() as env:
+        for episode in range(episodes):
+            observation, _ = env.reset(seed=first_seed + episode)
+            policy.reset()
+            total, ended = 0.0, False
+            while not ended:
+                observation, reward, terminated, truncated, _ = env.step(policy.act(observation))
+                total, ended = total + reward, terminated or truncated
+            returns.append(total)
+    return np.array(returns)
