@@ -1,5 +1,5 @@
 # The main job: evolve a population of PPO agents on Acrobot-v1.
-# Only env.id is required. The rest are the settings most often changed, at their defaults;
+# Only env.id is required. The rest are the settings most often changed;
 # docs/config.md lists them all.
 env:
   id: Acrobot-v1
@@ -22,5 +22,5 @@ evolution:
     gamma: {min: 0.9, max: 0.999}
 
 train:
-  total_steps: 1e6      # summed over the population
+  total_steps: 5e5      # summed over the population
   seed: 0

@@ -3,13 +3,20 @@
 import json
 import subprocess
 import sys
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+import evopuffer
+from evopuffer.engines.choice import choose_engine
+from evopuffer.evolution.founders import founders
 from evopuffer.policy.network import NetworkSpec, new_network
+from evopuffer.sources.lookup import find_source
 from evopuffer.spaces.actions import Head
+from evopuffer.training.cohort import Cohort
+from evopuffer.training.simulation import Simulation
 
 ROOT = Path(__file__).resolve().parents[1]
 ENGINES = ["fused", "stacked"]
@@ -70,3 +77,22 @@ def play(policy, episodes, first_seed=0):
                 total, ended = total + reward, terminated or truncated
             returns.append(total)
     return np.array(returns)
+
+
+def train_small(run_dir, env="native/cartpole", **sections):
+    """Train quietly, and return the result and the rows of metrics.jsonl."""
+    result = evopuffer.train(small_config(run_dir, env, **sections), quiet=True)
+    return result, read_rows(result.run_dir / "metrics.jsonl")
+
+
+def probe(name, **kwargs):
+    """The `env` section for one of probe_envs.py."""
+    return {"id": f"probe_envs:{name}-v0", "kwargs": kwargs}
+
+
+@contextmanager
+def loaded_population(config):
+    """The founders in an engine, with their envs, as a trainer holds them."""
+    source = find_source(config.env)
+    with closing(choose_engine(config.train)) as engine, closing(Simulation(config, source)) as simulation:
+        yield Cohort(engine, founders(config, source)), simulation

@@ -10,6 +10,7 @@ from types import FrameType
 from evopuffer.cli.overrides import parse_overrides, split_overrides
 from evopuffer.errors import ConfigError, EvopufferError
 
+_FLAGS = ("--help", "--config")
 _TRAIN_USAGE = "%(prog)s [ENV_ID] [--config FILE] [--section.key VALUE ...]"
 _TRAIN_EXAMPLES = """\
 Any setting can be given as --section.key VALUE; docs/config.md lists them.
@@ -29,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Exits with 0 on success, 2 for bad input, 1 for a run that failed, and 128 + N on signal N."""
     signal.signal(signal.SIGTERM, _stop)
     try:
-        rest, overrides = split_overrides(sys.argv[1:] if arguments is None else arguments)
+        rest, overrides = split_overrides(sys.argv[1:] if arguments is None else arguments, _FLAGS)
         _train(_parser().parse_args(rest), overrides)
     except (EvopufferError, OSError, MemoryError) as error:
         print(f"error: {str(error) or 'out of memory'}", file=sys.stderr)

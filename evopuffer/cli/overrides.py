@@ -1,6 +1,6 @@
 """`--section.key VALUE` and `--section.key=VALUE` on the command line."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from evopuffer.errors import ConfigError
@@ -9,14 +9,17 @@ from evopuffer.errors import ConfigError
 _TEXT_KEYS = {("env", "id"), ("train", "run_dir")}
 
 
-def split_overrides(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, str]]]:
-    """The arguments that are not overrides, and each override's key and text."""
+def split_overrides(arguments: Sequence[str], flags: Collection[str] = ()) -> tuple[list[str], list[tuple[str, str]]]:
+    """The arguments that are not overrides, and each override's key and text.
+
+    Any long option but `flags` counts as one, so that `--seed 1` is answered with the key that it meant.
+    """
     rest, overrides = [], []
     remaining = list(arguments)
     while remaining:
         argument = remaining.pop(0)
         key, equals, text = argument.partition("=")
-        if not key.startswith("--") or "." not in key:
+        if not key.startswith("--") or key in flags:
             rest.append(argument)
             continue
         if not equals:

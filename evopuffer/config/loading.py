@@ -51,7 +51,7 @@ def find_config(name: Path) -> Path:
 
 
 def dump_config(config: Config) -> str:
-    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False)
 
 
 def _with_value(data: Any, key: KeyPath, value: Any) -> Any:

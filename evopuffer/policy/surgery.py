@@ -18,7 +18,8 @@ from evopuffer.policy.network import Floats, Network, Part, bias_name, layer_out
 # A new tanh layer is this times the identity, to stay where tanh is nearly linear. Much less would
 # blow up the output weights that undo it, and with them the effect of every Adam step on the new layer.
 _TANH_GAIN = 0.5
-_RIDGE = 1e-3
+# Relative to the mean variance of the inputs. Less fits closer, but with large weights that do worse elsewhere.
+_RIDGE = 0.1
 
 # Where a tensor's entries come from: an old layer (None if all are new), and its rows and columns.
 _Origin = tuple[int | None, Any, Any]

@@ -20,12 +20,14 @@ class ObservationCodec:
         else:
             raise ConfigError(f"the observation space {space} is not supported; use a Box or a Discrete")
         self.space = space
+        self._long_axes = tuple(length for length in space.shape if length != 1)
         self.one_hot = isinstance(space, spaces.Discrete)
 
     def write(self, observation: Any, row: NDArray[np.float32]) -> None:
         """Copy one observation into `row`. Raises ValueError if it does not fit the space."""
         values = np.asarray(observation)
-        if values.size != (1 if self.one_hot else self.size):
+        # Axes of length 1 may come or go: envs often return a scalar for shape (1,), and it means the same.
+        if values.shape != self.space.shape and values.squeeze().shape != self._long_axes:
             raise ValueError(f"an observation of shape {values.shape} does not fit the space {self.space}")
         if isinstance(self.space, spaces.Discrete):
             index = int(values.item()) - int(self.space.start)

@@ -34,6 +34,14 @@ class Collector:
         own = self.rollout.observations[:-1, position * envs : (position + 1) * envs]
         return own.reshape(-1, own.shape[2])
 
+    def observation_sample(self, count: int) -> NDArray[np.float32]:
+        """At most `count` of each member's raw observations, spread over the last rollout: [P, n, features]."""
+        available = self.observation_map.shape[1]
+        chosen = np.linspace(0, available - 1, min(count, available)).astype(np.int64)
+        return self.rollout.observations.reshape(-1, self.rollout.observations.shape[2])[
+            self.observation_map[:, chosen]
+        ]
+
     def restart(self, seeds: Mapping[int, NDArray[np.int64]]) -> None:
         """Start the members at some positions on new episodes, and forget those that were played there."""
         if not seeds:

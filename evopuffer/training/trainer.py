@@ -26,6 +26,10 @@ from evopuffer.training.learning import learn, settings_at
 from evopuffer.training.memory import check_memory
 from evopuffer.training.simulation import Simulation
 
+# Observations kept for refitting a child's layers. They span the generation, because envs whose episodes are
+# equally long stay in step, and one rollout then shows only one phase of an episode.
+_SURGERY_SAMPLES = 2048
+
 
 class Trainer:
     def __init__(
@@ -71,17 +75,18 @@ class Trainer:
         config, budget = self._config, self._budget
         cohort = Cohort(self._engine, self._members)
         rngs = [self._rng(Stream.TRAINING, member.number) for member in self._members]
-        history = []
-        for _ in range(budget.rollouts(len(cohort))):
+        rollouts, history, met = budget.rollouts(len(cohort)), [], []
+        for _ in range(rollouts):
             settings = [settings_at(member.genes, config.ppo, budget.progress) for member in self._members]
             self._collector.collect(cohort, rngs)
             history.append(learn(cohort, self._collector, settings, rngs))
+            met.append(self._collector.observation_sample(-(-_SURGERY_SAMPLES // rollouts)))
             budget.trained += len(cohort) * config.rollout_steps
             for observer in observers:
                 observer.on_progress(budget.spent)
-        self._members = cohort.unload()
+        self._members, self._met = cohort.unload(), np.concatenate(met, axis=1)
 
-        measured = self._measure_fitness(cohort, window=len(history) * config.ppo.horizon)
+        measured = self._measure_fitness(cohort, window=rollouts * config.ppo.horizon)
         reports = [
             self._report(p, *measured[p], settings[p], [updates[p] for updates in history]) for p in range(len(cohort))
         ]
@@ -121,7 +126,7 @@ class Trainer:
             plan = plan_generation(fitness, size, config.evolution, self._rng(Stream.SELECTION))
             members = {number: members[number] for number in plan.survivors}
             for number, parent in plan.parents.items():
-                seen = {SOLE_GROUP: self._collector.observations_of(positions[parent])}
+                seen = {SOLE_GROUP: self._met[positions[parent]]}
                 rng = self._rng(Stream.MUTATION, number)
                 members[number], mutations = make_child(
                     before[positions[parent]], number, self._births, seen, config, rng

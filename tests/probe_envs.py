@@ -1,0 +1,169 @@
+"""Tiny envs that each isolate one thing. They are registered as `probe_envs:Name-v0`."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Probe(gymnasium.Env):
+    observation_space = spaces.Box(-np.inf, np.inf, (1,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        self.begin()
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.time += 1
+        reward, terminated = self.outcome(action)
+        return self.observe(), reward, terminated, False, {}
+
+    def begin(self):
+        pass
+
+    def observe(self):
+        return np.zeros(1, np.float32)
+
+
+class Constant(Probe):
+    """The same reward at every step. Without a `length` or a time limit it never ends."""
+
+    def __init__(self, reward=1.0, length=None):
+        self.reward, self.length = reward, length
+
+    def outcome(self, action):
+        return self.reward, self.time == self.length
+
+
+class ShortOrLong(Probe):
+    """Reward 1 a step for 5 or for 500 steps, at even odds."""
+
+    def begin(self):
+        self.length = self.np_random.choice([5, 500])
+
+    def outcome(self, action):
+        return 1.0, self.time == self.length
+
+
+class SameArray(Probe):
+    """Counts its steps in one array that it keeps overwriting."""
+
+    def __init__(self):
+        self.array = np.zeros(1, np.float32)
+
+    def observe(self):
+        self.array[0] = self.time
+        return self.array
+
+    def outcome(self, action):
+        return 0.0, False
+
+
+class FarSign(Probe):
+    """Pays for telling whether an observation near 1000 is above it. Its actions are 5 and 6."""
+
+    observation_space = spaces.Box(990, 1010, (), np.float64)
+    action_space = spaces.Discrete(2, start=5)
+
+    def begin(self):
+        self.value = 1000 + self.np_random.choice([-1, 1]) * self.np_random.uniform(0.2, 1)
+
+    def observe(self):
+        return np.array(self.value)
+
+    def outcome(self, action):
+        return float((action == 6) == (self.value > 1000)), True
+
+
+class Aim(Probe):
+    """Pays for an action near the target that its Discrete observation names."""
+
+    observation_space = spaces.Discrete(2, start=-1)
+    action_space = spaces.Box(np.array([10.0, -0.01]), np.array([30.0, 0.03]), dtype=np.float64)
+    targets = np.array([[14, 0.02], [27, 0.0]])
+
+    def begin(self):
+        self.cue = int(self.np_random.integers(2))
+
+    def observe(self):
+        return self.cue - 1
+
+    def outcome(self, action):
+        return -np.abs((action - self.targets[self.cue]) / [20, 0.04]).sum(), True
+
+
+class Faulty(Probe):
+    """Fails in one way at one place, but not in the first copy that a trainer builds to look at it."""
+
+    built = 0
+
+    def __init__(self, fault, place, trainer):
+        self.fault, self.place = fault, place
+        Faulty.built += 1
+        self.is_sample = os.getpid() == trainer and Faulty.built == 1
+        self.fail_in("constructor")
+
+    def fail_in(self, place):
+        if place != self.place or self.is_sample:
+            return
+        if self.fault == "raise":
+            raise RuntimeError("the simulator caught fire")
+        if self.fault == "exit":
+            os._exit(7)
+        if self.fault == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.fault == "hang":
+            time.sleep(600)
+
+    def begin(self):
+        self.fail_in("reset")
+
+    def observe(self):
+        if self.time == 3 and self.fault == "shape":
+            return np.zeros(2, np.float32)
+        return np.full(1, np.nan if self.time == 3 and self.fault == "nan" else 0, np.float32)
+
+    def outcome(self, action):
+        self.fail_in("step")
+        return np.inf if self.fault == "inf" else 0.0, self.time == (3 if self.place == "end" else 9)
+
+
+class Parent(Constant):
+    """Starts a process of its own, notes its id, and never ends it. It may then hang."""
+
+    def __init__(self, folder, hang=False):
+        super().__init__(length=10)
+        self.folder, self.hang, self.child = folder, hang, None
+
+    def outcome(self, action):
+        if self.child is None:
+            self.child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+            Path(self.folder, str(self.child.pid)).touch()
+        if self.hang:
+            time.sleep(600)
+        return super().outcome(action)
+
+
+class Board(Constant):
+    observation_space = spaces.Box(0, 1, (7, 7, 3))
+
+    def observe(self):
+        return self.np_random.random((7, 7, 3), np.float32)
+
+
+class DictObservations(Constant):
+    observation_space = spaces.Dict({"position": spaces.Discrete(2)})
+
+
+for env in (Constant, ShortOrLong, SameArray, FarSign, Aim, Faulty, Parent, Board, DictObservations):
+    gymnasium.register(f"{env.__name__}-v0", f"{__name__}:{env.__name__}")

@@ -1,0 +1,121 @@
+"""The command line, as a user types it."""
+
+import contextlib
+import json
+import os
+import pty
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import evopuffer
+
+from helpers import ROOT, play, read_rows, run_command
+
+QUICK = ["--train.total_steps", "2e4", "--fitness.score_episodes", "4"]
+
+
+def test_the_main_job_leaves_a_good_policy_and_a_plot(tmp_path):
+    command = [sys.executable, ROOT / "train_population.py", "--config", "ppo.yaml"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert play(evopuffer.load_policy(folder), 100).mean() >= -90
+    kinds = {each["kind"] for birth in read_rows(folder / "lineage.jsonl") for each in birth["mutations"]}
+    assert kinds == {"hyperparameter", "architecture"}
+    assert (folder / "fitness.png").read_bytes().startswith(b"\x89PNG")
+
+    assert printed.stderr == ""
+    assert "\x1b" not in printed.stdout
+    assert printed.stdout.count("\ngeneration ") == json.loads((folder / "summary.json").read_text())["generations"]
+    assert max(len(line) for line in printed.stdout.splitlines()) <= 80
+
+
+@pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.yaml")))
+def test_every_bundled_config_runs(tmp_path, config):
+    done = run_command("train", "--config", config, *QUICK, "--train.run_dir", "run", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert evopuffer.load_policy(tmp_path / "run")
+
+
+def test_a_terminal_gets_a_progress_bar_and_names_stay_text(tmp_path):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "evopuffer", "train", "CartPole-v1", *QUICK, "--train.run_dir", "[/red]:smile:"]
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    ) as run:
+        os.close(theirs)
+        screen = b""
+        with contextlib.suppress(OSError):
+            while chunk := os.read(ours, 4096):
+                screen += chunk
+    os.close(ours)
+    assert run.returncode == 0
+    assert b" of 20,000 steps" in screen
+    assert b"writing to [/red]:smile:" in screen
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "env.id is required"),
+        ("CartPol-v1", "unknown env 'CartPol-v1'. Did you mean 'CartPole-v1'?"),
+        ("LunarLander-v2", "Did you mean 'LunarLander-v3'?"),
+        ("native/cartpol", "Did you mean 'native/cartpole'?"),
+        ("nowhere:Thing-v0", "cannot import 'nowhere'"),
+        ("ppo.yaml", "--config ppo.yaml"),
+        ("Blackjack-v1", "observation space Tuple"),
+        ("CartPole-v1 --env.kwargs.gravity 3", "unexpected keyword argument 'gravity'"),
+        ("native/cartpole --env.kwargs.max_episode_steps 0", "max_episode_steps should be"),
+        ("--config missing.yaml", "no config 'missing.yaml'"),
+        ("--config .", "cannot read"),
+        ("CartPole-v1 --ppo.gama 0.9", "Did you mean 'ppo.gamma'?"),
+        ("CartPole-v1 --seed 3", "Did you mean 'train.seed'?"),
+        ("CartPole-v1 --ppo.epochs many", "ppo.epochs: should be a number"),
+        ("CartPole-v1 --population.size 0", "population.size: should be greater"),
+        ("CartPole-v1 --train.total_steps 100", "too small for one generation"),
+        ("CartPole-v1 --train.total_steps 1e14 --env.num_envs 6e4 --ppo.horizon 1e6", "GB of memory"),
+        ("CartPole-v1 --train.device cuda --train.engine fused", "only on the CPU"),
+        ("CartPole-v1 --train.device cuda:99", "CUDA devices"),
+    ],
+)
+def test_bad_input_gets_a_short_message_and_leaves_nothing(tmp_path, arguments, message):
+    done = run_command("train", *arguments.split(), cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+    assert done.stderr.count("\n") == 1
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("target", ["run", "run/notes.txt", "run/notes.txt/inner"])
+def test_a_folder_in_use_is_left_as_it_was(tmp_path, target):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "notes.txt").write_text("mine")
+    done = run_command("train", "CartPole-v1", "--train.run_dir", target, cwd=tmp_path)
+    assert done.returncode == 2
+    assert f"'{target}'" in done.stderr
+    assert [(path.name, path.read_text()) for path in (tmp_path / "run").iterdir()] == [("notes.txt", "mine")]
+
+
+def test_help_imports_nothing_heavy(tmp_path):
+    done = run_command("train", "--help", cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "--section.key" in done.stdout
+    assert "evopuffer.cli.main" in imported
+    assert not imported & {"numpy", "pydantic", "torch"}
+
+
+def test_the_wheel_holds_the_configs_and_envs(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    site = tmp_path / "site"
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"evopuffer"}
+
+    script = (
+        "import evopuffer.config.loading as loading, evopuffer.sources.lookup as lookup;"
+        "print(loading.find_config(loading.Path('reference.yaml')),"
+        " lookup.find_source(loading.load_config('reference.yaml').env).make_env().action_space)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=site, text=True)
+    assert printed == f"{site}/evopuffer/data/configs/reference.yaml Discrete(2)\n"

@@ -1,0 +1,195 @@
+import runpy
+
+import pytest
+
+from evopuffer.cli.overrides import parse_overrides, split_overrides
+from evopuffer.config.loading import dump_config, load_config
+from evopuffer.errors import ConfigError
+
+from helpers import ROOT
+
+ENV = "env:\n  id: CartPole-v1\n"
+CLEAN = ENV + "ppo:\n  learning_rate: 0.0003\nnetwork:\n  hidden: [32, 8]\n  activation: relu\n"
+CLEAN += "train:\n  total_steps: 100000\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, *arguments):
+        path = tmp_path / "settings.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config(path, parse_overrides(split_overrides(arguments)[1]))
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        CLEAN.replace("0.0003", "3e-4"),
+        CLEAN.replace("0.0003", "'3E-4'"),
+        CLEAN.replace("0.0003", ".0003  # tried 1e-3"),
+        CLEAN.replace("100000", "1e5"),
+        CLEAN.replace("100000", "100_000"),
+        CLEAN.replace("100000", "0100000"),
+        CLEAN.replace("100000", "!!float 1e5"),
+        CLEAN.replace("[32, 8]", "!!python/tuple [32, 8]"),
+        CLEAN.replace("[32, 8]", "(32, 8)"),
+        CLEAN.replace("[32, 8]", "\n    - 32\n    - 8"),
+        CLEAN.replace("relu", "ReLU"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("  ", "\t"),
+        CLEAN.replace(" ", "\xa0"),
+        CLEAN.replace("ppo:\n", "ppo:\n  target_kl: None\n"),
+        CLEAN.replace("ppo:\n", "ppo:\n  <<: {learning_rate: 1}\n"),
+        CLEAN + "evolution:\n  # generations: 5\n",
+        "---\n" + CLEAN + "...\n",
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        ("# réglages\n" + CLEAN).encode("cp1252"),
+    ],
+)
+def test_a_file_as_people_type_it_reads_like_a_clean_one(load, typed):
+    config = load(typed)
+    assert config.model_dump() == load(CLEAN).model_dump()
+    assert (config.ppo.learning_rate, config.network.hidden, config.train.total_steps) == (3e-4, [32, 8], 100_000)
+    assert type(config.train.total_steps) is int
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("ppo:\n  learning_rat: 1", "line 4: unknown key 'ppo.learning_rat'. Did you mean 'ppo.learning_rate'?"),
+        ("ppo:\n  lr: 1", "Did you mean 'ppo.learning_rate'?"),
+        ("train:\n  gamma: 1", "Did you mean 'ppo.gamma'?"),
+        ("populaton: {size: 3}", "line 3: unknown key 'populaton'. Did you mean 'population'?"),
+        ("evolution:\n  genes:\n    gama: {min: 0.9}", "Did you mean 'evolution.genes.gamma'?"),
+        ("ppo.gamma: 0.9", "each part of a dotted key"),
+        ("ppo:\n  gamma: 0.9\n  gamma: 0.8", "line 5: 'ppo.gamma' is repeated from line 4"),
+        ("ppo: !!python/object/apply:os.getcwd []", "line 3: the tag !!python/object/apply:os.getcwd is not allowed"),
+        ("ppo:\n  gamma: high", "line 4: ppo.gamma: should be a number (got 'high')"),
+        ("ppo:\n  gamma: true", "ppo.gamma: should be a number"),
+        ("ppo:\n  gamma: !!float x", "line 4: 'x' is not a valid float"),
+        ("ppo:\n  gamma: 1.5", "ppo.gamma: should be less than or equal to 1 (got 1.5)"),
+        ("ppo:\n  gamma: .nan", "ppo.gamma: should be a finite number"),
+        ("ppo:\n  epochs: 2.5", "ppo.epochs: should be a whole number"),
+        ("ppo:\n  learning_rate: [1, 2, 3]", "ppo.learning_rate: should be a number above 0, or [start, end]"),
+        ("ppo:\n  learning_rate: -1", "ppo.learning_rate: should be a number above 0"),
+        ("ppo:\n  normalize_rewards: 2", "should be true or false"),
+        ("ppo: 3", "ppo: should be a section"),
+        ("ppo: [", "line 3"),
+        ("  workers: many", "env.workers: should be 'auto' or a whole number"),
+        ("network:\n  hidden: []", "network.hidden"),
+        ("network:\n  hidden: [64, 0]", "network.hidden: should be greater than or equal to 1 (got 0)"),
+        ("population: {size: 2, final_size: 3}", "final_size (3) is larger than size (2)"),
+        (
+            "evolution:\n  genes:\n    epochs: {min: 9, max: 3}",
+            "evolution.genes.epochs: min (9) is larger than max (3)",
+        ),
+        ("evolution:\n  genes:\n    entropy_coef: {min: 0}", "evolution.genes.entropy_coef.min: should be greater"),
+        ("train:\n  total_steps: 1e400", "train.total_steps"),
+        ("train:\n  device: gpu", "should be auto, cpu, cuda or cuda:N"),
+        ("\0", "line 3: holds a character that is not text"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(load, text, message):
+    with pytest.raises(ConfigError) as raised:
+        load(ENV + text)
+    assert message in str(raised.value)
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("", "env.id is required"), ("env:\n", "env.id is required"), ("- a", "should hold sections")],
+)
+def test_a_file_without_an_env_is_refused(load, text, message):
+    with pytest.raises(ConfigError, match=message):
+        load(text)
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 15))
+MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [{f'*a{n - 1}, ' * 9}]}}\n" for n in range(1, 9))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (ENV + "#" * 1_000_000, "larger than the limit of 1 MB"),
+        ("a: " + "[" * 100_000, "nested more than 20"),
+        ("- " * 100_000, "nested more than 20"),
+        ("a: [" + "1," * 400_000 + "]", "more than 10,000 values"),
+        (BOMB, "once aliases are expanded"),
+        (MERGE_BOMB, "once aliases are expanded"),
+        ("a: &a [*a]", "aliases nest more than 20"),
+    ],
+    ids=["size", "flow nesting", "block nesting", "values", "aliases", "merges", "cycle"],
+)
+def test_a_config_past_a_limit_is_refused(load, text, message):
+    with pytest.raises(ConfigError, match=message):
+        load(text)
+
+
+def test_overrides_take_hyphens_and_either_form(load):
+    arguments = "--ppo.learning-rate [1e-3,0] --train.seed=5 --network.hidden 8,4 --env.kwargs.g -9.8 --train.seed 6"
+    config = load(CLEAN, *arguments.split(), "--train.run_dir", "007")
+    assert (config.ppo.learning_rate, config.train.seed, config.network.hidden) == ((1e-3, 0), 6, [8, 4])
+    assert (config.env.kwargs, config.train.run_dir, config.train.total_steps) == ({"g": -9.8}, "007", 100_000)
+
+
+def test_an_override_does_not_reach_a_section_that_shares_an_alias(load):
+    text = ENV + "evolution:\n  genes:\n    gamma: &range {min: 0.5, max: 0.9}\n    gae_lambda: *range"
+    genes = load(text, "--evolution.genes.gamma.min", "0.7").evolution.genes
+    assert (genes.gamma.min, genes.gae_lambda.min) == (0.7, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--ppo.gama 0.9", "command line: unknown key 'ppo.gama'. Did you mean 'ppo.gamma'?"),
+        ("--pop.size 4", "command line: unknown key 'pop.size'. Did you mean 'population.size'?"),
+        ("--ppo.gamma", "--ppo.gamma needs a value"),
+        ("--ppo.gamma --ppo.epochs 2", "--ppo.gamma needs a value"),
+    ],
+)
+def test_a_bad_override_is_named(load, arguments, message):
+    with pytest.raises(ConfigError) as raised:
+        load(ENV, *arguments.split())
+    assert str(raised.value) == message
+
+
+def test_a_default_gives_way_to_what_was_set(load):
+    assert load(ENV + "population: {size: 1}").population.final_size == 1
+    narrow = ENV + "evolution:\n  genes:\n    learning_rate: {min: 1e-5, max: 1e-4}\n    epochs: {max: 3}\n"
+    assert (load(narrow).ppo.learning_rate, load(narrow).ppo.epochs) == (pytest.approx((1e-4, 5e-6)), 3)
+    assert load(narrow + "ppo: {epochs: 9}").ppo.epochs == 9
+
+
+def test_a_dumped_config_reads_back_the_same(load):
+    text = ENV + "  kwargs: {a: '1e3', b: 1e-7, c: '089', d: [1, {e: null}], f: 2026-01-31, g: \"é\\t\\xa0\"}\n"
+    config = load(text + "evolution:\n  genes:\n    epochs: {max: 3}", "--train.run_dir", "1e5")
+    assert config.env.kwargs == {
+        "a": "1e3",
+        "b": 1e-7,
+        "c": "089",
+        "d": [1, {"e": None}],
+        "f": "2026-01-31",
+        "g": "é\t\xa0",
+    }
+    assert load(dump_config(config)).model_dump() == config.model_dump()
+
+
+def test_a_name_is_looked_for_as_given_then_in_configs_then_among_the_bundled(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert load_config("ppo.yaml").env.id == "Acrobot-v1"
+    (tmp_path / "configs").mkdir()
+    for folder in ("configs", "."):
+        (tmp_path / folder / "ppo.yaml").write_text(f"env: {{id: '{folder}'}}")
+        assert load_config("ppo.yaml").env.id == folder
+    with pytest.raises(ConfigError, match=r"Did you mean 'pendulum\.yaml'"):
+        load_config("pendulum.yml")
+
+
+def test_the_reference_page_matches_the_schema():
+    script = runpy.run_path(ROOT / "scripts" / "write_config_reference.py")
+    assert script["PAGE"].read_text().partition(script["MARKER"])[2] == script["reference"]()

@@ -1,0 +1,226 @@
+"""The vectorizer, on real processes."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import closing
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import psutil
+import pytest
+
+from evopuffer.config.schema import EnvConfig
+from evopuffer.errors import EnvError
+from evopuffer.sources.batch import Buffers, BufferShape
+from evopuffer.sources.lookup import find_source
+from evopuffer.vector.pool import WorkerPool
+from evopuffer.vector.sizing import best_worker_count, measure_step_seconds
+from evopuffer.vector.stepper import Command, SerialStepper
+
+import probe_envs
+from helpers import ROOT, probe, train_small
+
+LANES = [np.array([0, 2, 4, 6]), np.array([1, 3, 5])]
+
+
+def started_stepper(env, workers):
+    source = find_source(EnvConfig(**env))
+    shape = BufferShape(7, source.observation_codec.size, source.action_codec.head.action_size)
+    stepper = WorkerPool(source, shape, LANES, workers, 60) if workers else SerialStepper(source, Buffers(shape), LANES)
+    stepper.buffers.active[:], stepper.buffers.seeds[:] = True, 100 + np.arange(7)
+    run_both_lanes(stepper, Command.RESET)
+    return closing(stepper)
+
+
+def run_both_lanes(stepper, command):
+    stepper.send(command, 0)
+    stepper.send(command, 1)
+    stepper.wait()
+    stepper.wait()
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize("workers", [0, 1, 3])
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
+def test_trajectories_equal_those_of_the_raw_envs(env_id, workers):
+    envs = [gymnasium.make(env_id, max_episode_steps=20) for _ in range(7)]
+    latest = [env.reset(seed=100 + row)[0] for row, env in enumerate(envs)]
+    rng = np.random.default_rng(0)
+    with started_stepper({"id": env_id, "kwargs": {"max_episode_steps": 20}}, workers) as stepper:
+        buffers = stepper.buffers
+        for _ in range(70):
+            np.testing.assert_array_equal(buffers.observations, latest)
+            buffers.actions[:, 0] = rng.integers(2, size=7) if env_id == "CartPole-v1" else rng.uniform(-1, 1, 7)
+            run_both_lanes(stepper, Command.STEP)
+            for row, (env, raw) in enumerate(zip(envs, buffers.actions, strict=True)):
+                latest[row], *outcome, _ = env.step(int(raw[0]) if env_id == "CartPole-v1" else 2 * raw)
+                assert [buffers.rewards[row], buffers.terminated[row], buffers.truncated[row]] == outcome
+                if any(outcome[1:]):
+                    np.testing.assert_array_equal(buffers.final_observations[row], latest[row])
+                    latest[row] = env.reset()[0]
+
+
+def test_the_final_observation_is_copied_before_the_reset():
+    with started_stepper(probe("SameArray", max_episode_steps=3), 0) as stepper:
+        for _ in range(3):
+            run_both_lanes(stepper, Command.STEP)
+        assert (stepper.buffers.final_observations == 3).all()
+        assert (stepper.buffers.observations == 0).all()
+
+
+def test_a_lane_steps_while_the_trainer_does_something_else():
+    with started_stepper(probe("SameArray"), 2) as pool:
+        pool.send(Command.STEP, 0)
+        wait_until(lambda: (pool.buffers.observations[LANES[0]] == 1).all())
+        pool.wait()
+        assert (pool.buffers.observations[LANES[1]] == 0).all()
+
+
+def train_faulty(folder, fault, place, workers):
+    probe_envs.Faulty.built = 0
+    env = probe("Faulty", fault=fault, place=place, trainer=os.getpid())
+    train_small(folder, env | {"workers": workers, "timeout": 4 if fault == "hang" else 60})
+
+
+@pytest.mark.parametrize("place", ["constructor", "reset", "step"])
+@pytest.mark.parametrize(
+    ("fault", "workers", "message"),
+    [
+        ("raise", 0, r"(?s)env 0 failed in (its )?PLACE.*probe_envs.py.*the simulator caught fire"),
+        ("raise", 2, r"(?s)env 0 failed in (its )?PLACE.*probe_envs.py.*the simulator caught fire"),
+        ("exit", 2, "env 0 ended with exit code 7"),
+        ("kill", 1, "env 0 ended with signal 9"),
+        ("hang", 1, "env 0 hung for 4 s"),
+    ],
+    ids=["raise-serial", "raise", "exit", "kill", "hang"],
+)
+def test_a_failing_env_is_named_with_the_cause(tmp_path, fault, workers, message, place):
+    before = psutil.Process().children()
+    with pytest.raises(EnvError, match=message.replace("PLACE", place)):
+        train_faulty(tmp_path, fault, place, workers)
+    assert psutil.Process().children() == before
+
+
+@pytest.mark.parametrize(
+    ("fault", "place", "message"),
+    [
+        ("nan", None, "env 0 returned NaN or inf in its observation"),
+        ("nan", "end", "env 0 returned NaN or inf in its final observation"),
+        ("inf", None, "env 0 returned NaN or inf in its reward"),
+        ("shape", None, r"(?s)env 0 failed in step.*shape \(2,\) does not fit"),
+    ],
+)
+def test_unusable_output_is_named_before_anything_learns_from_it(tmp_path, fault, place, message):
+    with pytest.raises(EnvError, match=message):
+        train_faulty(tmp_path, fault, place, workers=0)
+    assert (tmp_path / "metrics.jsonl").read_text() == ""
+
+
+def test_an_env_registered_in_a_script_with_no_main_guard_runs_in_workers(tmp_path):
+    script = """
+        import gymnasium, evopuffer
+        from gymnasium.envs.classic_control import CartPoleEnv
+        print("the script ran")
+
+        class Local(CartPoleEnv):
+            pass
+
+        gymnasium.register("Local-v0", Local, max_episode_steps=50)
+        for workers in (0, 2):
+            env = {"id": "Local-v0", "workers": workers, "num_envs": 2}
+            train = {"total_steps": 3000, "run_dir": f"run{workers}"}
+            evopuffer.train({"env": env, "population": {"size": 1}, "train": train}, quiet=True)
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(script))
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout == "the script ran\n"
+    assert (tmp_path / "run2/metrics.jsonl").read_text() == (tmp_path / "run0/metrics.jsonl").read_text() != ""
+
+
+@pytest.mark.parametrize("hang", [False, True], ids=["stepping", "hung"])
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda sent: sent.name)
+def test_a_signal_to_the_trainer_leaves_nothing_behind(tmp_path, sent, hang):
+    children = tmp_path / "children"
+    children.mkdir()
+    shared_memory = set(Path("/dev/shm").glob("*"))
+    settings = {"env.kwargs.folder": children, "env.kwargs.hang": hang, "env.workers": 2, "env.num_envs": 2}
+    settings |= {"population.size": 2, "train.total_steps": 1e12, "train.run_dir": tmp_path / "run"}
+    command = [sys.executable, "-m", "evopuffer", "train", "probe_envs:Parent-v0"]
+    command += [f"--{key}={value}" for key, value in settings.items()]
+    with subprocess.Popen(
+        command,
+        cwd=ROOT / "tests",
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        # A shell that started the tests in the background has set SIGINT to be ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as trainer:
+        try:
+            wait_until(lambda: len(list(children.iterdir())) >= (2 if hang else 4))
+            descendants = [each.pid for each in psutil.Process(trainer.pid).children(recursive=True)]
+        finally:
+            # To the whole group, as a terminal sends it.
+            os.killpg(trainer.pid, sent)
+        errors = trainer.communicate(timeout=60)[1]
+
+    assert trainer.returncode == (-sent if sent == signal.SIGKILL else 128 + sent)
+    assert len(descendants) >= 4
+    wait_until(lambda: not any(map(alive, descendants)), seconds=30)
+    assert "Traceback" not in errors
+    assert set(Path("/dev/shm").glob("*")) <= shared_memory
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_shared_buffers_do_not_depend_on_the_size_of_dev_shm():
+    with started_stepper({"id": "CartPole-v1"}, 1):
+        (worker,) = psutil.Process().children()
+        mappings = Path(f"/proc/{worker.pid}/maps").read_text()
+    assert "memfd:evopuffer" in mappings
+    assert "/dev/shm" not in mappings
+
+
+@pytest.mark.parametrize(
+    ("step_seconds", "envs", "total_steps", "cores", "expected"),
+    [
+        (1e-6, 64, 10**6, 2, 0),  # Cheaper than handing it over.
+        (50e-6, 64, 10**6, 2, 2),
+        (50e-6, 64, 10**6, 1, 0),
+        (50e-6, 64, 5000, 2, 0),  # Over before a worker has started.
+        (1e-2, 60, 10**6, 16, 15),  # The trainer keeps a core.
+        (1e-2, 3, 10**6, 16, 3),
+    ],
+)
+def test_auto_takes_workers_only_where_they_pay(step_seconds, envs, total_steps, cores, expected):
+    assert best_worker_count(step_seconds, envs, total_steps, cores) == expected
+
+
+def test_auto_measures_the_env_itself(monkeypatch):
+    clock = [0.0]
+
+    def slow_outcome(env, action):
+        clock[0] += 0.02
+        return 0.0, False
+
+    monkeypatch.setattr(probe_envs.Constant, "outcome", slow_outcome)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    assert measure_step_seconds(find_source(EnvConfig(**probe("Constant")))) == pytest.approx(0.02)
