@@ -16,6 +16,7 @@ PUSH = 10.0
 SECONDS_PER_STEP = 0.02
 TRACK_LIMIT = 2.4
 ANGLE_LIMIT = math.radians(12)
+BOUNDS = np.array([2 * TRACK_LIMIT, np.inf, 2 * ANGLE_LIMIT, np.inf], np.float32)
 
 
 @reset_function
@@ -45,14 +46,9 @@ def step(state: Any, random: Any, action: Any, observation: Any, reward: Any) ->
 
 
 class CartPole(NativeEnv):
+    observation_space = spaces.Box(-BOUNDS, BOUNDS)
+    action_space = spaces.Discrete(2)
     state_size = 4
+    max_episode_steps = 500
     reset = reset
     step = step
-
-    def __init__(self, max_episode_steps: int = 500) -> None:
-        if type(max_episode_steps) is not int or not 1 <= max_episode_steps < 2**63:
-            raise ValueError(f"max_episode_steps should be a whole number above 0, not {max_episode_steps!r}")
-        self.max_episode_steps = max_episode_steps
-        high = np.array([2 * TRACK_LIMIT, np.inf, 2 * ANGLE_LIMIT, np.inf], np.float32)
-        self.observation_space = spaces.Box(-high, high)
-        self.action_space = spaces.Discrete(2)

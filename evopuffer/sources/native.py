@@ -13,6 +13,8 @@ from numba import types
 
 from evopuffer.jit import c_function, routine
 
+__all__ = ["NativeEnv", "reset_function", "routine", "step_function", "uniform"]
+
 _STATE = types.CPointer(types.float64)
 _RANDOM = types.CPointer(types.uint64)
 _FLOATS = types.CPointer(types.float32)
@@ -30,6 +32,13 @@ class NativeEnv:
     max_episode_steps: int
     reset: Any
     step: Any
+
+    def __init__(self, max_episode_steps: int | None = None) -> None:
+        if max_episode_steps is None:
+            return
+        if type(max_episode_steps) is not int or not 1 <= max_episode_steps < 2**63:
+            raise ValueError(f"max_episode_steps should be a whole number above 0, not {max_episode_steps!r}")
+        self.max_episode_steps = max_episode_steps
 
 
 def reset_function(function: Callable[[Any, Any, Any], None]) -> Any:

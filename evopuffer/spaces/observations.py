@@ -20,7 +20,7 @@ class ObservationCodec:
         else:
             raise ConfigError(f"the observation space {space} is not supported; use a Box or a Discrete")
         self.space = space
-        self._long_axes = tuple(length for length in space.shape if length != 1)
+        self._long_axes = tuple(length for length in space.shape or () if length != 1)
         self.one_hot = isinstance(space, spaces.Discrete)
 
     def write(self, observation: Any, row: NDArray[np.float32]) -> None:

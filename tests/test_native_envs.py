@@ -1,0 +1,92 @@
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+
+from evopuffer.config.schema import EnvConfig
+from evopuffer.sources.batch import Buffers, BufferShape
+from evopuffer.sources.lookup import find_source
+
+
+def balance(row, observation):
+    position, velocity, angle, spin = observation
+    # Odd rows lean on purpose, and so drift off the track.
+    return 3 * (angle - 0.03) + spin > 0 if row % 2 else 0.05 * position + 0.2 * velocity + 3 * angle + spin > 0
+
+
+# Each env's twin, a policy that reaches the corners that random play does not, and the range of its starts.
+ENVS = {
+    "cartpole": ("CartPole-v1", balance, [[-0.05] * 4, [0.05] * 4]),
+    "acrobot": ("Acrobot-v1", lambda row, observation: 2 * (observation[5] > 0), [[-0.1] * 4, [0.1] * 4]),
+    "mountain_car": ("MountainCar-v0", lambda row, observation: 2 * (observation[1] >= 0), [[-0.6, 0], [-0.4, 0]]),
+    "pendulum": ("Pendulum-v1", lambda row, observation: np.sign(observation[2]), [[-np.pi, -1], [np.pi, 1]]),
+}
+each_env = pytest.mark.parametrize("name", ENVS)
+
+
+def started_batch(name, seeds):
+    source = find_source(EnvConfig(id=f"native/{name}"))
+    buffers = Buffers(BufferShape(len(seeds), source.observation_codec.size, 1))
+    batch = source.open_batch(buffers, np.arange(len(seeds)))
+    buffers.active[:], buffers.seeds[:] = True, seeds
+    batch.reset()
+    return batch, buffers
+
+
+@each_env
+def test_every_step_equals_gymnasiums(name):
+    twin, policy, _ = ENVS[name]
+    batch, buffers = started_batch(name, range(6))
+    envs = [gymnasium.make(twin) for _ in range(6)]
+    for row, env in enumerate(envs):
+        env.reset()
+        env.action_space.seed(row)
+    endings = set()
+    for _ in range(1200):
+        actions = []
+        for row, env in enumerate(envs):
+            # Some of the systems are chaotic, so each step starts from one state and not merely each episode.
+            env.unwrapped.state = batch.state[row].copy()
+            action = env.action_space.sample() if row < 2 else policy(row, buffers.observations[row])
+            actions.append(np.float32(action).reshape(1) if name == "pendulum" else int(action))
+        buffers.actions[:] = np.reshape(actions, (6, 1)) / (2 if name == "pendulum" else 1)
+        batch.step()
+        for row, env in enumerate(envs):
+            observation, reward, *flags, _ = env.step(actions[row])
+            assert [buffers.terminated[row], buffers.truncated[row]] == flags
+            assert buffers.rewards[row] == pytest.approx(reward, abs=1e-6)
+            seen = buffers.final_observations if any(flags) else buffers.observations
+            np.testing.assert_allclose(seen[row], observation, rtol=1e-6, atol=1e-6)
+            if any(flags):
+                off_track = name == "cartpole" and abs(observation[0]) > 2.4
+                endings.add("time" if flags[1] else "track" if off_track else "terminal")
+                env.reset()
+    assert endings == {"cartpole": {"time", "track", "terminal"}, "pendulum": {"time"}}.get(name, {"time", "terminal"})
+
+
+@each_env
+@pytest.mark.filterwarnings("ignore:.*(infinity|symmetric)")
+def test_spaces_and_time_limit_are_gymnasiums(name):
+    source = find_source(EnvConfig(id=f"native/{name}"))
+    theirs, ours = gymnasium.make(ENVS[name][0]), source.make_env()
+    assert (ours.observation_space, ours.action_space) == (theirs.observation_space, theirs.action_space)
+    assert source.time_limit == theirs.spec.max_episode_steps
+    check_env(ours, skip_render_check=True)
+
+
+@each_env
+def test_starts_are_uniform_and_depend_only_on_the_seed(name):
+    starts, (low, high) = started_batch(name, range(5000))[0].state, np.array(ENVS[name][2])
+    quantiles = np.linspace(0, 1, 11)
+    expected = low + quantiles[:, None] * (high - low)
+    assert (np.abs(np.quantile(starts, quantiles, axis=0) - expected) <= 0.03 * (high - low)).all()
+    assert np.abs(np.triu(np.atleast_2d(np.corrcoef(starts.T[high > low])), 1)).max() < 0.06
+    np.testing.assert_array_equal(started_batch(name, [77, 3])[0].state, starts[[77, 3]])
+
+
+def test_an_inactive_row_stands_still():
+    batch, buffers = started_batch("cartpole", [0, 1])
+    before = buffers.observations.copy()
+    buffers.active[0] = False
+    batch.step()
+    assert (buffers.observations == before).all(axis=1).tolist() == [True, False]
