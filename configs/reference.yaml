@@ -17,6 +17,7 @@ ppo:
   horizon: 128
   epochs: 4
   minibatch_size: 256
+  target_kl: null       # no early stop: every epoch is run
 
 evolution:
   strategy: none

@@ -1,21 +1,21 @@
-"""The Python API: `train` and `load_policy`."""
+"""The Python API: `train`, `resume` and `load_policy`."""
 
 import os
-from contextlib import ExitStack, closing
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from evopuffer.checkpoint import run_layout
+from evopuffer.checkpoint import run_folder
 from evopuffer.checkpoint.policy_file import read_policy
 from evopuffer.config.loading import ConfigSource, load_config
 from evopuffer.errors import EvopufferError
 from evopuffer.policy.trained import Policy
-from evopuffer.sources.lookup import find_source
 
 
 @dataclass(frozen=True)
 class Result:
-    """What `train` returns. The run folder's summary.json holds the rest."""
+    """What `train` and `resume` return. The run folder's summary.json holds the rest."""
 
     run_dir: Path
     winner: int
@@ -28,42 +28,38 @@ class Result:
 def train(config: ConfigSource, *, quiet: bool = False) -> Result:
     """Evolve a population. `config` is the path or name of a YAML file, a dict of sections, or a Config."""
     config = load_config(config)
-    run_layout.check_free(config)
-    source = find_source(config.env)
+    # Imported here and below, so that a bad config is refused and a policy is loaded without waiting for it.
+    from evopuffer.runner import run_new
 
-    # Imported here, so that bad input is refused and a policy is loaded without waiting for them.
-    from threadpoolctl import threadpool_limits
+    return _result(*run_new(config, quiet))
 
-    from evopuffer.report.fitness_plot import write_fitness_plot
-    from evopuffer.report.run_log import RunLog
-    from evopuffer.report.terminal import Terminal
-    from evopuffer.training.events import Observer
-    from evopuffer.training.trainer import open_trainer
 
-    with ExitStack() as stack:
-        # NumPy's products here are small: more threads would only spin, and round differently on each machine.
-        stack.enter_context(threadpool_limits(1, "blas"))
-        trainer = stack.enter_context(open_trainer(config, source))
-        folder = run_layout.claim(config)
-        # Also drawn for a run that is interrupted or fails.
-        stack.callback(write_fitness_plot, folder, config.env.id)
-        observers: list[Observer] = [RunLog(folder, config, source)]
-        if not quiet:
-            observers.append(stack.enter_context(closing(Terminal(folder, config))))
-        finish = trainer.run(observers)
-    return Result(folder, finish.winner.number, finish.score.mean, finish.steps, finish.seconds)
+def resume(run_dir: str | os.PathLike[str], changes: Mapping[str, Any] | None = None, *, quiet: bool = False) -> Result:
+    """Continue a run from its newest checkpoint. `changes` has dotted keys, as in `{"train.total_steps": 2e6}`.
+
+    This imports the env that the run's config names, so use it only on a run that you trust.
+    """
+    from evopuffer.runner import run_resumed
+
+    by_path = {tuple(key.split(".")): value for key, value in (changes or {}).items()}
+    return _result(*run_resumed(Path(run_dir).expanduser(), by_path, quiet))
 
 
 def load_policy(run_dir: str | os.PathLike[str], member: int | None = None) -> Policy:
     """The run's winner, or the member with that number as last saved. No code from the folder is run."""
     folder = Path(run_dir).expanduser()
-    path = folder / (run_layout.WINNER if member is None else run_layout.member_file(member))
+    path = folder / (run_folder.WINNER if member is None else run_folder.member_file(member))
     if path.is_file():
         return read_policy(path)
-    if not (folder / run_layout.CONFIG).is_file():
-        raise EvopufferError(f"'{folder}' is not a run folder")
+    run_folder.check_is_run(folder)
     saved = sorted(
-        (file.stem for file in (folder / run_layout.MEMBERS).glob("*.safetensors")), key=lambda n: (len(n), n)
+        int(file.stem) for file in (folder / run_folder.MEMBERS).glob("*.safetensors") if file.stem.isdigit()
     )
     missing = "no winner, because it has not finished" if member is None else f"no member {member}"
-    raise EvopufferError(f"the run '{folder}' has {missing}; its saved members are: {', '.join(saved) or 'none'}")
+    raise EvopufferError(
+        f"the run '{folder}' has {missing}; its saved members are: {', '.join(map(str, saved)) or 'none'}"
+    )
+
+
+def _result(folder: Path, summary: Mapping[str, Any]) -> Result:
+    return Result(folder, summary["winner"], summary["score"], summary["steps"], summary["seconds"])

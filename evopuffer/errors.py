@@ -1,7 +1,10 @@
 """Failures that a user can act on. The command line prints them without a traceback of its own."""
 
 import difflib
+import signal
+import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class EvopufferError(Exception):
@@ -14,6 +17,23 @@ class ConfigError(EvopufferError):
 
 class EnvError(EvopufferError):
     """An env raised, died, hung or returned something unusable."""
+
+
+class Stopped(KeyboardInterrupt):
+    """SIGINT or SIGTERM ended the run."""
+
+    folder: Path | None = None
+    """Where to resume from, on the process that writes it."""
+
+    def __init__(self, number: int, agreed: bool = False) -> None:
+        """`agreed` means that every process is stopping at the same point, with the run saved."""
+        self.agreed = agreed
+        super().__init__(f"stopped by {signal.Signals(number).name}")
+        self.signal = number
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

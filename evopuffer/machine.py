@@ -2,12 +2,19 @@
 
 import math
 import os
+from collections.abc import Sequence
 
 
-def usable_cores() -> int:
+def usable_cores() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def share_of_cores(own: set[int], everyone: Sequence[set[int]]) -> int:
+    """Each core is split among the processes that may use it, so cores that a scheduler set apart count in full."""
+    share = math.fsum(1 / sum(core in cores for cores in everyone) for core in own)
+    return max(int(share + 1e-9), 1)
 
 
 def physical_memory() -> float:

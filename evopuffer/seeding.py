@@ -1,4 +1,4 @@
-"""Random streams. Each derives from (seed, purpose, generation, member) and from nothing global."""
+"""Random streams. Each derives from the seed and a few counters, so there is no random state to save or send."""
 
 from enum import IntEnum
 
@@ -18,8 +18,8 @@ class Stream(IntEnum):
     SCORE = 8
 
 
-def generator(seed: int, stream: Stream, generation: int = 0, member: int = 0) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, generation, member)))
+def generator(seed: int, stream: Stream, generation: int = 0, member: int = 0, rollout: int = 0) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, generation, member, rollout)))
 
 
 def env_seeds(rng: np.random.Generator, count: int) -> NDArray[np.int64]:

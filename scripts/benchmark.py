@@ -10,6 +10,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import evopuffer
@@ -21,16 +22,19 @@ WORKLOAD = "reference.yaml"
 STEPS = {"sb3": 200_000, "fused": 4_000_000, "stacked": 1_200_000}
 
 
-def evopuffer_rate(engine: str, steps: int) -> float:
-    """Through `train`, so fitness and logging are timed too. The first generation is the warm-up."""
-    with tempfile.TemporaryDirectory() as folder:
-        train = {"engine": engine, "device": "cpu", "threads": CORES, "total_steps": steps, "run_dir": folder}
-        config = load_config(WORKLOAD, {("train", key): value for key, value in train.items()})
-        log = (evopuffer.train(config, quiet=True).run_dir / "generations.jsonl").read_text()
-    first, *_, last = map(json.loads, log.splitlines())
+def steady_rate(run_dir: Path) -> float:
+    """Of a whole run, so fitness, logs and checkpoints are timed too. The first generation is the warm-up."""
+    first, *_, last = map(json.loads, (run_dir / "generations.jsonl").read_text().splitlines())
     # Steps that were only played, to top up a fitness, cost time here but are not counted.
     trained = (last["steps"] - last["evaluation_steps"]) - (first["steps"] - first["evaluation_steps"])
     return trained / (last["seconds"] - first["seconds"])
+
+
+def evopuffer_rate(engine: str, steps: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        train = {"engine": engine, "device": "cpu", "threads": CORES, "total_steps": steps, "run_dir": folder}
+        config = load_config(WORKLOAD, {("train", key): value for key, value in train.items()})
+        return steady_rate(evopuffer.train(config, quiet=True).run_dir)
 
 
 def sb3_rate(steps: int, seed: int, barrier: Any) -> float:

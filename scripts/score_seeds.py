@@ -48,7 +48,9 @@ def main() -> None:
             kinds = Counter(kind for birth in births for kind in {each["kind"] for each in birth["mutations"]})
             print(
                 f"seed {seed}: {mean_return(evopuffer.load_policy(folder)):.1f} (reported {summary['score']:.1f}), "
-                f"{summary['steps']:,} steps, {seconds:.0f} s, children by mutation: {dict(sorted(kinds.items()))}",
+                f"{summary['steps']:,} steps, {seconds:.0f} s, "
+                f"overhead {summary['overhead_seconds']:.2f} of {summary['seconds']:.1f} s, "
+                f"children by mutation: {dict(sorted(kinds.items()))}",
                 flush=True,
             )
 

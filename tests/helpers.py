@@ -3,13 +3,16 @@
 import json
 import subprocess
 import sys
-from contextlib import closing, contextmanager
+import time
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 import evopuffer
+from evopuffer.cluster.group import Cluster
 from evopuffer.engines.choice import choose_engine
 from evopuffer.evolution.founders import founders
 from evopuffer.policy.network import NetworkSpec, new_network
@@ -47,7 +50,7 @@ def small_config(run_dir=None, env="native/cartpole", **sections):
         "env": {"num_envs": 4, "workers": 0} | ({"id": env} if isinstance(env, str) else env),
         "population": {"size": 4},
         "network": {"hidden": [16, 16]},
-        "ppo": {"horizon": 32},
+        "ppo": {"horizon": 32, "target_kl": None},
         "evolution": {"generations": 5},
         "fitness": {"pick_episodes": 2, "score_episodes": 4, "min_episodes": 2},
         "train": {"total_steps": 10_000, "run_dir": run_dir and str(run_dir)},
@@ -94,5 +97,45 @@ def probe(name, **kwargs):
 def loaded_population(config):
     """The founders in an engine, with their envs, as a trainer holds them."""
     source = find_source(config.env)
-    with closing(choose_engine(config.train)) as engine, closing(Simulation(config, source)) as simulation:
+    with (
+        closing(choose_engine(config.train, 2, Cluster())) as engine,
+        closing(Simulation(config, source, config.population.size, 2)) as simulation,
+    ):
         yield Cohort(engine, founders(config, source)), simulation
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def write_config(path, config):
+    path.write_text(json.dumps(config))
+    return path
+
+
+def checkpoints(run_dir):
+    return sorted(path for path in Path(run_dir).glob("checkpoints/*-generation-*") if not path.suffix)
+
+
+@contextmanager
+def background(*command, **options):
+    """A Python process that can import the probe envs. It and its group are killed if it outlives the test."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT / "tests"}
+    with subprocess.Popen([sys.executable, *map(str, command)], start_new_session=True, **pipes | options) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                for each in (*psutil.Process(process.pid).children(recursive=True), process):
+                    with suppress(psutil.NoSuchProcess):
+                        each.kill()

@@ -154,6 +154,32 @@ class Parent(Constant):
         return super().outcome(action)
 
 
+class Counted(Constant):
+    """Adds a byte to a file for every step, from any process."""
+
+    def __init__(self, path):
+        super().__init__(length=10)
+        self.path = Path(path)
+
+    def outcome(self, action):
+        with self.path.open("ab") as file:
+            file.write(b".")
+        return super().outcome(action)
+
+
+class Steered(Constant):
+    """Hangs or raises once a file of that name appears in its process's folder."""
+
+    def outcome(self, action):
+        Path("stepping").touch()
+        if Path("hang").exists():
+            Path("hanging").touch()
+            time.sleep(600)
+        if Path("raise").exists():
+            raise RuntimeError("the simulator caught fire")
+        return super().outcome(action)
+
+
 class Board(Constant):
     observation_space = spaces.Box(0, 1, (7, 7, 3))
 
@@ -165,5 +191,5 @@ class DictObservations(Constant):
     observation_space = spaces.Dict({"position": spaces.Discrete(2)})
 
 
-for env in (Constant, ShortOrLong, SameArray, FarSign, Aim, Faulty, Parent, Board, DictObservations):
+for env in (Constant, ShortOrLong, SameArray, FarSign, Aim, Faulty, Parent, Counted, Steered, Board, DictObservations):
     gymnasium.register(f"{env.__name__}-v0", f"{__name__}:{env.__name__}")

@@ -14,7 +14,7 @@ import evopuffer
 
 from helpers import ROOT, play, read_rows, run_command
 
-QUICK = ["--train.total_steps", "2e4", "--fitness.score_episodes", "4"]
+QUICK = ["--train.total_steps", "4e4", "--fitness.score_episodes", "4"]
 
 
 def test_the_main_job_leaves_a_good_policy_and_a_plot(tmp_path):
@@ -52,7 +52,7 @@ def test_a_terminal_gets_a_progress_bar_and_names_stay_text(tmp_path):
                 screen += chunk
     os.close(ours)
     assert run.returncode == 0
-    assert b" of 20,000 steps" in screen
+    assert b" of 40,000 steps" in screen
     assert b"writing to [/red]:smile:" in screen
 
 

@@ -40,7 +40,7 @@ def load(tmp_path):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("  ", "\t"),
         CLEAN.replace(" ", "\xa0"),
-        CLEAN.replace("ppo:\n", "ppo:\n  target_kl: None\n"),
+        CLEAN.replace("ppo:\n", "ppo:\n  value_clip_range: None\n"),
         CLEAN.replace("ppo:\n", "ppo:\n  <<: {learning_rate: 1}\n"),
         CLEAN + "evolution:\n  # generations: 5\n",
         "---\n" + CLEAN + "...\n",
@@ -161,7 +161,7 @@ def test_a_bad_override_is_named(load, arguments, message):
 def test_a_default_gives_way_to_what_was_set(load):
     assert load(ENV + "population: {size: 1}").population.final_size == 1
     narrow = ENV + "evolution:\n  genes:\n    learning_rate: {min: 1e-5, max: 1e-4}\n    epochs: {max: 3}\n"
-    assert (load(narrow).ppo.learning_rate, load(narrow).ppo.epochs) == (pytest.approx((1e-4, 5e-6)), 3)
+    assert (load(narrow).ppo.learning_rate, load(narrow).ppo.epochs) == (pytest.approx((1e-4, 0)), 3)
     assert load(narrow + "ppo: {epochs: 9}").ppo.epochs == 9
 
 

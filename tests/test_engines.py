@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evopuffer.cluster.group import Cluster
 from evopuffer.config.schema import TrainConfig
 from evopuffer.engines.choice import choose_engine
 from evopuffer.engines.fused import kernels
@@ -37,7 +38,7 @@ heads = pytest.mark.parametrize("head", [DISCRETE, CONTINUOUS], ids=["discrete",
     ids="-".join,
 )
 def engine(request):
-    engine = choose_engine(TrainConfig(engine=request.param[0], device=request.param[1]))
+    engine = choose_engine(TrainConfig(engine=request.param[0], device=request.param[1]), 2, Cluster())
     yield engine
     engine.close()
 
@@ -256,7 +257,7 @@ def test_new_weights_take_no_oversized_first_steps(engine):
 
 
 def test_fused_kernels_compile_once_whatever_the_shapes():
-    engine = choose_engine(TrainConfig(engine="fused"))
+    engine = choose_engine(TrainConfig(engine="fused"), 2, Cluster())
     for head in (DISCRETE, CONTINUOUS):
         networks, _, batches = population(head)
         for count in (1, 4):

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import evopuffer
+from evopuffer.checkpoint.progress import Progress
 from evopuffer.config.loading import load_config
 from evopuffer.errors import ConfigError
 from evopuffer.rollout.episodes import RecentEpisodes
@@ -151,7 +152,11 @@ def test_the_defaults_spend_a_third_at_each_size_in_about_twenty_generations(tmp
 @given(total=st.integers(1, 200_000), size=st.integers(1, 9), limit=st.sampled_from([None, 3, 500]))
 def test_the_budget_holds_even_if_every_evaluation_runs_to_its_cap(total, size, limit):
     def budget_of(steps):
-        return Budget(load_config(small_config(population={"size": size}, train={"total_steps": steps})), limit)
+        return Budget(
+            load_config(small_config(population={"size": size}, train={"total_steps": steps})),
+            limit,
+            Progress(numbers=[]),
+        )
 
     try:
         budget = budget_of(total)
@@ -159,9 +164,9 @@ def test_the_budget_holds_even_if_every_evaluation_runs_to_its_cap(total, size, 
         total = int(str(error).split()[-3].replace(",", ""))
         budget = budget_of(total)
     while True:
-        budget.trained += budget.rollouts(size) * size * 4 * 32
-        budget.evaluated += size * budget.top_up(size).episodes * budget.top_up(size).cap
+        budget.progress.trained_steps += budget.rollouts(size) * size * 4 * 32
+        budget.progress.evaluated_steps += size * budget.top_up(size).episodes * budget.top_up(size).cap
         if not budget.rollouts(budget.next_size(size)):
             break
         size = budget.next_size(size)
-    assert total / 2 < budget.spent + size * budget.pick(size).episodes * budget.pick(size).cap <= total
+    assert total / 2 < budget.progress.steps + size * budget.pick(size).episodes * budget.pick(size).cap <= total

@@ -12,9 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import evopuffer
 
-from helpers import ROOT, play, probe, train_small
-
-STORED = ROOT / "tests" / "stored"
+from helpers import probe, train_small
 
 
 @pytest.fixture(scope="module")
@@ -113,8 +111,3 @@ def test_what_is_missing_is_named(folder):
     assert "damaged" in message(folder)
     winner.unlink()
     assert "has not finished" in message(folder)
-
-
-def test_a_policy_stored_in_format_1_still_plays():
-    # It swings the pendulum up from any start. A random policy scores about -1200.
-    assert play(evopuffer.load_policy(STORED / "format-1"), 10).mean() > -250

@@ -23,7 +23,7 @@ from evopuffer.vector.sizing import best_worker_count, measure_step_seconds
 from evopuffer.vector.stepper import Command, SerialStepper
 
 import probe_envs
-from helpers import ROOT, probe, train_small
+from helpers import alive, background, probe, train_small, wait_until
 
 LANES = [np.array([0, 2, 4, 6]), np.array([1, 3, 5])]
 
@@ -31,7 +31,9 @@ LANES = [np.array([0, 2, 4, 6]), np.array([1, 3, 5])]
 def started_stepper(env, workers):
     source = find_source(EnvConfig(**env))
     shape = BufferShape(7, source.observation_codec.size, source.action_codec.head.action_size)
-    stepper = WorkerPool(source, shape, LANES, workers, 60) if workers else SerialStepper(source, Buffers(shape), LANES)
+    stepper = (
+        WorkerPool(source, shape, LANES, workers, 60, 2) if workers else SerialStepper(source, Buffers(shape), LANES)
+    )
     stepper.buffers.active[:], stepper.buffers.seeds[:] = True, 100 + np.arange(7)
     run_both_lanes(stepper, Command.RESET)
     return closing(stepper)
@@ -42,20 +44,6 @@ def run_both_lanes(stepper, command):
     stepper.send(command, 1)
     stepper.wait()
     stepper.wait()
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.mark.parametrize("workers", [0, 1, 3])
@@ -163,25 +151,17 @@ def test_a_signal_to_the_trainer_leaves_nothing_behind(tmp_path, sent, hang):
     shared_memory = set(Path("/dev/shm").glob("*"))
     settings = {"env.kwargs.folder": children, "env.kwargs.hang": hang, "env.workers": 2, "env.num_envs": 2}
     settings |= {"population.size": 2, "train.total_steps": 1e12, "train.run_dir": tmp_path / "run"}
-    command = [sys.executable, "-m", "evopuffer", "train", "probe_envs:Parent-v0"]
-    command += [f"--{key}={value}" for key, value in settings.items()]
-    with subprocess.Popen(
-        command,
-        cwd=ROOT / "tests",
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-        # A shell that started the tests in the background has set SIGINT to be ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as trainer:
-        try:
-            wait_until(lambda: len(list(children.iterdir())) >= (2 if hang else 4))
-            descendants = [each.pid for each in psutil.Process(trainer.pid).children(recursive=True)]
-        finally:
-            # To the whole group, as a terminal sends it.
+    arguments = [f"--{key}={value}" for key, value in settings.items()]
+    with background("-m", "evopuffer", "train", "probe_envs:Parent-v0", *arguments) as trainer:
+        wait_until(lambda: len(list(children.iterdir())) >= (2 if hang else 4))
+        descendants = [each.pid for each in psutil.Process(trainer.pid).children(recursive=True)]
+        # To the whole group, as a terminal sends it.
+        os.killpg(trainer.pid, sent)
+        if hang and sent == signal.SIGINT:
+            # A hung run cannot save. A second Ctrl-C gives up on that; after SIGTERM it gives up by itself.
+            time.sleep(2)
             os.killpg(trainer.pid, sent)
-        errors = trainer.communicate(timeout=60)[1]
+        errors = trainer.communicate(timeout=90)[1]
 
     assert trainer.returncode == (-sent if sent == signal.SIGKILL else 128 + sent)
     assert len(descendants) >= 4

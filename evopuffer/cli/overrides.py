@@ -6,7 +6,7 @@ from typing import Any
 from evopuffer.errors import ConfigError
 
 # Taken as typed: YAML would make something else of a folder called `007`, `null` or `a: b`.
-_TEXT_KEYS = {("env", "id"), ("train", "run_dir")}
+_TEXT_KEYS = {("env", "id"), ("train", "run_dir"), ("train", "warm_start")}
 
 
 def split_overrides(arguments: Sequence[str], flags: Collection[str] = ()) -> tuple[list[str], list[tuple[str, str]]]:

@@ -21,6 +21,8 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 def load_config(source: ConfigSource, overrides: Mapping[KeyPath, Any] | None = None) -> Config:
     places: dict[KeyPath, str] = {}
     if isinstance(source, Config):
+        if not overrides:
+            return source
         data: Any = source.model_dump()
     elif isinstance(source, Mapping):
         data = dict(source)

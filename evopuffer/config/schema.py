@@ -52,7 +52,7 @@ class PopulationConfig(Section):
     size: Annotated[Count, Field(le=1024)] = 8
     """Members at the start."""
     final_size: Count = 2
-    """The tournament halves the population until this many are left. Equal to `size` keeps it constant."""
+    """The tournament halves the population until this many are left; by default, no fewer than the processes."""
 
     @model_validator(mode="after")
     def _only_narrows(self) -> Self:
@@ -74,13 +74,13 @@ class NetworkConfig(Section):
 
 
 class PPOConfig(Section):
-    learning_rate: Schedule = (2e-3, 1e-4)
+    learning_rate: Schedule = (2e-3, 0.0)
     """Adam's step size: a number, or `[start, end]` for a linear schedule over the run."""
     gamma: Share = 0.99
     """Discount factor."""
     gae_lambda: Share = 0.95
     """Trace decay of the advantage estimate."""
-    horizon: Count = 64
+    horizon: Count = 128
     """Steps per env per rollout."""
     minibatch_size: Count = 128
     """Samples per gradient step, at most a whole rollout."""
@@ -96,8 +96,8 @@ class PPOConfig(Section):
     """Weight of the value loss, which is half the squared error."""
     max_grad_norm: Annotated[Positive | None, Nullable] = 0.5
     """Limit on the norm of a member's whole gradient. `null` turns it off."""
-    target_kl: Annotated[Positive | None, Nullable] = None
-    """A member's update stops at the first minibatch whose KL estimate exceeds this."""
+    target_kl: Annotated[Positive | None, Nullable] = 0.05
+    """A member's update stops at the first minibatch whose KL estimate exceeds this. `null` turns it off."""
     normalize_observations: StrictBool = True
     """Standardize Box observations by the member's running mean and variance."""
     normalize_rewards: StrictBool = True
@@ -225,13 +225,23 @@ class TrainConfig(Section):
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     """The root of every random stream."""
     engine: Annotated[Literal["auto", "fused", "stacked"], Word] = "auto"
-    """`auto` is `fused` unless `device` names a GPU."""
+    """`auto` is `stacked` on a GPU and `fused` on the CPU."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$"), Word] = "auto"
-    """`cpu`, `cuda` or `cuda:N`. `auto` is the CPU for `fused`, and a GPU for `stacked` if there is one."""
+    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU, if there is one, for several processes or for `stacked`."""
     threads: Threads = "auto"
-    """Threads for learning. `auto` is one per core."""
+    """Threads for learning, per process. `auto` is one for each core of the process's share."""
     run_dir: Annotated[Text | None, Nullable] = None
     """A new or empty folder for the results. `null` makes one under `runs/`."""
+    checkpoint_every: Count = 1
+    """Generations between checkpoints."""
+    checkpoint_seconds: Positive = 300
+    """A checkpoint is also saved after this long without one, in mid-generation if need be."""
+    keep_checkpoints: Annotated[Count, Field(ge=2)] = 3
+    """How many of the latest are kept, besides the best. At least 2, so that there is one to fall back on."""
+    warm_start: Annotated[Text | None, Nullable] = None
+    """An old run's folder, or one of its checkpoints, whose members this run starts from."""
+    warm_start_from: Annotated[Literal["population", "winner"], Word] = "population"
+    """`population` takes all of its members, and `winner` only the best."""
 
 
 class Config(Section):

@@ -70,6 +70,7 @@ class Engine(Protocol):
     """Holds P networks with the same inputs and head. Their shapes and settings may all differ."""
 
     name: str
+    device: str
 
     def load(self, networks: Sequence[Network]) -> None:
         """Copy networks in, in place of those held."""

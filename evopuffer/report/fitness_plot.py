@@ -3,36 +3,55 @@
 import io
 import json
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
 
-from evopuffer.checkpoint import run_layout
+from evopuffer.checkpoint import run_folder
 from evopuffer.checkpoint.files import write_whole
+from evopuffer.errors import EvopufferError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 Row = dict[str, Any]
 
 _MOST_NAMED = 10
 
 
+@contextmanager
+def plot_on_exit(folder: Path, title: str) -> Iterator[None]:
+    """Also draws for a run that is stopped or fails, unless that would hide why it did."""
+    try:
+        yield
+    except BaseException:
+        with suppress(EvopufferError):
+            write_fitness_plot(folder, title)
+        raise
+    write_fitness_plot(folder, title)
+
+
 def write_fitness_plot(folder: Path, title: str) -> None:
     """Does nothing for a run that has not finished a generation."""
-    metrics = _read_rows(folder / run_layout.METRICS)
+    metrics = _read_rows(folder / run_folder.METRICS)
     if not metrics:
         return
-    summary = folder / run_layout.SUMMARY
+    summary = folder / run_folder.SUMMARY
     result = json.loads(summary.read_text()) if summary.exists() else None
     image = io.BytesIO()
-    fitness_figure(metrics, _read_rows(folder / run_layout.LINEAGE), result, title).savefig(image, dpi=130)
-    write_whole(folder / run_layout.FITNESS_PLOT, image.getvalue())
+    fitness_figure(metrics, _read_rows(folder / run_folder.LINEAGE), result, title).savefig(image, dpi=130)
+    write_whole(folder / run_folder.FITNESS_PLOT, image.getvalue())
 
 
-def fitness_figure(metrics: list[Row], births: list[Row], summary: Row | None, title: str) -> Figure:
+def fitness_figure(metrics: list[Row], births: list[Row], summary: Row | None, title: str) -> "Figure":
+    # Imported only to draw: it takes half a second, which a start or a refusal should not wait for.
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
     # A bare Figure needs no display and leaves the user's pyplot state alone.
     figure = Figure(figsize=(9, 4.8), layout="constrained")
     axes = figure.subplots()
@@ -59,7 +78,7 @@ def fitness_figure(metrics: list[Row], births: list[Row], summary: Row | None, t
     return figure
 
 
-def _draw_members(axes: Axes, metrics: list[Row], births: list[Row]) -> None:
+def _draw_members(axes: "Axes", metrics: list[Row], births: list[Row]) -> None:
     """A line for each life. A child's line branches from its parent's, and a ring marks its first generation."""
     points = {(row["member"], row["generation"]): (row["steps"], row["fitness"]) for row in metrics}
     parents = {(birth["member"], birth["generation"]): birth["parent"] for birth in births}
@@ -72,7 +91,7 @@ def _draw_members(axes: Axes, metrics: list[Row], births: list[Row]) -> None:
             if (number, generation) in parents:
                 line += [gap, points[parents[number, generation], generation - 1]]
             line.append(points[number, generation])
-        color, label = (colormaps["tab10"](index), f"member {number}") if named else ("tab:blue", "members")
+        color, label = (f"C{index}", f"member {number}") if named else ("tab:blue", "members")
         style: Row = {"alpha": 0.9 if named else 0.35, "label": label if named or index == 0 else None}
         axes.plot(*zip(*line, strict=True), ".-", color=color, linewidth=1.1, markersize=4 if named else 2, **style)
     if children := [points[key] for key in parents if key in points]:

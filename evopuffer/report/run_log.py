@@ -1,4 +1,4 @@
-"""Writes a run's logs, policies and summary. docs/runs.md explains every field."""
+"""Writes a run's logs, checkpoints, policies and summary. docs/runs.md explains every field."""
 
 import json
 import math
@@ -9,53 +9,71 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from evopuffer.checkpoint import run_layout
-from evopuffer.checkpoint.files import write_whole
-from evopuffer.checkpoint.policy_file import write_policy
+from evopuffer.checkpoint import run_folder
+from evopuffer.checkpoint.files import write_whole, writing
+from evopuffer.checkpoint.policy_file import policy_bytes
+from evopuffer.checkpoint.population_file import Checkpoint
+from evopuffer.checkpoint.store import CheckpointStore
+from evopuffer.checkpoint.stored_spaces import Spaces
 from evopuffer.config.schema import Config
 from evopuffer.config.values import schedule_ends
 from evopuffer.policy.member import SOLE_GROUP, Member
-from evopuffer.sources.batch import EnvSource
 from evopuffer.training import events
 
 _PACKAGES = ("evopuffer", "agilerl", "gymnasium", "numba", "numpy", "torch")
 
 
 class RunLog(events.Observer):
-    def __init__(self, folder: Path, config: Config, source: EnvSource) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        config: Config,
+        spaces: Spaces,
+        store: CheckpointStore,
+        start: events.Start,
+        resumed: Checkpoint | None,
+    ) -> None:
+        """The logs are put back as they were at `resumed`, so that no row repeats."""
         self._folder = folder
         self._config = config
-        self._source = source
-
-    def on_start(self, event: events.Start) -> None:
-        self._start = event
-        (self._folder / run_layout.MEMBERS).mkdir()
-        for name in (run_layout.METRICS, run_layout.GENERATIONS, run_layout.LINEAGE):
-            (self._folder / name).touch()
+        self._spaces = spaces
+        self._store = store
+        self._start = start
+        run_folder.write_config(folder, config)
+        for name in run_folder.LOGS:
+            write_whole(folder / name, (resumed.logs[name] if resumed else "").encode(), sync=False)
 
     def on_generation(self, event: events.Generation) -> None:
-        for report in event.members:
-            if not report.member.diverged:
-                self._save(run_layout.member_file(report.member.number), report.member)
+        progress = event.progress
         # Times stay out of the metrics, so that a repeated run gives the same file.
-        self._append(run_layout.METRICS, (_metrics_row(event, report) for report in event.members))
+        self._append(run_folder.METRICS, (_metrics_row(event, report) for report in event.members))
         row = {
-            "generation": event.number,
+            "generation": progress.generation,
             "members": len(event.members),
-            "steps": event.steps,
-            "evaluation_steps": event.evaluation_steps,
-            "seconds": round(event.seconds, 4),
+            "steps": progress.steps,
+            "evaluation_steps": progress.evaluated_steps,
+            "seconds": round(progress.seconds, 4),
         }
-        self._append(run_layout.GENERATIONS, [row])
+        self._append(run_folder.GENERATIONS, [row])
 
     def on_selection(self, event: events.Selection) -> None:
-        self._append(run_layout.LINEAGE, map(asdict, event.births))
+        self._append(run_folder.LINEAGE, map(asdict, event.births))
+        for member in event.dropped:
+            self._save_policy(run_folder.member_file(member.number), member, sync=True)
+
+    def on_save(self, event: events.Save) -> None:
+        # Until the run ends, a resume would write these again from the checkpoint.
+        for member in event.members:
+            self._save_policy(run_folder.member_file(member.number), member, sync=event.progress.winner is not None)
+        logs = {name: (self._folder / name).read_text(encoding="utf-8") for name in run_folder.LOGS}
+        settings = self._config.model_dump(mode="json")
+        checkpoint = Checkpoint(settings, event.progress, event.members, self._spaces, logs)
+        self._store.add(checkpoint, self._config.train.keep_checkpoints)
 
     def on_finish(self, event: events.Finish) -> None:
-        (self._folder / run_layout.WINNER).parent.mkdir()
-        self._save(run_layout.WINNER, event.winner)
+        self._save_policy(run_folder.WINNER, event.winner, sync=True)
         summary = {
-            "format_version": run_layout.FORMAT_VERSION,
+            "format_version": run_folder.FORMAT_VERSION,
             "env": self._config.env.id,
             "winner": event.winner.number,
             "settings": self._settings(event.winner),
@@ -65,13 +83,14 @@ class RunLog(events.Observer):
             "score_episodes_capped": event.capped_episodes,
             "score_steps": event.score_steps,
             "finalists": [{"member": number, **asdict(each)} for number, each in event.finalists.items()],
-            "generations": event.generations,
-            "steps": event.steps,
-            "seconds": round(event.seconds, 2),
+            "generations": event.progress.generation,
+            "steps": event.progress.steps,
+            "seconds": round(event.progress.seconds, 2),
+            "overhead_seconds": round(event.progress.overhead_seconds, 2),
             **asdict(self._start),
             "versions": {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES},
         }
-        write_whole(self._folder / run_layout.SUMMARY, (json.dumps(_finite(summary), indent=2) + "\n").encode())
+        write_whole(self._folder / run_folder.SUMMARY, (json.dumps(_finite(summary), indent=2) + "\n").encode())
 
     def _settings(self, member: Member) -> dict[str, Any]:
         """A member's genes and shape as the config sections that would give them."""
@@ -81,20 +100,24 @@ class RunLog(events.Observer):
             ppo[name] = [value, value * end / start] if isinstance(ppo[name], tuple) else value
         return {"ppo": ppo, "network": member.learners[SOLE_GROUP].network.spec.describe()}
 
-    def _save(self, name: Path, member: Member) -> None:
-        write_policy(self._folder / name, member, self._source, self._config.env)
+    def _save_policy(self, name: Path, member: Member, sync: bool) -> None:
+        if member.diverged:
+            return
+        with writing(self._folder / name):
+            (self._folder / name).parent.mkdir(exist_ok=True)
+        write_whole(self._folder / name, policy_bytes(member, self._spaces, self._config.env), sync=sync)
 
     def _append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        with (self._folder / name).open("a", encoding="utf-8") as file:
+        with writing(self._folder / name), (self._folder / name).open("a", encoding="utf-8") as file:
             file.write("".join(json.dumps(_finite(row)) + "\n" for row in rows))
 
 
 def _metrics_row(event: events.Generation, report: events.MemberReport) -> dict[str, Any]:
     member, spec = report.member, report.member.learners[SOLE_GROUP].network.spec
     return {
-        "generation": event.number,
+        "generation": event.progress.generation,
         "member": member.number,
-        "steps": event.steps,
+        "steps": event.progress.steps,
         "fitness": report.fitness.mean,
         "fitness_standard_error": report.fitness.standard_error,
         "episodes": report.fitness.episodes,
@@ -106,7 +129,6 @@ def _metrics_row(event: events.Generation, report: events.MemberReport) -> dict[
         "learning_rate": report.settings.learning_rate,
         "clip_range": report.settings.clip_range,
         "value_clip_range": report.settings.value_clip_range,
-        "gradient_steps": report.gradient_steps,
         **report.statistics,
     }
 

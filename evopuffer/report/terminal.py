@@ -13,7 +13,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from evopuffer.checkpoint import run_layout
+from evopuffer.checkpoint import run_folder
+from evopuffer.checkpoint.progress import Progress as RunProgress
 from evopuffer.config.schema import Config
 from evopuffer.evolution.selection import Fitness, ranking
 from evopuffer.policy.member import SOLE_GROUP
@@ -33,9 +34,8 @@ _GENES = {
 
 
 class Terminal(events.Observer):
-    def __init__(self, folder: Path, config: Config) -> None:
+    def __init__(self, folder: Path, config: Config, start: events.Start, progress: RunProgress, resumed: bool) -> None:
         self._folder = folder
-        self._config = config
         self._console = Console(markup=False, highlight=False, emoji=False)
         self._progress = Progress(
             BarColumn(bar_width=None),
@@ -48,14 +48,15 @@ class Terminal(events.Observer):
             refresh_per_second=4,
             disable=not self._console.is_terminal,
         )
-        self._task = self._progress.add_task("", total=config.train.total_steps)
+        self._task = self._progress.add_task("", total=config.train.total_steps, completed=progress.steps)
 
-    def on_start(self, event: events.Start) -> None:
-        config = self._config
-        where = f"{event.workers} worker process{'es' * (event.workers > 1)}" if event.workers else "this process"
         self._say(f"{config.env.id}: population {config.population.size}, {config.train.total_steps:,} steps")
-        self._say(f"{event.engine} engine; {config.env.num_envs} envs per member, stepped in {where}")
-        self._say(f"writing to {self._folder}")
+        processes = f" in each of {start.processes} processes" if start.processes > 1 else ""
+        cores = f"{_counted(start.threads, 'thread')} and {_counted(start.workers, 'env worker')}"
+        self._say(f"{start.engine} engine on {start.device}, {cores}{processes}")
+        self._say(f"writing to {folder}")
+        if resumed:
+            self._say(_resume_notice(progress))
         self._progress.start()
 
     def on_progress(self, steps: int) -> None:
@@ -72,13 +73,13 @@ class Terminal(events.Observer):
             genes = (_short(member.genes[name], style) for name, (_, style) in _GENES.items())
             shape = _shape(member.learners[SOLE_GROUP].network.spec.actor)
             table.add_row(str(number), " " + _fitness(fitness), *genes, " " + shape)
-        rate = event.steps / event.seconds
-        self._say(f"\ngeneration {event.number}: {event.steps:,} steps, {event.seconds:.1f} s, {rate:,.0f} steps/s")
+        number, steps, seconds = event.progress.generation, event.progress.steps, event.progress.seconds
+        self._say(f"\ngeneration {number}: {steps:,} steps, {seconds:.1f} s, {steps / seconds:,.0f} steps/s")
         self._console.print(table)
 
     def on_selection(self, event: events.Selection) -> None:
         if event.dropped:
-            self._console.print(f"dropped: {', '.join(map(str, event.dropped))}", style="dim")
+            self._console.print(f"dropped: {', '.join(str(member.number) for member in event.dropped)}", style="dim")
         for birth in event.births:
             changes = ", ".join(dict.fromkeys(map(_change, birth.mutations))) or "unchanged"
             self._console.print(f"{birth.member} becomes a child of {birth.parent}: {changes}", style="dim")
@@ -89,8 +90,8 @@ class Terminal(events.Observer):
         self._say(f"\nmember {event.winner.number} wins and scores {score}")
         if event.capped_episodes:
             self._say(f"{event.capped_episodes} of them were cut off unfinished; see fitness.max_episode_steps")
-        self._say(f"{event.steps:,} steps in {event.seconds:.1f} s")
-        self._say(f"plot:   {self._folder / run_layout.FITNESS_PLOT}")
+        self._say(f"{event.progress.steps:,} steps in {event.progress.seconds:.1f} s")
+        self._say(f"plot:   {self._folder / run_folder.FITNESS_PLOT}")
         self._say(f"policy: evopuffer.load_policy({str(self._folder)!r})")
 
     def close(self) -> None:
@@ -99,6 +100,20 @@ class Terminal(events.Observer):
 
     def _say(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _resume_notice(progress: RunProgress) -> str:
+    if progress.steps == 0:
+        return "the run has no checkpoint yet; restarting it from its saved config"
+    more = (
+        progress.unfinished
+        and f", and {progress.unfinished.done} of {progress.unfinished.rollouts} rollouts of the next"
+    )
+    return f"resuming from generation {progress.generation}{more or ''}"
 
 
 def _fitness(fitness: Fitness) -> str:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from evopuffer.checkpoint.progress import Progress
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 
@@ -21,17 +22,16 @@ class Quota:
 
 
 class Budget:
-    def __init__(self, config: Config, time_limit: int | None) -> None:
+    def __init__(self, config: Config, time_limit: int | None, progress: Progress) -> None:
         self.total = config.train.total_steps
-        self.trained = 0
-        self.evaluated = 0
+        self.progress = progress
         self.episode_cap = config.fitness.max_episode_steps or time_limit or _DEFAULT_EPISODE_CAP
         self._config = config
         self._sizes = population_sizes(config)
         # Each size gets an equal share of the budget, and a member trains equally long in every generation.
         steps_per_survivor = sum(self.total / len(self._sizes) / size for size in self._sizes)
         self._rollouts = max(round(steps_per_survivor / config.evolution.generations / config.rollout_steps), 1)
-        if self.rollouts(config.population.size) == 0:
+        if progress.steps == 0 and self.rollouts(config.population.size) == 0:
             needed = config.population.size * (config.rollout_steps + 2) / (1 - _TOP_UP_SHARE - _PICK_SHARE)
             raise ConfigError(
                 f"train.total_steps ({self.total:,}) is too small for one generation of population.size x "
@@ -39,23 +39,19 @@ class Budget:
             )
 
     @property
-    def spent(self) -> int:
-        return self.trained + self.evaluated
-
-    @property
-    def progress(self) -> float:
-        return self.spent / self.total
+    def share_spent(self) -> float:
+        return self.progress.steps / self.total
 
     def rollouts(self, size: int) -> int:
         """For each member in the next generation; 0 when only the reserve for evaluation is left."""
         reserve = sum(size * quota.episodes * quota.cap for quota in (self.top_up(size), self.pick(size)))
-        affordable = max((self.total - self.spent - reserve) // (size * self._config.rollout_steps), 0)
+        affordable = max((self.total - self.progress.steps - reserve) // (size * self._config.rollout_steps), 0)
         # A stub of a last generation would give its children no time to prove anything.
         return affordable if affordable < 1.5 * self._rollouts else self._rollouts
 
     def next_size(self, size: int) -> int:
         """Narrows at the generation's edge that is nearest to the end of the present size's share."""
-        halfway = self.spent + self._rollouts * size * self._config.rollout_steps / 2
+        halfway = self.progress.steps + self._rollouts * size * self._config.rollout_steps / 2
         phase = min(int(halfway / self.total * len(self._sizes)), len(self._sizes) - 1)
         return min(self._sizes[phase], size)
 

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from evopuffer.engines.protocol import Settings
+from evopuffer.checkpoint.progress import Progress
+from evopuffer.engines.protocol import STATISTICS, Settings
 from evopuffer.evolution.mutation import Birth
 from evopuffer.evolution.selection import Fitness
 from evopuffer.policy.member import Member
@@ -11,7 +12,12 @@ from evopuffer.policy.member import Member
 
 @dataclass(frozen=True)
 class Start:
+    """What the run is on. Threads and workers are the main process's."""
+
     engine: str
+    device: str
+    processes: int
+    threads: int
     workers: int
 
 
@@ -23,50 +29,74 @@ class MemberReport:
     """How many of the fitness's episodes were played to top it up."""
     settings: Settings
     """As in the generation's last update."""
-    gradient_steps: int
-    statistics: Mapping[str, float]
-    """Means over the generation's gradient steps."""
+    tally: Sequence[float]
+
+    @property
+    def statistics(self) -> dict[str, float | None]:
+        """The generation's gradient steps, and means over them."""
+        steps, *totals = self.tally
+        means = {name: total / steps if steps else None for name, total in zip(STATISTICS, totals, strict=True)}
+        return {"gradient_steps": int(steps), **means}
 
 
 @dataclass(frozen=True)
 class Generation:
-    number: int
-    steps: int
-    evaluation_steps: int
-    """The part of `steps` that was played to measure fitness, and not learned from."""
-    seconds: float
-    """These three count from the start of the run."""
+    progress: Progress
     members: Sequence[MemberReport]
 
 
 @dataclass(frozen=True)
 class Selection:
     births: Sequence[Birth]
-    dropped: Sequence[int]
+    dropped: Sequence[Member]
+
+
+@dataclass(frozen=True)
+class Save:
+    """A state that the run can be resumed from."""
+
+    progress: Progress
+    members: Sequence[Member]
 
 
 @dataclass(frozen=True)
 class Finish:
+    progress: Progress
     winner: Member
     finalists: Mapping[int, Fitness]
     """The greedy returns that the winner was picked by; empty if it had no rival."""
     score: Fitness
     score_steps: int
     capped_episodes: int
-    generations: int
-    steps: int
-    seconds: float
 
 
 class Observer:
-    """Override the events of interest."""
+    """Passes each event on to the observers that it is given. Subclasses override the events of interest."""
 
-    def on_start(self, event: Start) -> None: ...
+    _observers: Sequence["Observer"] = ()
 
-    def on_progress(self, steps: int) -> None: ...
+    @classmethod
+    def of(cls, observers: Sequence["Observer"]) -> "Observer":
+        combined = cls()
+        combined._observers = observers
+        return combined
 
-    def on_generation(self, event: Generation) -> None: ...
+    def on_progress(self, steps: int) -> None:
+        for observer in self._observers:
+            observer.on_progress(steps)
 
-    def on_selection(self, event: Selection) -> None: ...
+    def on_generation(self, event: Generation) -> None:
+        for observer in self._observers:
+            observer.on_generation(event)
 
-    def on_finish(self, event: Finish) -> None: ...
+    def on_selection(self, event: Selection) -> None:
+        for observer in self._observers:
+            observer.on_selection(event)
+
+    def on_save(self, event: Save) -> None:
+        for observer in self._observers:
+            observer.on_save(event)
+
+    def on_finish(self, event: Finish) -> None:
+        for observer in self._observers:
+            observer.on_finish(event)

@@ -19,12 +19,12 @@ from evopuffer.training.collection import Collector
 from evopuffer.training.minibatches import shuffled_minibatches
 
 
-def settings_at(genes: Genes, ppo: PPOConfig, progress: float) -> Settings:
-    """What a member trains with once the share `progress` of the budget is spent."""
+def settings_at(genes: Genes, ppo: PPOConfig, share_spent: float) -> Settings:
+    """What a member trains with once that share of the budget is spent."""
 
     def decay(schedule: float | tuple[float, float]) -> float:
         start, end = schedule_ends(schedule)
-        return 1 + (end / start - 1) * progress
+        return 1 + (end / start - 1) * share_spent
 
     value_clip = ppo.value_clip_range
     return Settings(

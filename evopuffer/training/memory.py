@@ -7,14 +7,15 @@ from evopuffer.policy.network import NetworkSpec
 from evopuffer.sources.batch import EnvSource
 
 
-def check_memory(config: Config, source: EnvSource) -> None:
+def check_memory(config: Config, source: EnvSource, processes: int) -> None:
     """Counts only what is certain to be held at once, so it never refuses a run that would fit."""
     spec = NetworkSpec.of(config.network, source.observation_codec.size, source.action_codec.head)
     # Raw and normalized observations, about a dozen scalars, and a place in the order of each epoch.
     sample_bytes = 8 * spec.inputs + 8 * spec.head.action_size + 48 + 8 * config.ppo.epochs
     # Weights, moments and step counts, in the member and in the engine.
     parameter_bytes = 48
-    needed = config.population.size * (config.rollout_steps * sample_bytes + spec.parameter_count * parameter_bytes)
+    members = -(-config.population.size // processes)
+    needed = members * (config.rollout_steps * sample_bytes + spec.parameter_count * parameter_bytes)
     if needed > physical_memory():
         raise ConfigError(
             f"this run needs at least {needed / 1e9:,.0f} GB of memory and the machine has "

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from evopuffer.config.schema import Config
 from evopuffer.errors import EnvError
 from evopuffer.jit import kernel
-from evopuffer.machine import usable_cores
 from evopuffer.sources.batch import Buffers, BufferShape, EnvSource, Rows
 from evopuffer.training.budget import population_sizes
 from evopuffer.vector.pool import WorkerPool
@@ -47,18 +46,19 @@ class Grid:
 
 
 class Simulation:
-    def __init__(self, config: Config, source: EnvSource) -> None:
-        members, envs = config.population.size, config.env.num_envs
+    def __init__(self, config: Config, source: EnvSource, members: int, cores: int) -> None:
+        """`members` is the most that this process will hold."""
+        envs = config.env.num_envs
         # The lanes must not depend on the workers, or rounding in the stacked engine would too.
         count = 1 if source.compiled else min(2, envs)
         rows = np.arange(2 * members * envs).reshape(2, members, envs)
         self.training, self.evaluation = _grid(rows[0], count, 0), _grid(rows[1], count, count)
         lanes = [lane.rows for lane in (*self.training.lanes, *self.evaluation.lanes)]
 
-        self.workers = min(_worker_count(config, source), len(lanes[0]))
+        self.workers = min(_worker_count(config, source, members, cores), len(lanes[0]))
         shape = BufferShape(rows.size, source.observation_codec.size, source.action_codec.head.action_size)
         self._stepper: Stepper = (
-            WorkerPool(source, shape, lanes, self.workers, config.env.timeout)
+            WorkerPool(source, shape, lanes, self.workers, config.env.timeout, cores)
             if self.workers
             else SerialStepper(source, Buffers(shape), lanes)
         )
@@ -96,13 +96,15 @@ def _grid(rows: Rows, lane_count: int, first_number: int) -> Grid:
     return Grid(rows, [Lane(number, row_map, row_map.ravel()) for number, row_map in enumerate(maps, first_number)])
 
 
-def _worker_count(config: Config, source: EnvSource) -> int:
+def _worker_count(config: Config, source: EnvSource, members: int, cores: int) -> int:
     if config.env.workers != "auto":
         return config.env.workers
-    if source.compiled:
+    if source.compiled or not members or cores < 2:
         return 0
-    envs = round(statistics.harmonic_mean(population_sizes(config)) * config.env.num_envs)
-    return best_worker_count(measure_step_seconds(source), envs, config.train.total_steps, usable_cores())
+    narrowing = statistics.harmonic_mean(population_sizes(config)) / config.population.size
+    envs = round(max(members * narrowing, 1) * config.env.num_envs)
+    steps = config.train.total_steps * members // config.population.size
+    return best_worker_count(measure_step_seconds(source), envs, steps, cores)
 
 
 @kernel

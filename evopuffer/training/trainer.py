@@ -1,189 +1,200 @@
-"""The generation loop: [rollout, update] x k, fitness, selection; and at the end, the winner."""
+"""The generation loop: [rollout, update] x k, fitness, selection; and at the end, the winner.
+
+Every process runs it in step and keeps the same Progress. Only the main one has observers, and only it holds the
+members of the others between generations.
+"""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple
 
 import numpy as np
 
 from evopuffer import seeding
+from evopuffer.checkpoint.progress import Progress, Unfinished
+from evopuffer.cluster.group import Cluster
 from evopuffer.config.schema import Config
-from evopuffer.engines.choice import choose_engine
-from evopuffer.engines.protocol import STATISTICS, Engine, Settings, Update
-from evopuffer.errors import EvopufferError
-from evopuffer.evolution.founders import founders
+from evopuffer.errors import EvopufferError, Stopped
 from evopuffer.evolution.mutation import Birth, make_child
 from evopuffer.evolution.selection import Fitness, plan_generation, ranking
-from evopuffer.policy.member import SOLE_GROUP
+from evopuffer.policy.member import SOLE_GROUP, Member
+from evopuffer.policy.network import Floats
 from evopuffer.seeding import Stream
-from evopuffer.sources.batch import EnvSource
-from evopuffer.training import events
-from evopuffer.training.budget import Budget
-from evopuffer.training.cohort import Cohort
-from evopuffer.training.collection import Collector
-from evopuffer.training.evaluation import evaluate
-from evopuffer.training.learning import learn, settings_at
-from evopuffer.training.memory import check_memory
-from evopuffer.training.simulation import Simulation
-
-# Observations kept for refitting a child's layers. They span the generation, because envs whose episodes are
-# equally long stay in step, and one rollout then shows only one phase of an episode.
-_SURGERY_SAMPLES = 2048
+from evopuffer.training import events, population
+from evopuffer.training.budget import Budget, Quota
+from evopuffer.training.learning import settings_at
+from evopuffer.training.local_members import LocalMembers
+from evopuffer.training.pauses import Pause, Pauses
 
 
 class Trainer:
     def __init__(
-        self, config: Config, source: EnvSource, budget: Budget, engine: Engine, simulation: Simulation
+        self, config: Config, cluster: Cluster, budget: Budget, members: Sequence[Member], local: LocalMembers
     ) -> None:
         self._config = config
+        self._cluster = cluster
         self._budget = budget
-        self._engine = engine
-        self._simulation = simulation
-        self._generation = 0
-        self._births = 0
-        self._members = founders(config, source)
-        self._collector = Collector(simulation, len(self._members), config)
-        self._start_episodes(range(len(self._members)))
-        self._started = time.monotonic()
+        self._progress: Progress = budget.progress
+        self._everyone = list(members)
+        self._local = local
+        self._met: dict[int, Floats] = {}
+        self._begin_generation(restart=self._progress.numbers)
 
-    def run(self, observers: Sequence[events.Observer]) -> events.Finish:
-        for observer in observers:
-            observer.on_start(events.Start(self._engine.name, self._simulation.workers))
+    def run(self, observer: events.Observer, pauses: Pauses) -> events.Finish | None:
+        """The result, on the main process."""
+        self._observer, self._pauses = observer, pauses
+        self._started = time.monotonic() - self._progress.seconds
+        self._unsaved: events.Save | None = None
+        progress, budget = self._progress, self._budget
+        while progress.unfinished or budget.rollouts(len(progress.numbers)):
+            progress.winner = None
+            fitness = self._train_generation()
+            with self._overhead():
+                size = budget.next_size(len(progress.numbers))
+                restart = self._select(fitness, size) if budget.rollouts(size) else []
+                self._unsaved = self._state(self._everyone)
+                pause = pauses.after_generation(progress.generation)
+                self._take(Pause(pause.save or not budget.rollouts(len(progress.numbers)), pause.signal))
+                self._begin_generation(progress.numbers if self._config.env.reset_each_generation else restart)
+        return self._finish()
+
+    def _begin_generation(self, restart: Sequence[int]) -> None:
+        self._own = population.deal(self._cluster, self._everyone)
+        if self._own:
+            self._local.begin_generation(self._own, restart)
+
+    def _train_generation(self) -> dict[int, Fitness]:
+        progress, size = self._progress, len(self._progress.numbers)
+        unfinished = progress.unfinished = progress.unfinished or Unfinished(rollouts=self._budget.rollouts(size))
         while True:
-            generation = self._train_generation(observers)
-            for observer in observers:
-                observer.on_generation(generation)
-            fitness = {report.member.number: report.fitness for report in generation.members}
-            if not any(each.known for each in fitness.values()):
-                raise EvopufferError(
-                    f"every member diverged in generation {self._generation} (NaN or inf in its update); "
-                    "lower ppo.learning_rate, or turn normalization on"
-                )
-            size = self._budget.next_size(len(self._members))
-            if self._budget.rollouts(size) == 0:
-                break
-            selection = self._select(fitness, size)
-            for observer in observers:
-                observer.on_selection(selection)
-        finish = self._finish(fitness)
-        for observer in observers:
-            observer.on_finish(finish)
+            share_spent = self._budget.share_spent
+            updates = self._local.train_rollout(share_spent, unfinished.rollouts) if self._own else {}
+            for number, update in updates.items():
+                tally = np.append(update.steps, update.totals) + unfinished.tallies.get(number, 0)
+                unfinished.tallies[number] = tally.tolist()
+            unfinished.done += 1
+            progress.trained_steps += size * self._config.rollout_steps
+            self._observer.on_progress(progress.steps)
+            if unfinished.done == unfinished.rollouts:
+                return self._end_generation(unfinished, share_spent)
+            if (pause := self._pauses.after_rollout()).save:
+                with self._overhead():
+                    # A repeatable run is saved only at a generation's edge, where no episode is in flight.
+                    if not self._config.env.reset_each_generation:
+                        self._share_tallies(unfinished)
+                        self._unsaved = self._state(population.gather(self._cluster, self._snapshot()[0], {})[0])
+                    self._take(pause)
+
+    def _end_generation(self, unfinished: Unfinished, share_spent: float) -> dict[int, Fitness]:
+        progress, budget = self._progress, self._budget
+        own, met = self._snapshot()
+        results = self._local.measure(own, budget.top_up(len(progress.numbers)), budget.episode_cap) if own else {}
+        measured = population.by_member(
+            self._cluster,
+            {n: [astuple(each), len(played.returns), played.steps] for n, (each, played) in results.items()},
+        )
+        fitness = {number: Fitness(*each) for number, (each, _, _) in measured.items()}
+        progress.generation, progress.unfinished = progress.generation + 1, None
+        progress.evaluated_steps += sum(steps for _, _, steps in measured.values())
+        progress.fitness = {number: fitness[number].mean for number in ranking(fitness) if fitness[number].known}
+        with self._overhead():
+            self._share_tallies(unfinished)
+            self._everyone, self._met = population.gather(self._cluster, own, met)
+
+        reports = [
+            events.MemberReport(
+                member,
+                fitness[member.number],
+                measured[member.number][1],
+                settings_at(member.genes, self._config.ppo, share_spent),
+                unfinished.tallies[member.number],
+            )
+            for member in self._everyone
+        ]
+        self._observer.on_generation(events.Generation(self._copy_of_progress(), reports))
+        if not progress.fitness:
+            raise EvopufferError(
+                f"every member diverged in generation {progress.generation} (NaN or inf in its update); "
+                "lower ppo.learning_rate, or turn normalization on"
+            )
+        return fitness
+
+    def _select(self, fitness: dict[int, Fitness], size: int) -> list[int]:
+        """Returns the members that start on new episodes."""
+        config, progress = self._config, self._progress
+        if config.evolution.strategy == "none":
+            return []
+        plan = plan_generation(fitness, size, config.evolution, self._rng(Stream.SELECTION))
+        if self._cluster.is_main:
+            before = {member.number: member for member in self._everyone}
+            members, births = {number: before[number] for number in plan.survivors}, []
+            for count, (number, parent) in enumerate(plan.parents.items(), progress.births):
+                seen, rng = {SOLE_GROUP: self._met[parent]}, self._rng(Stream.MUTATION, number)
+                members[number], mutations = make_child(before[parent], number, count, seen, config, rng)
+                births.append(Birth(progress.generation + 1, number, parent, mutations))
+            self._everyone = list(members.values())
+            self._observer.on_selection(events.Selection(births, [before[n] for n in before if n not in members]))
+        narrowed, progress.numbers = size < len(progress.numbers), plan.survivors
+        progress.births += len(plan.parents)
+        kept = set(plan.survivors) - set(plan.parents)
+        progress.fitness = {number: mean for number, mean in progress.fitness.items() if number in kept}
+        # Narrowing deals the members out anew, and live envs do not travel; so that one process gives the same
+        # results as several, its envs restart too. A child restarts so that all of its fitness is its own.
+        return plan.survivors if narrowed else list(plan.parents)
+
+    def _finish(self) -> events.Finish | None:
+        """Pick the winner by greedy episodes, then score it on other seeds, free of the luck that picked it."""
+        progress, budget = self._progress, self._budget
+        finalists: dict[int, Fitness] = {}
+        if len(progress.fitness) > 1:
+            own = [member for member in self._own if member.number in progress.fitness]
+            played = self._local.play_greedily(own, budget.pick(len(progress.numbers)), Stream.PICK) if own else {}
+            results = population.by_member(self._cluster, {n: [each.returns, each.steps] for n, each in played.items()})
+            progress.evaluated_steps += sum(steps for _, steps in results.values())
+            finalists = {number: Fitness.of(results[number][0]) for number in progress.fitness}
+        # Of equals, max takes the first, which has the better training fitness.
+        progress.winner = max(finalists, key=lambda n: finalists[n].mean) if finalists else next(iter(progress.fitness))
+        if not self._cluster.is_main:
+            return None
+
+        winner = self._everyone[progress.numbers.index(progress.winner)]
+        quota = Quota(self._config.fitness.score_episodes, budget.episode_cap)
+        score = self._local.play_greedily([winner], quota, Stream.SCORE)[winner.number]
+        finish = events.Finish(
+            self._copy_of_progress(), winner, finalists, Fitness.of(score.returns), score.steps, score.capped
+        )
+        self._observer.on_finish(finish)
+        # Last, so that a checkpoint with a winner means that the results are on disk.
+        self._observer.on_save(events.Save(finish.progress, self._everyone))
         return finish
 
-    def _train_generation(self, observers: Sequence[events.Observer]) -> events.Generation:
-        self._generation += 1
-        config, budget = self._config, self._budget
-        cohort = Cohort(self._engine, self._members)
-        rngs = [self._rng(Stream.TRAINING, member.number) for member in self._members]
-        rollouts, history, met = budget.rollouts(len(cohort)), [], []
-        for _ in range(rollouts):
-            settings = [settings_at(member.genes, config.ppo, budget.progress) for member in self._members]
-            self._collector.collect(cohort, rngs)
-            history.append(learn(cohort, self._collector, settings, rngs))
-            met.append(self._collector.observation_sample(-(-_SURGERY_SAMPLES // rollouts)))
-            budget.trained += len(cohort) * config.rollout_steps
-            for observer in observers:
-                observer.on_progress(budget.spent)
-        self._members, self._met = cohort.unload(), np.concatenate(met, axis=1)
+    def _take(self, pause: Pause) -> None:
+        if pause.save and self._unsaved:
+            self._observer.on_save(self._unsaved)
+            self._unsaved = None
+            self._pauses.note_saved()
+        if pause.signal:
+            raise Stopped(pause.signal, agreed=True)
 
-        measured = self._measure_fitness(cohort, window=rollouts * config.ppo.horizon)
-        reports = [
-            self._report(p, *measured[p], settings[p], [updates[p] for updates in history]) for p in range(len(cohort))
-        ]
-        seconds = time.monotonic() - self._started
-        return events.Generation(self._generation, budget.spent, budget.evaluated, seconds, reports)
+    def _snapshot(self) -> tuple[list[Member], dict[int, Floats]]:
+        return self._local.snapshot() if self._own else ([], {})
 
-    def _measure_fitness(self, cohort: Cohort, window: int) -> list[tuple[Fitness, int]]:
-        """Each member's fitness, and how many evaluation episodes it took."""
-        quota, collector = self._budget.top_up(len(cohort)), self._collector
-        returns = {
-            p: collector.episodes.sample(collector.grid.rows[p], window, self._budget.episode_cap)
-            for p, member in enumerate(self._members)
-            if not member.diverged
-        }
-        missing = {p: max(quota.episodes - len(own), 0) for p, own in returns.items()}
-        # Sampled, like the training episodes that they stand beside.
-        played = evaluate(cohort, self._simulation, missing, quota.cap, self._rng(Stream.TOP_UP), greedy=False)
-        self._budget.evaluated += sum(result.steps for result in played.values())
-        return [
-            (Fitness.of(returns[p] + played[p].returns), missing[p]) if p in returns else (Fitness.of([]), 0)
-            for p in range(len(cohort))
-        ]
+    def _share_tallies(self, unfinished: Unfinished) -> None:
+        own = {member.number: unfinished.tallies[member.number] for member in self._own}
+        unfinished.tallies = population.by_member(self._cluster, own)
 
-    def _report(
-        self, position: int, fitness: Fitness, evaluated: int, settings: Settings, updates: Sequence[Update]
-    ) -> events.MemberReport:
-        steps = sum(update.steps for update in updates)
-        means = np.sum([update.totals for update in updates], axis=0) / (steps or np.nan)
-        statistics = dict(zip(STATISTICS, means.tolist(), strict=True))
-        return events.MemberReport(self._members[position], fitness, evaluated, settings, steps, statistics)
+    def _state(self, members: Sequence[Member]) -> events.Save:
+        return events.Save(self._copy_of_progress(), members)
 
-    def _select(self, fitness: dict[int, Fitness], size: int) -> events.Selection:
-        config, before = self._config, self._members
-        positions = {member.number: p for p, member in enumerate(before)}
-        members, births = {member.number: member for member in before}, []
-        if config.evolution.strategy == "tournament":
-            plan = plan_generation(fitness, size, config.evolution, self._rng(Stream.SELECTION))
-            members = {number: members[number] for number in plan.survivors}
-            for number, parent in plan.parents.items():
-                seen = {SOLE_GROUP: self._met[positions[parent]]}
-                rng = self._rng(Stream.MUTATION, number)
-                members[number], mutations = make_child(
-                    before[positions[parent]], number, self._births, seen, config, rng
-                )
-                self._births += 1
-                births.append(Birth(self._generation + 1, number, parent, mutations))
-        self._members = list(members.values())
+    def _copy_of_progress(self) -> Progress:
+        return self._progress.model_copy(update={"seconds": time.monotonic() - self._started}, deep=True)
 
-        if size < len(before):
-            self._collector = Collector(self._simulation, size, config)
-        everyone = size < len(before) or config.env.reset_each_generation
-        # A child starts afresh, so that no step of its fitness was played by another member.
-        self._start_episodes(range(size) if everyone else [positions[birth.member] for birth in births])
-        return events.Selection(births, [number for number in positions if number not in members])
-
-    def _start_episodes(self, positions: Iterable[int]) -> None:
-        rngs = {p: self._rng(Stream.ENV_SEEDS, self._members[p].number) for p in positions}
-        self._collector.restart({p: seeding.env_seeds(rng, self._config.env.num_envs) for p, rng in rngs.items()})
-
-    def _finish(self, fitness: dict[int, Fitness]) -> events.Finish:
-        """Pick the winner by greedy episodes, then score it on other seeds, free of the luck that picked it."""
-        budget, members = self._budget, {member.number: member for member in self._members}
-        ranked = [members[number] for number in ranking(fitness) if fitness[number].known]
-        finalists = {}
-        if len(ranked) > 1:
-            quota = budget.pick(len(self._members))
-            episodes = dict.fromkeys(range(len(ranked)), quota.episodes)
-            cohort, rng = Cohort(self._engine, ranked), self._rng(Stream.PICK)
-            played = evaluate(cohort, self._simulation, episodes, quota.cap, rng, greedy=True)
-            budget.evaluated += sum(result.steps for result in played.values())
-            finalists = {ranked[p].number: Fitness.of(result.returns) for p, result in played.items()}
-        # Of equals, max takes the first, which has the better training fitness.
-        winner = members[max(finalists, key=lambda number: finalists[number].mean)] if finalists else ranked[0]
-
-        episodes, rng = {0: self._config.fitness.score_episodes}, self._rng(Stream.SCORE)
-        cohort = Cohort(self._engine, [winner])
-        score = evaluate(cohort, self._simulation, episodes, budget.episode_cap, rng, greedy=True)[0]
-        seconds = time.monotonic() - self._started
-        return events.Finish(
-            winner,
-            finalists,
-            Fitness.of(score.returns),
-            score.steps,
-            score.capped,
-            self._generation,
-            budget.spent,
-            seconds,
-        )
+    @contextmanager
+    def _overhead(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._progress.overhead_seconds += time.monotonic() - start
 
     def _rng(self, stream: Stream, member: int = 0) -> np.random.Generator:
-        return seeding.generator(self._config.train.seed, stream, self._generation, member)
-
-
-@contextmanager
-def open_trainer(config: Config, source: EnvSource) -> Iterator[Trainer]:
-    """Whatever can be wrong with a config or an env's start is raised here, before any training."""
-    budget = Budget(config, source.time_limit)
-    check_memory(config, source)
-    with closing(choose_engine(config.train)) as engine, closing(Simulation(config, source)) as simulation:
-        yield Trainer(config, source, budget, engine, simulation)
+        return seeding.generator(self._config.train.seed, stream, self._progress.generation, member)

@@ -18,7 +18,6 @@ import cloudpickle
 import numpy as np
 
 from evopuffer.errors import ConfigError, EnvError
-from evopuffer.machine import usable_cores
 from evopuffer.sources.batch import Buffers, BufferShape, EnvSource, Rows
 from evopuffer.vector import worker
 from evopuffer.vector.stepper import Command
@@ -30,11 +29,11 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 class WorkerPool:
     def __init__(
-        self, source: EnvSource, shape: BufferShape, lanes: Sequence[Rows], workers: int, timeout: float
+        self, source: EnvSource, shape: BufferShape, lanes: Sequence[Rows], workers: int, timeout: float, cores: int
     ) -> None:
         self._timeout = timeout
         # The trainer counts as a core: once processes outnumber cores, spinning starves one that has work.
-        self._spin_seconds = _SPIN_SECONDS if workers < usable_cores() else 0.0
+        self._spin_seconds = _SPIN_SECONDS if workers < cores else 0.0
         self._workers: list[_Worker] = []
         with _nameless_file() as memory:
             self.buffers = Buffers(shape, lambda size: _share(memory, size))

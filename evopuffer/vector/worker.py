@@ -4,6 +4,7 @@ It is a fresh interpreter started as `python -m`, so the user's script is never 
 main guard. A command is two bytes. The reply is DONE, or FAILED followed by a message.
 """
 
+import atexit
 import contextlib
 import mmap
 import os
@@ -51,6 +52,12 @@ def _follow_trainer(trainer: int) -> None:
     while os.getppid() == trainer:
         time.sleep(0.25)
     time.sleep(CLOSE_SECONDS)
+    _end_group()
+
+
+def _end_group() -> None:
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
     os.killpg(0, signal.SIGKILL)
 
 
@@ -58,6 +65,12 @@ def main() -> None:
     trainer, commands, replies, memory, recipe = map(int, sys.argv[1:])
     for descriptor in (commands, replies, memory):
         os.set_inheritable(descriptor, False)
+    # A scheduler signals every process of a job, and the trainer needs its envs for as long as it takes to save.
+    # A handler, unlike SIG_IGN, is not inherited by the programs that envs start.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    # Registered before any env exists, so it runs after the exit handlers of all of them.
+    atexit.register(_end_group)
     threading.Thread(target=_follow_trainer, args=(trainer,), daemon=True).start()
     try:
         with os.fdopen(recipe, "rb") as file:
@@ -66,8 +79,6 @@ def main() -> None:
         text = str(error) if isinstance(error, EnvError) else f"a worker failed:\n{traceback.format_exc()}"
         with contextlib.suppress(BrokenPipeError):
             os.write(replies, FAILED + text.encode(errors="replace"))
-    if os.getppid() != trainer:
-        os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":

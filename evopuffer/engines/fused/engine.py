@@ -17,6 +17,7 @@ Result = TypeVar("Result")
 
 class FusedEngine:
     name = "fused"
+    device = "cpu"
 
     def __init__(self, threads: int) -> None:
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix="evopuffer")

@@ -28,7 +28,10 @@ class StackedEngine:
             device = "cuda" if torch.cuda.is_available() else "cpu"
         gpus = torch.cuda.device_count()
         if device != "cpu" and int(device.partition(":")[2] or 0) >= gpus:
-            raise ConfigError(f"train.device is '{device}', but PyTorch finds {gpus} CUDA devices")
+            raise ConfigError(
+                f"train.device is '{device}', but PyTorch finds {gpus} CUDA devices; try --train.device cpu"
+            )
+        self.device = device
         self._device = torch.device(device)
         self._callers_threads = torch.get_num_threads()
         torch.set_num_threads(threads)

@@ -14,10 +14,10 @@ network:
   critic_hidden: null
   activation: tanh
 ppo:
-  learning_rate: [0.002, 0.0001]
+  learning_rate: [0.002, 0.0]
   gamma: 0.95
   gae_lambda: 0.95
-  horizon: 64
+  horizon: 128
   minibatch_size: 128
   epochs: 6
   clip_range: 0.2
@@ -25,12 +25,12 @@ ppo:
   entropy_coef: 0.001
   value_coef: 0.5
   max_grad_norm: 0.5
-  target_kl: null
+  target_kl: 0.05
   normalize_observations: true
   normalize_rewards: true
 evolution:
   strategy: tournament
-  generations: 20
+  generations: 4
   tournament_size: 2
   elites: 1
   replace_share: 0.25
@@ -79,4 +79,9 @@ train:
   engine: auto
   device: auto
   threads: auto
-  run_dir: /tmp/st
+  run_dir: st
+  checkpoint_every: 1
+  checkpoint_seconds: 300.0
+  keep_checkpoints: 3
+  warm_start: null
+  warm_start_from: population

@@ -1,0 +1,96 @@
+"""Members as JSON and named tensors: the form in which they are both saved and sent."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from evopuffer.config.schema import GenesConfig, NetworkConfig
+from evopuffer.policy.member import Learner, Member
+from evopuffer.policy.network import Network, NetworkSpec
+from evopuffer.policy.normalizer import Moments
+from evopuffer.spaces.actions import Head
+
+Arrays = dict[str, NDArray[Any]]
+
+_TENSOR_SETS = ("weights", "first_moments", "second_moments", "steps")
+_NORMALIZERS = ("observation_moments", "return_moments")
+
+
+def tensor_bytes(tensors: Arrays, metadata: dict[str, str] | None = None) -> bytes:
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    return safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in tensors.items()}, metadata)
+
+
+def shaped(tensors: Arrays, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
+    """The kernels check no bounds, so nothing read from a file reaches them with another shape."""
+    if tensors[name].shape != shape:
+        raise ValueError(f"{name} has shape {tensors[name].shape}, not {shape}")
+    return tensors[name]
+
+
+def encode_members(members: Sequence[Member]) -> tuple[list[dict[str, Any]], Arrays]:
+    descriptions = []
+    tensors: Arrays = {}
+    for member in members:
+        groups = {}
+        for group, learner in member.learners.items():
+            prefix, spec = f"{member.number}/{group}", learner.network.spec
+            groups[group] = {"network": spec.describe(), "inputs": spec.inputs, "head": asdict(spec.head)}
+            for field in _TENSOR_SETS:
+                tensors |= {f"{prefix}/{field}/{name}": each for name, each in getattr(learner.network, field).items()}
+            for field in _NORMALIZERS:
+                moments = getattr(learner, field)
+                groups[group][field] = moments and {"count": moments.count}
+                if moments:
+                    tensors |= {f"{prefix}/{field}/mean": moments.mean, f"{prefix}/{field}/variance": moments.variance}
+        descriptions.append(
+            {"number": member.number, "genes": dict(member.genes), "diverged": member.diverged, "groups": groups}
+        )
+    return descriptions, tensors
+
+
+def decode_members(descriptions: Sequence[Mapping[str, Any]], tensors: Arrays) -> list[Member]:
+    return [
+        Member(
+            each["number"],
+            {name: each["genes"][name] for name in GenesConfig.model_fields},
+            {group: _learner(own, tensors, f"{each['number']}/{group}") for group, own in each["groups"].items()},
+            each["diverged"],
+        )
+        for each in descriptions
+    ]
+
+
+def pack_members(members: Sequence[Member], extras: Arrays | None = None) -> bytes:
+    """One message for another process. `extras` are arrays that travel along."""
+    descriptions, tensors = encode_members(members)
+    header = np.frombuffer(json.dumps(descriptions).encode(), np.uint8)
+    return tensor_bytes(tensors | {f"extra/{name}": each for name, each in (extras or {}).items()} | {"header": header})
+
+
+def unpack_members(message: bytes) -> tuple[list[Member], Arrays]:
+    tensors = safetensors.numpy.load(message)
+    extras = {name.removeprefix("extra/"): each for name, each in tensors.items() if name.startswith("extra/")}
+    return decode_members(json.loads(tensors["header"].tobytes()), tensors), extras
+
+
+def _learner(description: Mapping[str, Any], tensors: Arrays, prefix: str) -> Learner:
+    config = NetworkConfig.model_validate(description["network"])
+    spec = NetworkSpec.of(config, description["inputs"], Head(**description["head"]))
+    weights, first, second, steps = (
+        {name: shaped(tensors, f"{prefix}/{field}/{name}", shape) for name, shape in spec.shapes().items()}
+        for field in _TENSOR_SETS
+    )
+
+    def moments(field: str, size: int) -> Moments | None:
+        if description[field] is None:
+            return None
+        mean, variance = (shaped(tensors, f"{prefix}/{field}/{name}", (size,)) for name in ("mean", "variance"))
+        return Moments(mean, variance, description[field]["count"])
+
+    return Learner(Network(spec, weights, first, second, steps), *map(moments, _NORMALIZERS, (spec.inputs, 1)))

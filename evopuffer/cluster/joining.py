@@ -1,0 +1,27 @@
+"""Finding out whether a launcher started this process as one of several."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from evopuffer.cluster.group import Cluster
+from evopuffer.errors import Stopped
+
+
+@contextmanager
+def join_cluster() -> Iterator[Cluster]:
+    if int(os.environ.get("WORLD_SIZE") or 1) == 1:
+        yield Cluster()
+        return
+    # Imported only now: a run of one process on the fused engine starts without torch.
+    from evopuffer.cluster.launched import LaunchedCluster
+
+    cluster, failed = LaunchedCluster(), True
+    try:
+        yield cluster
+        failed = False
+    except Stopped as stop:
+        failed = not stop.agreed
+        raise
+    finally:
+        cluster.leave(failed)

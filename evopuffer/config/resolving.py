@@ -1,0 +1,48 @@
+"""The settings that depend on how a run is started."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from evopuffer.config.loading import load_config
+from evopuffer.config.schema import Config
+from evopuffer.config.yaml_reader import KeyPath
+from evopuffer.errors import ConfigError
+
+# What is left is what the run is, and another value would make it another run.
+RESUMABLE = (
+    "train.total_steps",
+    "train.device",
+    "train.engine",
+    "train.threads",
+    "train.checkpoint_every",
+    "train.checkpoint_seconds",
+    "train.keep_checkpoints",
+    "env.workers",
+    "env.timeout",
+)
+
+
+def for_new_run(config: Config, processes: int) -> Config:
+    """Fixed here and saved, so that a resume elsewhere goes on with the same run."""
+    resolved: dict[KeyPath, Any] = {}
+    population = config.population
+    if "final_size" not in population.model_fields_set:
+        resolved["population", "final_size"] = max(population.final_size, min(processes, population.size))
+    if config.train.warm_start:
+        resolved["train", "warm_start"] = str(Path(config.train.warm_start).expanduser().absolute())
+    return load_config(config, resolved)
+
+
+def for_resumed_run(path: Path, changes: Mapping[KeyPath, Any]) -> Config:
+    saved, config = load_config(path), load_config(path, changes)
+    for section, keys in config.model_dump().items():
+        for key, value in keys.items():
+            if value != saved.model_dump()[section][key] and f"{section}.{key}" not in RESUMABLE:
+                raise ConfigError(
+                    f"{section}.{key} cannot change on a resume; start a new run with train.warm_start for that. "
+                    f"What can change: {', '.join(RESUMABLE)}"
+                )
+    if config.train.total_steps < saved.train.total_steps:
+        raise ConfigError(f"a resume can raise train.total_steps from {saved.train.total_steps:,}, but not lower it")
+    return config

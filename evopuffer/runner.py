@@ -1,0 +1,135 @@
+"""A run from its opening to its end, new or resumed, on every process that takes part."""
+
+import json
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from evopuffer.checkpoint import run_folder
+from evopuffer.checkpoint.population_file import Checkpoint
+from evopuffer.checkpoint.progress import Progress
+from evopuffer.checkpoint.store import CheckpointStore
+from evopuffer.checkpoint.stored_spaces import spaces_of
+from evopuffer.cluster.group import MAIN, Cluster
+from evopuffer.cluster.joining import join_cluster
+from evopuffer.config.resolving import for_new_run, for_resumed_run
+from evopuffer.config.schema import Config
+from evopuffer.config.yaml_reader import KeyPath
+from evopuffer.errors import Stopped
+from evopuffer.policy.member import Member
+from evopuffer.report.fitness_plot import plot_on_exit
+from evopuffer.report.run_log import RunLog
+from evopuffer.report.terminal import Terminal
+from evopuffer.sources.batch import EnvSource
+from evopuffer.sources.lookup import find_source
+from evopuffer.training.assembly import open_trainer
+from evopuffer.training.budget import Budget
+from evopuffer.training.events import Observer
+from evopuffer.training.memory import check_memory
+from evopuffer.training.pauses import Pauses
+from evopuffer.training.stopping import stop_requests
+from evopuffer.training.warm_start import check_normalizers, first_members
+
+Summary = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Resumed:
+    """What the main process found in the folder of a run that is to go on."""
+
+    folder: Path
+    store: CheckpointStore
+    checkpoint: Checkpoint | None
+
+
+def run_new(config: Config, quiet: bool) -> tuple[Path, Summary]:
+    with join_cluster() as cluster:
+        if cluster.is_main and config.train.run_dir:
+            # Early, before the slow part of starting up; claiming the folder has the last word.
+            run_folder.check_is_free(Path(config.train.run_dir).expanduser())
+        return _run(cluster, for_new_run(config, cluster.size), None, quiet)
+
+
+def run_resumed(folder: Path, changes: Mapping[KeyPath, Any], quiet: bool) -> tuple[Path, Summary]:
+    with join_cluster() as cluster:
+        if not cluster.is_main:
+            return _run(cluster, None, None, quiet)
+        run_folder.check_is_run(folder)
+        with run_folder.hold(folder):
+            config, store = (
+                for_resumed_run(folder / run_folder.CONFIG, changes),
+                CheckpointStore(folder / run_folder.CHECKPOINTS),
+            )
+            return _run(cluster, config, _Resumed(folder, store, store.newest()), quiet)
+
+
+def _run(cluster: Cluster, config: Config | None, resumed: _Resumed | None, quiet: bool) -> tuple[Path, Summary]:
+    """Only the main process's config and folder count, so the others need no disk in common with it."""
+    checkpoint, folder = (resumed.checkpoint, resumed.folder) if resumed else (None, None)
+    config, progress = _agree(cluster, config, checkpoint)
+    source = find_source(config.env)
+    budget = Budget(config, source.time_limit, progress)
+    check_memory(config, source, cluster.size)
+    # NumPy's products here are small: more threads would only spin, and round differently on each machine.
+    with threadpool_limits(1, "blas"):
+        members = _starting_members(config, source, checkpoint) if cluster.is_main else []
+        if progress.winner is None or budget.rollouts(len(progress.numbers)):
+            folder = _train(cluster, config, source, budget, members, resumed, quiet)
+        elif folder and not quiet:
+            print(f"the run '{folder}' has already finished; to go on, raise --train.total_steps")
+    outcome = folder and [str(folder), json.loads((folder / run_folder.SUMMARY).read_text())]
+    name, summary = cluster.exchange(outcome)[MAIN]
+    return Path(name), summary
+
+
+def _agree(cluster: Cluster, config: Config | None, checkpoint: Checkpoint | None) -> tuple[Config, Progress]:
+    opening = None
+    if cluster.is_main and config:
+        progress = checkpoint.progress if checkpoint else Progress(numbers=list(range(config.population.size)))
+        opening = [config.model_dump(mode="json"), progress.model_dump()]
+    settings, counters = cluster.exchange(opening)[MAIN]
+    return Config.model_validate(settings), Progress.model_validate(counters)
+
+
+def _starting_members(config: Config, source: EnvSource, checkpoint: Checkpoint | None) -> list[Member]:
+    if checkpoint is None:
+        return first_members(config, source)
+    checkpoint.check_spaces(spaces_of(source), config.env.id)
+    check_normalizers(checkpoint.members, config, source)
+    return list(checkpoint.members)
+
+
+def _train(
+    cluster: Cluster,
+    config: Config,
+    source: EnvSource,
+    budget: Budget,
+    members: list[Member],
+    resumed: _Resumed | None,
+    quiet: bool,
+) -> Path | None:
+    """Returns the run folder on the main process. Nothing is written until everything else has started."""
+    folder: Path | None = None
+    observers: list[Observer] = []
+    with ExitStack() as stack:
+        trainer, start = stack.enter_context(open_trainer(config, source, cluster, budget, members))
+        pauses = Pauses(config.train, cluster, stack.enter_context(stop_requests()))
+        if cluster.is_main:
+            folder = resumed.folder if resumed else stack.enter_context(run_folder.claim(config))
+            store = resumed.store if resumed else CheckpointStore(folder / run_folder.CHECKPOINTS)
+            checkpoint = resumed.checkpoint if resumed else None
+            observers.append(RunLog(folder, config, spaces_of(source), store, start, checkpoint))
+            stack.enter_context(plot_on_exit(folder, config.env.id))
+            if not quiet:
+                terminal = Terminal(folder, config, start, budget.progress, resumed is not None)
+                observers.append(stack.enter_context(closing(terminal)))
+        try:
+            trainer.run(Observer.of(observers), pauses)
+        except Stopped as stop:
+            stop.folder = folder
+            raise
+    return folder

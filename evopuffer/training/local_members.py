@@ -1,0 +1,92 @@
+"""The members that this process holds, with their envs: training them, and measuring them."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from evopuffer import seeding
+from evopuffer.checkpoint.progress import Progress
+from evopuffer.config.schema import Config
+from evopuffer.engines.protocol import Engine, Update
+from evopuffer.evolution.selection import Fitness
+from evopuffer.policy.member import Member
+from evopuffer.policy.network import Floats
+from evopuffer.seeding import Stream
+from evopuffer.training.budget import Quota
+from evopuffer.training.cohort import Cohort
+from evopuffer.training.collection import Collector
+from evopuffer.training.evaluation import Played, evaluate
+from evopuffer.training.learning import learn, settings_at
+from evopuffer.training.simulation import Simulation
+
+# Observations kept for refitting a child's layers. They span the generation, because envs whose episodes are
+# equally long stay in step, and one rollout then shows only one phase of an episode.
+_SURGERY_SAMPLES = 2048
+
+
+class LocalMembers:
+    """Nothing that a member does here depends on which others are held with it, or on which process this is."""
+
+    def __init__(self, config: Config, progress: Progress, engine: Engine, simulation: Simulation) -> None:
+        self._config = config
+        self._progress = progress
+        self._engine = engine
+        self._simulation = simulation
+        self._collector: Collector | None = None
+
+    def begin_generation(self, members: Sequence[Member], restart: Collection[int]) -> None:
+        """The members whose numbers are in `restart` get new episodes; the rest must be where they were."""
+        self._cohort = Cohort(self._engine, members)
+        self._met: list[Floats] = []
+        if self._collector is None or len(self._collector.grid.rows) != len(members):
+            self._collector = Collector(self._simulation, len(members), self._config)
+        self._collector.restart(
+            {
+                p: seeding.env_seeds(self._rng(Stream.ENV_SEEDS, member.number), self._config.env.num_envs)
+                for p, member in enumerate(members)
+                if member.number in restart
+            }
+        )
+
+    def train_rollout(self, share_spent: float, rollouts: int) -> dict[int, Update]:
+        """One of the generation's `rollouts`, with its update."""
+        assert self._collector is not None
+        members = self._cohort.members
+        rngs = [self._rng(Stream.TRAINING, member.number) for member in members]
+        self._collector.collect(self._cohort, rngs)
+        self._met.append(self._collector.observation_sample(-(-_SURGERY_SAMPLES // rollouts)))
+        settings = [settings_at(member.genes, self._config.ppo, share_spent) for member in members]
+        updates = learn(self._cohort, self._collector, settings, rngs)
+        return {member.number: update for member, update in zip(members, updates, strict=True)}
+
+    def snapshot(self) -> tuple[list[Member], dict[int, Floats]]:
+        """The members as they now are, and observations that each has met in this generation."""
+        members = self._cohort.unload()
+        return members, {member.number: met for member, met in zip(members, np.hstack(self._met), strict=True)}
+
+    def measure(self, members: Sequence[Member], quota: Quota, longest: int) -> dict[int, tuple[Fitness, Played]]:
+        """The fitness of each member of a snapshot, and the evaluation episodes that topped it up."""
+        assert self._collector is not None
+        window, rows = len(self._met) * self._config.ppo.horizon, self._collector.grid.rows
+        returns = {
+            p: self._collector.episodes.sample(rows[p], window, longest)
+            for p, member in enumerate(members)
+            if not member.diverged
+        }
+        missing = {p: max(quota.episodes - len(own), 0) for p, own in returns.items()}
+        # Sampled, like the training episodes that they stand beside.
+        played = evaluate(self._cohort, self._simulation, missing, quota.cap, self._rng(Stream.TOP_UP), greedy=False)
+        results = {member.number: (Fitness.of([]), Played()) for member in members}
+        return results | {
+            members[p].number: (Fitness.of(returns[p] + each.returns), each) for p, each in played.items()
+        }
+
+    def play_greedily(self, members: Sequence[Member], quota: Quota, stream: Stream) -> dict[int, Played]:
+        cohort, episodes = Cohort(self._engine, members), dict.fromkeys(range(len(members)), quota.episodes)
+        played = evaluate(cohort, self._simulation, episodes, quota.cap, self._rng(stream), greedy=True)
+        return {members[p].number: each for p, each in played.items()}
+
+    def _rng(self, stream: Stream, member: int = 0) -> np.random.Generator:
+        unfinished = self._progress.unfinished
+        rollout = unfinished.done if unfinished else 0
+        return seeding.generator(self._config.train.seed, stream, self._progress.generation, member, rollout)

@@ -1,0 +1,38 @@
+"""The population across processes. The main one holds all of it between generations, and deals it out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from evopuffer.checkpoint.members import pack_members, unpack_members
+from evopuffer.cluster.group import MAIN, Cluster
+from evopuffer.policy.member import Member
+from evopuffer.policy.network import Floats
+
+
+def deal(cluster: Cluster, everyone: Sequence[Member]) -> list[Member]:
+    """This process's members. `everyone` is read only on the main process."""
+    if not cluster.is_main:
+        return unpack_members(cluster.receive(MAIN))[0]
+    for rank in cluster.others:
+        cluster.send(rank, pack_members(everyone[cluster.positions(rank, len(everyone))]))
+    return list(everyone[cluster.positions(MAIN, len(everyone))])
+
+
+def gather(
+    cluster: Cluster, own: Sequence[Member], observations: Mapping[int, Floats]
+) -> tuple[list[Member], dict[int, Floats]]:
+    """On the main process, every member with its observations; on the others, nothing."""
+    if not cluster.is_main:
+        cluster.send(MAIN, pack_members(own, {str(number): each for number, each in observations.items()}))
+        return [], {}
+    members, met = list(own), dict(observations)
+    for rank in cluster.others:
+        theirs, their_observations = unpack_members(cluster.receive(rank))
+        members += theirs
+        met |= {int(number): each for number, each in their_observations.items()}
+    return members, met
+
+
+def by_member(cluster: Cluster, own: Mapping[int, Any]) -> dict[int, Any]:
+    """JSON values by member number, from every process to every process."""
+    return dict(sorted(pair for pairs in cluster.exchange(list(own.items())) for pair in map(tuple, pairs)))

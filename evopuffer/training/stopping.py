@@ -1,0 +1,52 @@
+"""SIGINT and SIGTERM as a request to save and stop."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from evopuffer.errors import Stopped
+
+# Schedulers and launchers kill after 30 seconds; a run that has not saved by this time stops without saving.
+_PATIENCE_SECONDS = 20
+# One event can arrive twice, from a scheduler and from the launcher that it also reached.
+_ECHO_SECONDS = 1
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal = 0
+        """The one received, or 0."""
+        self._received = 0.0
+        self._deadline: threading.Timer | None = None
+
+    def on_signal(self, number: int, frame: FrameType | None) -> None:
+        if self.signal:
+            if time.monotonic() - self._received > _ECHO_SECONDS:
+                raise Stopped(self.signal)
+            return
+        self.signal, self._received = number, time.monotonic()
+        # Aimed at the main thread, which only then wakes from a blocking call.
+        self._deadline = threading.Timer(_PATIENCE_SECONDS, signal.pthread_kill, [threading.get_ident(), number])
+        self._deadline.daemon = True
+        self._deadline.start()
+
+    def withdraw(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+
+
+@contextmanager
+def stop_requests() -> Iterator[StopRequest]:
+    """Only Python's main thread can take signals; in any other the request never comes."""
+    request, previous = StopRequest(), {}
+    if threading.current_thread() is threading.main_thread():
+        previous = {number: signal.signal(number, request.on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield request
+    finally:
+        request.withdraw()
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
