@@ -78,6 +78,7 @@ def test_a_file_as_people_type_it_reads_like_a_clean_one(load, typed):
         ("ppo:\n  normalize_rewards: 2", "should be true or false"),
         ("ppo: 3", "ppo: should be a section"),
         ("ppo: [", "line 3"),
+        ("\tnum_envs: 4", "both tabs and spaces"),
         ("  workers: many", "env.workers: should be 'auto' or a whole number"),
         ("network:\n  hidden: []", "network.hidden"),
         ("network:\n  hidden: [64, 0]", "network.hidden: should be greater than or equal to 1 (got 0)"),

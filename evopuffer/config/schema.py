@@ -18,6 +18,7 @@ from evopuffer.config.values import (
     Width,
     Widths,
     Word,
+    WordOrNone,
     Workers,
     schedule_ends,
 )
@@ -188,7 +189,7 @@ class ArchitectureConfig(Section):
 
 
 class EvolutionConfig(Section):
-    strategy: Annotated[Literal["tournament", "none"], Word] = "tournament"
+    strategy: Annotated[Literal["tournament", "none"], WordOrNone] = "tournament"
     """`tournament`, or `none`: every member keeps the config's values and none is replaced or dropped."""
     generations: Count = 20
     """About how many generations the budget is cut into. A generation is at least one rollout."""

@@ -23,10 +23,6 @@ def _lower_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _word(value: Any) -> Any:
-    return "none" if value is None else _lower_case(value)
-
-
 def _text(value: Any) -> Any:
     if hasattr(value, "__fspath__") or type(value) is int:
         return str(value)
@@ -55,7 +51,9 @@ def _one_message(message: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-Word = BeforeValidator(_word)
+Word = BeforeValidator(_lower_case)
+# YAML reads `strategy: null` as nothing at all, where `none` was meant.
+WordOrNone = BeforeValidator(lambda value: "none" if value is None else _lower_case(value))
 Nullable = BeforeValidator(_nothing)
 
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]

@@ -45,8 +45,10 @@ def read_file(path: Path) -> Document:
 
 
 def read_text(text: str, origin: str) -> Document:
+    # Editors and web pages leave tabs and no-break spaces where YAML allows only spaces.
+    spaced = text.replace("\xa0", " ").expandtabs(4)
     try:
-        loader = _Loader(text)
+        loader = _Loader(spaced)
         root = loader.get_single_node()
         if root is None:
             return Document(None, {})
@@ -57,20 +59,20 @@ def read_text(text: str, origin: str) -> Document:
                 raise _problem(f"more than {MAX_VALUES:,} values once aliases are expanded", node.start_mark)
         return Document(loader.construct_document(root), lines)
     except yaml.MarkedYAMLError as error:
-        raise ConfigError(_explain(error, origin)) from None
+        mixed = re.search(r"^\t", text, re.MULTILINE) and re.search(r"^ ", text, re.MULTILINE)
+        hint = "; the file indents with both tabs and spaces" if mixed else ""
+        raise ConfigError(_explain(error, origin) + hint) from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
+        line = spaced.count("\n", 0, error.position) + 1
         raise ConfigError(f"{origin}, line {line}: holds a character that is not text") from None
 
 
 def _decode(raw: bytes) -> str:
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        return raw.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    # Editors and web pages leave tabs and no-break spaces where YAML allows only spaces.
-    return text.replace("\xa0", " ").expandtabs(4)
+        return raw.decode("cp1252", errors="replace")
 
 
 def _explain(error: yaml.MarkedYAMLError, origin: str) -> str:
