@@ -1,4 +1,4 @@
-"""The Python API: `train`, `resume` and `load_policy`."""
+"""The Python API: `train`, `resume`, `load_policy` and `evaluate`."""
 
 import os
 from collections.abc import Mapping
@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from evopuffer.checkpoint import run_folder
-from evopuffer.checkpoint.policy_file import read_policy
+from evopuffer.checkpoint.policy_file import StoredPolicy, read_policy
 from evopuffer.config.loading import ConfigSource, load_config
-from evopuffer.errors import EvopufferError
+from evopuffer.errors import ConfigError, EvopufferError
 from evopuffer.policy.trained import Policy
 
 
@@ -23,6 +23,18 @@ class Result:
     """The winner's mean return over fresh greedy episodes."""
     steps: int
     seconds: float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What `evaluate` returns."""
+
+    returns: list[float]
+    """Of whole episodes, as the env paid them before any wrapper."""
+    mean: float
+    standard_error: float
+    capped: int
+    """Episodes that `fitness.max_episode_steps` cut off unfinished."""
 
 
 def train(config: ConfigSource, *, quiet: bool = False) -> Result:
@@ -42,12 +54,36 @@ def resume(run_dir: str | os.PathLike[str], changes: Mapping[str, Any] | None = 
     from evopuffer.runner import run_resumed
 
     by_path = {tuple(key.split(".")): value for key, value in (changes or {}).items()}
+    if ("env", "id") in by_path:
+        # Named here, since every process has to know a Python object and only the main one reads the changes.
+        by_path["env", "id"] = load_config({"env": {"id": by_path["env", "id"]}}).env.id
     return _result(*run_resumed(Path(run_dir).expanduser(), by_path, quiet))
 
 
 def load_policy(run_dir: str | os.PathLike[str], member: int | None = None) -> Policy:
     """The run's winner, or the member with that number as last saved. No code from the folder is run."""
+    return Policy(*_stored_policy(Path(run_dir).expanduser(), member))
+
+
+def evaluate(
+    run_dir: str | os.PathLike[str], episodes: int = 100, *, member: int | None = None, seed: int = 0
+) -> Evaluation:
+    """Play fresh greedy episodes with the run's winner, or with one member, under the run's wrappers.
+
+    This imports the env that the run's config names, so use it only on a run that you trust.
+    """
+    from evopuffer.evolution.selection import Fitness
+    from evopuffer.training.scoring import score_policy
+
+    if episodes < 1 or seed < 0:
+        raise ConfigError(f"episodes should be 1 or more, and seed 0 or more (got {episodes} and {seed})")
     folder = Path(run_dir).expanduser()
+    played = score_policy(_stored_policy(folder, member), load_config(folder / run_folder.CONFIG), episodes, seed)
+    fitness = Fitness.of(played.returns)
+    return Evaluation(played.returns, fitness.mean, fitness.standard_error, played.capped)
+
+
+def _stored_policy(folder: Path, member: int | None) -> StoredPolicy:
     path = folder / (run_folder.WINNER if member is None else run_folder.member_file(member))
     if path.is_file():
         return read_policy(path)

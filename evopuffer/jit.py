@@ -29,8 +29,10 @@ def routine(function: Function) -> Function:
 
 def c_function(signature: Any, function: Callable[..., Any]) -> Any:
     """Compile a function now, to be called through its `address`."""
+    # Numba can cache only what it can find on disk, which a function typed at a prompt is not.
+    on_disk = Path(function.__code__.co_filename).is_file()
     with _own_cache():
-        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+        return numba.cfunc(signature, cache=on_disk, error_model="numpy")(function)
 
 
 @contextmanager

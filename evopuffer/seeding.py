@@ -16,6 +16,7 @@ class Stream(IntEnum):
     MUTATION = 6
     PICK = 7
     SCORE = 8
+    EVALUATE = 9
 
 
 def generator(seed: int, stream: Stream, generation: int = 0, member: int = 0, rollout: int = 0) -> np.random.Generator:

@@ -1,6 +1,6 @@
 """Train on several seeds, and score each winner in a plain Gymnasium loop on episodes of our own.
 
-Arguments other than --seeds are those of `evopuffer train`. Seconds cover the whole command.
+Arguments other than --seeds and --episodes are those of `evopuffer train`. Seconds cover the whole command.
 """
 
 import argparse
@@ -15,18 +15,16 @@ from pathlib import Path
 
 import evopuffer
 
-EPISODES = 100
 
-
-def mean_return(policy: evopuffer.Policy) -> float:
+def mean_return(policy: evopuffer.Policy, episodes: int) -> float:
     returns = []
     with policy.make_env() as env:
-        for seed in range(EPISODES):
-            observation, _ = env.reset(seed=seed)
+        for seed in range(episodes):
+            observation, info = env.reset(seed=seed)
             policy.reset()
             total, ended = 0.0, False
             while not ended:
-                observation, reward, terminated, truncated, _ = env.step(policy.act(observation))
+                observation, reward, terminated, truncated, info = env.step(policy.act(observation, info=info))
                 total, ended = total + float(reward), terminated or truncated
             returns.append(total)
     return statistics.fmean(returns)
@@ -35,6 +33,7 @@ def mean_return(policy: evopuffer.Policy) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--seeds", type=int, default=3, help="how many, counting from 0")
+    parser.add_argument("--episodes", type=int, default=100, help="for each winner")
     options, arguments = parser.parse_known_args()
     for seed in range(options.seeds):
         with tempfile.TemporaryDirectory() as folder:
@@ -44,12 +43,14 @@ def main() -> None:
             subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
             seconds = time.perf_counter() - start
             summary = json.loads(Path(folder, "summary.json").read_text())
+            score = mean_return(evopuffer.load_policy(folder), options.episodes)
+            overhead = summary["profile"]["evolution"] + summary["profile"]["saving"]
             births = map(json.loads, Path(folder, "lineage.jsonl").read_text().splitlines())
             kinds = Counter(kind for birth in births for kind in {each["kind"] for each in birth["mutations"]})
             print(
-                f"seed {seed}: {mean_return(evopuffer.load_policy(folder)):.1f} (reported {summary['score']:.1f}), "
+                f"seed {seed}: {score:.4g} (reported {summary['score']:.4g}), "
                 f"{summary['steps']:,} steps, {seconds:.0f} s, "
-                f"overhead {summary['overhead_seconds']:.2f} of {summary['seconds']:.1f} s, "
+                f"evolution and saving {overhead / summary['seconds']:.1%} of the run, "
                 f"children by mutation: {dict(sorted(kinds.items()))}",
                 flush=True,
             )

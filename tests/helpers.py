@@ -13,18 +13,23 @@ import psutil
 
 import evopuffer
 from evopuffer.cluster.group import Cluster
+from evopuffer.config.loading import load_config
 from evopuffer.engines.choice import choose_engine
 from evopuffer.evolution.founders import founders
 from evopuffer.policy.network import NetworkSpec, new_network
-from evopuffer.sources.lookup import find_source
-from evopuffer.spaces.actions import Head
+from evopuffer.sources.lookup import find_sources
+from evopuffer.spaces.head import Head
 from evopuffer.training.cohort import Cohort
+from evopuffer.training.collection import Collector
+from evopuffer.training.learning import learn, settings_at
+from evopuffer.training.seating import Seats
 from evopuffer.training.simulation import Simulation
 
 ROOT = Path(__file__).resolve().parents[1]
 ENGINES = ["fused", "stacked"]
-DISCRETE = Head(discrete=True, size=3)
-CONTINUOUS = Head(discrete=False, size=2)
+DISCRETE = Head(choices=(3,))
+CONTINUOUS = Head(dimensions=2)
+MIXED = Head(choices=(4, 2, 3), dimensions=3, squashed=(0, 2))
 
 
 def random_network(rng, head=DISCRETE, actor=(16, 16), critic=None, activation="tanh", inputs=5):
@@ -72,11 +77,12 @@ def play(policy, episodes, first_seed=0):
     returns = []
     with policy.make_env() as env:
         for episode in range(episodes):
-            observation, _ = env.reset(seed=first_seed + episode)
+            observation, info = env.reset(seed=first_seed + episode)
             policy.reset()
             total, ended = 0.0, False
             while not ended:
-                observation, reward, terminated, truncated, _ = env.step(policy.act(observation))
+                mask = env.unwrapped.action_masks() if hasattr(env.unwrapped, "action_masks") else None
+                observation, reward, terminated, truncated, info = env.step(policy.act(observation, mask, info=info))
                 total, ended = total + reward, terminated or truncated
             returns.append(total)
     return np.array(returns)
@@ -96,12 +102,26 @@ def probe(name, **kwargs):
 @contextmanager
 def loaded_population(config):
     """The founders in an engine, with their envs, as a trainer holds them."""
-    source = find_source(config.env)
+    sources, size = find_sources(config.env), config.population.size
     with (
         closing(choose_engine(config.train, 2, Cluster())) as engine,
-        closing(Simulation(config, source, config.population.size, 2)) as simulation,
+        closing(Simulation(config, sources, Seats(range(size), size), 2)) as simulation,
     ):
-        yield Cohort(engine, founders(config, source)), simulation
+        yield Cohort(engine, founders(config, sources.training.codecs)), simulation
+
+
+def batches_learned_from(config, rollouts):
+    """What a run of one member hands to its engine."""
+    config, batches = load_config(config), []
+    with loaded_population(config) as (cohort, simulation):
+        collector, rngs = Collector(simulation, 1, config), [np.random.default_rng(0)]
+        collector.restart({0: np.arange(collector.grid.rows.size)})
+        update = cohort.engine.update
+        cohort.engine.update = lambda given: batches.extend(given) or update(given)
+        for _ in range(rollouts):
+            collector.collect(cohort, rngs)
+            learn(cohort, collector, [settings_at(cohort.members[0].genes, config.ppo, 0)], rngs)
+    return [batch.samples for batch in batches], cohort
 
 
 def wait_until(condition, seconds=120):

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from torch import nn
-from torch.distributions import Categorical, Independent, Normal
+from torch.distributions import Categorical, Normal, TanhTransform
 
 
 def _mlp(weights, part, activation):
@@ -22,19 +22,33 @@ class PlainAgent(nn.Module):
         super().__init__()
         self.actor = _mlp(network.weights, "actor", network.spec.activation)
         self.critic = _mlp(network.weights, "critic", network.spec.activation)
+        self.head = network.spec.head
         log_std = network.weights.get("log_std")
         self.log_std = None if log_std is None else nn.Parameter(torch.tensor(log_std))
         self.optimizer = torch.optim.Adam(self.parameters(), eps=1e-5)
 
-    def distribution(self, features):
-        outputs = self.actor(torch.as_tensor(features))
-        if self.log_std is None:
-            return Categorical(logits=outputs)
-        return Independent(Normal(outputs, self.log_std.exp()), 1)
+    def distributions(self, features, masks=None):
+        """One for each number of a raw action."""
+        outputs, head = self.actor(torch.as_tensor(features)), self.head
+        logits = outputs[:, : head.logits]
+        if masks is not None and masks.shape[1]:
+            logits = torch.where(torch.as_tensor(masks), logits, -torch.inf)
+        parts = [Categorical(logits=each) for each in logits.split(head.choices, dim=1)] if head.choices else []
+        return parts + [Normal(outputs[:, head.logits + i], self.log_std[i].exp()) for i in range(head.dimensions)]
 
-    def log_prob(self, features, actions):
-        actions = torch.as_tensor(actions)
-        return self.distribution(features).log_prob(actions[:, 0].long() if self.log_std is None else actions)
+    def log_prob_and_entropy(self, features, actions, masks=None):
+        log_prob = entropy = 0
+        for index, part in enumerate(self.distributions(features, masks)):
+            action = torch.as_tensor(actions)[:, index]
+            log_prob, entropy = log_prob + part.log_prob(action), entropy + part.entropy()
+            if index - len(self.head.choices) in self.head.squashed:
+                redrawn = part.loc + part.scale * ((action - part.loc) / part.scale).detach()
+                log_prob = log_prob - TanhTransform().log_abs_det_jacobian(action, action.tanh())
+                entropy = entropy + TanhTransform().log_abs_det_jacobian(redrawn, redrawn.tanh())
+        return log_prob, entropy
+
+    def log_prob(self, features, actions, masks=None):
+        return self.log_prob_and_entropy(features, actions, masks)[0]
 
     def value(self, features):
         return self.critic(torch.as_tensor(features))[:, 0]
@@ -54,12 +68,13 @@ class PlainAgent(nn.Module):
         settings, history = batch.settings, []
         self.optimizer.param_groups[0]["lr"] = settings.learning_rate
         for indices in np.split(batch.order, batch.bounds[1:-1]):
-            features, actions, old_log_probs, old_values, advantages, returns = (
+            features, actions, masks, chosen, old_log_probs, old_values, advantages, returns = (
                 torch.tensor(field[indices]) for field in batch.samples
             )
-            ratio = (self.log_prob(features, actions) - old_log_probs).exp()
+            log_probs, entropies = self.log_prob_and_entropy(features[chosen], actions[chosen], masks[chosen])
+            ratio, advantages = (log_probs - old_log_probs[chosen]).exp(), advantages[chosen]
             clipped_ratio = ratio.clamp(1 - settings.clip_range, 1 + settings.clip_range)
-            policy_loss = torch.max(-advantages * ratio, -advantages * clipped_ratio).mean()
+            policy_loss = torch.max(-advantages * ratio, -advantages * clipped_ratio).sum() / len(indices)
 
             values = self.value(features)
             squares = (values - returns) ** 2
@@ -68,14 +83,14 @@ class PlainAgent(nn.Module):
                 squares = torch.max(squares, (old_values + moved - returns) ** 2)
             value_loss = squares.mean() / 2
 
-            entropy = self.distribution(features).entropy().mean()
-            kl = (ratio - 1 - ratio.log()).mean()
+            entropy = entropies.sum() / len(indices)
+            kl = (ratio - 1 - ratio.log()).sum() / len(indices)
             if kl > settings.target_kl:
                 break
             self.optimizer.zero_grad()
             (policy_loss + settings.value_coef * value_loss - settings.entropy_coef * entropy).backward()
             norm = nn.utils.clip_grad_norm_(self.parameters(), settings.max_grad_norm)
             self.optimizer.step()
-            outside = (ratio != clipped_ratio).float().mean()
+            outside = (ratio != clipped_ratio).sum() / len(indices)
             history.append([each.item() for each in (policy_loss, value_loss, entropy, kl, outside, norm)])
         return np.array(history).reshape(-1, 6)

@@ -1,5 +1,6 @@
 """Tiny envs that each isolate one thing. They are registered as `probe_envs:Name-v0`."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -102,6 +103,17 @@ class Aim(Probe):
         return -np.abs((action - self.targets[self.cue]) / [20, 0.04]).sum(), True
 
 
+def fail(fault):
+    if fault == "raise":
+        raise RuntimeError("the simulator caught fire")
+    if fault == "exit":
+        os._exit(7)
+    if fault == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "hang":
+        time.sleep(600)
+
+
 class Faulty(Probe):
     """Fails in one way at one place, but not in the first copy that a trainer builds to look at it."""
 
@@ -114,16 +126,8 @@ class Faulty(Probe):
         self.fail_in("constructor")
 
     def fail_in(self, place):
-        if place != self.place or self.is_sample:
-            return
-        if self.fault == "raise":
-            raise RuntimeError("the simulator caught fire")
-        if self.fault == "exit":
-            os._exit(7)
-        if self.fault == "kill":
-            os.kill(os.getpid(), signal.SIGKILL)
-        if self.fault == "hang":
-            time.sleep(600)
+        if place == self.place and not self.is_sample:
+            fail(self.fault)
 
     def begin(self):
         self.fail_in("reset")
@@ -187,9 +191,37 @@ class Board(Constant):
         return self.np_random.random((7, 7, 3), np.float32)
 
 
-class DictObservations(Constant):
-    observation_space = spaces.Dict({"position": spaces.Discrete(2)})
+class Flaky(Constant):
+    """Pays 1 a step for 10 steps. Each file in a folder makes one env fail, halfway through."""
+
+    def __init__(self, folder, fault):
+        super().__init__(length=10)
+        self.folder, self.fault, self.episodes = Path(folder), fault, 0
+
+    def outcome(self, action):
+        self.episodes += self.time == 10
+        for token in self.folder.iterdir() if (self.episodes, self.time) == (2, 5) else ():
+            with contextlib.suppress(FileNotFoundError):
+                token.unlink()
+                fail(self.fault)
+        return super().outcome(action)
 
 
-for env in (Constant, ShortOrLong, SameArray, FarSign, Aim, Faulty, Parent, Counted, Steered, Board, DictObservations):
+class Uneven(Probe):
+    """Observes its index and its time, and pays its time. Env 0 waits at each step."""
+
+    observation_space = spaces.Box(0, np.inf, (2,))
+
+    def __init__(self, env_index):
+        self.index = env_index
+
+    def observe(self):
+        return np.float32([self.index, self.time])
+
+    def outcome(self, action):
+        time.sleep(0.25 * (self.index == 0))
+        return float(self.time), self.time == 7
+
+
+for env in (Constant, ShortOrLong, SameArray, FarSign, Aim, Faulty, Parent, Counted, Steered, Board, Flaky):
     gymnasium.register(f"{env.__name__}-v0", f"{__name__}:{env.__name__}")

@@ -14,9 +14,10 @@ from evopuffer.engines.choice import choose_engine
 from evopuffer.engines.fused import kernels
 from evopuffer.engines.protocol import Batch, Samples, Settings
 from evopuffer.policy import surgery
+from evopuffer.spaces.head import Head
 from evopuffer.training.minibatches import shuffled_minibatches
 
-from helpers import CONTINUOUS, DISCRETE, assert_same_tensors, random_network
+from helpers import CONTINUOUS, DISCRETE, MIXED, assert_same_tensors, random_network
 from plain_ppo import PlainAgent
 
 INF = np.inf
@@ -29,7 +30,7 @@ POPULATION = [
     ({"actor": (64, 8), "activation": "relu"}, 50, 4, 1000, Settings(5e-4, 0.15, INF, 0.03, 2.0, 5.0, INF)),
 ]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-heads = pytest.mark.parametrize("head", [DISCRETE, CONTINUOUS], ids=["discrete", "box"])
+heads = pytest.mark.parametrize("head", [DISCRETE, CONTINUOUS, MIXED], ids=["discrete", "box", "mixed"])
 
 
 @pytest.fixture(
@@ -50,12 +51,16 @@ def make_batch(rng, agent, count, epochs, minibatch_size, settings, staleness=0.
         return rng.standard_normal(shape, dtype=np.float32)
 
     features = noise(count, agent.actor[0].in_features)
+    # A mixed head's samples also have masks, and some of their actions are the env's.
+    is_mixed = agent.head == MIXED
+    masks, chosen = rng.random((count, agent.head.logits * is_mixed)) < 0.6, rng.random(count) >= 0.2 * is_mixed
+    masks[:, agent.head.starts[:-1] if is_mixed else []] = True
     torch.manual_seed(int(rng.integers(2**31)))
     with torch.no_grad():
-        actions = agent.distribution(features).sample().float().reshape(count, -1).numpy()
-        log_probs = agent.log_prob(features, actions).numpy() + staleness * noise(count)
+        actions = np.column_stack([part.sample().float() for part in agent.distributions(features, masks)])
+        log_probs = agent.log_prob(features, actions, masks).numpy() + staleness * noise(count)
         values = agent.value(features).numpy() + staleness * noise(count)
-    samples = Samples(features, actions, log_probs, values, noise(count), values + noise(count))
+    samples = Samples(features, actions, masks, chosen, log_probs, values, noise(count), values + noise(count))
     return Batch(samples, *shuffled_minibatches(count, epochs, minibatch_size, rng), settings)
 
 
@@ -99,7 +104,7 @@ def test_outputs_and_values_match(engine, head):
     values = engine.values([rows[: 7 + 90 * p] for p, rows in enumerate(features)])
     for p, agent in enumerate(agents):
         expected = agent.actor(torch.tensor(features[p])).detach().numpy()
-        if not head.discrete:
+        if head.dimensions:
             expected = np.hstack([expected, np.tile(networks[p].weights["log_std"], (300, 1))])
         np.testing.assert_allclose(outputs[p], expected, atol=1e-5)
         np.testing.assert_allclose(values[p], agent.value(features[p, : 7 + 90 * p]).detach(), atol=1e-5)
@@ -117,7 +122,7 @@ widths = st.lists(st.integers(1, 40), min_size=1, max_size=4)
 @given(
     shapes=st.lists(st.tuples(widths, widths, st.integers(1, 300)), min_size=1, max_size=3),
     inputs=st.integers(1, 9),
-    head=st.sampled_from([DISCRETE, CONTINUOUS, replace(DISCRETE, size=1), replace(CONTINUOUS, size=7)]),
+    head=st.sampled_from([DISCRETE, CONTINUOUS, MIXED, Head((1,)), Head((2, 2, 2)), Head(dimensions=7)]),
 )
 def test_gradients_match_for_any_shapes(engine, shapes, inputs, head):
     rng = np.random.default_rng(0)
@@ -258,7 +263,7 @@ def test_new_weights_take_no_oversized_first_steps(engine):
 
 def test_fused_kernels_compile_once_whatever_the_shapes():
     engine = choose_engine(TrainConfig(engine="fused"), 2, Cluster())
-    for head in (DISCRETE, CONTINUOUS):
+    for head in (DISCRETE, CONTINUOUS, MIXED):
         networks, _, batches = population(head)
         for count in (1, 4):
             engine.load(networks[:count])

@@ -119,7 +119,7 @@ def test_a_mutation_scales_by_between_1_2_and_2():
 
 
 def test_the_first_member_has_the_configs_values_and_the_rest_cover_each_range():
-    first, *rest = founders(DEFAULT, find_source(DEFAULT.env))
+    first, *rest = founders(DEFAULT, find_source(DEFAULT.env).codecs)
     assert (first.genes["gamma"], first.genes["epochs"]) == (DEFAULT.ppo.gamma, DEFAULT.ppo.epochs)
     bounds = DEFAULT.evolution.genes.learning_rate
     edges = np.geomspace(bounds.min, bounds.max, 8)
@@ -179,7 +179,7 @@ def test_a_child_inherits_everything_and_its_training_leaves_the_parent_alone():
 @pytest.mark.parametrize(("rate", "expected"), [(0, []), (0.25, [1, 5]), (0.5, [0, 2, 4, 6]), (1, list(range(8)))])
 def test_the_configured_share_of_children_changes_shape(rate, expected):
     config = load_config(small_config(evolution={"gene_rate": 0, "architecture": {"rate": rate}}))
-    parent, rng = founders(config, find_source(config.env))[0], np.random.default_rng(0)
+    parent, rng = founders(config, find_source(config.env).codecs)[0], np.random.default_rng(0)
     seen = {SOLE_GROUP: rng.standard_normal((50, 4), np.float32)}
     children = [make_child(parent, 1, births, seen, config, rng)[0] for births in range(8)]
     spec = parent.learners[SOLE_GROUP].network.spec

@@ -24,14 +24,18 @@ from helpers import loaded_population, play, probe, read_rows, small_config, tra
 def test_each_env_gives_the_same_number_of_its_latest_episodes():
     episodes, rows = RecentEpisodes(rows=2, quota=2), np.arange(2)
     rewards = np.array([[1.0, 10], [2, 20], [3, 30], [4, 40]])
-    episodes.add(rewards[:2], np.array([[True, False], [True, False]]))
+
+    def add(rewards, ended):
+        episodes.add(rewards, ended, np.zeros(rewards.shape, np.uint8))
+
+    add(rewards[:2], np.array([[True, False], [True, False]]))
     assert episodes.sample(rows, window=2, longest=9) == []
-    episodes.add(rewards[2:], np.array([[True, True], [False, False]]))
+    add(rewards[2:], np.array([[True, True], [False, False]]))
     assert episodes.sample(rows, window=2, longest=9) == [3, 60]
-    episodes.add(rewards[:1], np.array([[True, True]]))
+    add(rewards[:1], np.array([[True, True]]))
     assert episodes.sample(rows, window=2, longest=9) == [5, 3, 50, 60]
 
-    episodes.add(rewards[:3], np.zeros((3, 2), bool))
+    add(rewards[:3], np.zeros((3, 2), bool))
     assert episodes.sample(rows, window=3, longest=9) == []
     assert episodes.sample(rows, window=4, longest=2) == []
     episodes.forget(rows[:1])
@@ -91,7 +95,9 @@ def test_a_child_is_ranked_on_its_own_episodes_only(tmp_path):
 def test_members_are_evaluated_on_the_same_episodes(greedy):
     with loaded_population(load_config(small_config(env="CartPole-v1"))) as (cohort, simulation):
         twins = Cohort(cohort.engine, [cohort.members[0]] * 3)
-        played = evaluate(twins, simulation, {0: 10, 1: 0, 2: 6}, 500, np.random.default_rng(0), greedy)
+        played = evaluate(
+            twins, simulation, simulation.top_up, {0: 10, 1: 0, 2: 6}, 500, np.random.default_rng(0), greedy
+        )
     assert [len(played[p].returns) for p in range(3)] == [10, 0, 6]
     assert played[2].returns == played[0].returns[:6]
     assert len(set(played[0].returns)) > 2
@@ -154,7 +160,7 @@ def test_the_budget_holds_even_if_every_evaluation_runs_to_its_cap(total, size, 
     def budget_of(steps):
         return Budget(
             load_config(small_config(population={"size": size}, train={"total_steps": steps})),
-            limit,
+            (limit, limit),
             Progress(numbers=[]),
         )
 

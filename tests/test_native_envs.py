@@ -3,9 +3,14 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
+import evopuffer
 from evopuffer.config.schema import EnvConfig
+from evopuffer.errors import ConfigError
 from evopuffer.sources.batch import Buffers, BufferShape
+from evopuffer.sources.importing import Reference
 from evopuffer.sources.lookup import find_source
+
+from helpers import ROOT, play, train_small
 
 
 def balance(row, observation):
@@ -26,7 +31,7 @@ each_env = pytest.mark.parametrize("name", ENVS)
 
 def started_batch(name, seeds):
     source = find_source(EnvConfig(id=f"native/{name}"))
-    buffers = Buffers(BufferShape(len(seeds), source.observation_codec.size, 1))
+    buffers = Buffers(BufferShape.of(source.codecs, len(seeds)))
     batch = source.open_batch(buffers, np.arange(len(seeds)))
     buffers.active[:], buffers.seeds[:] = True, seeds
     batch.reset()
@@ -90,3 +95,52 @@ def test_an_inactive_row_stands_still():
     buffers.active[0] = False
     batch.step()
     assert (buffers.observations == before).all(axis=1).tolist() == [True, False]
+
+
+TEMPLATES = ROOT / "envs" / "templates"
+ALONE = {"population": {"size": 1}, "ppo": {"learning_rate": [0.01, 0]}, "train": {"total_steps": 20_000}}
+
+
+def test_the_single_agent_template_is_learned_under_its_mask(tmp_path):
+    train_small(tmp_path, str(TEMPLATES / "single_agent.py"), **ALONE)
+    policy = evopuffer.load_policy(tmp_path)
+    env = policy.make_env()
+    for seed, score in enumerate(play(policy, 40)):
+        (position, distance), info = env.reset(seed=seed)
+        assert score == pytest.approx(1 - 0.05 * (12 * abs(distance) - 1))
+        assert info["action_mask"].tolist() == [position > 0, position < 0.9]
+
+
+def test_each_agent_of_a_copy_has_a_row_of_its_own():
+    source = find_source(EnvConfig(id=str(TEMPLATES / "multi_agent.py")))
+    buffers = Buffers(BufferShape.of(source.codecs, 6))
+    batch = source.open_batch(buffers, np.arange(6))
+    buffers.active[:], buffers.seeds[:] = True, np.arange(6)
+    batch.reset()
+    batch.state[:], buffers.actions[:, 0] = [[0, 0, 0], [0.5, 0.5, -0.4]], [1, -1, 0, 0, 0, 0]
+    batch.step()
+    np.testing.assert_allclose(buffers.observations[:, 0], [0.1, -0.1, 0, 0.5, 0.5, -0.4], atol=1e-6)
+    np.testing.assert_allclose(buffers.raw_rewards, [-0.1, -0.1, 0, -0.3, -0.3, -0.6], atol=1e-6)
+
+
+def test_the_multi_agent_template_is_learned_at_any_number_of_workers(tmp_path):
+    env = {"id": str(TEMPLATES / "multi_agent.py"), "num_envs": 6}
+    (result, metrics), (_, again) = (train_small(tmp_path / str(n), env | {"workers": n}, **ALONE) for n in (0, 2))
+    assert metrics == again
+    # Random play returns -10, and walking straight to the centre about -1.
+    assert evopuffer.evaluate(result.run_dir, 60).mean > -2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"state_size": 0}, "state_size should be"),
+        ({"step": lambda *_: False}, "decorated with @step_function"),
+        ({"observation_space": gymnasium.spaces.Discrete(3)}, "should be a Box"),
+        ({"action_space": gymnasium.spaces.Box(0, 1)}, "cannot have a mask"),
+    ],
+)
+def test_a_native_env_that_would_write_out_of_bounds_is_refused(change, message):
+    corridor = Reference(f"{TEMPLATES}/single_agent.py:Corridor").load()
+    with pytest.raises(ConfigError, match=message):
+        find_source(EnvConfig(id=type("Changed", (corridor,), change)))

@@ -63,7 +63,7 @@ def test_every_member_can_be_loaded_even_one_that_was_dropped(finished):
 def test_a_mask_rules_actions_out(finished):
     policy = evopuffer.load_policy(finished.run_dir)
     assert {policy.act(1000.8, mask=[1, 0], deterministic=each) for each in (True, *[False] * 50)} == {5}
-    for mask, message in [([0, 0], "allows no action"), ([1, 1, 1], "there are 2 actions")]:
+    for mask, message in [([0, 0], "allows no action"), ([1, 1, 1], "there are 2 actions to mask")]:
         with pytest.raises(ValueError, match=message):
             policy.act(1000.8, mask=mask)
 

@@ -13,6 +13,8 @@ from evopuffer.evolution.genes import configured_genes
 from evopuffer.policy.network import NetworkSpec, layer_outputs, new_network
 from evopuffer.policy.normalizer import Moments
 from evopuffer.rollout import acting, returns
+from evopuffer.sources.batch import CHOSEN, DROPPED
+from evopuffer.spaces.head import Head
 from evopuffer.training.collection import Collector
 from evopuffer.training.learning import learn, settings_at
 from evopuffer.training.minibatches import shuffled_minibatches
@@ -28,13 +30,18 @@ def column(values, dtype):
     return np.array(values, dtype)[:, None]
 
 
-def advantages(rewards, values, next_values, ended, gamma, gae_lambda):
+def advantages(rewards, values, next_values, ended, gamma, gae_lambda, kinds=None):
     floats = column(values, np.float32), column(next_values, np.float32)
-    return returns.advantages(column(rewards, float), *floats, column(ended, bool), gamma, gae_lambda)[:, 0].tolist()
+    flags = column(ended, bool), column(kinds or [CHOSEN] * len(ended), np.uint8)
+    return returns.advantages(column(rewards, float), *floats, *flags, gamma, gae_lambda)[:, 0].tolist()
 
 
 def test_returns_stop_at_the_end_of_an_episode():
     assert advantages([1, 1, 10, 100], [0] * 4, [0] * 4, [0, 0, 1, 0], 1.0, 1.0) == [12, 11, 10, 100]
+
+
+def test_a_step_that_was_none_cuts_the_trace():
+    assert advantages([1, 1, 50, 10], [0] * 4, [0] * 4, [0] * 4, 1.0, 1.0, [0, 0, DROPPED, 0]) == [2, 1, 0, 10]
 
 
 def test_advantages_worked_by_hand():
@@ -130,8 +137,19 @@ def test_what_each_member_learns_from_matches_a_replay_on_the_raw_env(engine, en
                 np.testing.assert_allclose(samples.advantages, (gains - gains.mean()) / gains.std(), atol=1e-3)
 
 
+FIRST_MINIBATCH = {
+    "clipped": "Pendulum-v1",
+    "squashed": {"id": "Pendulum-v1", "action_bounds": "tanh"},
+    "discrete": "CartPole-v1",
+    "far": probe("FarSign"),
+    "nested": {"id": "space_envs:Echo", "kwargs": {"case": "nested"}},
+    "masked": {"id": "space_envs:Legal", "kwargs": {"origin": "info"}},
+    "dictated": {"id": "space_envs:Dictating"},
+}
+
+
 @engines
-@pytest.mark.parametrize("env", ["Pendulum-v1", "CartPole-v1", probe("FarSign")], ids=["clipped", "discrete", "far"])
+@pytest.mark.parametrize("env", FIRST_MINIBATCH.values(), ids=FIRST_MINIBATCH)
 def test_the_ratio_is_one_on_the_first_minibatch(tmp_path, engine, env):
     ppo = {"epochs": 1, "minibatch_size": 10_000, "clip_range": 1e-4, "learning_rate": 0.01}
     train = {"engine": engine, "total_steps": 4000}
@@ -172,32 +190,49 @@ def test_running_moments_equal_those_of_all_the_data(sizes):
     np.testing.assert_allclose(moments.variance, everything.var(axis=0), atol=1e-9)
 
 
-def choose(function, head, outputs, greedy=False, count=40_000):
+def choose(head, outputs, greedy=False, count=40_000, mask=()):
     actions, log_probs = np.empty((count, head.action_size), np.float32), np.empty(count, np.float32)
     noise = head.draw_noise(np.random.default_rng(0), (count,))
-    function(np.arange(count)[None], np.tile(np.float32(outputs), (1, count, 1)), noise, greedy, actions, log_probs)
+    outputs, masks = np.tile(np.float32(outputs), (1, count, 1)), np.tile(np.array(mask, bool), (count, 1))
+    layout = head.starts, head.is_squashed
+    acting.choose(np.arange(count)[None], outputs, *layout, masks, noise, greedy, actions, log_probs)
     return actions, log_probs
 
 
 def test_categorical_draws_follow_the_softmax():
     logits = 500 + np.log([0.1, 0.6, 0.3])
-    actions, _ = choose(acting.choose_categorical, DISCRETE, logits)
+    actions, _ = choose(DISCRETE, logits)
     np.testing.assert_allclose(np.bincount(actions[:, 0].astype(int)) / len(actions), [0.1, 0.6, 0.3], atol=0.01)
-    assert (choose(acting.choose_categorical, DISCRETE, logits, greedy=True)[0] == 1).all()
+    assert (choose(DISCRETE, logits, greedy=True)[0] == 1).all()
 
 
 def test_gaussian_draws_follow_the_mean_and_deviation():
     outputs = [3, -1, np.log(0.5), np.log(2)]
-    actions, log_probs = choose(acting.choose_gaussian, CONTINUOUS, outputs)
+    actions, log_probs = choose(CONTINUOUS, outputs)
     np.testing.assert_allclose([actions.mean(0), actions.std(0)], [[3, -1], [0.5, 2]], atol=0.03)
     normal = torch.distributions.Normal(torch.tensor([3.0, -1]), torch.tensor([0.5, 2]))
     np.testing.assert_allclose(log_probs, normal.log_prob(torch.tensor(actions)).sum(1), atol=1e-4)
-    assert (choose(acting.choose_gaussian, CONTINUOUS, outputs, greedy=True)[0] == [3, -1]).all()
+    assert (choose(CONTINUOUS, outputs, greedy=True)[0] == [3, -1]).all()
+
+
+def test_a_mixed_draw_has_the_density_of_what_the_env_gets():
+    head, odds = Head((3, 2), 1, squashed=(0,)), np.log([0.1, 0.6, 0.3, 0.8, 0.2])
+    actions, log_probs = choose(head, [*odds, 0.5, np.log(0.7)], mask=[1, 0, 1, 1, 1])
+    first, second = actions[:, 0].astype(int), actions[:, 1].astype(int)
+    expected = np.outer([0.25, 0, 0.75], [0.8, 0.2])
+    np.testing.assert_allclose(np.bincount(2 * first + second) / len(actions), expected.ravel(), atol=0.01)
+
+    normal = torch.distributions.Normal(torch.tensor(0.5, dtype=float), 0.7)
+    squashed = torch.distributions.TransformedDistribution(normal, torch.distributions.TanhTransform())
+    densities = squashed.log_prob(torch.tensor(actions[:, 2], dtype=float).tanh()).numpy()
+    np.testing.assert_allclose(log_probs, np.log(expected[first, second]) + densities, atol=1e-4)
+    assert (choose(head, [*odds, 0.5, 0], greedy=True, mask=[1, 0, 1, 0, 1])[0] == [2, 1, 0.5]).all()
 
 
 def test_a_diverged_network_still_gives_its_env_a_valid_action():
-    assert (choose(acting.choose_categorical, DISCRETE, [np.nan] * 3, count=5)[0] == 0).all()
-    actions, log_probs = choose(acting.choose_gaussian, CONTINUOUS, [np.nan, 0, 0, 1000], count=5)
+    assert (choose(DISCRETE, [np.nan] * 3, count=5)[0] == 0).all()
+    assert (choose(DISCRETE, [np.nan] * 3, count=5, mask=[0, 1, 0])[0] == 1).all()
+    actions, log_probs = choose(CONTINUOUS, [np.nan, 0, 0, 1000], count=5)
     assert np.isfinite(actions).all()
     assert np.isnan(log_probs).all()
 

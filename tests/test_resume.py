@@ -203,7 +203,7 @@ def damage_all(folder):
     [
         (damage_all, {}, "every checkpoint .* is damaged"),
         (
-            lambda folder: replace_in(checkpoints(folder)[-1] / "state.json", 'version": 1', 'version": 7'),
+            lambda folder: replace_in(checkpoints(folder)[-1] / "state.json", 'version": 2', 'version": 7'),
             {},
             "checkpoint format 7",
         ),

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from evopuffer.checkpoint.policy_file import policy_bytes, read_policy
-from evopuffer.checkpoint.stored_spaces import spaces_of
 from evopuffer.config.loading import load_config
 from evopuffer.config.schema import ArchitectureConfig
 from evopuffer.evolution.architecture import OPERATIONS, mutate_architecture
 from evopuffer.policy import evolvable, surgery
 from evopuffer.policy.member import SOLE_GROUP
+from evopuffer.policy.trained import Policy
 from evopuffer.sources.lookup import find_source
 from evopuffer.training.collection import Collector
 from evopuffer.training.learning import learn, settings_at
@@ -117,9 +117,9 @@ def test_an_inexact_change_moves_a_trained_policy_by_a_bounded_kl(trained, opera
     }[operation]()
     # For scale: the trained policy is far from the one with all outputs zero.
     blank = replace(network, weights=network.weights | {"actor.2.weight": 0 * network.weights["actor.2.weight"]})
-    before = PlainAgent(network).distribution(unseen)
+    before = PlainAgent(network).distributions(unseen)[0]
     moved, learned = (
-        torch.distributions.kl_divergence(before, PlainAgent(other).distribution(unseen)).mean().item()
+        torch.distributions.kl_divergence(before, PlainAgent(other).distributions(unseen)[0]).mean().item()
         for other in (child, blank)
     )
     assert moved < most
@@ -181,8 +181,8 @@ def test_500_mutations_stay_valid_and_bounded_and_each_saves_and_loads(tmp_path)
         assert max(np.abs(tensor).max() for tensor in network.weights.values()) < 100
 
         member = replace(member, learners={SOLE_GROUP: replace(learner, network=network)})
-        (tmp_path / "policy").write_bytes(policy_bytes(member, spaces_of(source), config.env))
-        policy = read_policy(tmp_path / "policy")
+        (tmp_path / "policy").write_bytes(policy_bytes(member, source.codecs, config.env))
+        policy = Policy(*read_policy(tmp_path / "policy"))
         assert [policy.act(board) for board in boards[:4]] == outputs(network, features[:4])[:, :2].argmax(1).tolist()
     assert used == set(OPERATIONS)
 

@@ -1,5 +1,6 @@
 """The vectorizer, on real processes."""
 
+import json
 import os
 import signal
 import subprocess
@@ -14,26 +15,25 @@ import numpy as np
 import psutil
 import pytest
 
+import evopuffer
 from evopuffer.config.schema import EnvConfig
 from evopuffer.errors import EnvError
 from evopuffer.sources.batch import Buffers, BufferShape
 from evopuffer.sources.lookup import find_source
 from evopuffer.vector.pool import WorkerPool
 from evopuffer.vector.sizing import best_worker_count, measure_step_seconds
-from evopuffer.vector.stepper import Command, SerialStepper
+from evopuffer.vector.stepper import Command, LanePlan, SerialStepper
 
 import probe_envs
-from helpers import alive, background, probe, train_small, wait_until
+from helpers import alive, background, batches_learned_from, probe, read_rows, small_config, train_small, wait_until
 
 LANES = [np.array([0, 2, 4, 6]), np.array([1, 3, 5])]
 
 
 def started_stepper(env, workers):
     source = find_source(EnvConfig(**env))
-    shape = BufferShape(7, source.observation_codec.size, source.action_codec.head.action_size)
-    stepper = (
-        WorkerPool(source, shape, LANES, workers, 60, 2) if workers else SerialStepper(source, Buffers(shape), LANES)
-    )
+    shape, plans = BufferShape.of(source.codecs, 7), [LanePlan(source, rows) for rows in LANES]
+    stepper = WorkerPool(shape, plans, workers, 60, 2) if workers else SerialStepper(Buffers(shape), plans, 60)
     stepper.buffers.active[:], stepper.buffers.seeds[:] = True, 100 + np.arange(7)
     run_both_lanes(stepper, Command.RESET)
     return closing(stepper)
@@ -42,8 +42,8 @@ def started_stepper(env, workers):
 def run_both_lanes(stepper, command):
     stepper.send(command, 0)
     stepper.send(command, 1)
-    stepper.wait()
-    stepper.wait()
+    stepper.wait(0)
+    stepper.wait(1)
 
 
 @pytest.mark.parametrize("workers", [0, 1, 3])
@@ -78,14 +78,14 @@ def test_a_lane_steps_while_the_trainer_does_something_else():
     with started_stepper(probe("SameArray"), 2) as pool:
         pool.send(Command.STEP, 0)
         wait_until(lambda: (pool.buffers.observations[LANES[0]] == 1).all())
-        pool.wait()
+        pool.wait(0)
         assert (pool.buffers.observations[LANES[1]] == 0).all()
 
 
 def train_faulty(folder, fault, place, workers):
     probe_envs.Faulty.built = 0
     env = probe("Faulty", fault=fault, place=place, trainer=os.getpid())
-    train_small(folder, env | {"workers": workers, "timeout": 4 if fault == "hang" else 60})
+    train_small(folder, env | {"workers": workers, "timeout": 60 if fault != "hang" else 4 if workers else 0.5})
 
 
 @pytest.mark.parametrize("place", ["constructor", "reset", "step"])
@@ -97,8 +97,9 @@ def train_faulty(folder, fault, place, workers):
         ("exit", 2, "env 0 ended with exit code 7"),
         ("kill", 1, "env 0 ended with signal 9"),
         ("hang", 1, "env 0 hung for 4 s"),
+        ("hang", 0, "env 0 hung for 0.5 s"),
     ],
-    ids=["raise-serial", "raise", "exit", "kill", "hang"],
+    ids=["raise-serial", "raise", "exit", "kill", "hang", "hang-serial"],
 )
 def test_a_failing_env_is_named_with_the_cause(tmp_path, fault, workers, message, place):
     before = psutil.Process().children()
@@ -120,6 +121,69 @@ def test_unusable_output_is_named_before_anything_learns_from_it(tmp_path, fault
     with pytest.raises(EnvError, match=message):
         train_faulty(tmp_path, fault, place, workers=0)
     assert (tmp_path / "metrics.jsonl").read_text() == ""
+
+
+def test_an_env_that_hangs_as_it_is_first_looked_at_is_named(tmp_path):
+    env = probe("Faulty", fault="hang", place="reset", trainer=0) | {"timeout": 0.5}
+    with pytest.raises(EnvError, match=r"env 0 hung for 0\.5 s"):
+        train_small(tmp_path, env)
+
+
+def flaky(folder, fault, failures, **settings):
+    (folder / "tokens").mkdir()
+    for number in range(failures):
+        (folder / "tokens" / str(number)).touch()
+    return probe("Flaky", folder=str(folder / "tokens"), fault=fault) | {"workers": 2, **settings}
+
+
+@pytest.mark.parametrize(("fault", "surplus"), [("raise", 0), ("kill", 0), ("hang", 0), ("exit", 2)])
+def test_a_crashed_worker_is_replaced_and_its_episodes_count_for_nothing(tmp_path, capsys, fault, surplus):
+    before = psutil.Process().children()
+    env = flaky(tmp_path, fault, 2, restarts=2, timeout=5 if fault == "hang" else 60, surplus_envs=surplus)
+    result, metrics = train_small(tmp_path / "run", env, fitness={"episodes": 400})
+
+    # A half episode that was kept, or joined to the next, would return something else.
+    assert {(row["fitness"], row["fitness_standard_error"]) for row in metrics} == {(10, 0)}
+    assert json.loads((result.run_dir / "summary.json").read_text())["worker_restarts"] == 2
+    assert read_rows(result.run_dir / "generations.jsonl")[-1]["worker_restarts"] == 2
+    assert capsys.readouterr().err.count("replacing its worker") == 2
+    assert psutil.Process().children() == before
+
+
+def test_an_episode_lost_in_evaluation_is_played_again(tmp_path):
+    env = flaky(tmp_path, "exit", 0, restarts=1)
+    result, _ = train_small(tmp_path / "run", env | {"workers": "auto"})
+    (tmp_path / "tokens" / "one").touch()
+    assert evopuffer.evaluate(result.run_dir, 20).returns == [10] * 20
+    assert not (tmp_path / "tokens" / "one").exists()
+
+
+def test_one_crash_too_many_ends_the_run_with_its_last_checkpoint_whole(tmp_path):
+    env = flaky(tmp_path, "exit", 2, restarts=1, workers=1, num_envs=1)
+    with pytest.raises(EnvError, match=r"env \d+ ended with exit code 7\nall 1 of env.restarts are used up"):
+        train_small(
+            tmp_path / "run",
+            env,
+            ppo={"horizon": 10},
+            evolution={"generations": 1000, "strategy": "none"},
+            train={"total_steps": 1000},
+        )
+    assert evopuffer.resume(tmp_path / "run", quiet=True).score == 10
+
+
+def test_surplus_envs_fill_a_rollout_while_one_lags_and_every_trajectory_stays_whole():
+    env = {"id": "probe_envs:Uneven", "num_envs": 4, "surplus_envs": 8, "workers": 2}
+    ppo = {"horizon": 20, "gamma": 1, "gae_lambda": 1, "normalize_observations": False, "normalize_rewards": False}
+    rollouts, _ = batches_learned_from(small_config(env=env, population={"size": 1}, ppo=ppo), 3)
+    indices, times = np.concatenate([samples.features for samples in rollouts]).T
+    assert all(4 * 20 - 3 < len(samples.features) <= 4 * 20 for samples in rollouts)
+    assert 0 < (indices == 0).sum() < (indices == 3).sum()
+    for index in set(indices):
+        assert times[indices == index].tolist() == [step % 7 for step in range((indices == index).sum())]
+    for samples in rollouts:
+        for step, (index, time_then) in enumerate(samples.features):
+            if (samples.features[step:] == [index, 6]).all(axis=1).any():
+                assert samples.returns[step] == pytest.approx(sum(range(int(time_then) + 1, 8)), abs=1e-3)
 
 
 def test_an_env_registered_in_a_script_with_no_main_guard_runs_in_workers(tmp_path):
@@ -203,4 +267,4 @@ def test_auto_measures_the_env_itself(monkeypatch):
 
     monkeypatch.setattr(probe_envs.Constant, "outcome", slow_outcome)
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    assert measure_step_seconds(find_source(EnvConfig(**probe("Constant")))) == pytest.approx(0.02)
+    assert measure_step_seconds(find_source(EnvConfig(**probe("Constant"))), 60) == pytest.approx(0.02)

@@ -13,7 +13,7 @@ from evopuffer.config.schema import GenesConfig, NetworkConfig
 from evopuffer.policy.member import Learner, Member
 from evopuffer.policy.network import Network, NetworkSpec
 from evopuffer.policy.normalizer import Moments
-from evopuffer.spaces.actions import Head
+from evopuffer.spaces.head import Head
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -81,16 +81,23 @@ def unpack_members(message: bytes) -> tuple[list[Member], Arrays]:
 
 def _learner(description: Mapping[str, Any], tensors: Arrays, prefix: str) -> Learner:
     config = NetworkConfig.model_validate(description["network"])
-    spec = NetworkSpec.of(config, description["inputs"], Head(**description["head"]))
+    spec = NetworkSpec.of(config, description["inputs"], _head(description["head"]))
     weights, first, second, steps = (
         {name: shaped(tensors, f"{prefix}/{field}/{name}", shape) for name, shape in spec.shapes().items()}
         for field in _TENSOR_SETS
     )
 
-    def moments(field: str, size: int) -> Moments | None:
+    def moments(field: str, most: int) -> Moments | None:
         if description[field] is None:
             return None
+        size = min(tensors[f"{prefix}/{field}/mean"].size, most)
         mean, variance = (shaped(tensors, f"{prefix}/{field}/{name}", (size,)) for name in ("mean", "variance"))
         return Moments(mean, variance, description[field]["count"])
 
     return Learner(Network(spec, weights, first, second, steps), *map(moments, _NORMALIZERS, (spec.inputs, 1)))
+
+
+def _head(description: Mapping[str, Any]) -> Head:
+    if "discrete" in description:  # Format 1.
+        return Head(choices=(description["size"],)) if description["discrete"] else Head(dimensions=description["size"])
+    return Head(tuple(description["choices"]), description["dimensions"], tuple(description["squashed"]))

@@ -12,11 +12,12 @@ import safetensors.numpy
 from evopuffer.checkpoint.formats import DAMAGE, check_version
 from evopuffer.checkpoint.members import decode_members, encode_members, tensor_bytes
 from evopuffer.checkpoint.progress import Progress
-from evopuffer.checkpoint.stored_spaces import Spaces, decode_spaces, encode_spaces, same_space
-from evopuffer.errors import ConfigError, EvopufferError
+from evopuffer.checkpoint.stored_spaces import decode_codecs, encode_codecs
+from evopuffer.errors import EvopufferError
 from evopuffer.policy.member import Member
+from evopuffer.spaces.codecs import Codecs
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE = "state.json"
 TENSORS = "members.safetensors"
 
@@ -30,22 +31,14 @@ class Checkpoint:
     config: Mapping[str, Any]
     progress: Progress
     members: Sequence[Member]
-    spaces: Spaces
+    codecs: Codecs
     logs: Mapping[str, str]
     """The text of each log file: the fitness history and the lineage up to this point."""
-
-    def check_spaces(self, spaces: Spaces, env_id: str) -> None:
-        for name, space in spaces.items():
-            if not same_space(space, self.spaces[name]):
-                raise ConfigError(
-                    f"the checkpoint is for the {name.replace('_', ' ')} {self.spaces[name]}, "
-                    f"but '{env_id}' has {space}"
-                )
 
 
 def checkpoint_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     members, member_tensors = encode_members(checkpoint.members)
-    spaces, space_tensors = encode_spaces(checkpoint.spaces)
+    spaces, space_tensors = encode_codecs(checkpoint.codecs)
     tensors = tensor_bytes(member_tensors | space_tensors)
     state = {
         "format_version": FORMAT_VERSION,
@@ -70,7 +63,11 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         progress, members = Progress.model_validate(state["progress"]), decode_members(state["members"], tensors)
         if progress.numbers != [member.number for member in members]:
             raise ValueError("its members are not the ones that it lists")
-        return Checkpoint(state["config"], progress, members, decode_spaces(state["spaces"], tensors), state["logs"])
+        codecs = decode_codecs(state["spaces"], tensors)
+        specs = [learner.network.spec for member in members for learner in member.learners.values()]
+        if any((spec.inputs, spec.head) != (codecs.observations.size, codecs.head) for spec in specs):
+            raise ValueError("its networks do not fit its spaces")
+        return Checkpoint(state["config"], progress, members, codecs, state["logs"])
     except DAMAGE as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         raise DamagedCheckpointError(f"the checkpoint {folder} is damaged ({cause})") from error

@@ -1,6 +1,12 @@
 """How far a run has come. Every process keeps the same copy."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from pydantic import BaseModel, Field
+
+PARTS = ("env", "inference", "learning", "evaluation", "evolution", "saving")
 
 
 class Unfinished(BaseModel):
@@ -10,6 +16,8 @@ class Unfinished(BaseModel):
     done: int = 0
     tallies: dict[int, list[float]] = Field(default_factory=dict)
     """By member: its gradient steps so far, and then the sums of its statistics over them."""
+    unspent: dict[int, int] = Field(default_factory=dict)
+    """By member: the steps of its rollouts that turned out to be none, such as a vector env's resets."""
 
 
 class Progress(BaseModel):
@@ -28,9 +36,16 @@ class Progress(BaseModel):
     winner: int | None = None
     """Set once the run has ended."""
     seconds: float = 0
-    overhead_seconds: float = 0
-    """The part of `seconds` spent on selection, on moving members between processes and on saving."""
+    profile: dict[str, float] = Field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
+    """What this process has spent `seconds` on."""
+    worker_restarts: int = 0
 
     @property
     def steps(self) -> int:
         return self.trained_steps + self.evaluated_steps
+
+    @contextmanager
+    def timing(self, part: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.profile[part] += time.perf_counter() - start

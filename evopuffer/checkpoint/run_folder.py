@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from evopuffer.checkpoint.files import PARTIAL, write_whole
 from evopuffer.checkpoint.formats import check_version
 from evopuffer.config.loading import dump_config
+from evopuffer.config.names import short_name
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 
@@ -93,7 +94,7 @@ def write_config(folder: Path, config: Config) -> None:
 
 
 def _new_subfolder(parent: Path, env_id: str) -> Path:
-    name = re.sub(r"[^\w-]+", "-", env_id)[:80] + time.strftime("-%Y%m%d-%H%M%S")
+    name = re.sub(r"[^\w-]+", "-", short_name(env_id))[:80] + time.strftime("-%Y%m%d-%H%M%S")
     for attempt in itertools.count(1):
         folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
         with contextlib.suppress(FileExistsError):

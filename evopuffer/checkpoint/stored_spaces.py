@@ -1,4 +1,4 @@
-"""An env's two spaces as JSON and tensors. A Box's bounds are tensors, because JSON has no inf."""
+"""An env's spaces, and how they are read, as JSON and tensors. A Box's bounds are tensors, because JSON has no inf."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,43 +6,68 @@ from typing import Any
 from gymnasium import Space, spaces
 
 from evopuffer.checkpoint.members import Arrays
-from evopuffer.sources.batch import EnvSource
+from evopuffer.spaces.codecs import Codecs
 
-Spaces = dict[str, Space[Any]]
-
-OBSERVATION_SPACE, ACTION_SPACE = "observation_space", "action_space"
+_OBSERVATION_SPACE, _ACTION_SPACE = "observation_space", "action_space"
 
 
-def spaces_of(source: EnvSource) -> Spaces:
-    return {OBSERVATION_SPACE: source.observation_codec.space, ACTION_SPACE: source.action_codec.space}
-
-
-def encode_spaces(named: Spaces) -> tuple[dict[str, Any], Arrays]:
-    descriptions: dict[str, Any] = {}
+def encode_codecs(codecs: Codecs) -> tuple[dict[str, Any], Arrays]:
     tensors: Arrays = {}
-    for name, space in named.items():
-        if isinstance(space, spaces.Discrete):
-            descriptions[name] = {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
-        else:
-            assert isinstance(space, spaces.Box)
-            descriptions[name] = {"type": "Box"}
-            tensors |= {f"{name}.low": space.low, f"{name}.high": space.high}
-    return descriptions, tensors
+    description = {
+        _OBSERVATION_SPACE: _encode(codecs.observations.space, _OBSERVATION_SPACE, tensors),
+        _ACTION_SPACE: _encode(codecs.actions.space, _ACTION_SPACE, tensors),
+        "action_bounds": codecs.actions.bounds,
+        "action_mask": codecs.mask_origin,
+    }
+    return description, tensors
 
 
-def decode_spaces(descriptions: Mapping[str, Any], tensors: Arrays) -> Spaces:
-    named: Spaces = {}
-    for name in (OBSERVATION_SPACE, ACTION_SPACE):
-        if descriptions[name]["type"] == "Discrete":
-            named[name] = spaces.Discrete(descriptions[name]["n"], start=descriptions[name]["start"])
-        else:
-            low, high = tensors[f"{name}.low"], tensors[f"{name}.high"]
-            named[name] = spaces.Box(low, high, low.shape, low.dtype.type)
-    return named
+def decode_codecs(description: Mapping[str, Any], tensors: Arrays) -> Codecs:
+    observations, actions = (_decode(description[name], name, tensors) for name in (_OBSERVATION_SPACE, _ACTION_SPACE))
+    # Format 1 has neither key.
+    bounds, origin = description.get("action_bounds", "rescale"), description.get("action_mask", "none")
+    return Codecs(observations, actions, bounds, origin)
 
 
-def same_space(one: Space[Any], other: Space[Any]) -> bool:
-    """A Discrete's dtype is not stored, and makes no difference to a network."""
-    if isinstance(one, spaces.Discrete) and isinstance(other, spaces.Discrete):
-        return bool(one.n == other.n and one.start == other.start)
-    return one == other
+def _encode(space: Space[Any], name: str, tensors: Arrays) -> dict[str, Any]:
+    if isinstance(space, spaces.Dict):
+        parts = [_encode(each, f"{name}.{i}", tensors) for i, each in enumerate(space.spaces.values())]
+        return {"type": "Dict", "keys": list(space.spaces), "spaces": parts}
+    if isinstance(space, spaces.Tuple):
+        return {
+            "type": "Tuple",
+            "spaces": [_encode(each, f"{name}.{i}", tensors) for i, each in enumerate(space.spaces)],
+        }
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "n": space.n}
+    if isinstance(space, spaces.MultiDiscrete):
+        tensors |= {f"{name}.nvec": space.nvec, f"{name}.start": space.start}
+        return {"type": "MultiDiscrete"}
+    assert isinstance(space, spaces.Box)
+    tensors |= {f"{name}.low": space.low, f"{name}.high": space.high}
+    # An integer Box keeps its dtype's limits where it was given inf.
+    tensors |= {f"{name}.bounded_below": space.bounded_below, f"{name}.bounded_above": space.bounded_above}
+    return {"type": "Box"}
+
+
+def _decode(description: Mapping[str, Any], name: str, tensors: Arrays) -> Space[Any]:
+    parts = [_decode(each, f"{name}.{i}", tensors) for i, each in enumerate(description.get("spaces", ()))]
+    match description["type"]:
+        case "Dict":
+            return spaces.Dict(list(zip(description["keys"], parts, strict=True)))
+        case "Tuple":
+            return spaces.Tuple(parts)
+        case "Discrete":
+            return spaces.Discrete(description["n"], start=description["start"])
+        case "MultiBinary":
+            return spaces.MultiBinary(description["n"])
+        case "MultiDiscrete":
+            counts = tensors[f"{name}.nvec"]
+            return spaces.MultiDiscrete(counts, counts.dtype.type, start=tensors[f"{name}.start"])
+    low, high = tensors[f"{name}.low"], tensors[f"{name}.high"]
+    box = spaces.Box(low, high, low.shape, low.dtype.type)
+    box.bounded_below = tensors.get(f"{name}.bounded_below", box.bounded_below)
+    box.bounded_above = tensors.get(f"{name}.bounded_above", box.bounded_above)
+    return box

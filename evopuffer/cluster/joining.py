@@ -4,13 +4,17 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from evopuffer.cluster.group import Cluster
+from evopuffer.cluster.group import MAIN, Cluster
 from evopuffer.errors import Stopped
+
+
+def is_main_process() -> bool:
+    return _is_alone() or int(os.environ.get("RANK") or MAIN) == MAIN
 
 
 @contextmanager
 def join_cluster() -> Iterator[Cluster]:
-    if int(os.environ.get("WORLD_SIZE") or 1) == 1:
+    if _is_alone():
         yield Cluster()
         return
     # Imported only now: a run of one process on the fused engine starts without torch.
@@ -25,3 +29,7 @@ def join_cluster() -> Iterator[Cluster]:
         raise
     finally:
         cluster.leave(failed)
+
+
+def _is_alone() -> bool:
+    return int(os.environ.get("WORLD_SIZE") or 1) == 1

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from evopuffer.config import names
 from evopuffer.config.loading import load_config
 from evopuffer.config.schema import Config
+from evopuffer.config.values import WrapperEntry
 from evopuffer.config.yaml_reader import KeyPath
 from evopuffer.errors import ConfigError
 
@@ -20,13 +22,18 @@ RESUMABLE = (
     "train.keep_checkpoints",
     "env.workers",
     "env.timeout",
+    "env.restarts",
 )
 
 
 def for_new_run(config: Config, processes: int) -> Config:
     """Fixed here and saved, so that a resume elsewhere goes on with the same run."""
-    resolved: dict[KeyPath, Any] = {}
-    population = config.population
+    env, population = config.env, config.population
+    resolved: dict[KeyPath, Any] = {
+        ("env", "id"): names.anchored(env.id),
+        ("env", "wrappers"): _anchored(env.wrappers),
+        ("env", "evaluation", "wrappers"): env.evaluation.wrappers and _anchored(env.evaluation.wrappers),
+    }
     if "final_size" not in population.model_fields_set:
         resolved["population", "final_size"] = max(population.final_size, min(processes, population.size))
     if config.train.warm_start:
@@ -36,13 +43,23 @@ def for_new_run(config: Config, processes: int) -> Config:
 
 def for_resumed_run(path: Path, changes: Mapping[KeyPath, Any]) -> Config:
     saved, config = load_config(path), load_config(path, changes)
+    # A file may have moved, and a Python object has to be given again. The checkpoint still checks the spaces.
+    can_move = names.is_file(saved.env.id) or saved.env.id.startswith(names.GIVEN)
+    free = (*RESUMABLE, "env.id") if can_move else RESUMABLE
     for section, keys in config.model_dump().items():
         for key, value in keys.items():
-            if value != saved.model_dump()[section][key] and f"{section}.{key}" not in RESUMABLE:
+            if value != saved.model_dump()[section][key] and f"{section}.{key}" not in free:
                 raise ConfigError(
                     f"{section}.{key} cannot change on a resume; start a new run with train.warm_start for that. "
                     f"What can change: {', '.join(RESUMABLE)}"
                 )
     if config.train.total_steps < saved.train.total_steps:
         raise ConfigError(f"a resume can raise train.total_steps from {saved.train.total_steps:,}, but not lower it")
-    return config
+    return load_config(config, {("env", "id"): names.anchored(config.env.id)})
+
+
+def _anchored(wrappers: list[WrapperEntry]) -> list[WrapperEntry]:
+    return [
+        names.anchored(entry) if isinstance(entry, str) else {names.anchored(key): each for key, each in entry.items()}
+        for entry in wrappers
+    ]

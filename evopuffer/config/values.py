@@ -2,7 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import BeforeValidator, Field, JsonValue, ValidatorFunctionWrapHandler, WrapValidator
+
+from evopuffer.config.names import name_of
 
 MAX_WIDTH = 4096
 MAX_DEPTH = 16
@@ -27,6 +29,27 @@ def _text(value: Any) -> Any:
     if hasattr(value, "__fspath__") or type(value) is int:
         return str(value)
     return value
+
+
+def _env(value: Any) -> Any:
+    return name_of(value) if callable(value) or hasattr(value, "step") else _text(value)
+
+
+def _wrappers(value: Any) -> Any:
+    if value is None:
+        return []
+    entries = [value] if not isinstance(value, list | tuple) else value
+    for entry in entries:
+        if not (isinstance(entry, str) or callable(entry) or (isinstance(entry, dict) and len(entry) == 1)):
+            raise ValueError("each should be a name, or `name: arguments` with the arguments indented under the name")
+    return [name_of(entry) if callable(entry) else _with_lists(entry) for entry in entries]
+
+
+def _with_lists(value: Any) -> Any:
+    """As JSON would hold it."""
+    if isinstance(value, dict):
+        return {key: _with_lists(each) for key, each in value.items()}
+    return [_with_lists(each) for each in value] if isinstance(value, list | tuple) else value
 
 
 def _nothing(value: Any) -> Any:
@@ -57,6 +80,9 @@ WordOrNone = BeforeValidator(lambda value: "none" if value is None else _lower_c
 Nullable = BeforeValidator(_nothing)
 
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+EnvName = Annotated[str, Field(min_length=1), BeforeValidator(_env)]
+WrapperEntry = str | dict[str, JsonValue]
+Wrappers = Annotated[list[WrapperEntry], Field(max_length=64), BeforeValidator(_wrappers)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
 Integer = Annotated[int, BeforeValidator(_number)]
 
@@ -86,3 +112,8 @@ Threads = Annotated[
 
 def schedule_ends(schedule: float | tuple[float, float]) -> tuple[float, float]:
     return schedule if isinstance(schedule, tuple) else (schedule, schedule)
+
+
+def wrapper_parts(entry: WrapperEntry) -> tuple[str, JsonValue]:
+    """Its name and its arguments."""
+    return (entry, None) if isinstance(entry, str) else next(iter(entry.items()))

@@ -6,6 +6,10 @@ For each minibatch, with ratio = exp(log_prob - old_log_prob) (Schulman et al., 
     value loss  = mean(max((V - R)^2, (old_V + clip(V - old_V, -cv, cv) - R)^2)) / 2
     loss        = policy loss + value_coef * value loss - entropy_coef * mean(entropy)
 
+A sample whose action the policy did not choose adds 0 to the sums behind the policy's means. Masked actions have
+no probability. A squashed Gaussian's log-probability and entropy both include log(1 - tanh(u)^2); the entropy has no
+closed form, so it is estimated at the sample, as u = mean + std * z with z held fixed.
+
 The update stops if mean(ratio - 1 - log(ratio)) exceeds `target_kl`, or if the gradient is not finite.
 Otherwise the gradient of actor and critic together is clipped by its norm, and Adam takes a step.
 """
@@ -23,6 +27,8 @@ BETA_1 = 0.9
 BETA_2 = 0.999
 ADAM_EPSILON = 1e-5
 NORM_EPSILON = 1e-6
+RULED_OUT = -1e30
+"""A masked logit. It is finite, so that a probability of 0 times its logarithm is 0."""
 
 STATISTICS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "gradient_norm")
 
@@ -42,6 +48,9 @@ class Settings(NamedTuple):
 class Samples(NamedTuple):
     features: Floats
     actions: Floats
+    masks: NDArray[np.bool_]
+    """[samples, logits], or no columns if nothing is masked."""
+    chosen: NDArray[np.bool_]
     log_probs: Floats
     values: Floats
     advantages: Floats
@@ -76,7 +85,7 @@ class Engine(Protocol):
         """Copy networks in, in place of those held."""
 
     def infer(self, features: Floats) -> Floats:
-        """[P, n, features] to [P, n, logits], or to means followed by log deviations."""
+        """[P, n, features] to [P, n, outputs]: logits, means, and then log deviations."""
 
     def values(self, features: Sequence[Floats]) -> list[Floats]:
         """Each critic's values for its own rows of features."""

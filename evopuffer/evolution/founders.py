@@ -6,23 +6,22 @@ from evopuffer.policy.member import SOLE_GROUP, Learner, Member
 from evopuffer.policy.network import NetworkSpec, new_network
 from evopuffer.policy.normalizer import Moments
 from evopuffer.seeding import Stream, generator
-from evopuffer.sources.batch import EnvSource
+from evopuffer.spaces.codecs import Codecs
 
 
-def founders(config: Config, source: EnvSource) -> list[Member]:
+def founders(config: Config, codecs: Codecs) -> list[Member]:
     """Member 0 has the config's values. Under a tournament the rest spread over the genes' ranges."""
     seed, size = config.train.seed, config.population.size
-    spec = NetworkSpec.of(config.network, source.observation_codec.size, source.action_codec.head)
+    spec = NetworkSpec.of(config.network, codecs.observations.size, codecs.head)
     genes = [configured_genes(config)] * size
     if config.evolution.strategy == "tournament":
         genes[1:] = spread_genes(config, size - 1, generator(seed, Stream.FOUNDER_GENES))
-    # Standardizing a one-hot observation would only blow up its rare states.
-    standardize = config.ppo.normalize_observations and not source.observation_codec.one_hot
+    standardized = codecs.observations.box_size if config.ppo.normalize_observations else 0
 
     def learner(number: int) -> Learner:
         return Learner(
             new_network(spec, generator(seed, Stream.WEIGHTS, member=number)),
-            Moments.empty(spec.inputs) if standardize else None,
+            Moments.empty(standardized) if standardized else None,
             Moments.empty(1) if config.ppo.normalize_rewards else None,
         )
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer.config.schema import NetworkConfig
-from evopuffer.spaces.actions import Head
+from evopuffer.spaces.head import Head
 
 Floats = NDArray[np.float32]
 Tensors = Mapping[str, Floats]
@@ -64,8 +64,8 @@ class NetworkSpec:
             for layer, (inputs, outputs) in enumerate(self.layers(part)):
                 shapes[weight_name(part, layer)] = (outputs, inputs)
                 shapes[bias_name(part, layer)] = (outputs,)
-        if not self.head.discrete:
-            shapes[LOG_STD] = (self.head.size,)
+        if self.head.dimensions:
+            shapes[LOG_STD] = (self.head.dimensions,)
         return shapes
 
     @property
@@ -89,12 +89,17 @@ class Network:
 
 
 def new_network(spec: NetworkSpec, rng: np.random.Generator) -> Network:
-    zeros = {name: np.zeros(shape, np.float32) for name, shape in spec.shapes().items()}
-    weights = dict(zeros)
+    weights = {name: np.zeros(shape, np.float32) for name, shape in spec.shapes().items()}
     for part in PARTS:
         for layer, (inputs, outputs) in enumerate(spec.layers(part)):
             gain = _HIDDEN_GAIN if layer < len(spec.hidden(part)) else _OUTPUT_GAIN[part]
             weights[weight_name(part, layer)] = (gain * _orthogonal(outputs, inputs, rng)).astype(np.float32)
+    return at_rest(spec, weights)
+
+
+def at_rest(spec: NetworkSpec, weights: Tensors) -> Network:
+    """With Adam yet to take a step."""
+    zeros = {name: np.zeros(shape, np.float32) for name, shape in spec.shapes().items()}
     steps = {name: np.zeros(shape, np.int64) for name, shape in spec.shapes().items()}
     return Network(spec, weights, zeros, zeros, steps)
 

@@ -23,9 +23,11 @@ class Moments:
         return cls(np.zeros(size), np.ones(size), 0)
 
     def including(self, samples: NDArray[Any]) -> "Moments":
-        """These moments with rows of samples added (Chan, Golub and LeVeque, 1979)."""
+        """These moments with the first columns of more samples added (Chan, Golub and LeVeque, 1979)."""
+        if not len(samples):
+            return self
         # With few features, reducing along contiguous memory is several times faster.
-        columns = np.ascontiguousarray(samples.T, np.float64)
+        columns = np.ascontiguousarray(samples.T[: len(self.mean)], np.float64)
         mean = columns.mean(axis=1)
         variance = np.square(columns - mean[:, None]).mean(axis=1)
         count = self.count + len(samples)
@@ -44,11 +46,13 @@ class Scaler:
 
     @classmethod
     def of(cls, moments: Moments | None, size: int) -> Self:
-        """The scaler that standardizes by `moments`; without them, one that changes nothing."""
+        """The scaler that standardizes the first columns by `moments`; without them, one that changes nothing."""
+        shift, scale = np.zeros(size, np.float32), np.ones(size, np.float32)
         if moments is None:
-            return cls(np.zeros(size, np.float32), np.ones(size, np.float32), np.inf)
-        scale = 1 / np.sqrt(moments.variance + _EPSILON)
-        return cls(moments.mean.astype(np.float32), scale.astype(np.float32), _LIMIT)
+            return cls(shift, scale, np.inf)
+        shift[: len(moments.mean)] = moments.mean
+        scale[: len(moments.mean)] = 1 / np.sqrt(moments.variance + _EPSILON)
+        return cls(shift, scale, _LIMIT)
 
     def __call__(self, observations: Floats) -> Floats:
         return np.clip((observations - self.shift) * self.scale, -self.limit, self.limit)

@@ -1,68 +1,88 @@
 """The policy that a user takes away."""
 
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
+from numpy.typing import NDArray
 
 from evopuffer.config.schema import EnvConfig
-from evopuffer.policy.network import LOG_STD, NetworkSpec, Tensors, layer_outputs
-from evopuffer.policy.normalizer import Scaler
+from evopuffer.policy.member import Learner
+from evopuffer.policy.network import LOG_STD, layer_outputs
 from evopuffer.sources.lookup import find_source
-from evopuffer.spaces.actions import ActionCodec
-from evopuffer.spaces.observations import ObservationCodec
+from evopuffer.spaces.codecs import Codecs
+from evopuffer.spaces.masks import MASK_KEY, MASK_METHOD, dictated_action, flat_mask
+
+_HOW_TO_PASS = {"info": "info=info", "method": f"mask=env.unwrapped.{MASK_METHOD}()"}
 
 
 class Policy:
     """A trained actor with its observation normalizer. Get one from `load_policy`."""
 
-    def __init__(
-        self,
-        spec: NetworkSpec,
-        weights: Tensors,
-        scaler: Scaler,
-        codecs: tuple[ObservationCodec, ActionCodec],
-        env: EnvConfig,
-    ) -> None:
-        self._spec = spec
-        self._weights = weights
-        self._scaler = scaler
-        self._observation_codec, self._action_codec = codecs
+    def __init__(self, learner: Learner, codecs: Codecs, env: EnvConfig) -> None:
+        self._network, self._scaler = learner.network, learner.scaler
+        self._codecs = codecs
         self._env = env
         self._rng = np.random.default_rng()
 
-    def make_env(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
-        """The env that it trained on. `kwargs`, such as `render_mode`, are added to the run's own.
+    def make_env(self, env_id: Any = None, /, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+        """The env that it was scored on, with the run's wrappers. `kwargs`, such as `render_mode`, are added to the
+        run's own, and `env_id` is anything that `env.id` takes, in place of the run's.
 
-        This imports the env that the run's config names, so use it only on a run that you trust.
+        This imports the env and wrappers that the run's config names, so use it only on a run that you trust.
         """
-        return find_source(self._env.model_copy(update={"kwargs": self._env.kwargs | kwargs})).make_env()
+        config = self._env.for_evaluation()
+        name = config.id if env_id is None else EnvConfig(id=env_id).id
+        source = find_source(config.model_copy(update={"id": name, "kwargs": config.kwargs | kwargs}))
+        self._codecs.check_fits(source.codecs, "the policy", name)
+        return source.make_env()
 
     def reset(self, seed: int | None = None) -> None:
         """Call at the start of each episode. `seed` makes the sampled actions that follow repeatable."""
         if seed is not None:
             self._rng = np.random.default_rng(seed)
 
-    def act(self, observation: Any, mask: Any = None, deterministic: bool = True) -> Any:
-        """An action that the env's space contains. `mask` is true for the Discrete actions allowed."""
-        row = np.empty(self._spec.inputs, np.float32)
-        self._observation_codec.write(observation, row)
+    def act(
+        self, observation: Any, mask: Any = None, deterministic: bool = True, *, info: Mapping[str, Any] | None = None
+    ) -> Any:
+        """An action that the env's space contains.
+
+        `mask` is true for the actions allowed. One in the observation is found without being passed. With the env's
+        `info`, a mask or a dictated action in it is used as in training.
+        """
+        if info and (dictated := dictated_action(info)) is not None:
+            return dictated
+        spec, head = self._network.spec, self._codecs.head
+        row = np.empty(spec.inputs, np.float32)
+        self._codecs.observations.write(observation, row)
         if not np.isfinite(row).all():
             raise ValueError("the observation holds NaN or inf")
-        raw = layer_outputs(self._spec, self._weights, "actor", self._scaler(row))[-1].astype(np.float64)
-        if self._spec.head.discrete:
-            logits = raw if mask is None else np.where(self._allowed(mask), raw, -np.inf)
-            raw = np.argmax(logits if deterministic else logits + self._rng.gumbel(size=len(raw)), keepdims=True)
-        elif mask is not None:
-            raise ValueError("a mask needs a Discrete action space")
-        elif not deterministic:
-            raw += np.exp(self._weights[LOG_STD]) * self._rng.standard_normal(len(raw))
-        return self._action_codec.for_env(raw[None].astype(np.float32))[0]
+        outputs = layer_outputs(spec, self._network.weights, "actor", self._scaler(row))[-1].astype(np.float64)
+        if not deterministic:
+            # The largest of the logits plus Gumbel noise is a draw from their softmax.
+            outputs[: head.logits] += self._rng.gumbel(size=head.logits)
+            if head.dimensions:
+                deviations = np.exp(self._network.weights[LOG_STD])
+                outputs[head.logits :] += deviations * self._rng.standard_normal(head.dimensions)
+        legal = self._legal(observation, mask, info)
+        return self._codecs.actions.for_env(head.most_likely(outputs[None], legal))[0]
 
-    def _allowed(self, mask: Any) -> np.ndarray[Any, Any]:
-        allowed = np.asarray(mask, bool)
-        if allowed.shape != (self._spec.head.size,):
-            raise ValueError(f"the mask has shape {allowed.shape}, but there are {self._spec.head.size} actions")
-        if not allowed.any():
+    def _legal(self, observation: Any, mask: Any, info: Mapping[str, Any] | None) -> NDArray[np.bool_] | None:
+        origin, head = self._codecs.mask_origin, self._codecs.head
+        if mask is None and origin == "observation":
+            mask = observation[MASK_KEY]
+        elif mask is None and origin == "info" and info is not None:
+            mask = info.get(MASK_KEY)
+        elif mask is None and origin != "none":
+            message = f"this policy trained with an action mask, and may act illegally; pass {_HOW_TO_PASS[origin]}"
+            warnings.warn(message, stacklevel=3)
+        if mask is None:
+            return None
+        if not head.choices:
+            raise ValueError("a Box of actions cannot have a mask")
+        legal = flat_mask(mask, self._codecs.actions.space)
+        if not np.logical_or.reduceat(legal, head.starts[:-1]).all():
             raise ValueError("the mask allows no action")
-        return allowed
+        return legal

@@ -14,10 +14,10 @@ from evopuffer.checkpoint.files import write_whole, writing
 from evopuffer.checkpoint.policy_file import policy_bytes
 from evopuffer.checkpoint.population_file import Checkpoint
 from evopuffer.checkpoint.store import CheckpointStore
-from evopuffer.checkpoint.stored_spaces import Spaces
 from evopuffer.config.schema import Config
 from evopuffer.config.values import schedule_ends
 from evopuffer.policy.member import SOLE_GROUP, Member
+from evopuffer.spaces.codecs import Codecs
 from evopuffer.training import events
 
 _PACKAGES = ("evopuffer", "agilerl", "gymnasium", "numba", "numpy", "torch")
@@ -28,7 +28,7 @@ class RunLog(events.Observer):
         self,
         folder: Path,
         config: Config,
-        spaces: Spaces,
+        codecs: Codecs,
         store: CheckpointStore,
         start: events.Start,
         resumed: Checkpoint | None,
@@ -36,7 +36,7 @@ class RunLog(events.Observer):
         """The logs are put back as they were at `resumed`, so that no row repeats."""
         self._folder = folder
         self._config = config
-        self._spaces = spaces
+        self._codecs = codecs
         self._store = store
         self._start = start
         run_folder.write_config(folder, config)
@@ -53,6 +53,7 @@ class RunLog(events.Observer):
             "steps": progress.steps,
             "evaluation_steps": progress.evaluated_steps,
             "seconds": round(progress.seconds, 4),
+            "worker_restarts": progress.worker_restarts,
         }
         self._append(run_folder.GENERATIONS, [row])
 
@@ -67,7 +68,7 @@ class RunLog(events.Observer):
             self._save_policy(run_folder.member_file(member.number), member, sync=event.progress.winner is not None)
         logs = {name: (self._folder / name).read_text(encoding="utf-8") for name in run_folder.LOGS}
         settings = self._config.model_dump(mode="json")
-        checkpoint = Checkpoint(settings, event.progress, event.members, self._spaces, logs)
+        checkpoint = Checkpoint(settings, event.progress, event.members, self._codecs, logs)
         self._store.add(checkpoint, self._config.train.keep_checkpoints)
 
     def on_finish(self, event: events.Finish) -> None:
@@ -86,7 +87,8 @@ class RunLog(events.Observer):
             "generations": event.progress.generation,
             "steps": event.progress.steps,
             "seconds": round(event.progress.seconds, 2),
-            "overhead_seconds": round(event.progress.overhead_seconds, 2),
+            "profile": {part: round(seconds, 3) for part, seconds in event.progress.profile.items()},
+            "worker_restarts": event.progress.worker_restarts,
             **asdict(self._start),
             "versions": {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES},
         }
@@ -105,7 +107,7 @@ class RunLog(events.Observer):
             return
         with writing(self._folder / name):
             (self._folder / name).parent.mkdir(exist_ok=True)
-        write_whole(self._folder / name, policy_bytes(member, self._spaces, self._config.env), sync=sync)
+        write_whole(self._folder / name, policy_bytes(member, self._codecs, self._config.env), sync=sync)
 
     def _append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         with writing(self._folder / name), (self._folder / name).open("a", encoding="utf-8") as file:

@@ -15,6 +15,7 @@ from rich.table import Table
 
 from evopuffer.checkpoint import run_folder
 from evopuffer.checkpoint.progress import Progress as RunProgress
+from evopuffer.config.names import short_name
 from evopuffer.config.schema import Config
 from evopuffer.evolution.selection import Fitness, ranking
 from evopuffer.policy.member import SOLE_GROUP
@@ -50,7 +51,9 @@ class Terminal(events.Observer):
         )
         self._task = self._progress.add_task("", total=config.train.total_steps, completed=progress.steps)
 
-        self._say(f"{config.env.id}: population {config.population.size}, {config.train.total_steps:,} steps")
+        self._say(
+            f"{short_name(config.env.id)}: population {config.population.size}, {config.train.total_steps:,} steps"
+        )
         processes = f" in each of {start.processes} processes" if start.processes > 1 else ""
         cores = f"{_counted(start.threads, 'thread')} and {_counted(start.workers, 'env worker')}"
         self._say(f"{start.engine} engine on {start.device}, {cores}{processes}")

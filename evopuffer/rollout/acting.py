@@ -13,8 +13,10 @@ from evopuffer.jit import kernel, routine
 from evopuffer.sources.batch import Rows
 
 Floats = NDArray[np.float32]
+Flags = NDArray[np.bool_]
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+LOG_FOUR = math.log(4)
 
 
 @kernel
@@ -30,49 +32,65 @@ def gather_features(row_map: Rows, observations: Floats, shift: Floats, scale: F
 
 
 @kernel
-def choose_categorical(
-    row_map: Rows, logits: Floats, noise: Floats, greedy: bool, actions: Floats, log_probs: Floats
+def choose(
+    row_map: Rows,
+    outputs: Floats,
+    starts: NDArray[np.int64],
+    is_squashed: Flags,
+    masks: Flags,
+    noise: Floats,
+    greedy: bool,
+    actions: Floats,
+    log_probs: Floats,
 ) -> None:
-    """Sample by inverting the distribution function at `noise`, which is uniform on [0, 1)."""
-    weights = np.empty(logits.shape[2])
+    """Raw actions of the Head with these `starts` and `is_squashed`. `masks` has no columns if nothing is masked.
+
+    A categorical is sampled by inverting its distribution function at its noise, which is uniform on [0, 1).
+    """
+    weights, parts, masked = np.empty(starts[-1]), len(starts) - 1, masks.shape[1] > 0
     for p in range(row_map.shape[0]):
         for n in range(row_map.shape[1]):
-            row, best = row_map[p, n], 0
-            for i in range(1, len(weights)):
-                if logits[p, n, i] > logits[p, n, best]:
-                    best = i
-            total = 0.0
-            for i in range(len(weights)):
-                weights[i] = math.exp(logits[p, n, i] - logits[p, n, best])
-                total += weights[i]
-            choice = best if greedy else _index_at(weights, noise[row, 0] * total, best)
-            actions[row, 0] = choice
-            log_probs[row] = logits[p, n, choice] - logits[p, n, best] - math.log(total)
+            row, log_prob = row_map[p, n], 0.0
+            for part in range(parts):
+                best = -1
+                for i in range(starts[part], starts[part + 1]):
+                    if (not masked or masks[row, i]) and (best < 0 or outputs[p, n, i] > outputs[p, n, best]):
+                        best = i
+                if best < 0:
+                    # Only where the env will ignore the action: anywhere else this is an error, raised before.
+                    actions[row, part] = 0
+                    continue
+                total = 0.0
+                for i in range(starts[part], starts[part + 1]):
+                    is_legal = not masked or masks[row, i]
+                    weights[i] = math.exp(outputs[p, n, i] - outputs[p, n, best]) if is_legal else 0.0
+                    total += weights[i]
+                choice = best if greedy else _index_at(weights, starts, part, noise[row, part] * total, best)
+                actions[row, part] = choice - starts[part]
+                log_prob += outputs[p, n, choice] - outputs[p, n, best] - math.log(total)
+            for i in range(len(is_squashed)):
+                mean, log_std = outputs[p, n, starts[-1] + i], outputs[p, n, starts[-1] + len(is_squashed) + i]
+                z = 0.0 if greedy else noise[row, parts + i]
+                actions[row, parts + i] = mean + z * math.exp(log_std)
+                log_prob -= 0.5 * z * z + log_std + HALF_LOG_TWO_PI
+                if is_squashed[i]:
+                    log_prob -= log_tanh_slope(actions[row, parts + i])
+                if not math.isfinite(actions[row, parts + i]):
+                    # A diverged member must not poison its envs. The NaN is found by its next update.
+                    actions[row, parts + i], log_prob = 0.0, math.nan
+            log_probs[row] = log_prob
 
 
 @routine
-def _index_at(weights: NDArray[np.float64], mass: float, fallback: int) -> int:
-    for i in range(len(weights)):
+def log_tanh_slope(x: float) -> float:
+    """log(1 - tanh(x)^2), in a form that holds where tanh rounds to 1."""
+    return LOG_FOUR - 2 * abs(x) - 2 * math.log1p(math.exp(-2 * abs(x)))
+
+
+@routine
+def _index_at(weights: NDArray[np.float64], starts: NDArray[np.int64], part: int, mass: float, fallback: int) -> int:
+    for i in range(starts[part], starts[part + 1]):
         mass -= weights[i]
         if mass < 0:
             return i
     return fallback
-
-
-@kernel
-def choose_gaussian(
-    row_map: Rows, outputs: Floats, noise: Floats, greedy: bool, actions: Floats, log_probs: Floats
-) -> None:
-    """`outputs` holds means and then log deviations. The action is stored as drawn, before any clipping."""
-    size = actions.shape[1]
-    for p in range(row_map.shape[0]):
-        for n in range(row_map.shape[1]):
-            row, log_prob = row_map[p, n], 0.0
-            for i in range(size):
-                z = 0.0 if greedy else noise[row, i]
-                actions[row, i] = outputs[p, n, i] + z * math.exp(outputs[p, n, size + i])
-                log_prob -= 0.5 * z * z + outputs[p, n, size + i] + HALF_LOG_TWO_PI
-                if not math.isfinite(actions[row, i]):
-                    # A diverged member must not poison its envs. The NaN is found by its next update.
-                    actions[row, i], log_prob = 0.0, math.nan
-            log_probs[row] = log_prob

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer.jit import kernel
-from evopuffer.sources.batch import Rows
+from evopuffer.sources.batch import DROPPED, IDLE, Rows
 
 
 class RecentEpisodes:
@@ -15,8 +15,8 @@ class RecentEpisodes:
         self._return_so_far = np.zeros(rows)
         self._length_so_far = np.zeros(rows, np.int64)
 
-    def add(self, rewards: NDArray[np.float64], ended: NDArray[np.bool_]) -> None:
-        _add(rewards, ended, self._returns, self._counts, self._return_so_far, self._length_so_far)
+    def add(self, rewards: NDArray[np.float64], ended: NDArray[np.bool_], kinds: NDArray[np.uint8]) -> None:
+        _add(rewards, ended, kinds, self._returns, self._counts, self._return_so_far, self._length_so_far)
 
     def forget(self, rows: Rows) -> None:
         self._counts[rows] = self._return_so_far[rows] = self._length_so_far[rows] = 0
@@ -38,6 +38,7 @@ class RecentEpisodes:
 def _add(
     rewards: NDArray[np.float64],
     ended: NDArray[np.bool_],
+    kinds: NDArray[np.uint8],
     returns: NDArray[np.float64],
     counts: NDArray[np.int64],
     return_so_far: NDArray[np.float64],
@@ -45,6 +46,10 @@ def _add(
 ) -> None:
     for t in range(len(rewards)):
         for row in range(len(counts)):
+            if kinds[t, row] == DROPPED:
+                return_so_far[row], length_so_far[row] = 0.0, 0
+            if kinds[t, row] >= IDLE:
+                continue
             return_so_far[row] += rewards[t, row]
             length_so_far[row] += 1
             if ended[t, row]:

@@ -1,9 +1,13 @@
-"""Sums along time. Arrays are [T, N]; `ended[t]` means that step t was the last of its episode."""
+"""Sums along time. Arrays are [T, N]; `ended[t]` means that step t was the last of its episode.
+
+`kinds` says which steps were real. The result for any other is 0, and is not to be used.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer.jit import kernel
+from evopuffer.sources.batch import DROPPED, IDLE
 
 
 @kernel
@@ -12,6 +16,7 @@ def advantages(
     values: NDArray[np.float32],
     next_values: NDArray[np.float32],
     ended: NDArray[np.bool_],
+    kinds: NDArray[np.uint8],
     gamma: float,
     gae_lambda: float,
 ) -> NDArray[np.float32]:
@@ -28,18 +33,27 @@ def advantages(
         for n in range(len(trace)):
             surprise = rewards[t, n] + gamma * next_values[t, n] - values[t, n]
             trace[n] = surprise if ended[t, n] else surprise + gamma * gae_lambda * trace[n]
+            if kinds[t, n] >= IDLE:
+                trace[n] = 0.0
             result[t, n] = trace[n]
     return result
 
 
 @kernel
 def running_returns(
-    rewards: NDArray[np.float64], ended: NDArray[np.bool_], gamma: float, carried: NDArray[np.float64]
+    rewards: NDArray[np.float64],
+    ended: NDArray[np.bool_],
+    kinds: NDArray[np.uint8],
+    gamma: float,
+    carried: NDArray[np.float64],
 ) -> NDArray[np.float64]:
     """R[t] = r[t] + gamma * R[t - 1] within an episode. `carried` holds R between rollouts and is updated."""
-    result = np.empty(rewards.shape)
+    result = np.zeros(rewards.shape)
     for t in range(len(rewards)):
         for n in range(len(carried)):
-            result[t, n] = rewards[t, n] + gamma * carried[n]
-            carried[n] = 0.0 if ended[t, n] else result[t, n]
+            if kinds[t, n] < IDLE:
+                result[t, n] = rewards[t, n] + gamma * carried[n]
+                carried[n] = 0.0 if ended[t, n] else result[t, n]
+            elif kinds[t, n] == DROPPED:
+                carried[n] = 0.0
     return result

@@ -1,17 +1,22 @@
 """The batch env contract, which every source of envs is adapted to."""
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import gymnasium
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from evopuffer.spaces.actions import ActionCodec
-from evopuffer.spaces.observations import ObservationCodec
+from evopuffer.errors import EnvError
+from evopuffer.spaces.codecs import Codecs
 
 Rows = NDArray[np.int64]
+
+# What a row's step is. The policy learns from a CHOSEN one, and the critic from a DICTATED one too. Nothing learns
+# from or counts the other two: IDLE is no step at all, and DROPPED lost its episode with a worker.
+CHOSEN, DICTATED, IDLE, DROPPED = range(4)
 
 _CACHE_LINE = 64
 
@@ -21,18 +26,23 @@ class BufferShape:
     rows: int
     observation_size: int
     action_size: int
+    mask_size: int
+
+    @classmethod
+    def of(cls, codecs: Codecs, rows: int) -> Self:
+        return cls(rows, codecs.observations.size, codecs.head.action_size, codecs.mask_size)
 
 
 class Buffers:
-    """The arrays that the trainer and its envs share, a row for each env copy, written in place.
+    """The arrays that the trainer and its envs share, a row for each agent of each env copy, written in place.
 
     `allocate` supplies one zeroed block for all of them, which may be memory shared between processes.
     """
 
     def __init__(self, shape: BufferShape, allocate: Callable[[int], Any] = bytearray) -> None:
         self.shape = shape
-        row_bytes = 8 * shape.observation_size + 4 * shape.action_size + 20
-        memory = allocate(shape.rows * row_bytes + 9 * _CACHE_LINE)
+        row_bytes = 8 * shape.observation_size + 4 * shape.action_size + shape.mask_size + 38
+        memory = allocate(shape.rows * row_bytes + 14 * _CACHE_LINE)
         offset = 0
 
         def take(dtype: DTypeLike, *columns: int) -> NDArray[Any]:
@@ -41,18 +51,32 @@ class Buffers:
             offset += -(-array.nbytes // _CACHE_LINE) * _CACHE_LINE
             return array
 
-        # Written by the trainer. Envs skip a row that is not active.
+        # Written by the trainer. Envs skip a row that is not active. An index is unique over all processes.
+        self.indices = take(np.int64)
         self.active = take(np.bool_)
         self.seeds = take(np.int64)
         self.actions = take(np.float32, shape.action_size)
-        # Written by the envs. Where an episode ends, `observations` already starts the next one.
+        # Written by the envs, for the coming step. Where an episode ends, these already belong to the next one.
         self.observations = take(np.float32, shape.observation_size)
+        self.masks = take(np.bool_, shape.mask_size)
+        self.kinds = take(np.uint8)
+        # Written by the envs, of the last step, as the policy is to learn from it.
         self.final_observations = take(np.float32, shape.observation_size)
         self.rewards = take(np.float64)
         self.terminated = take(np.bool_)
         self.truncated = take(np.bool_)
-        # Set while a row's env runs, so that one that takes its process down can be named.
+        # The same from under the wrappers, which may clip a reward or end an episode at each lost life.
+        self.raw_rewards = take(np.float64)
+        self.raw_ended = take(np.bool_)
+        # Set while a row's env runs, so that one that hangs or takes its process down can be named.
         self.busy = take(np.bool_)
+
+    def culprit(self, rows: Rows) -> str | None:
+        """The env, of those in `rows`, that is running."""
+        indices = self.indices[rows[self.busy[rows]]]
+        if not len(indices):
+            return None
+        return f"env {indices[0]}" if len(indices) == 1 else f"one of envs {indices[0]} to {indices[-1]}"
 
 
 class BatchEnv(Protocol):
@@ -62,7 +86,7 @@ class BatchEnv(Protocol):
         """Start an episode from `seeds` in every active row."""
 
     def step(self) -> None:
-        """Apply `actions` in every active row, and reset in the same step those whose episode ends."""
+        """Apply `actions` in every active row. One whose episode ends is reset at once, or in an IDLE step."""
 
     def close(self) -> None: ...
 
@@ -70,13 +94,18 @@ class BatchEnv(Protocol):
 class EnvSource(Protocol):
     """A recipe for envs. It is pickled to reach the workers."""
 
-    observation_codec: ObservationCodec
-    action_codec: ActionCodec
+    codecs: Codecs
     time_limit: int | None
     compiled: bool
-    """Whether a batch steps in compiled code, too fast for overlap or workers to pay."""
+    """Whether a batch steps in compiled code, so that neither overlap nor workers pay."""
+    block: int
+    """How many neighbouring rows are reset and stepped as one. They belong to one member."""
 
     def open_batch(self, buffers: Buffers, rows: Rows) -> BatchEnv: ...
 
-    def make_env(self) -> gymnasium.Env[Any, Any]:
+    def make_env(self, index: int = 0) -> gymnasium.Env[Any, Any]:
         """One ordinary Gymnasium env."""
+
+
+def failure(culprit: str | None, call: str, error: BaseException) -> EnvError:
+    return EnvError(f"{culprit} failed in {call}:\n{''.join(traceback.format_exception(error)).rstrip()}")

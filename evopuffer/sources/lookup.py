@@ -1,22 +1,127 @@
-"""From `env.id` to its source."""
+"""From the `env` section to its source: build one env, and see what kind of thing it is."""
 
-from evopuffer import bundled
+import sys
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import gymnasium
+
 from evopuffer.config.schema import EnvConfig
-from evopuffer.errors import ConfigError, suggestion
+from evopuffer.config.values import wrapper_parts
+from evopuffer.errors import ConfigError, EnvError, EvopufferError
 from evopuffer.sources.batch import EnvSource
+from evopuffer.sources.blocks.envpool import EnvpoolBlock, check_envpool_settings
+from evopuffer.sources.blocks.gym_vector import GymVectorBlock
+from evopuffer.sources.blocks.protocol import Block
+from evopuffer.sources.blocks.puffer import PufferBlock, is_puffer_env
+from evopuffer.sources.blocks.source import BlockSource
+from evopuffer.sources.extras import cause_of
 from evopuffer.sources.gym_source import GymSource
+from evopuffer.sources.makers import Maker, find_maker
+from evopuffer.watchdog import Overdue, Watchdog
 
-_NATIVE = "native/"
+
+@dataclass(frozen=True)
+class Sources:
+    training: EnvSource
+    evaluation: EnvSource
+    """The same object, unless `env.evaluation` changes the env."""
 
 
-def find_source(config: EnvConfig) -> EnvSource:
-    if not config.id.lower().startswith(_NATIVE):
-        return GymSource(config.id, config.kwargs)
-    files = {_NATIVE + path.stem: path for path in sorted(bundled.ENVS.glob("*.py"))}
-    if config.id not in files:
-        hint = suggestion(config.id, files)
-        raise ConfigError(f"unknown env '{config.id}'.{hint} The native envs are: {', '.join(files)}")
-    # Imported here because it brings in Numba, which Gymnasium envs do not need.
-    from evopuffer.sources.native_source import NativeSource
+def find_sources(config: EnvConfig, index: int = 0) -> Sources:
+    training = find_source(config, index)
+    if config.for_evaluation() == config:
+        return Sources(training, training)
+    try:
+        evaluation = find_source(config.for_evaluation(), index)
+    except ConfigError as error:
+        raise ConfigError(f"with the settings in env.evaluation, {error}") from error
+    if difference := training.codecs.difference(evaluation.codecs):
+        raise ConfigError("env.evaluation changes the {} from {} to {}".format(*difference))
+    return Sources(training, evaluation)
 
-    return NativeSource(files[config.id], config.kwargs)
+
+def find_source(config: EnvConfig, index: int = 0) -> EnvSource:
+    """The env that is looked at gets `index`, and is closed before this returns."""
+    if config.backend == "envpool":
+        check_envpool_settings(config)
+        make: Maker = partial(_envpool, config, config.num_envs)
+    else:
+        make = find_maker(config.id, _with_atari_defaults(config))
+    with closing(Watchdog(config.timeout)) as watchdog:
+        try:
+            with watchdog:
+                return _source_of(config, make, index)
+        except Overdue:
+            raise EnvError(f"env {index} hung for {config.timeout:g} s (env.timeout) as it started") from None
+
+
+def _source_of(config: EnvConfig, make: Maker, index: int) -> EnvSource:
+    sample = _built(config, make, index)
+    # Looked up and not imported, because it brings in Numba, which other envs do not need.
+    native = sys.modules.get("evopuffer.native")
+    source: EnvSource
+    if native and isinstance(sample, native.NativeEnv):
+        from evopuffer.sources.native_source import NativeSource
+
+        source = NativeSource(config, make, sample)
+    elif isinstance(sample, EnvpoolBlock):
+        with closing(_envpool(config, 1, index)) as one:
+            source = BlockSource(config, make, one, index, partial(_envpool, config, 1))
+            source.block = sample.size
+    elif block := _as_block(sample):
+        with closing(block):
+            if config.wrappers:
+                raise ConfigError(
+                    f"env.wrappers wrap single envs, and '{config.id}' is a batch; wrap it in its own code"
+                )
+            return BlockSource(config, partial(_block, make), block, index)
+    elif isinstance(sample, gymnasium.Env):
+        with sample:
+            return GymSource(config, make, sample, index)
+    else:
+        raise ConfigError(
+            f"'{config.id}' gave a {type(sample).__module__}.{type(sample).__name__}, which is not a Gymnasium env "
+            "or vector env, a PufferEnv or a native env"
+        )
+    # Wrappers need envs one at a time, which costs these two much of their speed.
+    return _source_of(config, partial(_single, source), index) if config.wrappers else source
+
+
+def _built(config: EnvConfig, make: Maker, index: int) -> Any:
+    try:
+        return make(index)
+    except EvopufferError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"cannot build env '{config.id}': {cause_of(error)}") from error
+
+
+def _as_block(env: Any) -> Block | None:
+    if type(env).__module__.startswith("envpool") or hasattr(env, "all_env_ids"):
+        raise ConfigError("for envpool, give the task's id as env.id and set env.backend to envpool")
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return GymVectorBlock(env)
+    return PufferBlock(env) if is_puffer_env(env) else None
+
+
+def _block(make: Maker, index: int) -> Any:
+    return _as_block(make(index))
+
+
+def _envpool(config: EnvConfig, size: int, index: int) -> EnvpoolBlock:
+    return EnvpoolBlock(config.id, config.kwargs, size)
+
+
+def _single(source: EnvSource, index: int) -> gymnasium.Env[Any, Any]:
+    env = source.make_env(index)
+    # It has this limit already. The wrapper is how the limit is found again.
+    return gymnasium.wrappers.TimeLimit(env, source.time_limit) if source.time_limit else env
+
+
+def _with_atari_defaults(config: EnvConfig) -> dict[str, Any]:
+    """The wrapper skips frames itself, to take the maximum of the last two."""
+    has_wrapper = any(wrapper_parts(entry)[0] == "atari" for entry in config.wrappers)
+    return {"frameskip": 1, **config.kwargs} if has_wrapper and "ALE/" in config.id else dict(config.kwargs)

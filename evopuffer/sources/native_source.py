@@ -1,57 +1,72 @@
-"""A file that defines a NativeEnv, as a source of batches and of single Gymnasium envs."""
+"""A NativeEnv as a source of batches and of single Gymnasium envs."""
 
-import importlib.util
-import sys
-from collections.abc import Mapping
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 
 from evopuffer import seeding
+from evopuffer.config.schema import EnvConfig
 from evopuffer.errors import ConfigError
+from evopuffer.native import NativeEnv
 from evopuffer.sources.batch import Buffers, BufferShape, Rows
-from evopuffer.sources.native import NativeEnv
+from evopuffer.sources.makers import Maker
 from evopuffer.sources.native_batch import NativeBatch
-from evopuffer.spaces.actions import ActionCodec
-from evopuffer.spaces.observations import ObservationCodec
+from evopuffer.spaces.codecs import Codecs, MaskOrigin
+from evopuffer.spaces.leaves import children
+from evopuffer.spaces.masks import MASK_KEY
+
+_ARGUMENTS = {"reset": 3, "step": 5, "mask": 2}
 
 
 class NativeSource:
     compiled = True
 
-    def __init__(self, path: Path, kwargs: Mapping[str, Any]) -> None:
-        self._path = path
-        self._kwargs = dict(kwargs)
-        env = self._build()
-        self.observation_codec = ObservationCodec(env.observation_space)
-        self.action_codec = ActionCodec(env.action_space)
-        self.time_limit: int | None = env.max_episode_steps
+    def __init__(self, config: EnvConfig, make: Maker, sample: NativeEnv) -> None:
+        if problem := _problem(sample):
+            raise ConfigError(f"cannot build env '{config.id}': {problem}")
+        self._make = make
+        self.block = sample.agents
+        self.time_limit: int | None = sample.max_episode_steps
+        # As a single env gives it.
+        origin: MaskOrigin = "info" if sample.mask and config.action_mask != "none" else "none"
+        self.codecs = Codecs(sample.observation_space, sample.action_space, config.action_bounds, origin)
 
     def open_batch(self, buffers: Buffers, rows: Rows) -> NativeBatch:
-        return NativeBatch(self._build(), self.action_codec, buffers, rows)
+        return NativeBatch(self._make(0), self.codecs, buffers, rows)
 
-    def make_env(self) -> gymnasium.Env[Any, Any]:
+    def make_env(self, index: int = 0) -> gymnasium.Env[Any, Any]:
+        if self.block > 1:
+            raise ConfigError("a native env with several agents has no form as a single Gymnasium env")
         return _SingleEnv(self)
 
-    def _build(self) -> NativeEnv:
-        env_class = _load_class(self._path)
-        try:
-            return env_class(**self._kwargs)
-        except (TypeError, ValueError) as error:
-            raise ConfigError(f"cannot build env '{self._path.stem}': {error}") from error
+
+def _problem(env: NativeEnv) -> str | None:
+    """The compiled code checks nothing, so whatever would send it out of bounds is refused here."""
+    for name in ("state_size", "max_episode_steps", "agents"):
+        value = getattr(env, name, None)
+        if type(value) is not int or not 1 <= value < 2**63:
+            return f"{name} should be a whole number above 0, not {value!r}"
+    for name, count in _ARGUMENTS.items():
+        function = getattr(env, name, None)
+        is_compiled = hasattr(function, "address") and len(function.ctypes.argtypes) == count  # type: ignore[union-attr]
+        if not is_compiled and not (name == "mask" and function is None):
+            return f"{name} should be a function decorated with @{name}_function"
+    if not isinstance(getattr(env, "observation_space", None), spaces.Box):
+        return "observation_space should be a Box"
+    if not isinstance(getattr(env, "action_space", None), gymnasium.Space) or children(env.action_space) is not None:
+        return "action_space should be a Box, Discrete, MultiDiscrete or MultiBinary"
+    return "a Box of actions cannot have a mask" if env.mask and isinstance(env.action_space, spaces.Box) else None
 
 
 class _SingleEnv(gymnasium.Env[Any, Any]):
     """A batch of one."""
 
     def __init__(self, source: NativeSource) -> None:
-        self.observation_space = source.observation_codec.space
-        self.action_space = source.action_codec.space
-        shape = BufferShape(1, source.observation_codec.size, source.action_codec.head.action_size)
-        self._buffers = Buffers(shape)
+        self.observation_space = source.codecs.observations.space
+        self.action_space = source.codecs.actions.space
+        self._buffers = Buffers(BufferShape.of(source.codecs, 1))
         self._buffers.active[0] = True
         self._batch = source.open_batch(self._buffers, np.arange(1))
 
@@ -59,24 +74,17 @@ class _SingleEnv(gymnasium.Env[Any, Any]):
         super().reset(seed=seed)
         self._buffers.seeds[:] = seeding.env_seeds(self.np_random, 1)
         self._batch.reset()
-        return self._buffers.observations[0].copy(), {}
+        return self._shaped(self._buffers.observations), self._info()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         buffers = self._buffers
-        self._batch.apply(np.asarray(action))
+        self._batch.apply(np.asarray(action).reshape(1, self._buffers.shape.action_size))
         terminated, truncated = bool(buffers.terminated[0]), bool(buffers.truncated[0])
         seen = buffers.final_observations if terminated or truncated else buffers.observations
-        return seen[0].copy(), float(buffers.rewards[0]), terminated, truncated, {}
+        return self._shaped(seen), float(buffers.rewards[0]), terminated, truncated, self._info()
 
+    def _shaped(self, rows: Any) -> Any:
+        return rows[0].reshape(self.observation_space.shape).astype(self.observation_space.dtype)
 
-@cache
-def _load_class(path: Path) -> type[NativeEnv]:
-    spec = importlib.util.spec_from_file_location(f"evopuffer_native_{path.stem}", path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    # Numba's cache finds a function's module by name.
-    sys.modules[spec.name] = module
-    spec.loader.exec_module(module)
-    (env_class,) = (cls for cls in NativeEnv.__subclasses__() if cls.__module__ == spec.name)
-    return env_class
+    def _info(self) -> dict[str, Any]:
+        return {MASK_KEY: self._buffers.masks[0].astype(np.int8)} if self._buffers.shape.mask_size else {}

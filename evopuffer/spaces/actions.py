@@ -1,61 +1,101 @@
 """A policy's raw actions, as float32 rows, and what the env receives for them."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from evopuffer.errors import ConfigError
+from evopuffer.spaces.categories import Categories, categories_of
+from evopuffer.spaces.head import Head
+from evopuffer.spaces.leaves import LeafPath, assemble, leaves, path_name
+
+ActionBounds = Literal["rescale", "clip", "tanh"]
 
 # Envs write "unbounded" as the largest float about as often as they write inf.
 _UNBOUNDED = 1e30
+_LARGEST_INTEGER = 2.0**53
 
 
-@dataclass(frozen=True)
-class Head:
-    """The distribution that an actor's outputs parameterize: a categorical or a diagonal Gaussian."""
+class _Choices:
+    def __init__(self, space: Space[Any], categories: Categories, start: int) -> None:
+        self.space, self._firsts = space, categories.firsts
+        self._columns = slice(start, start + len(categories.counts))
 
-    discrete: bool
-    size: int
+    def decode(self, raw: NDArray[np.float32]) -> NDArray[Any]:
+        return raw[:, self._columns].astype(np.int64) + self._firsts
 
-    @property
-    def action_size(self) -> int:
-        return 1 if self.discrete else self.size
 
-    def draw_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> NDArray[np.float32]:
-        """All the randomness of `shape` actions. Engines hold no generator, so they agree on every draw."""
-        draw = rng.random if self.discrete else rng.standard_normal
-        return draw((*shape, self.action_size), dtype=np.float32)
+class _Dimensions:
+    """A Box. Only a dimension with two finite bounds can be rescaled or squashed; any other is at most clipped."""
+
+    def __init__(self, space: spaces.Box, bounds: ActionBounds, start: int) -> None:
+        self.space = space
+        self._low, self._high = (each.astype(np.float64).ravel() for each in (space.low, space.high))
+        self._columns = slice(start, start + len(self._low))
+        self._whole = not np.issubdtype(space.dtype, np.floating)
+        if self._whole:
+            self._low, self._high = np.clip([self._low, self._high], -_LARGEST_INTEGER, _LARGEST_INTEGER)
+        finite = (space.bounded_below & space.bounded_above).ravel()
+        mapped = finite & (self._low > -_UNBOUNDED) & (self._high < _UNBOUNDED) & (bounds != "clip")
+        # Half a unit more, so that rounding gives the two ends as wide a share as the numbers between.
+        margin = 0.5 * self._whole
+        low, high = np.where(mapped, self._low - margin, -1), np.where(mapped, self._high + margin, 1)
+        self._centre, self._reach = (high + low) / 2, (high - low) / 2
+        self.squashed = mapped & (bounds == "tanh")
+        self._squashes = bool(self.squashed.any())
+
+    def decode(self, raw: NDArray[np.float32]) -> NDArray[Any]:
+        values = raw[:, self._columns]
+        if self._squashes:
+            values = np.where(self.squashed, np.tanh(values), values)
+        bounded = np.minimum(np.maximum(self._centre + self._reach * values, self._low), self._high)
+        return np.rint(bounded) if self._whole else bounded
 
 
 class ActionCodec:
-    """Per dimension of a Box: a finite range is rescaled from [-1, 1], any other is only clipped."""
+    def __init__(self, space: Space[Any], bounds: ActionBounds = "rescale") -> None:
+        self.space, self.bounds = space, bounds
+        self._parts: dict[LeafPath, _Choices | _Dimensions] = {}
+        choices: list[int] = []
+        squashed: list[bool] = []
+        for path, leaf in leaves(space):
+            if categories := categories_of(leaf):
+                self._parts[path] = _Choices(leaf, categories, len(choices))
+                choices += categories.counts.tolist()
+            elif not isinstance(leaf, spaces.Box):
+                raise ConfigError(
+                    f"{path_name('action', path)} is a {type(leaf).__name__}, and only Box, Discrete, MultiDiscrete "
+                    "and MultiBinary can be chosen"
+                )
+        for path, leaf in leaves(space):
+            if isinstance(leaf, spaces.Box):
+                self._parts[path] = part = _Dimensions(leaf, bounds, len(choices) + len(squashed))
+                squashed += part.squashed.tolist()
+        self.head = Head(tuple(choices), len(squashed), tuple(np.flatnonzero(squashed).tolist()))
+        if not self.head.size:
+            raise ConfigError(f"the action space {space} has nothing in it to choose")
 
-    def __init__(self, space: Space[Any]) -> None:
-        self.space = space
-        if isinstance(space, spaces.Discrete):
-            self.head = Head(discrete=True, size=int(space.n))
-        elif isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-            self.head = Head(discrete=False, size=int(np.prod(space.shape)))
-            self._low = space.low.astype(np.float64).ravel()
-            self._high = space.high.astype(np.float64).ravel()
-            finite = (self._low > -_UNBOUNDED) & (self._high < _UNBOUNDED)
-            low, high = np.where(finite, self._low, -1), np.where(finite, self._high, 1)
-            self._centre, self._reach = (high + low) / 2, (high - low) / 2
-        else:
-            raise ConfigError(f"the action space {space} is not supported; use a Discrete or a Box of floats")
-
-    def decode(self, raw: NDArray[np.float32]) -> NDArray[Any]:
-        """Rows of raw actions as a batch of actions that the space contains."""
-        if isinstance(self.space, spaces.Discrete):
-            return raw[:, 0].astype(np.int64) + int(self.space.start)
-        bounded = np.minimum(np.maximum(self._centre + self._reach * raw, self._low), self._high)
-        return bounded.astype(self.space.dtype).reshape(len(raw), *(self.space.shape or ()))
+    def decode(self, raw: NDArray[np.float32]) -> Any:
+        """Rows of raw actions as one batch, laid out as for a Gymnasium vector env."""
+        return assemble(self.space, lambda path: self._batch(path, raw))
 
     def for_env(self, raw: NDArray[np.float32]) -> list[Any]:
         """The same, one action at a time, in the types that Gymnasium envs expect."""
-        actions = self.decode(raw)
-        # Indexing with an ellipsis keeps an action of shape () an array.
-        return actions.tolist() if self.head.discrete else [actions[i, ...] for i in range(len(raw))]
+        singles = {}
+        for path, part in self._parts.items():
+            batch = self._batch(path, raw)
+            # Indexing with an ellipsis keeps an action of shape () an array.
+            is_number = isinstance(part.space, spaces.Discrete)
+            singles[path] = batch.tolist() if is_number else [batch[i, ...] for i in range(len(raw))]
+        if () in singles:
+            return singles[()]
+        return [
+            assemble(self.space, dict(zip(singles, values, strict=True)).__getitem__)
+            for values in zip(*singles.values(), strict=True)
+        ]
+
+    def _batch(self, path: LeafPath, raw: NDArray[np.float32]) -> NDArray[Any]:
+        part = self._parts[path]
+        return part.decode(raw).astype(part.space.dtype, copy=False).reshape(len(raw), *(part.space.shape or ()))

@@ -5,32 +5,47 @@ from contextlib import closing, contextmanager
 
 from evopuffer.checkpoint.progress import Progress
 from evopuffer.cluster.group import Cluster
+from evopuffer.config.loading import load_config
 from evopuffer.config.schema import Config
 from evopuffer.engines.choice import choose_engine
-from evopuffer.errors import warn
+from evopuffer.errors import ConfigError, warn
 from evopuffer.policy.member import Member
-from evopuffer.sources.batch import EnvSource
+from evopuffer.sources.lookup import Sources
 from evopuffer.training import events
 from evopuffer.training.budget import Budget
 from evopuffer.training.local_members import LocalMembers
+from evopuffer.training.seating import Seats
 from evopuffer.training.simulation import Simulation
 from evopuffer.training.trainer import Trainer
 
 
+def seats_of(cluster: Cluster, population: int) -> Seats:
+    return Seats(range(population)[cluster.positions(cluster.rank, population)], population)
+
+
+def fitted_to_blocks(config: Config, block: int, says_so: bool) -> Config:
+    """Envs that come several to a block are taken in whole blocks."""
+    if block > 1 and config.env.surplus_envs:
+        raise ConfigError(f"env.surplus_envs needs envs that step one by one, and these step {block} at a time")
+    envs = -(-config.env.num_envs // block) * block
+    if envs != config.env.num_envs and says_so:
+        warn(f"these envs come {block} at a time, so env.num_envs is {envs} and not {config.env.num_envs}")
+    return load_config(config, {("env", "num_envs"): envs})
+
+
 @contextmanager
 def open_trainer(
-    config: Config, source: EnvSource, cluster: Cluster, budget: Budget, members: Sequence[Member]
+    config: Config, sources: Sources, cluster: Cluster, budget: Budget, members: Sequence[Member]
 ) -> Iterator[tuple[Trainer, events.Start]]:
     """Whatever can be wrong with a device or an env's start is raised here, before any training."""
     progress: Progress = budget.progress
     size = len(progress.numbers)
     if cluster.is_main and size < cluster.size:
         warn(f"the population of {size} is smaller than the {cluster.size} processes; {cluster.size - size} will wait")
-    held = len(progress.numbers[cluster.positions(cluster.rank, size)])
     threads = cluster.cores if config.train.threads == "auto" else config.train.threads
     with (
         closing(choose_engine(config.train, threads, cluster)) as engine,
-        closing(Simulation(config, source, held, cluster.cores)) as simulation,
+        closing(Simulation(config, sources, seats_of(cluster, size), cluster.cores)) as simulation,
     ):
         local = LocalMembers(config, progress, engine, simulation)
         start = events.Start(engine.name, engine.device, cluster.size, threads, simulation.workers)

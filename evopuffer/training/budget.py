@@ -22,10 +22,11 @@ class Quota:
 
 
 class Budget:
-    def __init__(self, config: Config, time_limit: int | None, progress: Progress) -> None:
+    def __init__(self, config: Config, time_limits: tuple[int | None, int | None], progress: Progress) -> None:
+        """`time_limits` are those of the training env and of the evaluation env."""
         self.total = config.train.total_steps
         self.progress = progress
-        self.episode_cap = config.fitness.max_episode_steps or time_limit or _DEFAULT_EPISODE_CAP
+        self.episode_cap, self.greedy_cap = (episode_cap(config, limit) for limit in time_limits)
         self._config = config
         self._sizes = population_sizes(config)
         # Each size gets an equal share of the budget, and a member trains equally long in every generation.
@@ -56,16 +57,21 @@ class Budget:
         return min(self._sizes[phase], size)
 
     def top_up(self, size: int) -> Quota:
-        return self._within(_TOP_UP_SHARE, size, self._config.fitness.min_episodes)
+        return self._within(_TOP_UP_SHARE, size, self._config.fitness.min_episodes, self.episode_cap)
 
     def pick(self, size: int) -> Quota:
         """With one member there is nothing to pick."""
-        return self._within(_PICK_SHARE, size, self._config.fitness.pick_episodes) if size > 1 else Quota(0, 0)
+        episodes = self._config.fitness.pick_episodes
+        return self._within(_PICK_SHARE, size, episodes, self.greedy_cap) if size > 1 else Quota(0, 0)
 
-    def _within(self, share: float, size: int, episodes: int) -> Quota:
+    def _within(self, share: float, size: int, episodes: int, cap: int) -> Quota:
         """Fewer episodes if need be, and only then a shorter one."""
         steps = max(int(share * self.total / size), 1)
-        return Quota(min(max(steps // self.episode_cap, 1), episodes), min(self.episode_cap, steps))
+        return Quota(min(max(steps // cap, 1), episodes), min(cap, steps))
+
+
+def episode_cap(config: Config, time_limit: int | None) -> int:
+    return config.fitness.max_episode_steps or time_limit or _DEFAULT_EPISODE_CAP
 
 
 def population_sizes(config: Config) -> list[int]:

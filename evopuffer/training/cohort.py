@@ -24,7 +24,6 @@ class Cohort:
         self.observation_moments = [learner.observation_moments for learner in learners]
         self.return_moments = [learner.return_moments for learner in learners]
         self.head = learners[0].network.spec.head
-        self._choose = acting.choose_categorical if self.head.discrete else acting.choose_gaussian
         self._inputs = learners[0].network.spec.inputs
         self._refresh_scalers()
         engine.load([learner.network for learner in learners])
@@ -38,7 +37,8 @@ class Cohort:
     def act(self, row_map: Rows, buffers: Buffers, noise: Floats, log_probs: Floats, greedy: bool = False) -> None:
         """Write actions for the rows of `row_map`. `noise` and `log_probs` go by row too."""
         outputs = self.engine.infer(self.features(row_map, buffers.observations))
-        self._choose(row_map, outputs, noise, greedy, buffers.actions, log_probs)
+        layout = self.head.starts, self.head.is_squashed
+        acting.choose(row_map, outputs, *layout, buffers.masks, noise, greedy, buffers.actions, log_probs)
 
     def observe(self, observations: Sequence[Floats]) -> None:
         """Add each member's raw observations to its normalizer."""

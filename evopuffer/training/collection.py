@@ -1,6 +1,7 @@
 """Filling rollouts from the training envs, and following their episodes from one rollout to the next."""
 
 from collections.abc import Mapping, Sequence
+from time import perf_counter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +9,9 @@ from numpy.typing import NDArray
 from evopuffer.config.schema import Config
 from evopuffer.rollout.episodes import RecentEpisodes
 from evopuffer.rollout.storage import Rollout
+from evopuffer.sources.batch import DROPPED, IDLE
 from evopuffer.training.cohort import Cohort
+from evopuffer.training.seating import Lane
 from evopuffer.training.simulation import Simulation
 
 
@@ -19,8 +22,10 @@ class Collector:
         self._simulation = simulation
         self.grid = simulation.training.first(members)
         simulation.buffers.active[:] = False
-        shape = simulation.buffers.shape
-        self.rollout = Rollout(config.ppo.horizon, self.grid.rows.size, shape.observation_size, shape.action_size)
+        self.rollout = Rollout(config.ppo.horizon, self.grid.rows.size, simulation.buffers.shape)
+        self._steps, self._has_surplus = config.rollout_steps, bool(config.env.surplus_envs)
+        self.inference_seconds = 0.0
+        """Of the last rollout."""
         self.episodes = RecentEpisodes(self.grid.rows.size, -(-config.fitness.episodes // config.env.num_envs))
         # The discounted return so far of each row's episode, for reward normalization.
         self.discounted_returns = np.zeros(self.grid.rows.shape)
@@ -28,19 +33,27 @@ class Collector:
         starts = np.arange(config.ppo.horizon + 1)[:, None] * self.grid.rows.size
         self.observation_map = (starts + self.grid.rows[:, None]).reshape(members, -1)
 
+    def columns(self, position: int) -> slice:
+        envs = self.grid.rows.shape[1]
+        return slice(position * envs, (position + 1) * envs)
+
+    def real_steps(self, position: int) -> NDArray[np.bool_]:
+        """Which of a member's steps in the last rollout, in the order [T, N], were steps at all."""
+        return self.rollout.kinds[:-1, self.columns(position)].ravel() < IDLE
+
     def observations_of(self, position: int) -> NDArray[np.float32]:
         """The raw observations that a member acted on in the last rollout."""
-        envs = self.grid.rows.shape[1]
-        own = self.rollout.observations[:-1, position * envs : (position + 1) * envs]
-        return own.reshape(-1, own.shape[2])
+        own, real = self.rollout.observations[:-1, self.columns(position)], self.real_steps(position)
+        return own.reshape(-1, own.shape[2])[slice(None) if real.all() else real]
 
     def observation_sample(self, count: int) -> NDArray[np.float32]:
         """At most `count` of each member's raw observations, spread over the last rollout: [P, n, features]."""
-        available = self.observation_map.shape[1]
-        chosen = np.linspace(0, available - 1, min(count, available)).astype(np.int64)
-        return self.rollout.observations.reshape(-1, self.rollout.observations.shape[2])[
-            self.observation_map[:, chosen]
-        ]
+        flat, spread = self.rollout.observations.reshape(-1, self.rollout.observations.shape[2]), []
+        for position, places in enumerate(self.observation_map):
+            real = np.flatnonzero(self.real_steps(position))
+            own = places[real] if len(real) else places
+            spread.append(flat[own[np.linspace(0, len(own) - 1, min(count, self._steps)).astype(np.int64)]])
+        return np.stack(spread)
 
     def restart(self, seeds: Mapping[int, NDArray[np.int64]]) -> None:
         """Start the members at some positions on new episodes, and forget those that were played there."""
@@ -52,16 +65,51 @@ class Collector:
         self.discounted_returns[list(seeds)] = 0
 
     def collect(self, cohort: Cohort, rngs: Sequence[np.random.Generator]) -> None:
-        simulation, rollout, lanes = self._simulation, self.rollout, self.grid.lanes
+        rollout = self.rollout
         shape = (rollout.horizon, self.grid.rows.shape[1])
         noise = np.concatenate([cohort.head.draw_noise(rng, shape) for rng in rngs], axis=1)
-        rollout.begin(simulation.buffers)
-        for time in range(rollout.horizon + 1):
-            for lane in lanes:
+        rollout.begin(self._simulation.buffers)
+        self.inference_seconds = 0.0
+        (self._take_first_ready if self._has_surplus else self._take_in_lockstep)(cohort, noise)
+        self.episodes.add(rollout.raw_rewards, rollout.raw_ended, rollout.kinds)
+
+    def _take_in_lockstep(self, cohort: Cohort, noise: NDArray[np.float32]) -> None:
+        for time in range(self.rollout.horizon + 1):
+            for lane in self.grid.lanes:
                 if time > 0:
-                    simulation.wait(lane)
-                    rollout.record(time - 1, lane.rows, simulation.buffers)
-                if time < rollout.horizon:
-                    cohort.act(lane.row_map, simulation.buffers, noise[time], rollout.log_probs[time])
-                    simulation.step(lane)
-        self.episodes.add(rollout.rewards, rollout.ended)
+                    self._finish_step(lane, time - 1)
+                if time < self.rollout.horizon:
+                    self._start_step(lane, time, cohort, noise)
+
+    def _take_first_ready(self, cohort: Cohort, noise: NDArray[np.float32]) -> None:
+        """Each lane keeps its own time, and the rollout is full when the lanes together have taken enough steps.
+
+        The steps still under way then are waited for, so that none is learned from after the policy has changed.
+        """
+        lanes = {lane.number: lane for lane in self.grid.lanes}
+        times, left, stepping, ready = dict.fromkeys(lanes, 0), self._steps, 0, list(lanes)
+        while True:
+            for number in ready:
+                if times[number] < self.rollout.horizon and (envs := lanes[number].row_map.shape[1]) <= left:
+                    self._start_step(lanes[number], times[number], cohort, noise)
+                    left, stepping = left - envs, stepping + 1
+            if not stepping:
+                break
+            ready = self._simulation.ready_lanes()
+            for number in ready:
+                self._finish_step(lanes[number], times[number])
+                times[number], stepping = times[number] + 1, stepping - 1
+        for number, lane in lanes.items():
+            self.rollout.kinds[times[number] :, lane.rows] = IDLE
+
+    def _start_step(self, lane: Lane, time: int, cohort: Cohort, noise: NDArray[np.float32]) -> None:
+        start = perf_counter()
+        cohort.act(lane.row_map, self._simulation.buffers, noise[time], self.rollout.log_probs[time])
+        self.inference_seconds += perf_counter() - start
+        self._simulation.step(lane)
+
+    def _finish_step(self, lane: Lane, time: int) -> None:
+        dropped = self._simulation.wait(lane)
+        self.rollout.record(time, lane.rows)
+        if dropped is not None:
+            self.rollout.kinds[time, dropped] = DROPPED

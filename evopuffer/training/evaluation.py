@@ -7,7 +7,8 @@ import numpy as np
 
 from evopuffer import seeding
 from evopuffer.training.cohort import Cohort
-from evopuffer.training.simulation import Grid, Simulation
+from evopuffer.training.seating import Grid
+from evopuffer.training.simulation import Simulation
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Played:
 def evaluate(
     cohort: Cohort,
     simulation: Simulation,
+    grid: Grid,
     episodes: Mapping[int, int],
     cap: int,
     rng: np.random.Generator,
@@ -31,7 +33,7 @@ def evaluate(
     An env plays one episode at a time to its end, so short ones are not favoured. Every member's i-th episode
     has the same env seed and the same action noise.
     """
-    grid = simulation.evaluation.first(len(cohort))
+    grid = grid.first(len(cohort))
     envs = grid.rows.shape[1]
     played = {p: Played() for p in episodes}
     for done in range(0, max(episodes.values(), default=0), envs):
@@ -40,39 +42,41 @@ def evaluate(
         (round_rng,) = rng.spawn(1)
         seeds = np.broadcast_to(seeding.env_seeds(round_rng, envs), playing.shape)
         simulation.reset(grid, grid.rows[playing], seeds[playing])
-        returns, lengths = _play(cohort, simulation, grid, cap, round_rng, greedy)
+        returns, lengths, ended = _play(cohort, simulation, grid, cap, round_rng, greedy)
         for p, result in played.items():
             rows = grid.rows[p, playing[p]]
             result.returns += returns[rows].tolist()
             result.steps += int(lengths[rows].sum())
-            result.capped += int(simulation.buffers.active[rows].sum())
-        simulation.buffers.active[grid.rows] = False
+            result.capped += int((~ended[rows]).sum())
     return played
 
 
 def _play(
     cohort: Cohort, simulation: Simulation, grid: Grid, cap: int, rng: np.random.Generator, greedy: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Step the active rows until each has ended or reached the cap. Returns and lengths go by row."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Step the active rows until each has ended or reached the cap. By row: its return, length, and if it ended."""
     buffers = simulation.buffers
     returns, lengths = np.zeros(buffers.shape.rows), np.zeros(buffers.shape.rows, np.int64)
+    ended = np.zeros(buffers.shape.rows, np.bool_)
     noise, log_probs = np.zeros_like(buffers.actions), np.zeros(buffers.shape.rows, np.float32)
-    lanes = [lane for lane in grid.lanes if buffers.active[lane.rows].any()]
-    for time in range(cap + 1):
+    lanes, is_first = [lane for lane in grid.lanes if buffers.active[lane.rows].any()], True
+    while lanes:
         if not greedy:
             noise[grid.rows] = cohort.head.draw_noise(rng, grid.rows.shape[1:])
         for lane in tuple(lanes):
-            if time > 0:
-                simulation.wait(lane)
-                rows = lane.rows[buffers.active[lane.rows]]
-                returns[rows] += buffers.rewards[rows]
+            if not is_first:
+                dropped, rows = simulation.wait(lane), lane.rows[buffers.active[lane.rows]]
+                returns[rows] += buffers.raw_rewards[rows]
                 lengths[rows] += 1
-                buffers.active[rows] = going = ~(buffers.terminated[rows] | buffers.truncated[rows])
-                if time == cap or not going.any():
+                if dropped is not None:
+                    again = dropped[buffers.active[dropped]]
+                    returns[again] = lengths[again] = 0
+                ended[rows] = buffers.raw_ended[rows]
+                buffers.active[rows] = going = ~ended[rows] & (lengths[rows] < cap)
+                if not going.any():
                     lanes.remove(lane)
                     continue
             cohort.act(lane.row_map, buffers, noise, log_probs, greedy)
             simulation.step(lane)
-        if not lanes:
-            break
-    return returns, lengths
+        is_first = False
+    return returns, lengths, ended

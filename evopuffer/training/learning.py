@@ -14,6 +14,7 @@ from evopuffer.policy.member import Genes
 from evopuffer.policy.network import Floats
 from evopuffer.policy.normalizer import scaled_rewards
 from evopuffer.rollout import returns
+from evopuffer.sources.batch import CHOSEN, IDLE
 from evopuffer.training.cohort import Cohort
 from evopuffer.training.collection import Collector
 from evopuffer.training.minibatches import shuffled_minibatches
@@ -47,8 +48,8 @@ def learn(
         for p, samples in enumerate(_samples(cohort, collector)):
             genes = cohort.members[p].genes
             counts = len(samples.features), int(genes["epochs"]), int(genes["minibatch_size"])
-            batch = Batch(samples, *shuffled_minibatches(*counts, rngs[p]), settings[p])
-            batches.append(None if cohort.diverged[p] else batch)
+            learns = len(samples.features) and not cohort.diverged[p]
+            batches.append(Batch(samples, *shuffled_minibatches(*counts, rngs[p]), settings[p]) if learns else None)
     updates = cohort.engine.update(batches)
     cohort.diverged = [was or update.diverged for was, update in zip(cohort.diverged, updates, strict=True)]
     # Only now, so that the update saw every observation as the policy did when it acted.
@@ -69,34 +70,48 @@ def _samples(cohort: Cohort, collector: Collector) -> list[Samples]:
     ]
     samples = []
     for p, (all_values, own) in enumerate(zip(cohort.engine.values(features), own_cuts, strict=True)):
-        genes, columns = cohort.members[p].genes, slice(p * envs, (p + 1) * envs)
-        values, ended = all_values[:steps], _own(rollout.ended, columns)
+        genes, columns = cohort.members[p].genes, collector.columns(p)
+        values, ended, kinds = all_values[:steps], _own(rollout.ended, columns), _own(rollout.kinds[:-1], columns)
         next_values = np.where(rollout.terminated[:, columns], 0, all_values[envs : steps + envs].reshape(-1, envs))
         next_values[cuts.times[own], cuts.rows[own] % envs] = all_values[steps + envs :]
-        rewards = _rewards(cohort, p, _own(rollout.rewards, columns), ended, collector.discounted_returns[p])
+        rewards = _rewards(cohort, p, _own(rollout.rewards, columns), ended, kinds, collector.discounted_returns[p])
         decays = float(genes["gamma"]), float(genes["gae_lambda"])
-        advantages = returns.advantages(rewards, values.reshape(-1, envs), next_values, ended, *decays).ravel()
-        actions, log_probs = _own(rollout.actions, columns).reshape(steps, -1), _own(rollout.log_probs, columns).ravel()
-        samples.append(
-            Samples(seen[p, :steps], actions, log_probs, values, _standardized(advantages), values + advantages)
+        advantages = returns.advantages(rewards, values.reshape(-1, envs), next_values, ended, kinds, *decays).ravel()
+        chosen, real = kinds.ravel() == CHOSEN, kinds.ravel() < IDLE
+        every_step = Samples(
+            seen[p, :steps],
+            _own(rollout.actions, columns).reshape(steps, -1),
+            _own(rollout.masks[:-1], columns).reshape(steps, rollout.masks.shape[2]),
+            chosen,
+            _own(rollout.log_probs, columns).ravel(),
+            values,
+            _standardized(advantages, chosen),
+            values + advantages,
         )
+        samples.append(every_step if real.all() else Samples._make(field[real] for field in every_step))
     return samples
 
 
 def _rewards(
-    cohort: Cohort, p: int, raw: NDArray[np.float64], ended: NDArray[np.bool_], carried: NDArray[np.float64]
+    cohort: Cohort,
+    p: int,
+    given: NDArray[np.float64],
+    ended: NDArray[np.bool_],
+    kinds: NDArray[np.uint8],
+    carried: NDArray[np.float64],
 ) -> NDArray[np.float64]:
     """The rewards that member p learns from. Its reward normalizer takes in this rollout first."""
     if (moments := cohort.return_moments[p]) is None:
-        return raw
-    discounted = returns.running_returns(raw, ended, float(cohort.members[p].genes["gamma"]), carried)
-    cohort.return_moments[p] = moments = moments.including(discounted.reshape(-1, 1))
-    return scaled_rewards(raw, moments)
+        return given
+    discounted = returns.running_returns(given, ended, kinds, float(cohort.members[p].genes["gamma"]), carried)
+    cohort.return_moments[p] = moments = moments.including(discounted[kinds < IDLE][:, None])
+    return scaled_rewards(given, moments)
 
 
-def _standardized(advantages: Floats) -> Floats:
+def _standardized(advantages: Floats, chosen: NDArray[np.bool_]) -> Floats:
     """Over the whole rollout, so that the size of a minibatch does not change what is optimized."""
-    return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    own = advantages[chosen]
+    return (advantages - own.mean()) / (own.std() + 1e-8) if len(own) else advantages
 
 
 def _own(array: NDArray[Any], columns: slice) -> NDArray[Any]:

@@ -34,30 +34,41 @@ class LocalMembers:
         self._simulation = simulation
         self._collector: Collector | None = None
 
-    def begin_generation(self, members: Sequence[Member], restart: Collection[int]) -> None:
-        """The members whose numbers are in `restart` get new episodes; the rest must be where they were."""
+    def begin_generation(self, members: Sequence[Member]) -> None:
         self._cohort = Cohort(self._engine, members)
         self._met: list[Floats] = []
         if self._collector is None or len(self._collector.grid.rows) != len(members):
             self._collector = Collector(self._simulation, len(members), self._config)
+
+    def restart(self, numbers: Collection[int]) -> None:
+        """These members get new episodes; the rest must be at the positions where they were."""
+        assert self._collector is not None
         self._collector.restart(
             {
-                p: seeding.env_seeds(self._rng(Stream.ENV_SEEDS, member.number), self._config.env.num_envs)
-                for p, member in enumerate(members)
-                if member.number in restart
+                p: seeding.env_seeds(self._rng(Stream.ENV_SEEDS, member.number), self._collector.grid.rows.shape[1])
+                for p, member in enumerate(self._cohort.members)
+                if member.number in numbers
             }
         )
 
-    def train_rollout(self, share_spent: float, rollouts: int) -> dict[int, Update]:
-        """One of the generation's `rollouts`, with its update."""
+    @property
+    def worker_restarts(self) -> int:
+        return self._simulation.restarts
+
+    def train_rollout(self, share_spent: float, rollouts: int) -> dict[int, tuple[Update, int]]:
+        """One of the generation's `rollouts`. For each member, its update and how many steps it really took."""
         assert self._collector is not None
-        members = self._cohort.members
+        members, collector, progress = self._cohort.members, self._collector, self._progress
         rngs = [self._rng(Stream.TRAINING, member.number) for member in members]
-        self._collector.collect(self._cohort, rngs)
-        self._met.append(self._collector.observation_sample(-(-_SURGERY_SAMPLES // rollouts)))
-        settings = [settings_at(member.genes, self._config.ppo, share_spent) for member in members]
-        updates = learn(self._cohort, self._collector, settings, rngs)
-        return {member.number: update for member, update in zip(members, updates, strict=True)}
+        with progress.timing("env"):
+            collector.collect(self._cohort, rngs)
+        progress.profile["env"] -= collector.inference_seconds
+        progress.profile["inference"] += collector.inference_seconds
+        with progress.timing("learning"):
+            self._met.append(collector.observation_sample(-(-_SURGERY_SAMPLES // rollouts)))
+            settings = [settings_at(member.genes, self._config.ppo, share_spent) for member in members]
+            updates = learn(self._cohort, collector, settings, rngs)
+        return {member.number: (updates[p], int(collector.real_steps(p).sum())) for p, member in enumerate(members)}
 
     def snapshot(self) -> tuple[list[Member], dict[int, Floats]]:
         """The members as they now are, and observations that each has met in this generation."""
@@ -75,7 +86,8 @@ class LocalMembers:
         }
         missing = {p: max(quota.episodes - len(own), 0) for p, own in returns.items()}
         # Sampled, like the training episodes that they stand beside.
-        played = evaluate(self._cohort, self._simulation, missing, quota.cap, self._rng(Stream.TOP_UP), greedy=False)
+        simulation, rng = self._simulation, self._rng(Stream.TOP_UP)
+        played = evaluate(self._cohort, simulation, simulation.top_up, missing, quota.cap, rng, greedy=False)
         results = {member.number: (Fitness.of([]), Played()) for member in members}
         return results | {
             members[p].number: (Fitness.of(returns[p] + each.returns), each) for p, each in played.items()
@@ -83,7 +95,8 @@ class LocalMembers:
 
     def play_greedily(self, members: Sequence[Member], quota: Quota, stream: Stream) -> dict[int, Played]:
         cohort, episodes = Cohort(self._engine, members), dict.fromkeys(range(len(members)), quota.episodes)
-        played = evaluate(cohort, self._simulation, episodes, quota.cap, self._rng(stream), greedy=True)
+        simulation, rng = self._simulation, self._rng(stream)
+        played = evaluate(cohort, simulation, simulation.evaluation, episodes, quota.cap, rng, greedy=True)
         return {members[p].number: each for p, each in played.items()}
 
     def _rng(self, stream: Stream, member: int = 0) -> np.random.Generator:

@@ -4,12 +4,12 @@ from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 from evopuffer.machine import physical_memory
 from evopuffer.policy.network import NetworkSpec
-from evopuffer.sources.batch import EnvSource
+from evopuffer.spaces.codecs import Codecs
 
 
-def check_memory(config: Config, source: EnvSource, processes: int) -> None:
+def check_memory(config: Config, codecs: Codecs, processes: int) -> None:
     """Counts only what is certain to be held at once, so it never refuses a run that would fit."""
-    spec = NetworkSpec.of(config.network, source.observation_codec.size, source.action_codec.head)
+    spec = NetworkSpec.of(config.network, codecs.observations.size, codecs.head)
     # Raw and normalized observations, about a dozen scalars, and a place in the order of each epoch.
     sample_bytes = 8 * spec.inputs + 8 * spec.head.action_size + 48 + 8 * config.ppo.epochs
     # Weights, moments and step counts, in the member and in the engine.

@@ -1,68 +1,39 @@
-"""The population's envs: which rows each member has, and stepping them with its outputs checked.
+"""The population's envs, stepped with their outputs checked."""
 
-Each member has `env.num_envs` rows for training and as many for evaluation, so that evaluating never disturbs
-a training episode. The member at position p of a cohort has the p-th block of each.
-"""
-
-import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer.config.schema import Config
-from evopuffer.errors import EnvError
-from evopuffer.jit import kernel
+from evopuffer.rollout.checking import check_outputs
 from evopuffer.sources.batch import Buffers, BufferShape, EnvSource, Rows
+from evopuffer.sources.lookup import Sources
 from evopuffer.training.budget import population_sizes
+from evopuffer.training.seating import Grid, Lane, Seating, Seats
 from evopuffer.vector.pool import WorkerPool
 from evopuffer.vector.sizing import best_worker_count, measure_step_seconds
 from evopuffer.vector.stepper import Command, SerialStepper, Stepper
 
-_FIELDS = ("observation", "final observation", "reward")
-
-
-@dataclass(frozen=True, eq=False)
-class Lane:
-    """The same share of every member's envs. While one lane steps, the engine acts for the other."""
-
-    number: int
-    row_map: Rows
-    rows: Rows
-
-
-@dataclass(frozen=True)
-class Grid:
-    """Rows as [members, envs], and the same rows cut into lanes."""
-
-    rows: Rows
-    lanes: Sequence[Lane]
-
-    def first(self, members: int) -> "Grid":
-        maps = [(lane.number, lane.row_map[:members]) for lane in self.lanes]
-        return Grid(self.rows[:members], [Lane(number, row_map, row_map.ravel()) for number, row_map in maps])
-
 
 class Simulation:
-    def __init__(self, config: Config, source: EnvSource, members: int, cores: int) -> None:
-        """`members` is the most that this process will hold."""
-        envs = config.env.num_envs
-        # The lanes must not depend on the workers, or rounding in the stacked engine would too.
-        count = 1 if source.compiled else min(2, envs)
-        rows = np.arange(2 * members * envs).reshape(2, members, envs)
-        self.training, self.evaluation = _grid(rows[0], count, 0), _grid(rows[1], count, count)
-        lanes = [lane.rows for lane in (*self.training.lanes, *self.evaluation.lanes)]
-
-        self.workers = min(_worker_count(config, source, members, cores), len(lanes[0]))
-        shape = BufferShape(rows.size, source.observation_codec.size, source.action_codec.head.action_size)
+    def __init__(self, config: Config, sources: Sources, seats: Seats, cores: int) -> None:
+        env, self._head = config.env, sources.training.codecs.head
+        self.workers = _worker_count(config, sources.training, seats, cores)
+        seating = Seating(env, sources, seats, self.workers)
+        self.training, self.top_up, self.evaluation = seating.training, seating.top_up, seating.evaluation
+        shape = BufferShape.of(sources.training.codecs, len(seating.indices))
         self._stepper: Stepper = (
-            WorkerPool(source, shape, lanes, self.workers, config.env.timeout, cores)
+            WorkerPool(shape, seating.plans, self.workers, env.timeout, cores, env.restarts)
             if self.workers
-            else SerialStepper(source, Buffers(shape), lanes)
+            else SerialStepper(Buffers(shape), seating.plans, env.timeout)
         )
         self.buffers = self._stepper.buffers
+        self.buffers.indices[:] = seating.indices
+
+    @property
+    def restarts(self) -> int:
+        return self._stepper.restarts
 
     def reset(self, grid: Grid, rows: Rows, seeds: NDArray[np.int64]) -> None:
         """Start seeded episodes in some rows of a grid, and leave them active."""
@@ -79,45 +50,35 @@ class Simulation:
     def step(self, lane: Lane) -> None:
         self._stepper.send(Command.STEP, lane.number)
 
-    def wait(self, lane: Lane) -> None:
-        """Lanes must be waited for in the order in which they were stepped."""
-        self._stepper.wait()
-        buffers = self.buffers
-        row, field = _first_not_finite(lane.rows, buffers.observations, buffers.final_observations, buffers.rewards)
-        if row >= 0:
-            raise EnvError(f"env {row} returned NaN or inf in its {_FIELDS[field]}")
+    def wait(self, lane: Lane) -> Rows | None:
+        """In the order in which the lanes were stepped. Returns any rows whose episodes were lost with a worker."""
+        dropped = self._stepper.wait(lane.number)
+        check_outputs(lane.rows, self.buffers, self._head)
+        return None if dropped is None else np.intersect1d(dropped, lane.rows)
+
+    def ready_lanes(self) -> list[int]:
+        """With surplus envs: the numbers of the training lanes that can be waited for at once."""
+        assert isinstance(self._stepper, WorkerPool)
+        return self._stepper.ready_lanes()
 
     def close(self) -> None:
         self._stepper.close()
 
 
-def _grid(rows: Rows, lane_count: int, first_number: int) -> Grid:
-    maps = [np.ascontiguousarray(part) for part in np.array_split(rows, lane_count, axis=1)]
-    return Grid(rows, [Lane(number, row_map, row_map.ravel()) for number, row_map in enumerate(maps, first_number)])
-
-
-def _worker_count(config: Config, source: EnvSource, members: int, cores: int) -> int:
-    if config.env.workers != "auto":
-        return config.env.workers
-    if source.compiled or not members or cores < 2:
+def _worker_count(config: Config, source: EnvSource, seats: Seats, cores: int) -> int:
+    env, members = config.env, len(seats.held)
+    blocks = (env.num_envs + env.surplus_envs) // source.block
+    # No more than have something to do. With surplus envs, each has whole columns of the grid.
+    most = blocks if env.surplus_envs else members * (blocks if source.compiled else -(-blocks // 2))
+    if not members:
         return 0
-    narrowing = statistics.harmonic_mean(population_sizes(config)) / config.population.size
-    envs = round(max(members * narrowing, 1) * config.env.num_envs)
-    steps = config.train.total_steps * members // config.population.size
-    return best_worker_count(measure_step_seconds(source), envs, steps, cores)
-
-
-@kernel
-def _first_not_finite(
-    rows: Rows, observations: NDArray[np.float32], final_observations: NDArray[np.float32], rewards: NDArray[np.float64]
-) -> tuple[int, int]:
-    """The row and the index in _FIELDS, or a row of -1."""
-    for row in rows:
-        for i in range(observations.shape[1]):
-            if not math.isfinite(observations[row, i]):
-                return row, 0
-            if not math.isfinite(final_observations[row, i]):
-                return row, 1
-        if not math.isfinite(rewards[row]):
-            return row, 2
-    return -1, 0
+    if env.workers != "auto":
+        return min(env.workers, most)
+    best = 0
+    if not source.compiled and cores > 1:
+        narrowing = statistics.harmonic_mean(population_sizes(config)) / config.population.size
+        together = round(max(members * narrowing, 1) * blocks)
+        steps = config.train.total_steps * members // config.population.size // source.block
+        seconds = measure_step_seconds(source, env.timeout, seats.first_index(env))
+        best = best_worker_count(seconds, together, steps, cores)
+    return min(max(best, env.least_workers), most)

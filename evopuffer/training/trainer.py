@@ -5,8 +5,7 @@ members of the others between generations.
 """
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import astuple
 
 import numpy as np
@@ -39,7 +38,11 @@ class Trainer:
         self._everyone = list(members)
         self._local = local
         self._met: dict[int, Floats] = {}
+        self._earlier_restarts = self._progress.worker_restarts
+        # The run's clock has yet to start.
+        profile = dict(self._progress.profile)
         self._begin_generation(restart=self._progress.numbers)
+        self._progress.profile = profile
 
     def run(self, observer: events.Observer, pauses: Pauses) -> events.Finish | None:
         """The result, on the main process."""
@@ -50,19 +53,23 @@ class Trainer:
         while progress.unfinished or budget.rollouts(len(progress.numbers)):
             progress.winner = None
             fitness = self._train_generation()
-            with self._overhead():
+            with progress.timing("evolution"):
                 size = budget.next_size(len(progress.numbers))
                 restart = self._select(fitness, size) if budget.rollouts(size) else []
-                self._unsaved = self._state(self._everyone)
-                pause = pauses.after_generation(progress.generation)
-                self._take(Pause(pause.save or not budget.rollouts(len(progress.numbers)), pause.signal))
-                self._begin_generation(progress.numbers if self._config.env.reset_each_generation else restart)
+            self._unsaved = self._state(self._everyone)
+            pause = pauses.after_generation(progress.generation)
+            self._take(Pause(pause.save or not budget.rollouts(len(progress.numbers)), pause.signal))
+            self._begin_generation(progress.numbers if self._config.env.reset_each_generation else restart)
         return self._finish()
 
     def _begin_generation(self, restart: Sequence[int]) -> None:
-        self._own = population.deal(self._cluster, self._everyone)
+        with self._progress.timing("evolution"):
+            self._own = population.deal(self._cluster, self._everyone)
+            if self._own:
+                self._local.begin_generation(self._own)
         if self._own:
-            self._local.begin_generation(self._own, restart)
+            with self._progress.timing("env"):
+                self._local.restart(restart)
 
     def _train_generation(self) -> dict[int, Fitness]:
         progress, size = self._progress, len(self._progress.numbers)
@@ -70,26 +77,30 @@ class Trainer:
         while True:
             share_spent = self._budget.share_spent
             updates = self._local.train_rollout(share_spent, unfinished.rollouts) if self._own else {}
-            for number, update in updates.items():
+            for number, (update, steps) in updates.items():
                 tally = np.append(update.steps, update.totals) + unfinished.tallies.get(number, 0)
                 unfinished.tallies[number] = tally.tolist()
+                unfinished.unspent[number] = unfinished.unspent.get(number, 0) + self._config.rollout_steps - steps
             unfinished.done += 1
             progress.trained_steps += size * self._config.rollout_steps
             self._observer.on_progress(progress.steps)
             if unfinished.done == unfinished.rollouts:
                 return self._end_generation(unfinished, share_spent)
             if (pause := self._pauses.after_rollout()).save:
-                with self._overhead():
-                    # A repeatable run is saved only at a generation's edge, where no episode is in flight.
-                    if not self._config.env.reset_each_generation:
+                # A repeatable run is saved only at a generation's edge, where no episode is in flight.
+                if not self._config.env.reset_each_generation:
+                    with progress.timing("saving"):
                         self._share_tallies(unfinished)
-                        self._unsaved = self._state(population.gather(self._cluster, self._snapshot()[0], {})[0])
-                    self._take(pause)
+                        everyone, _ = population.gather(self._cluster, self._snapshot()[0], {})
+                    self._unsaved = self._state(everyone)
+                self._take(pause)
 
     def _end_generation(self, unfinished: Unfinished, share_spent: float) -> dict[int, Fitness]:
         progress, budget = self._progress, self._budget
-        own, met = self._snapshot()
-        results = self._local.measure(own, budget.top_up(len(progress.numbers)), budget.episode_cap) if own else {}
+        with progress.timing("evolution"):
+            own, met = self._snapshot()
+        with progress.timing("evaluation"):
+            results = self._local.measure(own, budget.top_up(len(progress.numbers)), budget.episode_cap) if own else {}
         measured = population.by_member(
             self._cluster,
             {n: [astuple(each), len(played.returns), played.steps] for n, (each, played) in results.items()},
@@ -98,9 +109,12 @@ class Trainer:
         progress.generation, progress.unfinished = progress.generation + 1, None
         progress.evaluated_steps += sum(steps for _, _, steps in measured.values())
         progress.fitness = {number: fitness[number].mean for number in ranking(fitness) if fitness[number].known}
-        with self._overhead():
+        with progress.timing("evolution"):
             self._share_tallies(unfinished)
             self._everyone, self._met = population.gather(self._cluster, own, met)
+        # Given back only now, so that when a checkpoint happens to fall changes no schedule.
+        progress.trained_steps -= sum(unfinished.unspent.values())
+        progress.worker_restarts = self._earlier_restarts + sum(self._cluster.exchange(self._local.worker_restarts))
 
         reports = [
             events.MemberReport(
@@ -147,9 +161,11 @@ class Trainer:
         """Pick the winner by greedy episodes, then score it on other seeds, free of the luck that picked it."""
         progress, budget = self._progress, self._budget
         finalists: dict[int, Fitness] = {}
+        restarts_counted = self._local.worker_restarts
         if len(progress.fitness) > 1:
             own = [member for member in self._own if member.number in progress.fitness]
-            played = self._local.play_greedily(own, budget.pick(len(progress.numbers)), Stream.PICK) if own else {}
+            with progress.timing("evaluation"):
+                played = self._local.play_greedily(own, budget.pick(len(progress.numbers)), Stream.PICK) if own else {}
             results = population.by_member(self._cluster, {n: [each.returns, each.steps] for n, each in played.items()})
             progress.evaluated_steps += sum(steps for _, steps in results.values())
             finalists = {number: Fitness.of(results[number][0]) for number in progress.fitness}
@@ -159,8 +175,10 @@ class Trainer:
             return None
 
         winner = self._everyone[progress.numbers.index(progress.winner)]
-        quota = Quota(self._config.fitness.score_episodes, budget.episode_cap)
-        score = self._local.play_greedily([winner], quota, Stream.SCORE)[winner.number]
+        quota = Quota(self._config.fitness.score_episodes, budget.greedy_cap)
+        with progress.timing("evaluation"):
+            score = self._local.play_greedily([winner], quota, Stream.SCORE)[winner.number]
+        progress.worker_restarts += self._local.worker_restarts - restarts_counted
         finish = events.Finish(
             self._copy_of_progress(), winner, finalists, Fitness.of(score.returns), score.steps, score.capped
         )
@@ -171,7 +189,8 @@ class Trainer:
 
     def _take(self, pause: Pause) -> None:
         if pause.save and self._unsaved:
-            self._observer.on_save(self._unsaved)
+            with self._progress.timing("saving"):
+                self._observer.on_save(self._unsaved)
             self._unsaved = None
             self._pauses.note_saved()
         if pause.signal:
@@ -181,20 +200,16 @@ class Trainer:
         return self._local.snapshot() if self._own else ([], {})
 
     def _share_tallies(self, unfinished: Unfinished) -> None:
-        own = {member.number: unfinished.tallies[member.number] for member in self._own}
-        unfinished.tallies = population.by_member(self._cluster, own)
+        own = {each.number: (unfinished.tallies[each.number], unfinished.unspent[each.number]) for each in self._own}
+        shared = population.by_member(self._cluster, own)
+        unfinished.tallies = {number: tally for number, (tally, _) in shared.items()}
+        unfinished.unspent = {number: steps for number, (_, steps) in shared.items()}
 
     def _state(self, members: Sequence[Member]) -> events.Save:
         return events.Save(self._copy_of_progress(), members)
 
     def _copy_of_progress(self) -> Progress:
         return self._progress.model_copy(update={"seconds": time.monotonic() - self._started}, deep=True)
-
-    @contextmanager
-    def _overhead(self) -> Iterator[None]:
-        start = time.monotonic()
-        yield
-        self._progress.overhead_seconds += time.monotonic() - start
 
     def _rng(self, stream: Stream, member: int = 0) -> np.random.Generator:
         return seeding.generator(self._config.train.seed, stream, self._progress.generation, member)

@@ -7,22 +7,21 @@ from pathlib import Path
 from evopuffer.checkpoint import run_folder
 from evopuffer.checkpoint.population_file import STATE, Checkpoint, read_checkpoint
 from evopuffer.checkpoint.store import CheckpointStore
-from evopuffer.checkpoint.stored_spaces import spaces_of
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 from evopuffer.evolution.founders import founders
 from evopuffer.policy.member import SOLE_GROUP, Member
-from evopuffer.sources.batch import EnvSource
+from evopuffer.spaces.codecs import Codecs
 
 
-def first_members(config: Config, source: EnvSource) -> list[Member]:
-    fresh = founders(config, source)
+def first_members(config: Config, codecs: Codecs) -> list[Member]:
+    fresh = founders(config, codecs)
     if config.train.warm_start is None:
         return fresh
     checkpoint = _find_checkpoint(Path(config.train.warm_start))
-    checkpoint.check_spaces(spaces_of(source), config.env.id)
+    checkpoint.codecs.check_fits(codecs, "the checkpoint", config.env.id)
     donors = _best_first(checkpoint)[: 1 if config.train.warm_start_from == "winner" else None]
-    check_normalizers(donors, config, source)
+    check_normalizers(donors, config, codecs)
 
     members = []
     for founder in fresh:
@@ -34,11 +33,11 @@ def first_members(config: Config, source: EnvSource) -> list[Member]:
     return members
 
 
-def check_normalizers(members: Sequence[Member], config: Config, source: EnvSource) -> None:
+def check_normalizers(members: Sequence[Member], config: Config, codecs: Codecs) -> None:
     """A network that was trained behind a normalizer is of no use without it, nor the other way round."""
     learner = members[0].learners[SOLE_GROUP]
     trained_with = {"normalize_rewards": learner.return_moments is not None}
-    if not source.observation_codec.one_hot:
+    if codecs.observations.box_size:
         trained_with["normalize_observations"] = learner.observation_moments is not None
     for name, value in trained_with.items():
         if getattr(config.ppo, name) != value:

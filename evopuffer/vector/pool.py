@@ -1,137 +1,174 @@
 """The async vectorizer: worker processes with many envs each, writing to shared memory."""
 
-import contextlib
 import mmap
 import os
 import pickle
 import select
-import signal
-import subprocess
-import sys
-import tempfile
 import time
+from collections import deque
 from collections.abc import Sequence
-from pathlib import Path
-from typing import IO
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import cloudpickle
 import numpy as np
 
-from evopuffer.errors import ConfigError, EnvError
-from evopuffer.sources.batch import Buffers, BufferShape, EnvSource, Rows
+from evopuffer.errors import ConfigError, EnvError, warn
+from evopuffer.sources.batch import Buffers, BufferShape, Rows
 from evopuffer.vector import worker
-from evopuffer.vector.stepper import Command
+from evopuffer.vector.process import WorkerProcess, nameless_file
+from evopuffer.vector.stepper import Command, LanePlan, hung
 
 _SPIN_SECONDS = 200e-6
 _LIVENESS_SECONDS = 0.5
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+class _Order(NamedTuple):
+    command: Command
+    lane: int
+    is_dropped: bool
+    """A step that became a reset, because the episodes that it was for are gone."""
+
+
+@dataclass(eq=False)
+class _Worker:
+    shares: list[Rows]
+    """Its rows of each lane."""
+    recipe: bytes
+    process: WorkerProcess
+    orders: deque[_Order] = field(default_factory=deque)
+    busy_since: float = 0.0
+    lost_lanes: set[int] = field(default_factory=set)
 
 
 class WorkerPool:
     def __init__(
-        self, source: EnvSource, shape: BufferShape, lanes: Sequence[Rows], workers: int, timeout: float, cores: int
+        self, shape: BufferShape, lanes: Sequence[LanePlan], workers: int, timeout: float, cores: int, restarts: int = 0
     ) -> None:
         self._timeout = timeout
+        self._most_restarts, self.restarts = restarts, 0
         # The trainer counts as a core: once processes outnumber cores, spinning starves one that has work.
         self._spin_seconds = _SPIN_SECONDS if workers < cores else 0.0
         self._workers: list[_Worker] = []
-        with _nameless_file() as memory:
-            self.buffers = Buffers(shape, lambda size: _share(memory, size))
-            try:
-                for index in range(workers):
-                    # Dealt out in turn, so that the load stays even as the population narrows.
-                    share = [np.ascontiguousarray(rows[index::workers]) for rows in lanes]
-                    recipe = _pickled((source, shape, share, self._spin_seconds))
-                    self._workers.append(_Worker(memory.fileno(), recipe, np.concatenate(share)))
-            except BaseException:
-                self.close()
-                raise
+        self._memory = nameless_file()
+        try:
+            self.buffers = Buffers(shape, self._share)
+            for index in range(workers):
+                own = [replace(lane, rows=_share_of(lane, index, workers)) for lane in lanes]
+                recipe = _pickled((shape, own, self._spin_seconds))
+                process = WorkerProcess(self._memory.fileno(), recipe)
+                self._workers.append(_Worker([lane.rows for lane in own], recipe, process))
+        except BaseException:
+            self.close()
+            raise
+        self._serving = [[each for each in self._workers if len(each.shares[lane])] for lane in range(len(lanes))]
 
     def send(self, command: Command, lane: int) -> None:
-        message = bytes((command, lane))
-        for each in self._workers:
-            try:  # noqa: SIM105 (`suppress` is slow for this path)
-                os.write(each.commands, message)
-            except BrokenPipeError:
-                pass  # `wait` finds out why it died.
+        for each in self._serving[lane]:
+            self._order(each, command, lane)
 
-    def wait(self) -> None:
-        deadline = time.monotonic() + self._timeout
-        for each in self._workers:
-            while not worker.readable(each.poller, self._spin_seconds, _LIVENESS_SECONDS):
-                # A process that an env forked can hold the pipe open after its worker has died.
-                if each.process.poll() is not None:
-                    raise self._died(each)
-                if time.monotonic() > deadline:
-                    raise EnvError(f"{self._culprit(each)} hung for {self._timeout:g} s (env.timeout)")
-            reply = os.read(each.replies, 1)
-            if reply == worker.FAILED:
-                raise EnvError(os.read(each.replies, 1 << 16).decode(errors="replace"))
-            if reply != worker.DONE:
-                raise self._died(each)
+    def wait(self, lane: int) -> Rows | None:
+        dropped = []
+        for each in self._serving[lane]:
+            while failure := self._failure(each):
+                self._replace(each, failure)
+            each.busy_since = time.monotonic()
+            if each.orders.popleft().is_dropped:
+                dropped.append(each.shares[lane])
+        if not dropped:
+            return None
+        rows, buffers = np.concatenate(dropped), self.buffers
+        buffers.rewards[rows] = buffers.raw_rewards[rows] = 0
+        buffers.terminated[rows] = buffers.truncated[rows] = buffers.raw_ended[rows] = False
+        return rows
+
+    def ready_lanes(self) -> list[int]:
+        """Wait until some worker has finished, or failed in, its oldest lane. For lanes that have one worker each."""
+        busy = {each.process.replies: each for each in self._workers if each.orders}
+        poller = select.poll()
+        for descriptor in busy:
+            poller.register(descriptor, select.POLLIN)
+        while True:
+            ready = [busy[descriptor] for descriptor, _ in poller.poll(1000 * _LIVENESS_SECONDS)]
+            ready = ready or [each for each in busy.values() if each.process.has_died() or self._is_overdue(each)]
+            if ready:
+                return [each.orders[0].lane for each in ready]
 
     def close(self) -> None:
         workers, self._workers = self._workers, []
-        for each in workers:
-            os.close(each.commands)
-        deadline = time.monotonic() + worker.CLOSE_SECONDS
-        for each in workers:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                each.process.wait(max(deadline - time.monotonic(), 0))
-            # The whole group, for the sake of processes that envs started and left behind.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(each.process.pid, signal.SIGKILL)
-            each.process.wait()
-            os.close(each.replies)
+        _end([each.process for each in workers])
+        self._memory.close()
 
-    def _died(self, dead: "_Worker") -> EnvError:
-        code = dead.process.wait()
-        cause = f"exit code {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
-        return EnvError(f"{self._culprit(dead)} ended with {cause}")
+    def _order(self, to: _Worker, command: Command, lane: int) -> None:
+        is_dropped = command == Command.STEP and lane in to.lost_lanes
+        if is_dropped:
+            to.lost_lanes.remove(lane)
+            # Other seeds, or an env that fails on some episode would go straight back to it.
+            self.buffers.seeds[to.shares[lane]] = (self.buffers.seeds[to.shares[lane]] + 1_000_003) % 2**31
+        if not to.orders:
+            to.busy_since = time.monotonic()
+        to.orders.append(_Order(command, lane, is_dropped))
+        to.process.send(worker.MESSAGE.pack(Command.RESET if is_dropped else command, lane))
 
-    def _culprit(self, failed: "_Worker") -> str:
-        busy = failed.rows[self.buffers.busy[failed.rows]]
-        return f"env {busy[0]}" if len(busy) else f"worker {self._workers.index(failed)}"
+    def _failure(self, of: _Worker) -> str | None:
+        """Wait for the reply to its oldest order."""
+        process = of.process
+        while not worker.readable(process.poller, self._spin_seconds, _LIVENESS_SECONDS):
+            # A process that an env forked can hold the pipe open after its worker has died.
+            if process.has_died():
+                break
+            if self._is_overdue(of):
+                return hung(self._culprit(of), self._timeout)
+        else:
+            reply = os.read(process.replies, 1)
+            if reply == worker.DONE:
+                return None
+            if reply == worker.FAILED:
+                return os.read(process.replies, 1 << 16).decode(errors="replace")
+        cause = process.cause_of_death()
+        return f"{self._culprit(of)} ended with {cause}"
+
+    def _replace(self, failed: _Worker, failure: str) -> None:
+        if self.restarts == self._most_restarts:
+            spent = f"\nall {self.restarts} of env.restarts are used up" if self.restarts else ""
+            raise EnvError(failure + spent)
+        self.restarts += 1
+        warn(f"{failure}\nreplacing its worker, and dropping its episodes ({self.restarts} of {self._most_restarts})")
+        process, failed.process = failed.process, WorkerProcess(self._memory.fileno(), failed.recipe)
+        _end([process])
+        self.buffers.busy[np.concatenate(failed.shares)] = False
+        orders, failed.orders, failed.lost_lanes = failed.orders, deque(), set(range(len(failed.shares)))
+        for order in orders:
+            self._order(failed, order.command, order.lane)
+
+    def _is_overdue(self, busy: _Worker) -> bool:
+        return time.monotonic() > busy.busy_since + self._timeout
+
+    def _culprit(self, failed: _Worker) -> str:
+        return self.buffers.culprit(np.concatenate(failed.shares)) or f"worker {self._workers.index(failed)}"
+
+    def _share(self, size: int) -> mmap.mmap:
+        self._memory.truncate(size)
+        return mmap.mmap(self._memory.fileno(), size)
 
 
-class _Worker:
-    def __init__(self, memory: int, recipe: bytes, rows: Rows) -> None:
-        self.rows = rows
-        their_commands, self.commands = os.pipe()
-        self.replies, their_replies = os.pipe()
-        self.poller = select.poll()
-        self.poller.register(self.replies, select.POLLIN)
-        search_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-        with _nameless_file() as file:
-            file.write(pickle.dumps(sys.path) + recipe)
-            file.seek(0)
-            theirs = (their_commands, their_replies, memory, file.fileno())
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", worker.__name__, str(os.getpid()), *map(str, theirs)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=theirs,
-                env=_ONE_THREAD | os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
-                # Ctrl-C then reaches only the trainer, which closes the pool in order.
-                start_new_session=True,
-            )
-        os.close(their_commands)
-        os.close(their_replies)
+def _share_of(lane: LanePlan, index: int, workers: int) -> Rows:
+    if lane.worker is not None:
+        return lane.rows if lane.worker == index else lane.rows[:0]
+    # Dealt out in turn, so that the load stays even as the population narrows.
+    return lane.rows.reshape(-1, lane.source.block)[index::workers].flatten()
 
 
-def _nameless_file() -> IO[bytes]:
-    """Memory with no name cannot be left behind, and is not limited by the size of /dev/shm."""
-    if hasattr(os, "memfd_create"):
-        return os.fdopen(os.memfd_create("evopuffer"), "r+b")
-    return tempfile.TemporaryFile()
-
-
-def _share(file: IO[bytes], size: int) -> mmap.mmap:
-    file.truncate(size)
-    return mmap.mmap(file.fileno(), size)
+def _end(processes: Sequence[WorkerProcess]) -> None:
+    for process in processes:
+        process.dismiss()
+    deadline = time.monotonic() + worker.CLOSE_SECONDS
+    for process in processes:
+        process.end(deadline)
 
 
 def _pickled(recipe: object) -> bytes:
     try:
         return cloudpickle.dumps(recipe)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
         raise ConfigError(f"the env cannot be sent to a worker ({error}); set env.workers to 0") from error

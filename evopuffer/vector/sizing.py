@@ -1,40 +1,21 @@
 """`workers: auto`: measure the env, then take the worker count with the shortest predicted run."""
 
 import os
-import statistics
-import time
 
-import numpy as np
+from evopuffer.sources.batch import EnvSource
+from evopuffer.vector.random_play import random_play
 
-from evopuffer.sources.batch import Buffers, BufferShape, EnvSource
-
-_MEASURE_SECONDS = 0.1
-_MEASURE_STEPS = 200
+_MEASURE_SECONDS = 0.05
 # Rough costs on a small server, in seconds.
 _WORKER_START = 0.4
 _HAND_OVER = 20e-6
 _ROUND_TRIP = 80e-6
 
 
-def measure_step_seconds(source: EnvSource) -> float:
-    """The mean cost of a step, resets included, on a copy that training never sees."""
-    head = source.action_codec.head
-    buffers = Buffers(BufferShape(1, source.observation_codec.size, head.action_size))
-    buffers.active[:] = True
-    rng = np.random.default_rng(0)
-    batch = source.open_batch(buffers, np.arange(1))
-    costs: list[float] = []
-    try:
-        batch.reset()
-        while len(costs) < 3 or (len(costs) < _MEASURE_STEPS and sum(costs) < _MEASURE_SECONDS):
-            buffers.actions[0] = rng.integers(head.size) if head.discrete else rng.uniform(-1, 1, head.size)
-            start = time.perf_counter()
-            batch.step()
-            costs.append(time.perf_counter() - start)
-    finally:
-        batch.close()
-    # The first step pays for imports and caches.
-    return statistics.fmean(costs[1:])
+def measure_step_seconds(source: EnvSource, timeout: float, index: int = 0) -> float:
+    """The mean cost of a block's step, resets included, on a copy that training never sees."""
+    with random_play(source, 1, timeout, first_index=index) as play:
+        return source.block / play.steps_per_second(_MEASURE_SECONDS)
 
 
 def best_worker_count(step_seconds: float, envs: int, total_steps: int, cores: int) -> int:

@@ -1,16 +1,18 @@
 """A worker process: steps its share of each lane on command.
 
 It is a fresh interpreter started as `python -m`, so the user's script is never run again and needs no
-main guard. A command is two bytes. The reply is DONE, or FAILED followed by a message.
+main guard. A MESSAGE is a command and a lane. The reply is DONE, or FAILED followed by a message.
 """
 
 import atexit
 import contextlib
+import math
 import mmap
 import os
 import pickle
 import select
 import signal
+import struct
 import sys
 import threading
 import time
@@ -19,8 +21,9 @@ from typing import BinaryIO
 
 from evopuffer.errors import EnvError
 from evopuffer.sources.batch import Buffers
-from evopuffer.vector.stepper import Command, SerialStepper
+from evopuffer.vector.stepper import SerialStepper
 
+MESSAGE = struct.Struct("<BH")
 DONE = b"\0"
 FAILED = b"\1"
 CLOSE_SECONDS = 2.0
@@ -37,13 +40,14 @@ def readable(poller: "select.poll", spin_seconds: float, block_seconds: float | 
 
 def _serve(commands: int, replies: int, memory: int, recipe: BinaryIO) -> None:
     sys.path[:] = pickle.load(recipe)
-    source, shape, lanes, spin_seconds = pickle.load(recipe)
-    stepper = SerialStepper(source, Buffers(shape, lambda size: mmap.mmap(memory, size)), lanes)
+    shape, lanes, spin_seconds = pickle.load(recipe)
+    # The trainer keeps the time.
+    stepper = SerialStepper(Buffers(shape, lambda size: mmap.mmap(memory, size)), lanes, math.inf)
     poller = select.poll()
     poller.register(commands, select.POLLIN)
     with contextlib.closing(stepper):
-        while readable(poller, spin_seconds, None) and (message := os.read(commands, 2)):
-            stepper.send(Command(message[0]), message[1])
+        while readable(poller, spin_seconds, None) and (message := os.read(commands, MESSAGE.size)):
+            stepper.send(*MESSAGE.unpack(message))
             os.write(replies, DONE)
 
 

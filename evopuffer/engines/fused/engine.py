@@ -38,13 +38,13 @@ class FusedEngine:
             )
         self._depths = {part: np.array([len(spec.layers(part)) for spec in self._specs]) for part in PARTS}
         self._tables = {part: _tables(self._specs, part) for part in PARTS}
-        self._log_std_columns = np.array(self._sizes)[:, None] + np.arange(-self._head.size, 0)
+        self._log_std_columns = np.array(self._sizes)[:, None] + np.arange(-self._head.dimensions, 0)
 
     def infer(self, features: Floats) -> Floats:
         size = self._head.size
-        outputs = np.empty((*features.shape[:2], size if self._head.discrete else 2 * size), np.float32)
+        outputs = np.empty((*features.shape[:2], size + self._head.dimensions), np.float32)
         kernels.infer(self._states, self._tables["actor"], self._depths["actor"], features, outputs)
-        if not self._head.discrete:
+        if self._head.dimensions:
             members = np.arange(len(outputs))[:, None]
             outputs[:, :, size:] = self._states[members, kernels.WEIGHTS, self._log_std_columns][:, None]
         return outputs
@@ -65,7 +65,7 @@ class FusedEngine:
             if batch is None:
                 return Update(0, False, totals)
             actor, critic = (self._tables[part][p, : self._depths[part][p]] for part in PARTS)
-            network = (self._states[p], self._sizes[p], actor, critic, self._head.discrete)
+            network = (self._states[p], self._sizes[p], actor, critic, self._head.starts, self._head.is_squashed)
             work = (batch.samples, batch.order, batch.bounds, batch.settings)
             steps, diverged = kernels.update(*network, *work, totals)
             self._steps[p] += steps

@@ -46,7 +46,8 @@ def update(
     size: int,
     actor: Table,
     critic: Table,
-    discrete: bool,
+    starts: Indices,
+    is_squashed: NDArray[np.bool_],
     samples: Samples,
     order: Indices,
     bounds: Indices,
@@ -57,7 +58,8 @@ def update(
     weights, gradient, means = state[WEIGHTS], np.empty(size, np.float32), np.empty(len(totals))
     sheet, stride = mlp.new_sheet(2 * max(mlp.unit_count(actor), mlp.unit_count(critic)), len(order))
     # A Gaussian head's log deviations are the last of the weights.
-    tail = size - actor[-1, mlp.OUTPUTS]
+    tail = size - len(is_squashed)
+    head = losses.HeadState(starts, is_squashed, weights[tail:size], gradient[tail:])
     for step in range(len(bounds) - 1):
         gradient[:], means[:] = 0.0, 0.0
         share = 1.0 / (bounds[step + 1] - bounds[step])
@@ -66,11 +68,7 @@ def update(
             columns = _gather(samples.features, chunk, sheet, stride)
 
             outputs, slopes = _forward(weights, actor, sheet, stride, columns)
-            if discrete:
-                losses.categorical_loss(outputs, slopes, samples, chunk, share, settings, means)
-            else:
-                log_std, log_std_slopes = weights[tail:size], gradient[tail:]
-                losses.gaussian_loss(outputs, slopes, log_std, log_std_slopes, samples, chunk, share, settings, means)
+            losses.policy_loss(outputs, slopes, head, samples, chunk, share, settings, means)
             mlp.backward(weights, gradient, actor, sheet, stride, columns)
 
             outputs, slopes = _forward(weights, critic, sheet, stride, columns)

@@ -6,14 +6,15 @@ and adds the chunk's part of the minibatch's means to `means`, in the order of S
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.protocol import STATISTICS, Samples, Settings
+from evopuffer.engines.protocol import RULED_OUT, STATISTICS, Samples, Settings
 from evopuffer.jit import routine
 from evopuffer.policy.network import Floats
-from evopuffer.rollout.acting import HALF_LOG_TWO_PI
+from evopuffer.rollout.acting import HALF_LOG_TWO_PI, log_tanh_slope
 
 Indices = NDArray[np.int64]
 Means = NDArray[np.float64]
@@ -21,66 +22,146 @@ Means = NDArray[np.float64]
 POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROX_KL, CLIP_FRACTION, GRADIENT_NORM = range(len(STATISTICS))
 
 
-@routine
-def categorical_loss(
-    outputs: Floats, slopes: Floats, samples: Samples, chunk: Indices, share: float, settings: Settings, means: Means
-) -> None:
-    actions, old_log_probs, advantages = samples.actions, samples.log_probs, samples.advantages
-    policy_loss = entropies = kl = clipped = 0.0
-    for j in range(len(chunk)):
-        top = outputs[0, j]
-        for i in range(1, len(outputs)):
-            top = max(top, outputs[i, j])
-        total = expected = np.float32(0.0)
-        for i in range(len(outputs)):
-            slopes[i, j] = math.exp(outputs[i, j] - top)
-            total += slopes[i, j]
-            expected += slopes[i, j] * (outputs[i, j] - top)
-        log_total, sample = np.log(total), chunk[j]
-        entropy, action = log_total - expected / total, int(actions[sample, 0])
-        log_ratio = outputs[action, j] - top - log_total - old_log_probs[sample]
-        loss, slope, divergence, outside = _surrogate(log_ratio, advantages[sample], settings.clip_range)
-        for i in range(len(outputs)):
-            # d log_prob / d logit = [chosen] - p, and d entropy / d logit = -p * (log p + entropy).
-            p, log_p = slopes[i, j] / total, outputs[i, j] - top - log_total
-            slopes[i, j] = share * (slope * ((i == action) - p) + settings.entropy_coef * p * (log_p + entropy))
-        policy_loss, entropies = policy_loss + loss, entropies + entropy
-        kl, clipped = kl + divergence, clipped + outside
-    _add_policy_means(means, share, policy_loss, entropies, kl, clipped)
+class HeadState(NamedTuple):
+    """A Head's layout, with a member's log deviations and the place for their gradient."""
+
+    starts: Indices
+    is_squashed: NDArray[np.bool_]
+    log_std: Floats
+    log_std_slopes: Floats
 
 
 @routine
-def gaussian_loss(
+def policy_loss(
     outputs: Floats,
     slopes: Floats,
-    log_std: Floats,
-    log_std_slopes: Floats,
+    head: HeadState,
     samples: Samples,
     chunk: Indices,
     share: float,
     settings: Settings,
     means: Means,
 ) -> None:
-    actions, old_log_probs, advantages = samples.actions, samples.log_probs, samples.advantages
-    precision, normalizer = np.empty(len(outputs), np.float32), 0.0
-    for i in range(len(outputs)):
-        precision[i] = math.exp(-log_std[i])
-        normalizer += log_std[i] + HALF_LOG_TWO_PI
-    policy_loss = kl = clipped = 0.0
+    """In three passes, since a sample's slope in each part of the head depends on its log-probability in all."""
+    parts = len(head.starts) - 1
+    log_probs, entropies = np.zeros(len(chunk)), np.zeros((parts + 1, len(chunk)), np.float32)
+    for part in range(parts):
+        _measure_categorical(outputs, slopes, head.starts, part, samples, chunk, log_probs, entropies)
+    _measure_gaussian(outputs, slopes, head, samples, chunk, log_probs, entropies)
+
+    # For each sample, the loss's slope in its log-probability and in its entropy.
+    pulls = np.zeros((2, len(chunk)), np.float32)
+    chosen, old_log_probs, advantages = samples.chosen, samples.log_probs, samples.advantages
+    losses = entropy = kl = clipped = 0.0
     for j in range(len(chunk)):
-        sample = chunk[j]
-        log_ratio = -normalizer - old_log_probs[sample]
-        for i in range(len(outputs)):
-            slopes[i, j] = (actions[sample, i] - outputs[i, j]) * precision[i]
-            log_ratio -= 0.5 * slopes[i, j] * slopes[i, j]
-        loss, slope, divergence, outside = _surrogate(log_ratio, advantages[sample], settings.clip_range)
-        for i in range(len(outputs)):
-            # d log_prob / d mean = z / std, d log_prob / d log_std = z^2 - 1, d entropy / d log_std = 1.
-            z = slopes[i, j]
-            slopes[i, j] = share * slope * z * precision[i]
-            log_std_slopes[i] += share * (slope * (z * z - 1) - settings.entropy_coef)
-        policy_loss, kl, clipped = policy_loss + loss, kl + divergence, clipped + outside
-    _add_policy_means(means, share, policy_loss, len(chunk) * (normalizer + 0.5 * len(outputs)), kl, clipped)
+        if chosen[chunk[j]]:
+            log_ratio = log_probs[j] - old_log_probs[chunk[j]]
+            loss, slope, divergence, outside = _surrogate(log_ratio, advantages[chunk[j]], settings.clip_range)
+            pulls[0, j], pulls[1, j] = share * slope, -share * settings.entropy_coef
+            losses, kl, clipped = losses + loss, kl + divergence, clipped + outside
+            for part in range(parts + 1):
+                entropy += entropies[part, j]
+    means[POLICY_LOSS] += share * losses
+    means[ENTROPY] += share * entropy
+    means[APPROX_KL] += share * kl
+    means[CLIP_FRACTION] += share * clipped
+
+    for part in range(parts):
+        _pull_categorical(outputs, slopes, head.starts, part, samples, chunk, pulls, entropies)
+    _pull_gaussian(slopes, head, samples, chunk, pulls)
+
+
+@routine
+def _measure_categorical(
+    outputs: Floats,
+    slopes: Floats,
+    starts: Indices,
+    part: int,
+    samples: Samples,
+    chunk: Indices,
+    log_probs: Means,
+    entropies: Floats,
+) -> None:
+    """Leaves each action's probability in `slopes` and its logarithm in `outputs`."""
+    first, end, actions, masks = starts[part], starts[part + 1], samples.actions, samples.masks
+    for j in range(len(chunk) if masks.shape[1] else 0):
+        for i in range(first, end):
+            if not masks[chunk[j], i]:
+                outputs[i, j] = RULED_OUT
+    for j in range(len(chunk)):
+        top = outputs[first, j]
+        for i in range(first + 1, end):
+            top = max(top, outputs[i, j])
+        total = entropy = np.float32(0.0)
+        for i in range(first, end):
+            slopes[i, j] = math.exp(outputs[i, j] - top)
+            total += slopes[i, j]
+        log_total = np.log(total)
+        for i in range(first, end):
+            slopes[i, j], outputs[i, j] = slopes[i, j] / total, outputs[i, j] - top - log_total
+            entropy -= slopes[i, j] * outputs[i, j]
+        log_probs[j] += outputs[first + int(actions[chunk[j], part]), j]
+        entropies[part, j] = entropy
+
+
+@routine
+def _pull_categorical(
+    outputs: Floats,
+    slopes: Floats,
+    starts: Indices,
+    part: int,
+    samples: Samples,
+    chunk: Indices,
+    pulls: Floats,
+    entropies: Floats,
+) -> None:
+    """d log_prob / d logit = [chosen] - p, and d entropy / d logit = -p * (log p + entropy)."""
+    for i in range(starts[part], starts[part + 1]):
+        for j in range(len(chunk)):
+            slopes[i, j] *= -pulls[0, j] - pulls[1, j] * (outputs[i, j] + entropies[part, j])
+    actions = samples.actions
+    for j in range(len(chunk)):
+        slopes[starts[part] + int(actions[chunk[j], part]), j] += pulls[0, j]
+
+
+@routine
+def _measure_gaussian(
+    outputs: Floats,
+    slopes: Floats,
+    head: HeadState,
+    samples: Samples,
+    chunk: Indices,
+    log_probs: Means,
+    entropies: Floats,
+) -> None:
+    """Leaves z = (action - mean) / std in `slopes`."""
+    parts, actions = len(head.starts) - 1, samples.actions
+    for i in range(len(head.log_std)):
+        row, is_squashed = head.starts[-1] + i, head.is_squashed[i]
+        precision, normalizer = math.exp(-head.log_std[i]), head.log_std[i] + HALF_LOG_TWO_PI
+        for j in range(len(chunk)):
+            action = actions[chunk[j], parts + i]
+            slopes[row, j] = z = (action - outputs[row, j]) * precision
+            spread = normalizer + log_tanh_slope(action) if is_squashed else normalizer
+            log_probs[j] -= 0.5 * z * z + spread
+            entropies[parts, j] += 0.5 + spread
+
+
+@routine
+def _pull_gaussian(slopes: Floats, head: HeadState, samples: Samples, chunk: Indices, pulls: Floats) -> None:
+    """d log_prob / d mean = z / std, d log_prob / d log_std = z^2 - 1, and d entropy / d log_std = 1.
+
+    Squashing adds to the entropy's slopes: -2 tanh(action) in the mean, and std * z times that in log_std.
+    """
+    parts, actions = len(head.starts) - 1, samples.actions
+    for i in range(len(head.log_std)):
+        row, is_squashed, std = head.starts[-1] + i, head.is_squashed[i], math.exp(head.log_std[i])
+        in_log_std = 0.0
+        for j in range(len(chunk)):
+            z, bend = slopes[row, j], -2 * math.tanh(actions[chunk[j], parts + i]) if is_squashed else 0.0
+            slopes[row, j] = pulls[0, j] * z / std + pulls[1, j] * bend
+            in_log_std += pulls[0, j] * (z * z - 1) + pulls[1, j] * (1 + bend * std * z)
+        head.log_std_slopes[i] += in_log_std
 
 
 @routine
@@ -109,11 +190,3 @@ def _surrogate(log_ratio: float, advantage: float, clip_range: float) -> tuple[f
     if bounded * advantage < ratio * advantage:
         return -bounded * advantage, 0.0, ratio - 1 - log_ratio, True
     return -ratio * advantage, -ratio * advantage, ratio - 1 - log_ratio, bounded != ratio
-
-
-@routine
-def _add_policy_means(means: Means, share: float, loss: float, entropy: float, kl: float, clipped: float) -> None:
-    means[POLICY_LOSS] += share * loss
-    means[ENTROPY] += share * entropy
-    means[APPROX_KL] += share * kl
-    means[CLIP_FRACTION] += share * clipped

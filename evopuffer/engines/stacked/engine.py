@@ -52,7 +52,7 @@ class StackedEngine:
     def infer(self, features: Floats) -> Floats:
         outputs = self._stack.forward(self._tensors, "actor", self._tensor(features).mT)
         if LOG_STD in self._tensors:
-            outputs = torch.cat([outputs, self._tensors[LOG_STD].expand_as(outputs)], 1)
+            outputs = torch.cat([outputs, self._tensors[LOG_STD].expand(-1, -1, outputs.shape[2])], 1)
         return outputs.mT.contiguous().cpu().numpy()
 
     @torch.no_grad()

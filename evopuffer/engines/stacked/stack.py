@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from evopuffer.engines.stacked.distribution import Distribution
 from evopuffer.policy.network import LOG_STD, PARTS, NetworkSpec, Part, bias_name, weight_name
 
 
@@ -23,6 +24,7 @@ class Stack:
     def __init__(self, specs: Sequence[NetworkSpec], device: torch.device) -> None:
         self.specs = specs
         first = specs[0]
+        self.distribution = Distribution(first.head, device)
         actor, critic = (_padded_widths([spec.hidden(part) for spec in specs]) for part in PARTS)
         self._padded = NetworkSpec(first.inputs, first.head, actor, critic, first.activation)
         self._shapes = self._padded.shapes()

@@ -1,54 +1,56 @@
-"""What a native env is written with: a base class and two compiled functions for one env copy.
+"""What a native env is written with: a base class, and compiled functions that write one env copy in place.
 
 The functions have fixed C signatures and are called by address, because handing a jitted function to a
 kernel would defeat Numba's cache. Their array arguments are plain pointers, with no bounds checks.
+docs/native.md is the guide.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, spaces
 from numba import types
 
 from evopuffer.jit import c_function, routine
 
-__all__ = ["NativeEnv", "reset_function", "routine", "step_function", "uniform"]
+__all__ = ["NativeEnv", "mask_function", "reset_function", "routine", "step_function", "uniform"]
 
-_STATE = types.CPointer(types.float64)
+_DOUBLES = types.CPointer(types.float64)
 _RANDOM = types.CPointer(types.uint64)
 _FLOATS = types.CPointer(types.float32)
-
-RESET_SIGNATURE = types.void(_STATE, _RANDOM, _FLOATS)
-STEP_SIGNATURE = types.uint8(_STATE, _RANDOM, _FLOATS, _FLOATS, types.CPointer(types.float64))
 
 
 class NativeEnv:
     """Batching, seeding, the time limit and resets are added around `reset` and `step`."""
 
-    observation_space: Space[Any]
+    observation_space: spaces.Box
     action_space: Space[Any]
     state_size: int
     max_episode_steps: int
     reset: Any
     step: Any
+    mask: Any = None
+    agents: int = 1
 
     def __init__(self, max_episode_steps: int | None = None) -> None:
-        if max_episode_steps is None:
-            return
-        if type(max_episode_steps) is not int or not 1 <= max_episode_steps < 2**63:
-            raise ValueError(f"max_episode_steps should be a whole number above 0, not {max_episode_steps!r}")
-        self.max_episode_steps = max_episode_steps
+        if max_episode_steps is not None:
+            self.max_episode_steps = max_episode_steps
 
 
 def reset_function(function: Callable[[Any, Any, Any], None]) -> Any:
     """Compile `reset(state, random, observation)`."""
-    return c_function(RESET_SIGNATURE, function)
+    return c_function(types.void(_DOUBLES, _RANDOM, _FLOATS), function)
 
 
 def step_function(function: Callable[[Any, Any, Any, Any, Any], bool]) -> Any:
     """Compile `step(state, random, action, observation, reward)`, which returns whether it terminated."""
-    return c_function(STEP_SIGNATURE, function)
+    return c_function(types.uint8(_DOUBLES, _RANDOM, _FLOATS, _FLOATS, _DOUBLES), function)
+
+
+def mask_function(function: Callable[[Any, Any], None]) -> Any:
+    """Compile `mask(state, legal)`, which sets every entry of `legal` to 1 or 0."""
+    return c_function(types.void(_DOUBLES, types.CPointer(types.uint8)), function)
 
 
 @routine

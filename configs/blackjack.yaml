@@ -1,0 +1,6 @@
+# A Tuple observation, on the default settings.
+env:
+  id: Blackjack-v1
+
+train:
+  total_steps: 1e6

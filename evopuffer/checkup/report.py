@@ -1,0 +1,122 @@
+"""The check itself, printed as it goes."""
+
+import os
+import time
+
+from gymnasium import Space, spaces
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from evopuffer.checkup.findings import findings, has_stalls
+from evopuffer.checkup.trial import Trial, replay, run_trial
+from evopuffer.config.names import short_name
+from evopuffer.config.schema import Config
+from evopuffer.machine import usable_cores
+from evopuffer.policy.network import PARTS, NetworkSpec
+from evopuffer.sources.batch import EnvSource
+from evopuffer.sources.lookup import find_sources
+from evopuffer.spaces.codecs import Codecs
+from evopuffer.spaces.leaves import leaves, path_name
+from evopuffer.spaces.masks import MASK_KEY, MASK_METHOD
+from evopuffer.spaces.observations import Field
+from evopuffer.vector.random_play import random_play
+
+_MEASURE_SECONDS = 1.0
+_MOST_ENVS = 64
+# Workers that gain less than this are within the machine's noise.
+_WORTH_WORKERS = 1.15
+_MASKS = {"observation": f"observation['{MASK_KEY}']", "info": f"info['{MASK_KEY}']", "method": f"{MASK_METHOD}()"}
+_BOUNDS = {"rescale": "rescaled to the bounds", "clip": "clipped to the bounds", "tanh": "squashed into the bounds"}
+
+Line = tuple[str | Text, ...]
+
+
+def check_env(config: Config) -> None:
+    """Raises whatever would end a run. What is only suspect is a warning."""
+    console, env = Console(markup=False, highlight=False, emoji=False), config.env
+    source = find_sources(env).training
+    console.print(short_name(env.id) + f", {source.block} envs at a time" * (source.block > 1), style="bold")
+    _section(console, "Observations", [_reading(field, config) for field in source.codecs.observations.fields])
+    _section(console, "Actions", _actions(source.codecs))
+    _section(console, "Network at the start", _network(config, source.codecs))
+
+    start = time.monotonic()
+    other_seed = replay(source, env.timeout, seed=1)
+    is_dear = time.monotonic() - start > 1
+    trial, same_seed = run_trial(source, env.timeout, seed=0), replay(source, env.timeout, seed=0)
+    lines: list[Line] = [
+        (each.subject, Text(each.level, "green" if each.level == "ok" else "yellow"), each.text)
+        for each in findings(trial, same_seed, other_seed, source.time_limit)
+    ]
+    _section(console, "Checks", lines)
+
+    cores = len(usable_cores())
+    envs = min(config.population.size * env.num_envs, 2 * cores if is_dear else max(_MOST_ENVS, 2 * cores))
+    rates = _rates(source, envs, env.timeout, cores)
+    lines = [(f"{count} workers" if count else "serial", f"{rate:,.0f}") for count, rate in rates.items()]
+    _section(console, f"Steps per second, {max(envs, source.block)} envs at random", lines)
+    _section(console, "Recommended", _advice(config, source, trial, rates))
+
+
+def _section(console: Console, title: str, lines: list[Line]) -> None:
+    table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
+    for _ in lines[0]:
+        table.add_column(overflow="fold")
+    for line in lines:
+        table.add_row(*line)
+    console.print(f"\n{title}", style="bold")
+    console.print(table)
+
+
+def _reading(field: Field, config: Config) -> Line:
+    is_standardized = isinstance(field.space, spaces.Box) and config.ppo.normalize_observations
+    how = "one-hot" if field.one_hot else "standardized" if is_standardized else "as given"
+    return field.name, _brief(field.space), f"{field.size:,} input{'s' * (field.size > 1)}, {how}"
+
+
+def _actions(codecs: Codecs) -> list[Line]:
+    lines: list[Line] = []
+    for path, leaf in leaves(codecs.actions.space):
+        how = f"Gaussian, {_BOUNDS[codecs.actions.bounds]}" if isinstance(leaf, spaces.Box) else "categorical"
+        lines.append((path_name("action", path), _brief(leaf), how))
+    return lines + ([("mask", _MASKS[codecs.mask_origin], "")] if codecs.mask_size else [])
+
+
+def _network(config: Config, codecs: Codecs) -> list[Line]:
+    spec = NetworkSpec.of(config.network, codecs.observations.size, codecs.head)
+    widths = {part: [spec.inputs, *(outputs for _, outputs in spec.layers(part))] for part in PARTS}
+    lines: list[Line] = [(part, " > ".join(f"{width:,}" for width in each)) for part, each in widths.items()]
+    return [*lines, ("in all", f"{spec.parameter_count:,} weights, {spec.activation}")]
+
+
+def _brief(space: Space[object]) -> str:
+    shown = str(space)
+    return shown if len(shown) < 30 and "\n" not in shown else f"{type(space).__name__} {space.shape} {space.dtype}"
+
+
+def _rates(source: EnvSource, envs: int, timeout: float, cores: int) -> dict[int, float]:
+    """By the number of workers."""
+    rates = {}
+    for workers in (0, max(cores, 2)) if os.name == "posix" else (0,):
+        with random_play(source, envs, timeout, workers, cores) as play:
+            rates[workers] = play.steps_per_second(_MEASURE_SECONDS)
+    return rates
+
+
+def _advice(config: Config, source: EnvSource, trial: Trial, rates: dict[int, float]) -> list[Line]:
+    workers = max(rates, key=lambda count: rates[count] / (_WORTH_WORKERS if count else 1))
+    why = f"{rates[workers] / rates[0]:.1f} times serial" if workers else "workers gain nothing here"
+    lines: list[Line] = [(f"--env.workers {workers}", why)]
+    if has_stalls(trial) and source.block == 1:
+        lines = [(f"--env.workers {max(workers, 2)}", why)]
+        lines.append((f"--env.surplus_envs {config.env.num_envs}", "a few slow steps take much of the time"))
+    if not trial.lengths and not source.time_limit:
+        lines.append(("--fitness.max_episode_steps 1000", "or however long it takes to judge a policy"))
+    if config.env.num_envs % source.block:
+        lines.append((f"--env.num_envs {-(-config.env.num_envs // source.block) * source.block}", "whole batches"))
+    seconds = config.train.total_steps / rates[workers]
+    took = (
+        f"{seconds:,.0f} s" if 1 <= seconds < 600 else "under a second" if seconds < 1 else f"{seconds / 60:,.0f} min"
+    )
+    return [*lines, (f"--train.total_steps {config.train.total_steps}", f"the env alone will take {took}")]

@@ -1,0 +1,97 @@
+"""Blocks as a batch env."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from evopuffer.sources.batch import CHOSEN, IDLE, Buffers, Rows, failure
+from evopuffer.sources.blocks.protocol import Block, BlockStep, Flags, Info, info_of
+from evopuffer.sources.cues import Cues
+from evopuffer.spaces.codecs import Codecs
+from evopuffer.spaces.leaves import leaves, one_of_batch, pick
+
+
+class BlockBatch:
+    """A block is built at its first reset. If any of its rows is active, all of them are stepped and written."""
+
+    def __init__(self, make: Callable[[int], Block], codecs: Codecs, cues: Cues, buffers: Buffers, rows: Rows) -> None:
+        """`rows` has a line for each block."""
+        self._make, self._codecs, self._cues, self._buffers = make, codecs, cues, buffers
+        self._rows = rows
+        self._blocks: dict[int, Block] = {}
+
+    def reset(self) -> None:
+        buffers = self._buffers
+        for rows in self._active():
+            if rows.start not in self._blocks:
+                with self._running(rows, "its constructor"):
+                    self._blocks[rows.start] = self._make(int(buffers.indices[rows.start]))
+            for row in range(rows.start, rows.stop):
+                self._cues.dictated.pop(row, None)
+            with self._running(rows, "reset"):
+                self._observe(rows, *self._blocks[rows.start].reset(int(buffers.seeds[rows.start])), None)
+
+    def step(self) -> None:
+        active = self._active()
+        for rows in active:
+            with self._running(rows, "step"):
+                self._blocks[rows.start].send(self._actions(rows))
+        for rows in active:
+            with self._running(rows, "step"):
+                self._record(rows, self._blocks[rows.start].receive())
+
+    def close(self) -> None:
+        while self._blocks:
+            self._blocks.popitem()[1].close()
+
+    def _active(self) -> list[slice]:
+        firsts = self._rows[self._buffers.active[self._rows].any(axis=1), 0]
+        return [slice(first, first + self._rows.shape[1]) for first in firsts.tolist()]
+
+    @contextmanager
+    def _running(self, rows: slice, call: str) -> Iterator[None]:
+        self._buffers.busy[rows] = True
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            raise failure(self._buffers.culprit(self._rows.ravel()), call, error) from error
+        self._buffers.busy[rows] = False
+
+    def _actions(self, rows: slice) -> Any:
+        actions = self._codecs.actions.decode(self._buffers.actions[rows])
+        for row in [row for row in self._cues.dictated if rows.start <= row < rows.stop]:
+            dictated = self._cues.dictated.pop(row)
+            for path, _ in leaves(self._codecs.actions.space):
+                pick(actions, path, "action")[row - rows.start] = pick(dictated, path, "the dictated action")
+        return actions
+
+    def _record(self, rows: slice, step: BlockStep) -> None:
+        buffers = self._buffers
+        for name in ("rewards", "terminated", "truncated"):
+            if (shape := np.shape(getattr(step, name))) != (rows.stop - rows.start,):
+                raise ValueError(f"its {name} have shape {shape}, but it holds {rows.stop - rows.start} envs")
+        ended = step.terminated | step.truncated
+        buffers.rewards[rows], buffers.terminated[rows] = step.rewards, step.terminated
+        buffers.truncated[rows] = step.truncated
+        buffers.raw_rewards[rows], buffers.raw_ended[rows] = step.raw or (step.rewards, ended)
+        for index in np.flatnonzero(ended).tolist():
+            row = rows.start + index
+            if index in step.final_observations:
+                self._codecs.observations.write(step.final_observations[index], buffers.final_observations[row])
+            else:
+                # The nearest that is known. Taking a time limit for a termination would be further off.
+                buffers.final_observations[row] = buffers.observations[row]
+        self._observe(rows, step.observations, step.info, step.idle)
+
+    def _observe(self, rows: slice, observations: Any, info: Info, idle: Flags | None) -> None:
+        self._codecs.observations.write(observations, self._buffers.observations[rows])
+        self._buffers.kinds[rows] = CHOSEN if idle is None else IDLE * idle
+        if self._cues.are_in(info):
+            masks = cache(self._blocks[rows.start].action_masks)
+            for index in range(rows.stop - rows.start):
+                if idle is None or not idle[index]:
+                    own = one_of_batch(observations, index), info_of(info, index)
+                    self._cues.read(rows.start + index, *own, partial(lambda index: masks()[index], index))

@@ -1,0 +1,79 @@
+"""Blocks as a source of batches and of single Gymnasium envs."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+
+from evopuffer import seeding
+from evopuffer.config.schema import EnvConfig
+from evopuffer.errors import ConfigError
+from evopuffer.sources.batch import Buffers, Rows, failure
+from evopuffer.sources.blocks.batch import BlockBatch
+from evopuffer.sources.blocks.protocol import Block, Info, info_of
+from evopuffer.sources.cues import Cues, find_codecs
+from evopuffer.spaces.leaves import batch_of, one_of_batch
+
+
+class BlockSource:
+    def __init__(
+        self,
+        config: EnvConfig,
+        make: Callable[[int], Block],
+        sample: Block,
+        index: int,
+        make_single: Callable[[int], Block] | None = None,
+    ) -> None:
+        """`sample` is one that `make` has built, to be looked at. `make_single` builds a block of one env."""
+        self._make, self._make_single = make, make_single or make
+        self._detects_masks = config.action_mask == "auto"
+        self.block, self.time_limit = sample.size, sample.time_limit
+        self.compiled = config.backend == "envpool"
+        if self.block < 1:
+            raise ConfigError(f"env '{config.id}' holds no envs")
+        try:
+            _, info = sample.reset(0)
+        except (Exception, SystemExit) as error:
+            raise failure(f"env {index}", "reset", error) from error
+        self.codecs = find_codecs(config, sample.observation_space, sample.action_space, info, sample.has_mask_method)
+
+    def open_batch(self, buffers: Buffers, rows: Rows) -> BlockBatch:
+        cues = Cues(self.codecs, self._detects_masks, buffers)
+        return BlockBatch(self._make, self.codecs, cues, buffers, rows.reshape(-1, self.block))
+
+    def make_env(self, index: int = 0) -> gymnasium.Env[Any, Any]:
+        return FirstOfBlock(self._make_single(index))
+
+
+class FirstOfBlock(gymnasium.Env[Any, Any]):
+    """A block's first env. Any others are given the same actions."""
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        self._begun: tuple[Any, Info] | None = None
+        """The episode that the block has started by itself."""
+        self.observation_space, self.action_space = block.observation_space, block.action_space
+        if block.has_mask_method:
+            self.action_masks = lambda: block.action_masks()[0]
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        begun, self._begun = self._begun, None
+        if begun is None or seed is not None:
+            begun = self._block.reset(int(seeding.env_seeds(self.np_random, 1)[0]))
+        return copy.deepcopy(one_of_batch(begun[0], 0)), info_of(begun[1], 0)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._block.send(batch_of(self.action_space, [action] * self._block.size))
+        step = self._block.receive()
+        observation = step.final_observations.get(0, one_of_batch(step.observations, 0))
+        flags = bool(step.terminated[0]), bool(step.truncated[0])
+        self._begun = (step.observations, step.info) if any(flags) and step.idle is None else None
+        return copy.deepcopy(observation), float(step.rewards[0]), *flags, info_of(step.info, 0)
+
+    def render(self) -> Any:
+        return self._block.render() if hasattr(self._block, "render") else None
+
+    def close(self) -> None:
+        self._block.close()

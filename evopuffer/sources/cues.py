@@ -1,0 +1,61 @@
+"""Finding where an env keeps its action mask, and reading that and dictated actions into the buffers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gymnasium import Space, spaces
+
+from evopuffer.config.schema import EnvConfig
+from evopuffer.errors import ConfigError
+from evopuffer.sources.batch import DICTATED, Buffers
+from evopuffer.spaces.actions import ActionCodec
+from evopuffer.spaces.codecs import Codecs, MaskOrigin
+from evopuffer.spaces.masks import DICTATED_KEY, MASK_KEY, MASK_METHOD, dictated_action, flat_mask
+
+
+def find_codecs(
+    config: EnvConfig, observation_space: Space[Any], action_space: Space[Any], info: Any, has_method: bool
+) -> Codecs:
+    """`info` is that of a reset."""
+    found: dict[MaskOrigin, bool] = {
+        "observation": isinstance(observation_space, spaces.Dict) and MASK_KEY in observation_space.spaces,
+        "info": MASK_KEY in info,
+        "method": has_method,
+        "none": True,
+    }
+    if config.action_mask != "auto":
+        origin = config.action_mask
+    elif ActionCodec(action_space).head.choices:
+        origin = next(origin for origin, is_there in found.items() if is_there)
+    else:
+        origin = "none"
+    if not found[origin] and origin != "info":
+        lacks = f"{MASK_METHOD}() method" if origin == "method" else f"'{MASK_KEY}' in its observation"
+        raise ConfigError(f"env.action_mask is '{origin}', but the env has no {lacks}")
+    return Codecs(observation_space, action_space, config.action_bounds, origin)
+
+
+class Cues:
+    """One batch's masks and dictated actions."""
+
+    def __init__(self, codecs: Codecs, was_detected: bool, buffers: Buffers) -> None:
+        self._codecs, self._buffers = codecs, buffers
+        self._masked = codecs.mask_origin != "none"
+        self._expects_no_mask = was_detected and not self._masked and bool(codecs.head.choices)
+        self.dictated: dict[int, Any] = {}
+        """By row, the action that its next step must take."""
+
+    def are_in(self, info: Any) -> bool:
+        return self._masked or DICTATED_KEY in info or MASK_KEY in info
+
+    def read(self, row: int, observation: Any, info: Mapping[str, Any], method: Callable[[], Any]) -> None:
+        origin = self._codecs.mask_origin
+        if self._masked:
+            mask = method() if origin == "method" else observation[MASK_KEY] if origin != "info" else info.get(MASK_KEY)
+            self._buffers.masks[row] = flat_mask(mask, self._codecs.actions.space)
+        elif self._expects_no_mask and info.get(MASK_KEY) is not None:
+            raise ValueError(
+                f"info has an '{MASK_KEY}' that the first reset's lacked; set env.action_mask to info, or to none"
+            )
+        if (action := dictated_action(info)) is not None:
+            self.dictated[row], self._buffers.kinds[row] = action, DICTATED

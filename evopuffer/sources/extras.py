@@ -1,0 +1,21 @@
+"""The optional packages behind envs and wrappers, and how to install each."""
+
+# By the name that is imported.
+_PACKAGES = {
+    "ale_py": "ale-py opencv-python-headless",
+    "Box2D": '"gymnasium[box2d]"',
+    "cv2": "opencv-python-headless",
+    "envpool": "envpool",
+    "minigrid": "minigrid",
+    "mujoco": '"gymnasium[mujoco]"',
+}
+
+
+def cause_of(error: BaseException) -> str:
+    """An error in a line, or the command that installs what it missed."""
+    link: BaseException | None = error
+    while link is not None:
+        if isinstance(link, ModuleNotFoundError) and (module := str(link.name).partition(".")[0]) in _PACKAGES:
+            return f"{module} is not installed; run: pip install {_PACKAGES[module]}"
+        link = link.__cause__
+    return f"{type(error).__name__}: {str(error).split(' was raised from the environment creator')[0]}"

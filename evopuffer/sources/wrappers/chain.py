@@ -1,0 +1,87 @@
+"""`env.wrappers`, checked and put around an env."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+from pydantic import ValidationError, validate_call
+
+from evopuffer.config import names
+from evopuffer.config.values import WrapperEntry, wrapper_parts
+from evopuffer.errors import ConfigError, suggestion
+from evopuffer.sources.extras import cause_of
+from evopuffer.sources.importing import Reference
+from evopuffer.sources.wrappers.catalogue import BUILT_IN
+from evopuffer.sources.wrappers.raw_rewards import RawRewards
+
+Env = gymnasium.Env[Any, Any]
+
+_CHECKED = {name: validate_call(each) for name, each in BUILT_IN.items()}
+
+
+class WrapperChain:
+    def __init__(self, entries: Sequence[WrapperEntry]) -> None:
+        self._links = [_Link(*wrapper_parts(entry)) for entry in entries]
+
+    def around(self, env: Env) -> Env:
+        if self._links:
+            env = RawRewards(env)
+        for link in self._links:
+            env = link.around(env)
+        return env
+
+
+def layers(env: Env) -> Iterator[Env]:
+    """From the outermost wrapper down to the env itself."""
+    while isinstance(env, gymnasium.Wrapper):
+        yield env
+        env = env.env
+    yield env
+
+
+class _Link:
+    def __init__(self, name: str, arguments: Any) -> None:
+        self._name, self._arguments = name, arguments
+        self._reference = None
+        if name in BUILT_IN:
+            if not isinstance(arguments, Mapping | None):
+                self._arguments = {self._parameters()[0]: arguments} if self._parameters() else arguments
+        elif ":" in name or name.startswith(names.GIVEN):
+            self._reference = Reference(name)
+        elif "." in name:
+            self._reference = Reference(":".join(name.rsplit(".", 1)))
+        else:
+            raise ConfigError(
+                f"env.wrappers: unknown wrapper '{name}'.{suggestion(name, BUILT_IN)} Give a module:Name, a "
+                f"file.py:Name, or one of: {', '.join(BUILT_IN)}"
+            )
+
+    def around(self, env: Env) -> Env:
+        wrap = self._reference.load() if self._reference else _CHECKED[self._name]
+        try:
+            if isinstance(self._arguments, Mapping | None):
+                wrapped = wrap(env, **self._arguments or {})
+            else:
+                wrapped = wrap(env, self._arguments)
+        except Exception as error:
+            is_ours = isinstance(error, ValidationError) and not self._reference
+            cause = self._explain(error) if is_ours else cause_of(error).removeprefix("ValueError: ")
+            raise ConfigError(f"env.wrappers: {self._name}: {cause}") from error
+        if not isinstance(wrapped, gymnasium.Env):
+            raise ConfigError(f"env.wrappers: {self._name} gave a {type(wrapped).__name__}, not a Gymnasium env")
+        return wrapped
+
+    def _parameters(self) -> list[str]:
+        return list(inspect.signature(BUILT_IN[self._name]).parameters)[1:]
+
+    def _explain(self, error: Any) -> str:
+        # A misspelt argument is the better message than the one that it leaves missing.
+        problem = max(error.errors(), key=lambda each: each["type"].startswith("unexpected"))
+        argument, takes = problem["loc"][0], f"it takes {', '.join(self._parameters()) or 'no arguments'}"
+        if problem["type"].startswith("unexpected"):
+            return f"unknown argument '{argument}'; {takes}" if isinstance(argument, str) else takes
+        if problem["type"] == "missing_argument":
+            return f"needs '{argument}'"
+        reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        return f"{argument} {reason} (got {problem['input']!r})"

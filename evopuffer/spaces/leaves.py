@@ -1,0 +1,68 @@
+"""Dict and Tuple spaces as trees, whose leaves are reached by path."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+LeafPath = tuple[Any, ...]
+
+
+def children(space: Space[Any]) -> list[tuple[Any, Space[Any]]] | None:
+    """None for a leaf. A Dict's keys are sorted, so that the order in which an env lists them never matters."""
+    if isinstance(space, spaces.Dict):
+        return sorted(space.spaces.items(), key=lambda item: str(item[0]))
+    return list(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
+
+
+def leaves(space: Space[Any], path: LeafPath = ()) -> Iterator[tuple[LeafPath, Space[Any]]]:
+    below = children(space)
+    if below is None:
+        yield path, space
+    for key, child in below or ():
+        yield from leaves(child, (*path, key))
+
+
+def path_name(root: str, path: LeafPath) -> str:
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+def pick(value: Any, path: LeafPath, root: str) -> Any:
+    try:
+        for key in path:
+            value = value[key]
+    except (KeyError, IndexError, TypeError):
+        raise ValueError(f"{path_name(root, path)} is missing") from None
+    return value
+
+
+def assemble(space: Space[Any], value_at: Callable[[LeafPath], Any], path: LeafPath = ()) -> Any:
+    """A value of the space's structure, from a function that gives each leaf's."""
+    if isinstance(space, spaces.Dict):
+        return {key: assemble(child, value_at, (*path, key)) for key, child in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(assemble(child, value_at, (*path, key)) for key, child in enumerate(space.spaces))
+    return value_at(path)
+
+
+def with_leaves(space: Space[Any], space_at: Callable[[LeafPath], Space[Any]], path: LeafPath = ()) -> Space[Any]:
+    """A space of the same structure with other leaves."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, with_leaves(child, space_at, (*path, key))) for key, child in space.spaces.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(with_leaves(child, space_at, (*path, key)) for key, child in enumerate(space.spaces))
+    return space_at(path)
+
+
+def batch_of(space: Space[Any], values: Sequence[Any]) -> Any:
+    """Values of a space as one, whose every leaf has them along its first axis."""
+    dtypes = {path: leaf.dtype for path, leaf in leaves(space)}
+    return assemble(space, lambda path: np.array([pick(each, path, "value") for each in values], dtypes[path]))
+
+
+def one_of_batch(batch: Any, index: Any) -> Any:
+    """One env's part, or those of an array of envs, of a value whose every leaf has the envs as its first axis."""
+    if isinstance(batch, Mapping):
+        return {key: one_of_batch(each, index) for key, each in batch.items()}
+    return tuple(one_of_batch(each, index) for each in batch) if isinstance(batch, tuple) else batch[index]

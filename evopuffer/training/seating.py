@@ -1,0 +1,79 @@
+"""Which rows of the buffers each member's envs have, and which of them step together.
+
+A member has rows for training and spare ones for evaluation, so that evaluating never disturbs a training episode.
+The member at position p of a cohort has the p-th line of each grid.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from evopuffer.config.schema import EnvConfig
+from evopuffer.sources.batch import EnvSource, Rows
+from evopuffer.sources.lookup import Sources
+from evopuffer.vector.stepper import LanePlan
+
+
+@dataclass(frozen=True, eq=False)
+class Lane:
+    """The same share of every member's envs. While one lane steps, the engine acts for another."""
+
+    number: int
+    row_map: Rows
+    rows: Rows
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Rows as [members, envs], and the same rows cut into lanes."""
+
+    rows: Rows
+    lanes: Sequence[Lane]
+
+    def first(self, members: int) -> "Grid":
+        maps = [(lane.number, lane.row_map[:members]) for lane in self.lanes]
+        return Grid(self.rows[:members], [Lane(number, row_map, row_map.ravel()) for number, row_map in maps])
+
+
+@dataclass(frozen=True)
+class Seats:
+    """The positions in the whole population that this process fills at the start. It never holds more."""
+
+    held: range
+    population: int
+
+    def first_index(self, config: EnvConfig) -> int:
+        return self.held.start * (config.num_envs + config.surplus_envs)
+
+
+class Seating:
+    def __init__(self, config: EnvConfig, sources: Sources, seats: Seats, workers: int) -> None:
+        self.plans: list[LanePlan] = []
+        self.indices = np.zeros(0, np.int64)
+        self._seats, self._indices_used = seats, 0
+        spare = config.evaluation.num_envs or config.num_envs
+        own_lanes = workers if config.surplus_envs else 0
+        self.training = self._grid(sources.training, config.num_envs + config.surplus_envs, own_lanes)
+        # Episodes that top up a fitness stand beside training episodes, so they are played on the same env.
+        self.top_up = self._grid(sources.training, spare)
+        same = sources.evaluation is sources.training
+        self.evaluation = self.top_up if same else self._grid(sources.evaluation, spare)
+
+    def _grid(self, source: EnvSource, envs: int, workers_with_own_lanes: int = 0) -> Grid:
+        blocks, held = -(-envs // source.block), self._seats.held
+        width = blocks * source.block
+        rows = np.arange(len(held) * width).reshape(len(held), blocks, source.block)
+        self.indices = np.append(self.indices, self._indices_used + held.start * width + rows)
+        self._indices_used += self._seats.population * width
+        rows += len(self.indices) - rows.size
+
+        # Unless envs are surplus, lanes must not depend on the workers, or rounding in the stacked engine would too.
+        count = min(2 * workers_with_own_lanes or (1 if source.compiled else 2), blocks)
+        lanes = []
+        for place, part in enumerate(np.array_split(rows, count, axis=1)):
+            row_map = np.ascontiguousarray(part).reshape(len(held), part.shape[1] * source.block)
+            lanes.append(Lane(len(self.plans), row_map, row_map.ravel()))
+            worker = place % workers_with_own_lanes if workers_with_own_lanes else None
+            self.plans.append(LanePlan(source, row_map.ravel(), worker))
+        return Grid(rows.reshape(len(held), width), lanes)

@@ -1,0 +1,72 @@
+"""Envs under random legal actions, for measuring and checking them."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import numpy as np
+
+from evopuffer import seeding
+from evopuffer.sources.batch import Buffers, BufferShape, EnvSource, Rows
+from evopuffer.vector.pool import WorkerPool
+from evopuffer.vector.stepper import Command, LanePlan, SerialStepper, Stepper
+
+# Noise is drawn ahead for this many steps and then reused, so that it costs a measurement nothing.
+_NOISE_STEPS = 211
+
+
+class RandomPlay:
+    def __init__(self, source: EnvSource, stepper: Stepper, lanes: list[Rows], seed: int) -> None:
+        self.buffers, self.steps = stepper.buffers, 0
+        self._stepper, self._lanes, self._head = stepper, lanes, source.codecs.head
+        rng, rows = np.random.default_rng(seed), self.buffers.shape.rows
+        self.buffers.active[:], self.buffers.seeds[:] = True, seeding.env_seeds(rng, rows)
+        self._noise = rng.uniform(-1, 1, (_NOISE_STEPS, rows, self._head.size)).astype(np.float32)
+        self._unmasked = [self._head.most_likely(noise, None) for noise in self._noise]
+        for lane in range(len(lanes)):
+            stepper.send(Command.RESET, lane)
+        for lane in range(len(lanes)):
+            stepper.wait(lane)
+
+    def run(self, steps: int) -> None:
+        """Step every env so many times, with the lanes overlapped as in training."""
+        for step in range(steps + 1):
+            for lane, rows in enumerate(self._lanes):
+                if step > 0:
+                    self._stepper.wait(lane)
+                if step < steps:
+                    self._act(slice(rows[0], rows[-1] + 1), (self.steps + step) % _NOISE_STEPS)
+                    self._stepper.send(Command.STEP, lane)
+        self.steps += steps
+
+    def steps_per_second(self, seconds: float) -> float:
+        """Resets are included. The first step is not, since it pays for imports and caches."""
+        self.run(1)
+        before, start = self.steps, time.perf_counter()
+        self.run(2)
+        while (spent := time.perf_counter() - start) < seconds:
+            done = self.steps - before
+            self.run(int(min(done, (seconds - spent) / max(spent, 1e-9) * done)) + 1)
+        return (self.steps - before) * self.buffers.shape.rows / spent
+
+    def _act(self, rows: slice, moment: int) -> None:
+        if self.buffers.shape.mask_size:
+            self.buffers.actions[rows] = self._head.most_likely(self._noise[moment, rows], self.buffers.masks[rows])
+        else:
+            self.buffers.actions[rows] = self._unmasked[moment][rows]
+
+
+@contextmanager
+def random_play(
+    source: EnvSource, envs: int, timeout: float, workers: int = 0, cores: int = 1, seed: int = 0, first_index: int = 0
+) -> Iterator[RandomPlay]:
+    """At least `envs` of them, in whole blocks."""
+    blocks = np.arange(-(-envs // source.block) * source.block).reshape(-1, source.block)
+    lanes = [part.ravel() for part in np.array_split(blocks, min(2, len(blocks)) if workers else 1)]
+    shape, plans = BufferShape.of(source.codecs, blocks.size), [LanePlan(source, rows) for rows in lanes]
+    stepper: Stepper = (
+        WorkerPool(shape, plans, workers, timeout, cores) if workers else SerialStepper(Buffers(shape), plans, timeout)
+    )
+    with closing(stepper):
+        stepper.buffers.indices[:] = first_index + blocks.ravel()
+        yield RandomPlay(source, stepper, lanes, seed)
