@@ -12,7 +12,7 @@ from evopuffer.sources.lookup import Sources
 from evopuffer.training.budget import population_sizes
 from evopuffer.training.seating import Grid, Lane, Seating, Seats
 from evopuffer.vector.pool import WorkerPool
-from evopuffer.vector.sizing import best_worker_count, measure_step_seconds
+from evopuffer.vector.sizing import best_worker_count, measure_step_seconds, most_workers
 from evopuffer.vector.stepper import Command, SerialStepper, Stepper
 
 
@@ -74,11 +74,13 @@ def _worker_count(config: Config, source: EnvSource, seats: Seats, cores: int) -
         return 0
     if env.workers != "auto":
         return min(env.workers, most)
-    best = 0
-    if not source.compiled and cores > 1:
-        narrowing = statistics.harmonic_mean(population_sizes(config)) / config.population.size
-        together = round(max(members * narrowing, 1) * blocks)
-        steps = config.train.total_steps * members // config.population.size // source.block
-        seconds = measure_step_seconds(source, env.timeout, seats.first_index(env))
-        best = best_worker_count(seconds, together, steps, cores)
-    return min(max(best, env.least_workers), most)
+    if env.least_workers:
+        # Not measured: an env that crashes would take the trainer with it, and one that stalls gives no steady figure.
+        return min(max(most_workers(cores), env.least_workers), most)
+    if source.compiled or cores < 2:
+        return 0
+    narrowing = statistics.harmonic_mean(population_sizes(config)) / config.population.size
+    together = round(max(members * narrowing, 1) * blocks)
+    steps = config.train.total_steps * members // config.population.size // source.block
+    seconds = measure_step_seconds(source, env.timeout, seats.first_index(env))
+    return min(best_worker_count(seconds, together, steps, cores), most)

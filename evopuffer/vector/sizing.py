@@ -29,6 +29,9 @@ def best_worker_count(step_seconds: float, envs: int, total_steps: int, cores: i
         sweep = -(-envs // workers) * step_seconds + workers * _HAND_OVER + _ROUND_TRIP
         return _WORKER_START + total_steps / envs * sweep
 
-    # With few cores the trainer, asleep most of the time, shares one; with more it gets its own.
-    most = cores if cores <= 4 else cores - 1
-    return min(range(min(most, envs) + 1), key=run_seconds)
+    return min(range(min(most_workers(cores), envs) + 1), key=run_seconds)
+
+
+def most_workers(cores: int) -> int:
+    """With few cores the trainer, asleep most of the time, shares one; with more it gets its own."""
+    return cores if cores <= 4 else cores - 1
