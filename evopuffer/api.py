@@ -1,7 +1,7 @@
 """The Python API: `train`, `resume`, `load_policy` and `evaluate`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from evopuffer.checkpoint import run_folder
 from evopuffer.checkpoint.policy_file import StoredPolicy, read_policy
 from evopuffer.config.loading import ConfigSource, load_config
+from evopuffer.config.names import is_code, name_of
 from evopuffer.errors import ConfigError, EvopufferError
 from evopuffer.policy.trained import Policy
 
@@ -54,15 +55,20 @@ def resume(run_dir: str | os.PathLike[str], changes: Mapping[str, Any] | None = 
     from evopuffer.runner import run_resumed
 
     by_path = {tuple(key.split(".")): value for key, value in (changes or {}).items()}
-    if ("env", "id") in by_path:
-        # Named here, since every process has to know a Python object and only the main one reads the changes.
-        by_path["env", "id"] = load_config({"env": {"id": by_path["env", "id"]}}).env.id
+    # Named here, since every process has to know a Python object and only the main one reads the changes.
+    by_path = {key: name_of(value) if is_code(value) else value for key, value in by_path.items()}
     return _result(*run_resumed(Path(run_dir).expanduser(), by_path, quiet))
 
 
-def load_policy(run_dir: str | os.PathLike[str], member: int | None = None) -> Policy:
-    """The run's winner, or the member with that number as last saved. No code from the folder is run."""
-    return Policy(*_stored_policy(Path(run_dir).expanduser(), member))
+def load_policy(
+    run_dir: str | os.PathLike[str], member: int | None = None, *, encoder: Callable[..., Any] | None = None
+) -> Policy:
+    """The run's winner, or the member with that number as last saved.
+
+    No code that the folder names is run, so a policy that trained with `network.encoder` needs that class as `encoder`.
+    """
+    stored = _stored_policy(Path(run_dir).expanduser(), member)
+    return Policy(stored.learner, stored.codecs, stored.env, stored.encoder_from(encoder))
 
 
 def evaluate(

@@ -1,8 +1,10 @@
 """What this process may use of its machine."""
 
+import contextlib
 import math
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 
 def usable_cores() -> set[int]:
@@ -17,6 +19,10 @@ def share_of_cores(own: set[int], everyone: Sequence[set[int]]) -> int:
     return max(int(share + 1e-9), 1)
 
 
-def physical_memory() -> float:
-    """In bytes; inf where the system does not say."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
+def usable_memory() -> float:
+    """In bytes: the machine's, or its container's limit if that is lower. inf where the system does not say."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)

@@ -20,19 +20,15 @@ from evopuffer.config.resolving import for_new_run, for_resumed_run
 from evopuffer.config.schema import Config
 from evopuffer.config.yaml_reader import KeyPath
 from evopuffer.errors import Stopped
-from evopuffer.policy.member import Member
 from evopuffer.report.fitness_plot import plot_on_exit
 from evopuffer.report.run_log import RunLog
 from evopuffer.report.terminal import Terminal
 from evopuffer.sources.lookup import Sources, find_sources
-from evopuffer.spaces.codecs import Codecs
 from evopuffer.training.assembly import fitted_to_blocks, open_trainer, seats_of
 from evopuffer.training.budget import Budget
 from evopuffer.training.events import Observer
-from evopuffer.training.memory import check_memory
 from evopuffer.training.pauses import Pauses
 from evopuffer.training.stopping import stop_requests
-from evopuffer.training.warm_start import check_normalizers, first_members
 
 Summary = dict[str, Any]
 
@@ -72,14 +68,12 @@ def _run(cluster: Cluster, config: Config | None, resumed: _Resumed | None, quie
     checkpoint, folder = (resumed.checkpoint, resumed.folder) if resumed else (None, None)
     config, progress = _agree(cluster, config, checkpoint)
     sources = find_sources(config.env, seats_of(cluster, len(progress.numbers)).first_index(config.env))
-    config, codecs = fitted_to_blocks(config, sources.training.block, cluster.is_main), sources.training.codecs
+    config = fitted_to_blocks(config, sources.training.block, cluster.is_main)
     budget = Budget(config, (sources.training.time_limit, sources.evaluation.time_limit), progress)
-    check_memory(config, codecs, cluster.size)
     # NumPy's products here are small: more threads would only spin, and round differently on each machine.
     with threadpool_limits(1, "blas"):
-        members = _starting_members(config, codecs, checkpoint) if cluster.is_main else []
         if progress.winner is None or budget.rollouts(len(progress.numbers)):
-            folder = _train(cluster, config, sources, budget, members, resumed, quiet)
+            folder = _train(cluster, config, sources, budget, resumed, quiet)
         elif folder and not quiet:
             print(f"the run '{folder}' has already finished; to go on, raise --train.total_steps")
     outcome = folder and [str(folder), json.loads((folder / run_folder.SUMMARY).read_text())]
@@ -96,33 +90,24 @@ def _agree(cluster: Cluster, config: Config | None, checkpoint: Checkpoint | Non
     return Config.model_validate(settings), Progress.model_validate(counters)
 
 
-def _starting_members(config: Config, codecs: Codecs, checkpoint: Checkpoint | None) -> list[Member]:
-    if checkpoint is None:
-        return first_members(config, codecs)
-    checkpoint.codecs.check_fits(codecs, "the checkpoint", config.env.id)
-    check_normalizers(checkpoint.members, config, codecs)
-    return list(checkpoint.members)
-
-
 def _train(
     cluster: Cluster,
     config: Config,
     sources: Sources,
     budget: Budget,
-    members: list[Member],
     resumed: _Resumed | None,
     quiet: bool,
 ) -> Path | None:
     """Returns the run folder on the main process. Nothing is written until everything else has started."""
     folder: Path | None = None
     observers: list[Observer] = []
+    checkpoint = resumed.checkpoint if resumed else None
     with ExitStack() as stack:
-        trainer, start = stack.enter_context(open_trainer(config, sources, cluster, budget, members))
+        trainer, start = stack.enter_context(open_trainer(config, sources, cluster, budget, checkpoint))
         pauses = Pauses(config.train, cluster, stack.enter_context(stop_requests()))
         if cluster.is_main:
             folder = resumed.folder if resumed else stack.enter_context(run_folder.claim(config))
             store = resumed.store if resumed else CheckpointStore(folder / run_folder.CHECKPOINTS)
-            checkpoint = resumed.checkpoint if resumed else None
             observers.append(RunLog(folder, config, sources.training.codecs, store, start, checkpoint))
             stack.enter_context(plot_on_exit(folder, short_name(config.env.id)))
             if not quiet:

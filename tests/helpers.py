@@ -16,6 +16,8 @@ from evopuffer.cluster.group import Cluster
 from evopuffer.config.loading import load_config
 from evopuffer.engines.choice import choose_engine
 from evopuffer.evolution.founders import founders
+from evopuffer.policy.blueprint import blueprint_for
+from evopuffer.policy.forward import Inputs
 from evopuffer.policy.network import NetworkSpec, new_network
 from evopuffer.sources.lookup import find_sources
 from evopuffer.spaces.head import Head
@@ -32,14 +34,28 @@ CONTINUOUS = Head(dimensions=2)
 MIXED = Head(choices=(4, 2, 3), dimensions=3, squashed=(0, 2))
 
 
-def random_network(rng, head=DISCRETE, actor=(16, 16), critic=None, activation="tanh", inputs=5):
+def random_network(rng, head=DISCRETE, actor=(16, 16), critic=None, activation="tanh", inputs=5, trunk=None):
     """A network with no zero or tiny tensor, in which a wrong gradient could hide."""
-    network = new_network(NetworkSpec(inputs, head, tuple(actor), tuple(critic or actor), activation), rng)
+    network = new_network(NetworkSpec(inputs, head, tuple(actor), tuple(critic or actor), activation, trunk), rng)
     weights = {
-        name: tensor + (0.5 / np.sqrt(tensor.shape[-1]) * rng.standard_normal(tensor.shape)).astype(np.float32)
+        name: tensor
+        + (
+            0.5 / np.sqrt(tensor[0].size if tensor.ndim == 4 else tensor.shape[-1]) * rng.standard_normal(tensor.shape)
+        ).astype(np.float32)
         for name, tensor in network.weights.items()
     }
     return replace(network, weights=weights)
+
+
+def plain_inputs(features):
+    """For a network with no trunk."""
+    return Inputs(features, np.zeros((len(features), 0), np.uint8), np.zeros((len(features), 0, 2, 0), np.float32))
+
+
+def first_generation(config):
+    codecs = find_sources(config.env).training.codecs
+    blueprint = blueprint_for(config.network, codecs)
+    return founders(config, codecs, blueprint), blueprint
 
 
 def assert_same_tensors(actual, expected, **tolerances):
@@ -103,11 +119,12 @@ def probe(name, **kwargs):
 def loaded_population(config):
     """The founders in an engine, with their envs, as a trainer holds them."""
     sources, size = find_sources(config.env), config.population.size
+    blueprint = blueprint_for(config.network, sources.training.codecs)
     with (
-        closing(choose_engine(config.train, 2, Cluster())) as engine,
+        closing(choose_engine(config.train, 2, Cluster(), blueprint)) as engine,
         closing(Simulation(config, sources, Seats(range(size), size), 2)) as simulation,
     ):
-        yield Cohort(engine, founders(config, sources.training.codecs)), simulation
+        yield Cohort(engine, founders(config, sources.training.codecs, blueprint)), simulation
 
 
 def batches_learned_from(config, rollouts):
@@ -120,7 +137,13 @@ def batches_learned_from(config, rollouts):
         cohort.engine.update = lambda given: batches.extend(given) or update(given)
         for _ in range(rollouts):
             collector.collect(cohort, rngs)
-            learn(cohort, collector, [settings_at(cohort.members[0].genes, config.ppo, 0)], rngs)
+            learn(
+                cohort,
+                collector,
+                [settings_at(cohort.members[0].genes, config.ppo, 0)],
+                rngs,
+                config.ppo.sequence_length,
+            )
     return [batch.samples for batch in batches], cohort
 
 

@@ -53,10 +53,16 @@ class PlainAgent(nn.Module):
     def value(self, features):
         return self.critic(torch.as_tensor(features))[:, 0]
 
+    def read(self, batch, indices):
+        """What the actor's and the critic's MLP get for some samples."""
+        return [torch.tensor(batch.samples.features[indices])] * 2
+
     def tensors(self, pick=lambda parameter: parameter):
         """Weights, or whatever `pick` takes from each, under the names that members use."""
         named = {}
         for name, parameter in self.named_parameters():
+            if name.startswith("trunks."):
+                continue
             if name != "log_std":
                 part, index, kind = name.split(".")
                 name = f"{part}.{int(index) // 2}.{kind}"
@@ -68,15 +74,16 @@ class PlainAgent(nn.Module):
         settings, history = batch.settings, []
         self.optimizer.param_groups[0]["lr"] = settings.learning_rate
         for indices in np.split(batch.order, batch.bounds[1:-1]):
-            features, actions, masks, chosen, old_log_probs, old_values, advantages, returns = (
+            _, actions, masks, chosen, old_log_probs, old_values, advantages, returns = (
                 torch.tensor(field[indices]) for field in batch.samples
             )
+            features, critics_features = self.read(batch, indices)
             log_probs, entropies = self.log_prob_and_entropy(features[chosen], actions[chosen], masks[chosen])
             ratio, advantages = (log_probs - old_log_probs[chosen]).exp(), advantages[chosen]
             clipped_ratio = ratio.clamp(1 - settings.clip_range, 1 + settings.clip_range)
             policy_loss = torch.max(-advantages * ratio, -advantages * clipped_ratio).sum() / len(indices)
 
-            values = self.value(features)
+            values = self.value(critics_features)
             squares = (values - returns) ** 2
             if np.isfinite(settings.value_clip_range):
                 moved = (values - old_values).clamp(-settings.value_clip_range, settings.value_clip_range)

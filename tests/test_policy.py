@@ -46,7 +46,7 @@ def test_a_new_process_gets_the_same_actions_with_no_env_and_no_torch(finished, 
 def test_only_make_env_imports_what_the_folder_names(folder, tmp_path, monkeypatch):
     (tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     monkeypatch.syspath_prepend(tmp_path)
-    rewrite(folder, lambda header, _: header["env"].update(id="planted:CartPole-v1"))
+    rewrite(folder, lambda header, _: header["env"].update(id="planted:FarSign-v0"))
     policy = evopuffer.load_policy(folder)
     assert not (tmp_path / "ran").exists()
     assert policy.make_env(max_episode_steps=7).spec.max_episode_steps == 7

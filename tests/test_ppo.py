@@ -10,7 +10,8 @@ from safetensors.numpy import load_file
 
 from evopuffer.config.loading import load_config
 from evopuffer.evolution.genes import configured_genes
-from evopuffer.policy.network import NetworkSpec, layer_outputs, new_network
+from evopuffer.policy.forward import layer_outputs
+from evopuffer.policy.network import NetworkSpec, new_network
 from evopuffer.policy.normalizer import Moments
 from evopuffer.rollout import acting, returns
 from evopuffer.sources.batch import CHOSEN, DROPPED
@@ -125,7 +126,7 @@ def test_what_each_member_learns_from_matches_a_replay_on_the_raw_env(engine, en
         for _ in range(3):
             agents = [PlainAgent(network) for network in cohort.engine.unload()]
             collector.collect(cohort, rngs)
-            learn(cohort, collector, settings, rngs)
+            learn(cohort, collector, settings, rngs, 1)
             for agent, replay, batch in zip(agents, replays, given_batches[-1], strict=True):
                 samples = batch.samples
                 features, values, gains = replay.rollout(agent, samples.actions)

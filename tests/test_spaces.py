@@ -52,11 +52,15 @@ def test_the_env_gets_actions_that_its_space_contains(space, raw):
     assert space.contains(action)
 
 
+def as_row(codec, observation, rows=0):
+    floats = np.full((3, codec.size), 9, np.float32)
+    codec.write(observation, floats, np.zeros((3, 0), np.uint8), rows)
+    return floats[rows]
+
+
 def test_discrete_spaces_keep_their_start():
     assert ActionCodec(spaces.Discrete(3, start=-1)).for_env(np.float32([[0], [2]])) == [-1, 1]
-    row = np.ones(3, np.float32)
-    ObservationCodec(spaces.Discrete(3, start=-1)).write(1, row)
-    assert row.tolist() == [0, 0, 1]
+    assert as_row(ObservationCodec(spaces.Discrete(3, start=-1)), 1).tolist() == [0, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +78,7 @@ def test_discrete_spaces_keep_their_start():
 def test_an_observation_that_does_not_fit_is_refused(space, observation, message):
     codec = ObservationCodec(space)
     with pytest.raises(ValueError, match=message):
-        codec.write(observation, np.empty(codec.size, np.float32))
+        as_row(codec, observation)
 
 
 @pytest.mark.parametrize(
@@ -139,10 +143,9 @@ def through_a_file(description, tensors):
 def test_any_observation_has_the_numbers_of_gymnasiums_flatten_alone_or_in_a_batch(space):
     space.seed(0)
     codec, observations = ObservationCodec(space), [space.sample() for _ in range(3)]
-    alone, together = np.full((2, 3, codec.size), 9, np.float32)
-    codec.write(concatenate(space, observations, create_empty_array(space, 3)), together)
+    alone = [as_row(codec, observation) for observation in observations]
+    together = as_row(codec, concatenate(space, observations, create_empty_array(space, 3)), slice(3))
     for observation, row in zip(observations, alone, strict=True):
-        codec.write(observation, row)
         for field in codec.fields:
             np.testing.assert_allclose(
                 row[field.columns], spaces.flatten(field.space, pick(observation, field.path, ""))
@@ -154,11 +157,8 @@ def test_any_observation_has_the_numbers_of_gymnasiums_flatten_alone_or_in_a_bat
 def test_the_order_of_keys_changes_nothing():
     parts = [("b", spaces.Discrete(2)), ("a", spaces.Discrete(3)), ("c", spaces.Box(0, 9, ()))]
     for order in itertools.permutations(parts):
-        row = np.empty(6, np.float32)
-        ObservationCodec(spaces.Dict(list(order))).write(
-            {key: {"a": 2, "b": 0, "c": 7}[key] for key, _ in order[::-1]}, row
-        )
-        assert row.tolist() == [7, 0, 0, 1, 1, 0]
+        observation = {key: {"a": 2, "b": 0, "c": 7}[key] for key, _ in order[::-1]}
+        assert as_row(ObservationCodec(spaces.Dict(list(order))), observation).tolist() == [7, 0, 0, 1, 1, 0]
 
 
 @pytest.mark.parametrize(("codec", "root"), [(ObservationCodec, "observation"), (ActionCodec, "action")])

@@ -2,22 +2,25 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
 from evopuffer.config.schema import GenesConfig, NetworkConfig
 from evopuffer.policy.member import Learner, Member
 from evopuffer.policy.network import Network, NetworkSpec
 from evopuffer.policy.normalizer import Moments
+from evopuffer.policy.trunk import TrunkSpec
 from evopuffer.spaces.head import Head
 
 Arrays = dict[str, NDArray[Any]]
 
 _TENSOR_SETS = ("weights", "first_moments", "second_moments", "steps")
+_TRUNK = TypeAdapter(TrunkSpec)
 _NORMALIZERS = ("observation_moments", "return_moments")
 
 
@@ -33,6 +36,17 @@ def shaped(tensors: Arrays, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
     return tensors[name]
 
 
+def encode_shape(spec: NetworkSpec) -> dict[str, Any]:
+    """All of a spec that the spaces do not give."""
+    return {"network": replace(spec, trunk=None).describe(), "trunk": spec.trunk and asdict(spec.trunk)}
+
+
+def decode_shape(description: Mapping[str, Any], inputs: int, head: Head) -> NetworkSpec:
+    mlps = NetworkConfig.model_validate(description["network"])
+    trunk = _TRUNK.validate_python(description["trunk"]) if description.get("trunk") else None
+    return NetworkSpec(inputs, head, tuple(mlps.hidden), tuple(mlps.critic_hidden or ()), mlps.activation, trunk)
+
+
 def encode_members(members: Sequence[Member]) -> tuple[list[dict[str, Any]], Arrays]:
     descriptions = []
     tensors: Arrays = {}
@@ -40,7 +54,7 @@ def encode_members(members: Sequence[Member]) -> tuple[list[dict[str, Any]], Arr
         groups = {}
         for group, learner in member.learners.items():
             prefix, spec = f"{member.number}/{group}", learner.network.spec
-            groups[group] = {"network": spec.describe(), "inputs": spec.inputs, "head": asdict(spec.head)}
+            groups[group] = {**encode_shape(spec), "inputs": spec.inputs, "head": asdict(spec.head)}
             for field in _TENSOR_SETS:
                 tensors |= {f"{prefix}/{field}/{name}": each for name, each in getattr(learner.network, field).items()}
             for field in _NORMALIZERS:
@@ -80,8 +94,7 @@ def unpack_members(message: bytes) -> tuple[list[Member], Arrays]:
 
 
 def _learner(description: Mapping[str, Any], tensors: Arrays, prefix: str) -> Learner:
-    config = NetworkConfig.model_validate(description["network"])
-    spec = NetworkSpec.of(config, description["inputs"], _head(description["head"]))
+    spec = decode_shape(description, description["inputs"], _head(description["head"]))
     weights, first, second, steps = (
         {name: shaped(tensors, f"{prefix}/{field}/{name}", shape) for name, shape in spec.shapes().items()}
         for field in _TENSOR_SETS

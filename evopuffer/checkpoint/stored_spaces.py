@@ -18,15 +18,16 @@ def encode_codecs(codecs: Codecs) -> tuple[dict[str, Any], Arrays]:
         _ACTION_SPACE: _encode(codecs.actions.space, _ACTION_SPACE, tensors),
         "action_bounds": codecs.actions.bounds,
         "action_mask": codecs.mask_origin,
+        "image_layout": codecs.observations.layout,
     }
     return description, tensors
 
 
 def decode_codecs(description: Mapping[str, Any], tensors: Arrays) -> Codecs:
     observations, actions = (_decode(description[name], name, tensors) for name in (_OBSERVATION_SPACE, _ACTION_SPACE))
-    # Format 1 has neither key.
+    # Format 1 has none of these keys.
     bounds, origin = description.get("action_bounds", "rescale"), description.get("action_mask", "none")
-    return Codecs(observations, actions, bounds, origin)
+    return Codecs(observations, actions, bounds, origin, description.get("image_layout", "flat"))
 
 
 def _encode(space: Space[Any], name: str, tensors: Arrays) -> dict[str, Any]:

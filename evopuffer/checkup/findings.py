@@ -51,7 +51,7 @@ def _seeding(trial: Trial, same_seed: Trial, other_seed: Trial) -> Finding:
     if (step := first_difference(trial, same_seed)) is not None:
         text = f"one seed and the same actions gave two results at step {step}, so runs will not be repeatable"
         return Finding("seeding", "warning", f"{text}; draw from self.np_random, after super().reset(seed=seed)")
-    is_fixed = np.array_equal(trial.observations[0], other_seed.observations[0])
+    is_fixed = trial.observations[0] == other_seed.observations[0]
     return Finding("seeding", "ok", "a seed repeats its episodes" + "; two seeds start alike" * is_fixed)
 
 

@@ -13,10 +13,12 @@ from evopuffer.checkup.trial import Trial, replay, run_trial
 from evopuffer.config.names import short_name
 from evopuffer.config.schema import Config
 from evopuffer.machine import usable_cores
+from evopuffer.policy.blueprint import blueprint_for
 from evopuffer.policy.network import PARTS, NetworkSpec
 from evopuffer.sources.batch import EnvSource
 from evopuffer.sources.lookup import find_sources
 from evopuffer.spaces.codecs import Codecs
+from evopuffer.spaces.images import ImageField
 from evopuffer.spaces.leaves import leaves, path_name
 from evopuffer.spaces.masks import MASK_KEY, MASK_METHOD
 from evopuffer.spaces.observations import Field
@@ -37,9 +39,14 @@ def check_env(config: Config) -> None:
     console, env = Console(markup=False, highlight=False, emoji=False), config.env
     source = find_sources(env).training
     console.print(short_name(env.id) + f", {source.block} envs at a time" * (source.block > 1), style="bold")
-    _section(console, "Observations", [_reading(field, config) for field in source.codecs.observations.fields])
+    observations = source.codecs.observations
+    readings = [
+        *map(_image_reading, observations.image_fields),
+        *(_reading(each, config) for each in observations.fields),
+    ]
+    _section(console, "Observations", readings)
     _section(console, "Actions", _actions(source.codecs))
-    _section(console, "Network at the start", _network(config, source.codecs))
+    _section(console, "Network at the start", _network(blueprint_for(config.network, source.codecs).spec))
 
     start = time.monotonic()
     other_seed = replay(source, env.timeout, seed=1)
@@ -83,11 +90,23 @@ def _actions(codecs: Codecs) -> list[Line]:
     return lines + ([("mask", _MASKS[codecs.mask_origin], "")] if codecs.mask_size else [])
 
 
-def _network(config: Config, codecs: Codecs) -> list[Line]:
-    spec = NetworkSpec.of(config.network, codecs.observations.size, codecs.head)
-    widths = {part: [spec.inputs, *(outputs for _, outputs in spec.layers(part))] for part in PARTS}
-    lines: list[Line] = [(part, " > ".join(f"{width:,}" for width in each)) for part, each in widths.items()]
-    return [*lines, ("in all", f"{spec.parameter_count:,} weights, {spec.activation}")]
+def _image_reading(field: ImageField) -> Line:
+    image, order = field.image, "last" if field.channels_last else "first"
+    how = f"image of {image.height} by {image.width}, {image.channels} channel{'s' * (image.channels > 1)} {order}"
+    return field.name, _brief(field.space), how
+
+
+def _network(spec: NetworkSpec) -> list[Line]:
+    lines: list[Line] = []
+    if trunk := spec.trunk:
+        for image in range(len(trunk.convs)):
+            lines.append(("convolutions", " > ".join("x".join(map(str, shape)) for shape in trunk.maps(image))))
+        sizes = {"encoder": trunk.encoder.outputs if trunk.encoder else 0, "latent": trunk.latent, "LSTM": trunk.lstm}
+        lines += [(name, f"{size:,}") for name, size in sizes.items() if size]
+        lines.append(("these are", "shared" if trunk.shared else "separate for actor and critic"))
+    widths = {part: [spec.mlp_inputs, *(outputs for _, outputs in spec.layers(part))] for part in PARTS}
+    lines += [(part, " > ".join(f"{width:,}" for width in each)) for part, each in widths.items()]
+    return [*lines, ("in all", f"{spec.parameter_count:,} weights")]
 
 
 def _brief(space: Space[object]) -> str:

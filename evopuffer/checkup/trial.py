@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from numpy.typing import NDArray
 
 from evopuffer.rollout.checking import check_outputs
 from evopuffer.sources.batch import IDLE, Buffers, EnvSource
@@ -22,7 +21,7 @@ _REPLAYED_STEPS = 200
 class Trial:
     """Of the first env, if they come several at a time."""
 
-    observations: list[NDArray[np.float32]] = field(default_factory=list)
+    observations: list[bytes] = field(default_factory=list)
     """The first few."""
     rewards: list[float] = field(default_factory=list)
     returns: list[float] = field(default_factory=list)
@@ -40,7 +39,7 @@ def run_trial(source: EnvSource, timeout: float, seed: int, steps: int = _MOST_S
         while len(trial.rewards) < steps and (time.monotonic() < deadline or len(trial.rewards) < 3):
             check_outputs(rows, buffers, source.codecs.head)
             if len(trial.observations) < _REPLAYED_STEPS:
-                trial.observations.append(buffers.observations[0].copy())
+                trial.observations.append(buffers.observations[0].tobytes() + buffers.pixels[0].tobytes())
                 trial.out_of_bounds |= _out_of_bounds(buffers, source.codecs)
             is_real, before = buffers.kinds[0] < IDLE, time.perf_counter()
             play.run(1)
@@ -62,7 +61,7 @@ def replay(source: EnvSource, timeout: float, seed: int) -> Trial:
 def first_difference(one: Trial, other: Trial) -> int | None:
     """The step at which two trials part, if they do."""
     steps = zip(one.observations, other.observations, one.rewards, other.rewards, strict=False)
-    return next((step for step, (a, b, r, s) in enumerate(steps) if r != s or not np.array_equal(a, b)), None)
+    return next((step for step, (a, b, r, s) in enumerate(steps) if r != s or a != b), None)
 
 
 def _out_of_bounds(buffers: Buffers, codecs: Codecs) -> dict[str, Any]:

@@ -13,6 +13,8 @@ class Cluster:
 
     rank = MAIN
     size = 1
+    neighbours = 1
+    """How many processes share this machine."""
     gpu: str | None = None
     """The device that the launcher gave this process."""
 

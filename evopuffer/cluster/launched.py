@@ -31,7 +31,8 @@ class LaunchedCluster(Cluster):
 
         host, cores = socket.gethostname(), usable_cores()
         everyone = self.exchange([host, sorted(cores)])
-        self.cores = share_of_cores(cores, [set(theirs) for their_host, theirs in everyone if their_host == host])
+        here = [set(theirs) for their_host, theirs in everyone if their_host == host]
+        self.cores, self.neighbours = share_of_cores(cores, here), len(here)
 
     def send(self, rank: int, message: bytes) -> None:
         with self._heartbeat.explaining(rank):

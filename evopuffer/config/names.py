@@ -14,6 +14,11 @@ GIVEN = "python/"
 _given: dict[str, Any] = {}
 
 
+def is_code(value: Any) -> bool:
+    """A class, a function or an env, as against a value that a file could hold."""
+    return callable(value) or hasattr(value, "step")
+
+
 def name_of(thing: Any) -> str:
     """A name that another process can import, if there is one."""
     module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", type(thing).__name__)

@@ -17,6 +17,9 @@ RESUMABLE = (
     "train.device",
     "train.engine",
     "train.threads",
+    "train.precision",
+    "train.compression",
+    "train.memory_gb",
     "train.checkpoint_every",
     "train.checkpoint_seconds",
     "train.keep_checkpoints",
@@ -31,6 +34,7 @@ def for_new_run(config: Config, processes: int) -> Config:
     env, population = config.env, config.population
     resolved: dict[KeyPath, Any] = {
         ("env", "id"): names.anchored(env.id),
+        ("network", "encoder"): config.network.encoder and names.anchored(config.network.encoder),
         ("env", "wrappers"): _anchored(env.wrappers),
         ("env", "evaluation", "wrappers"): env.evaluation.wrappers and _anchored(env.evaluation.wrappers),
     }
@@ -44,8 +48,8 @@ def for_new_run(config: Config, processes: int) -> Config:
 def for_resumed_run(path: Path, changes: Mapping[KeyPath, Any]) -> Config:
     saved, config = load_config(path), load_config(path, changes)
     # A file may have moved, and a Python object has to be given again. The checkpoint still checks the spaces.
-    can_move = names.is_file(saved.env.id) or saved.env.id.startswith(names.GIVEN)
-    free = (*RESUMABLE, "env.id") if can_move else RESUMABLE
+    code = {"env.id": saved.env.id, "network.encoder": saved.network.encoder or ""}
+    free = [*RESUMABLE, *(key for key, name in code.items() if names.is_file(name) or name.startswith(names.GIVEN))]
     for section, keys in config.model_dump().items():
         for key, value in keys.items():
             if value != saved.model_dump()[section][key] and f"{section}.{key}" not in free:
@@ -55,7 +59,8 @@ def for_resumed_run(path: Path, changes: Mapping[KeyPath, Any]) -> Config:
                 )
     if config.train.total_steps < saved.train.total_steps:
         raise ConfigError(f"a resume can raise train.total_steps from {saved.train.total_steps:,}, but not lower it")
-    return load_config(config, {("env", "id"): names.anchored(config.env.id)})
+    encoder = config.network.encoder and names.anchored(config.network.encoder)
+    return load_config(config, {("env", "id"): names.anchored(config.env.id), ("network", "encoder"): encoder})
 
 
 def _anchored(wrappers: list[WrapperEntry]) -> list[WrapperEntry]:

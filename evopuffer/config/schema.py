@@ -5,15 +5,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictBool, model_validator
 
 from evopuffer.config.values import (
+    CodeName,
+    Convolutions,
     Count,
     Depth,
-    EnvName,
     Integer,
     NonNegative,
     Nullable,
     Positive,
     Schedule,
     Share,
+    Sharing,
     Text,
     Threads,
     Width,
@@ -46,7 +48,7 @@ class EvaluationConfig(Section):
 
 
 class EnvConfig(Section):
-    id: EnvName
+    id: CodeName
     """A Gymnasium id, `module:Id-v0`, `file.py:ClassOrFactory` or `native/cartpole`; see [envs.md](envs.md)."""
     kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Arguments of the env's constructor."""
@@ -58,6 +60,8 @@ class EnvConfig(Section):
     """How a Box of actions is kept within finite bounds: `rescale` from [-1, 1] and clip, only `clip`, or `tanh`."""
     action_mask: Annotated[Literal["auto", "observation", "info", "method", "none"], WordOrNone] = "auto"
     """Where the env says which actions are legal: `observation`, `info`, `method` or `none`. `auto` looks."""
+    image_layout: Annotated[Literal["auto", "channels_first", "channels_last", "flat"], Word] = "auto"
+    """`channels_first` or `channels_last` makes an image of every Box of 3 or 4 axes, and `flat` of none."""
     num_envs: Annotated[Count, Field(le=65_536)] = 16
     """Env copies per member."""
     surplus_envs: Annotated[Integer, Field(ge=0, le=65_536)] = 0
@@ -106,11 +110,25 @@ class PopulationConfig(Section):
 
 class NetworkConfig(Section):
     hidden: Widths = Field(default_factory=lambda: [64, 64])
-    """Widths of the actor's hidden layers at the start."""
+    """Widths of the actor's hidden layers at the start. Behind a CNN, an LSTM or an encoder, `[]` will do."""
     critic_hidden: Annotated[Widths | None, Nullable] = None
     """Widths of the critic's hidden layers. `null` copies `hidden`."""
     activation: Annotated[Literal["tanh", "relu"], Word] = "tanh"
-    """`tanh` or `relu`."""
+    """`tanh` or `relu`, in the hidden layers."""
+    convolutions: Annotated[Convolutions | None, Nullable] = None
+    """For images: a `[channels, kernel, stride]` for each layer, with an optional padding. `null` fits the image."""
+    latent: Width = 256
+    """Width of the layer after the convolutions."""
+    recurrent: Annotated[Literal["none", "lstm"], WordOrNone] = "none"
+    """`lstm` puts one before the hidden layers."""
+    lstm_size: Width = 64
+    """Its width at the start."""
+    shared: Sharing = "auto"
+    """Whether actor and critic share all that comes before their hidden layers. `auto` shares it for images."""
+    encoder: Annotated[CodeName | None, Nullable] = None
+    """`module:Class` or `file.py:Class` of your own `nn.Module`; see [networks.md](networks.md#your-own-encoder)."""
+    encoder_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Its arguments, after the observation space."""
 
 
 class PPOConfig(Section):
@@ -126,6 +144,8 @@ class PPOConfig(Section):
     """Samples per gradient step, at most a whole rollout."""
     epochs: Annotated[Count, Field(le=1000)] = 6
     """Passes over each rollout."""
+    sequence_length: Annotated[Count, Field(le=4096)] = 16
+    """With an LSTM: how many steps in a row are learned from together, and so how far back a gradient reaches."""
     clip_range: Schedule = 0.2
     """How far the probability ratio may leave 1: a number or `[start, end]`."""
     value_clip_range: Annotated[Schedule | None, Nullable] = None
@@ -212,18 +232,27 @@ class ArchitectureConfig(Section):
     min_width: Width = 16
     """Mutation narrows no layer below this."""
     max_width: Width = 256
-    """Mutation widens no layer beyond this."""
+    """Mutation widens no hidden layer or LSTM beyond this."""
     min_depth: Depth = 1
     """Mutation leaves at least this many hidden layers."""
     max_depth: Depth = 4
     """Mutation adds no hidden layer beyond this many."""
+    min_channels: Width = 8
+    """Mutation leaves a convolution at least this many channels."""
+    max_channels: Width = 96
+    """Mutation gives a convolution no more channels than this."""
+    max_convolutions: Depth = 4
+    """Mutation adds no convolution beyond this many."""
+    max_kernel: Annotated[Count, Field(le=64)] = 6
+    """Mutation grows no kernel beyond this."""
+    max_latent: Width = 512
+    """Mutation widens the latent layer no further than this."""
 
     @model_validator(mode="after")
     def _is_ordered(self) -> Self:
-        if self.min_width > self.max_width:
-            raise ValueError(f"min_width ({self.min_width}) is larger than max_width ({self.max_width})")
-        if self.min_depth > self.max_depth:
-            raise ValueError(f"min_depth ({self.min_depth}) is larger than max_depth ({self.max_depth})")
+        for name in ("width", "depth", "channels"):
+            if (least := getattr(self, f"min_{name}")) > (most := getattr(self, f"max_{name}")):
+                raise ValueError(f"min_{name} ({least}) is larger than max_{name} ({most})")
         return self
 
 
@@ -265,9 +294,15 @@ class TrainConfig(Section):
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     """The root of every random stream."""
     engine: Annotated[Literal["auto", "fused", "stacked"], Word] = "auto"
-    """`auto` is `stacked` on a GPU and `fused` on the CPU."""
+    """`auto` is `fused` for separate MLPs on the CPU, and otherwise `stacked`."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$"), Word] = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU, if there is one, for several processes or for `stacked`."""
+    precision: Annotated[Literal["auto", "float32", "bf16"], Word] = "auto"
+    """Of the networks' passes. `auto` is `bf16` under `accelerate launch --mixed_precision bf16`, else `float32`."""
+    compression: Annotated[Literal["none", "zstd", "lz4"], WordOrNone] = "none"
+    """`zstd` or `lz4` compresses the images of a rollout, without loss."""
+    memory_gb: Annotated[Positive | None, Nullable] = None
+    """A run that could need more in one process is refused. `null` is the process's share of the machine."""
     threads: Threads = "auto"
     """Threads for learning, per process. `auto` is one for each core of the process's share."""
     run_dir: Annotated[Text | None, Nullable] = None

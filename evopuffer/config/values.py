@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, JsonValue, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import BeforeValidator, Field, JsonValue, StrictBool, ValidatorFunctionWrapHandler, WrapValidator
 
-from evopuffer.config.names import name_of
+from evopuffer.config.names import is_code, name_of
 
 MAX_WIDTH = 4096
 MAX_DEPTH = 16
@@ -31,8 +31,8 @@ def _text(value: Any) -> Any:
     return value
 
 
-def _env(value: Any) -> Any:
-    return name_of(value) if callable(value) or hasattr(value, "step") else _text(value)
+def _code(value: Any) -> Any:
+    return name_of(value) if is_code(value) else _text(value)
 
 
 def _wrappers(value: Any) -> Any:
@@ -80,7 +80,7 @@ WordOrNone = BeforeValidator(lambda value: "none" if value is None else _lower_c
 Nullable = BeforeValidator(_nothing)
 
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
-EnvName = Annotated[str, Field(min_length=1), BeforeValidator(_env)]
+CodeName = Annotated[str, Field(min_length=1), BeforeValidator(_code)]
 WrapperEntry = str | dict[str, JsonValue]
 Wrappers = Annotated[list[WrapperEntry], Field(max_length=64), BeforeValidator(_wrappers)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
@@ -93,7 +93,19 @@ Count = Annotated[Integer, Field(ge=1, le=1_000_000)]
 Width = Annotated[Integer, Field(ge=1, le=MAX_WIDTH)]
 Depth = Annotated[Integer, Field(ge=1, le=MAX_DEPTH)]
 
-Widths = Annotated[list[Width], Field(min_length=1, max_length=MAX_DEPTH), BeforeValidator(_widths)]
+Widths = Annotated[list[Width], Field(max_length=MAX_DEPTH), BeforeValidator(_widths)]
+_Step = Annotated[Integer, Field(ge=1, le=64)]
+_Convolution = (
+    tuple[Width, _Step]
+    | tuple[Width, _Step, _Step]
+    | tuple[Width, _Step, _Step, Annotated[Integer, Field(ge=0, le=64)]]
+)
+Convolutions = Annotated[
+    list[_Convolution],
+    Field(min_length=1, max_length=MAX_DEPTH),
+    _one_message("should be a list of [channels, kernel, stride], each with an optional padding after it"),
+]
+Sharing = Annotated[Literal["auto"] | StrictBool, _one_message("should be auto, true or false"), Word]
 Schedule = Annotated[
     Positive | tuple[Positive, NonNegative],
     _one_message("should be a number above 0, or [start, end] with start above 0 and end at least 0"),

@@ -14,7 +14,7 @@ The update stops if mean(ratio - 1 - log(ratio)) exceeds `target_kl`, or if the 
 Otherwise the gradient of actor and critic together is clipped by its norm, and Adam takes a step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -22,6 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer.policy.network import Floats, Network
+from evopuffer.spaces.images import Pixels
 
 BETA_1 = 0.9
 BETA_2 = 0.999
@@ -29,6 +30,9 @@ ADAM_EPSILON = 1e-5
 NORM_EPSILON = 1e-6
 RULED_OUT = -1e30
 """A masked logit. It is finite, so that a probability of 0 times its logarithm is 0."""
+
+IMAGES_AT_ONCE = {"cpu": 128, "gpu": 4096}
+"""The most in one pass. On a CPU more would be slower, as well as larger."""
 
 STATISTICS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "gradient_norm")
 
@@ -57,6 +61,19 @@ class Samples(NamedTuple):
     returns: Floats
 
 
+class Context(NamedTuple):
+    """What a trunk needs of the samples besides."""
+
+    pixels: Callable[[NDArray[np.int64]], Pixels]
+    """Those of some samples."""
+    memory: Floats
+    """[samples, trunks, 2, units]: the LSTM's state before each, as it was when acting."""
+    restarts: NDArray[np.bool_]
+    """The samples that do not follow from the one before them, and so take that state."""
+    sequence: int
+    """`order` is in runs of this many neighbouring samples. A run's first takes the stored state too."""
+
+
 @dataclass(frozen=True)
 class Batch:
     """Minibatch i is the samples `order[bounds[i] : bounds[i + 1]]`; `order` runs through every epoch."""
@@ -65,6 +82,7 @@ class Batch:
     order: NDArray[np.int64]
     bounds: NDArray[np.int64]
     settings: Settings
+    context: Context | None = None
 
 
 @dataclass(frozen=True)
@@ -80,15 +98,20 @@ class Engine(Protocol):
 
     name: str
     device: str
+    device_bytes: int | None
+    """The free memory of a GPU."""
 
     def load(self, networks: Sequence[Network]) -> None:
         """Copy networks in, in place of those held."""
 
-    def infer(self, features: Floats) -> Floats:
-        """[P, n, features] to [P, n, outputs]: logits, means, and then log deviations."""
+    def infer(self, features: Floats, pixels: Pixels | None = None, memory: Floats | None = None) -> Floats:
+        """[P, n, features] to [P, n, outputs]: logits, means, and then log deviations.
+
+        Networks with a trunk take pixels and memory too, and add their value and their next memory, flattened.
+        """
 
     def values(self, features: Sequence[Floats]) -> list[Floats]:
-        """Each critic's values for its own rows of features."""
+        """Each critic's values for its own rows of features. Only for networks with no trunk."""
 
     def update(self, batches: Sequence[Batch | None]) -> list[Update]:
         """A network with no batch stays as it is."""

@@ -1,68 +1,165 @@
 """Which changes of shape a network may undergo, and choosing among them."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from evopuffer.config.schema import ArchitectureConfig
-from evopuffer.policy.network import PARTS, Floats, Network, Part
+from evopuffer.policy import trunk_surgery
+from evopuffer.policy.forward import Inputs, mlp_inputs, trunk_activations
+from evopuffer.policy.network import PARTS, Network, NetworkSpec, Part
+from evopuffer.policy.trunk import Conv, TrunkSpec
 
-OPERATIONS = ("wider", "narrower", "deeper", "shallower")
+if TYPE_CHECKING:
+    from evopuffer.policy.encoder import Encoder
+
+MLP_OPERATIONS = ("wider", "narrower", "deeper", "shallower")
 
 _WIDTH_FACTOR = 1.5
 
 
-def mutate_architecture(
-    network: Network, features: Floats, limits: ArchitectureConfig, rng: np.random.Generator
-) -> tuple[Network, list[dict[str, Any]]]:
-    """Apply one operation to the actor and to the critic, wherever the limits leave it room."""
-    options = {
-        operation: [(part, layers) for part in PARTS if (layers := _open_layers(network, part, operation, limits))]
-        for operation in OPERATIONS
+@dataclass(frozen=True)
+class Theatre:
+    """What an operation works with."""
+
+    inputs: Inputs
+    """Normalized, and lately met by the network."""
+    limits: ArchitectureConfig
+    rng: np.random.Generator
+    encoder: "Encoder | None" = None
+
+
+def mutate_architecture(network: Network, theatre: Theatre) -> tuple[Network, list[dict[str, Any]]]:
+    """Apply one operation, wherever the limits leave it room: to the trunk, or to the actor's and the critic's MLP."""
+    spec, limits = network.spec, theatre.limits
+    in_mlps = {
+        operation: [(part, layers) for part in PARTS if (layers := _open_layers(spec, part, operation, limits))]
+        for operation in MLP_OPERATIONS
     }
-    possible = [operation for operation in OPERATIONS if options[operation]]
+    in_trunk = trunk_options(spec.trunk, limits) if spec.trunk else {}
+    possible = [operation for operation, places in (in_mlps | in_trunk).items() if places]
     if not possible:
         return network, []
-    operation, position = possible[rng.integers(len(possible))], rng.random()
-    records = []
-    for part, layers in options[operation]:
-        before = network.spec.hidden(part)
-        network = _apply(network, part, operation, layers[int(position * len(layers))], features, limits, rng)
-        change = {"operation": operation, "network": part, "from": list(before), "to": list(network.spec.hidden(part))}
-        records.append({"kind": "architecture", **change})
-    return network, records
+    operation, position = possible[theatre.rng.integers(len(possible))], theatre.rng.random()
+    record = {"kind": "architecture", "operation": operation}
+    if operation in in_trunk:
+        layer = in_trunk[operation][int(position * len(in_trunk[operation]))]
+        network = change_trunk(network, operation, layer, theatre)
+        before, after = (_layer_shape(each, operation, layer) for each in (spec, network.spec))
+        return network, [record | {"network": layer, "from": before, "to": after}]
+    for part, layers in in_mlps[operation]:
+        network = _change_mlp(network, part, operation, layers[int(position * len(layers))], theatre)
+    changes = [(part, list(spec.hidden(part)), list(network.spec.hidden(part))) for part, _ in in_mlps[operation]]
+    return network, [record | {"network": part, "from": before, "to": after} for part, before, after in changes]
 
 
-def _open_layers(network: Network, part: Part, operation: str, limits: ArchitectureConfig) -> list[int]:
-    """The hidden layers that an operation could act on."""
-    widths = network.spec.hidden(part)
+def trunk_options(trunk: TrunkSpec, limits: ArchitectureConfig) -> dict[str, list[str]]:
+    """For each operation, the layers that it could act on."""
+    convs = {
+        f"conv.{image}.{number}": (own, number) for image, own in enumerate(trunk.convs) for number in range(len(own))
+    }
+
+    def where(condition: Callable[[tuple[Conv, ...], int], bool]) -> list[str]:
+        return [layer for layer, place in convs.items() if condition(*place)]
+
+    return {
+        "more_channels": where(lambda own, n: own[n].channels < limits.max_channels),
+        "fewer_channels": where(lambda own, n: own[n].channels > limits.min_channels),
+        "more_convolutions": where(lambda own, n: n + 1 == len(own) < limits.max_convolutions),
+        "fewer_convolutions": where(trunk_surgery.can_remove),
+        "larger_kernel": where(lambda own, n: own[n].kernel + 2 <= limits.max_kernel),
+        "smaller_kernel": where(lambda own, n: trunk_surgery.can_shrink_kernel(own[n])),
+        "wider_latent": ["latent"] * (0 < trunk.latent < limits.max_latent),
+        "narrower_latent": ["latent"] * (trunk.latent > limits.min_width),
+        "wider_lstm": ["lstm"] * (0 < trunk.lstm < limits.max_width),
+        "narrower_lstm": ["lstm"] * (trunk.lstm > limits.min_width),
+    }
+
+
+def change_trunk(network: Network, operation: str, layer: str, theatre: Theatre) -> Network:
+    assert network.spec.trunk is not None
+    limits, units = theatre.limits, trunk_surgery.units_of(network.spec.trunk, layer)
+    activations = partial(trunk_activations, network, inputs=theatre.inputs, encoder=theatre.encoder)
+    match operation:
+        case "more_convolutions":
+            return trunk_surgery.add_conv(network, int(layer.split(".")[1]))
+        case "fewer_convolutions":
+            return trunk_surgery.remove_conv(network, layer, activations)
+        case "larger_kernel":
+            return trunk_surgery.grow_kernel(network, layer)
+        case "smaller_kernel":
+            return trunk_surgery.shrink_kernel(network, layer)
+        case "more_channels" | "wider_latent" | "wider_lstm":
+            most = {"latent": limits.max_latent, "lstm": limits.max_width}.get(layer, limits.max_channels)
+            return trunk_surgery.widen(network, layer, _gain(units, most), theatre.rng)
+    least = limits.min_channels if operation == "fewer_channels" else limits.min_width
+    return trunk_surgery.narrow(network, layer, _loss(units, least), activations)
+
+
+def largest_spec(spec: NetworkSpec, limits: ArchitectureConfig) -> NetworkSpec:
+    """No run of mutations makes a larger one."""
+
+    def widths(start: tuple[int, ...]) -> tuple[int, ...]:
+        return (max((*start, limits.max_width)),) * max(len(start), limits.max_depth) if start else ()
+
+    def convs(start: tuple[Conv, ...]) -> tuple[Conv, ...]:
+        longest = (
+            *start,
+            *[start[-1]._replace(kernel=3, stride=1, padding=1)] * (limits.max_convolutions - len(start)),
+        )
+        rings = [max(limits.max_kernel - conv.kernel, 0) // 2 for conv in longest]
+        return tuple(
+            Conv(max(conv.channels, limits.max_channels), conv.kernel + 2 * ring, conv.stride, conv.padding + ring)
+            for conv, ring in zip(longest, rings, strict=True)
+        )
+
+    if trunk := spec.trunk:
+        latent, lstm = (
+            trunk.latent and max(trunk.latent, limits.max_latent),
+            trunk.lstm and max(trunk.lstm, limits.max_width),
+        )
+        trunk = replace(trunk, convs=tuple(map(convs, trunk.convs)), latent=latent, lstm=lstm)
+    return replace(spec, actor=widths(spec.actor), critic=widths(spec.critic), trunk=trunk)
+
+
+def _layer_shape(spec: NetworkSpec, operation: str, layer: str) -> Any:
+    assert spec.trunk is not None
+    if operation.endswith("convolutions"):
+        return len(spec.trunk.convs[int(layer.split(".")[1])])
+    is_kernel = operation.endswith("kernel")
+    return trunk_surgery.conv_at(spec.trunk, layer).kernel if is_kernel else trunk_surgery.units_of(spec.trunk, layer)
+
+
+def _open_layers(spec: NetworkSpec, part: Part, operation: str, limits: ArchitectureConfig) -> list[int]:
+    """The hidden layers of an MLP that an operation could act on."""
+    widths = spec.hidden(part)
     if operation == "wider":
         return [layer for layer, width in enumerate(widths) if width < limits.max_width]
     if operation == "narrower":
         return [layer for layer, width in enumerate(widths) if width > limits.min_width]
-    has_room = len(widths) < limits.max_depth if operation == "deeper" else len(widths) > limits.min_depth
+    has_room = 0 < len(widths) < limits.max_depth if operation == "deeper" else len(widths) > limits.min_depth
     return [len(widths) - 1] if has_room else []
 
 
-def _apply(
-    network: Network,
-    part: Part,
-    operation: str,
-    layer: int,
-    features: Floats,
-    limits: ArchitectureConfig,
-    rng: np.random.Generator,
-) -> Network:
+def _change_mlp(network: Network, part: Part, operation: str, layer: int, theatre: Theatre) -> Network:
     # Imported on first use: it brings in torch and AgileRL, which take seconds and the fused engine needs neither.
     from evopuffer.policy import surgery
 
-    width = network.spec.hidden(part)[layer]
+    width, limits = network.spec.hidden(part)[layer], theatre.limits
     if operation == "wider":
-        target = min(max(round(width * _WIDTH_FACTOR), width + 1), limits.max_width)
-        return surgery.widen(network, part, layer, target - width, rng)
+        return surgery.widen(network, part, layer, _gain(width, limits.max_width), theatre.rng)
+    features = mlp_inputs(network, part, theatre.inputs, theatre.encoder)
     if operation == "narrower":
-        target = max(min(round(width / _WIDTH_FACTOR), width - 1), limits.min_width)
-        return surgery.narrow(network, part, layer, width - target, features)
-    if operation == "deeper":
-        return surgery.deepen(network, part, features)
-    return surgery.shallow(network, part, features)
+        return surgery.narrow(network, part, layer, _loss(width, limits.min_width), features)
+    return (surgery.deepen if operation == "deeper" else surgery.shallow)(network, part, features)
+
+
+def _gain(units: int, most: int) -> int:
+    return min(max(round(units * _WIDTH_FACTOR), units + 1), most) - units
+
+
+def _loss(units: int, least: int) -> int:
+    return units - max(min(round(units / _WIDTH_FACTOR), units - 1), least)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from evopuffer.config.schema import Config
-from evopuffer.evolution.architecture import mutate_architecture
+from evopuffer.evolution.architecture import Theatre, mutate_architecture
 from evopuffer.evolution.genes import gene_set
+from evopuffer.policy.blueprint import Blueprint
+from evopuffer.policy.forward import Inputs
 from evopuffer.policy.member import Genes, Member
-from evopuffer.policy.network import Floats
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,9 @@ def make_child(
     parent: Member,
     number: int,
     earlier_births: int,
-    observations: Mapping[str, Floats],
+    observations: Mapping[str, Inputs],
     config: Config,
+    blueprint: Blueprint,
     rng: np.random.Generator,
 ) -> tuple[Member, list[dict[str, Any]]]:
     """A mutated copy with the parent's weights, Adam state and normalizers, and what was changed in it.
@@ -44,8 +46,8 @@ def make_child(
     # Dealt out evenly: a run has so few births that by chance some would never try another shape.
     if int((earlier_births + 1) * limits.rate + 0.5) > int(earlier_births * limits.rate + 0.5):
         for group, learner in parent.learners.items():
-            features = learner.scaler(observations[group])
-            network, changes = mutate_architecture(learner.network, features, limits, rng)
+            inputs = observations[group]._replace(features=learner.scaler(observations[group].features))
+            network, changes = mutate_architecture(learner.network, Theatre(inputs, limits, rng, blueprint.encoder))
             learners[group] = replace(learner, network=network)
             records += changes
     return Member(number, genes, learners), records

@@ -4,15 +4,15 @@ Nothing here is ever changed in place, so a copy of a member can share its paren
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.config.schema import NetworkConfig
+from evopuffer.policy.trunk import LSTM_GATES, TrunkSpec
 from evopuffer.spaces.head import Head
 
 Floats = NDArray[np.float32]
@@ -39,15 +39,16 @@ def bias_name(part: Part, layer: int) -> str:
 @dataclass(frozen=True)
 class NetworkSpec:
     inputs: int
+    """The floats of an observation, without its images."""
     head: Head
     actor: tuple[int, ...]
     critic: tuple[int, ...]
     activation: Activation
+    trunk: TrunkSpec | None = None
 
-    @classmethod
-    def of(cls, config: NetworkConfig, inputs: int, head: Head) -> Self:
-        critic = config.critic_hidden or config.hidden
-        return cls(inputs, head, tuple(config.hidden), tuple(critic), config.activation)
+    @property
+    def mlp_inputs(self) -> int:
+        return self.trunk.outputs(self.inputs) if self.trunk else self.inputs
 
     def hidden(self, part: Part) -> tuple[int, ...]:
         return self.actor if part == "actor" else self.critic
@@ -55,11 +56,11 @@ class NetworkSpec:
     def layers(self, part: Part) -> list[tuple[int, int]]:
         """Inputs and outputs of each linear layer, the output layer last."""
         outputs = self.head.size if part == "actor" else 1
-        return list(pairwise((self.inputs, *self.hidden(part), outputs)))
+        return list(pairwise((self.mlp_inputs, *self.hidden(part), outputs)))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor's shape, in a fixed order. Weights are [outputs, inputs], as in PyTorch."""
-        shapes: dict[str, tuple[int, ...]] = {}
+        shapes = self.trunk.shapes(self.inputs) if self.trunk else {}
         for part in PARTS:
             for layer, (inputs, outputs) in enumerate(self.layers(part)):
                 shapes[weight_name(part, layer)] = (outputs, inputs)
@@ -74,7 +75,8 @@ class NetworkSpec:
 
     def describe(self) -> dict[str, object]:
         """The shape under the config's names."""
-        return {"hidden": list(self.actor), "critic_hidden": list(self.critic), "activation": self.activation}
+        mlps = {"hidden": list(self.actor), "critic_hidden": list(self.critic), "activation": self.activation}
+        return {**mlps, **(self.trunk.describe() if self.trunk else {})}
 
 
 @dataclass(frozen=True)
@@ -88,12 +90,21 @@ class Network:
     correction; under the old count its first steps would be several times the learning rate."""
 
 
-def new_network(spec: NetworkSpec, rng: np.random.Generator) -> Network:
+def new_network(
+    spec: NetworkSpec, rng: np.random.Generator, new_encoder: Callable[[np.random.Generator], Tensors] | None = None
+) -> Network:
     weights = {name: np.zeros(shape, np.float32) for name, shape in spec.shapes().items()}
     for part in PARTS:
         for layer, (inputs, outputs) in enumerate(spec.layers(part)):
             gain = _HIDDEN_GAIN if layer < len(spec.hidden(part)) else _OUTPUT_GAIN[part]
             weights[weight_name(part, layer)] = (gain * _orthogonal(outputs, inputs, rng)).astype(np.float32)
+    if spec.trunk:
+        own = [name for name in spec.trunk.shapes(spec.inputs) if ".encoder." not in name]
+        weights |= {name: initial_tensor(name, weights[name].shape, rng) for name in own}
+        for owner in spec.trunk.owners:
+            weights |= {
+                f"{owner}.encoder.{name}": each for name, each in (new_encoder(rng) if new_encoder else {}).items()
+            }
     return at_rest(spec, weights)
 
 
@@ -104,15 +115,16 @@ def at_rest(spec: NetworkSpec, weights: Tensors) -> Network:
     return Network(spec, weights, zeros, zeros, steps)
 
 
-def layer_outputs(spec: NetworkSpec, weights: Tensors, part: Part, features: Floats) -> list[Floats]:
-    """Each hidden layer's activations and then the outputs. Unhurried: training goes through an engine."""
-    outputs = []
-    for layer in range(len(spec.hidden(part)) + 1):
-        features = features @ weights[weight_name(part, layer)].T + weights[bias_name(part, layer)]
-        if layer < len(spec.hidden(part)):
-            features = np.tanh(features) if spec.activation == "tanh" else np.maximum(features, 0)
-        outputs.append(features)
-    return outputs
+def initial_tensor(name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Floats:
+    """For one of a trunk's own layers."""
+    if name.endswith("lstm.bias"):
+        # The forget gate starts open, so that early on something is remembered to learn from (Gers et al., 2000).
+        return np.outer(np.arange(LSTM_GATES) == 1, np.ones(shape[1])).astype(np.float32)
+    if name.endswith("bias"):
+        return np.zeros(shape, np.float32)
+    if ".lstm." in name:
+        return np.stack([_orthogonal(shape[1], shape[2], rng) for _ in range(LSTM_GATES)]).astype(np.float32)
+    return (_HIDDEN_GAIN * _orthogonal(shape[0], math.prod(shape[1:]), rng)).reshape(shape).astype(np.float32)
 
 
 def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> NDArray[np.float64]:

@@ -1,6 +1,6 @@
-"""Changes of shape that keep what a network has learned, and its Adam state with it.
+"""Changes to an MLP's shape that keep what it has learned, and its Adam state with it.
 
-`features` are normalized observations that the network has met. Where a change cannot be exact, the
+`features` are inputs that the MLP has met. Where a change cannot be exact, the
 layer after it is refitted to give its old outputs on them.
 """
 
@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 
 from evopuffer.policy import evolvable
 from evopuffer.policy.evolvable import Layer
-from evopuffer.policy.network import Floats, Network, Part, bias_name, layer_outputs, weight_name
+from evopuffer.policy.forward import layer_outputs
+from evopuffer.policy.network import Floats, Network, Part, bias_name, weight_name
+from evopuffer.policy.regression import ridge_fit
 
 # A new tanh layer is this times the identity, to stay where tanh is nearly linear. Much less would
 # blow up the output weights that undo it, and with them the effect of every Adam step on the new layer.
 _TANH_GAIN = 0.5
-# Relative to the mean variance of the inputs. Less fits closer, but with large weights that do worse elsewhere.
 _RIDGE = 0.1
 
 # Where a tensor's entries come from: an old layer (None if all are new), and its rows and columns.
@@ -77,12 +78,8 @@ def _layers(network: Network, part: Part) -> list[Layer]:
 
 def _refitted(weight: Floats, inputs: Floats, targets: Floats) -> Layer:
     """The layer that maps `inputs` to `targets`, by ridge regression that pulls toward `weight`."""
-    centre = inputs.mean(axis=0, dtype=np.float64)
-    centred = inputs - centre
-    gram = centred.T @ centred
-    ridge = (_RIDGE * np.trace(gram) / len(gram) + 1e-8) * np.eye(len(gram))
-    fitted = weight + np.linalg.solve(gram + ridge, centred.T @ (targets - inputs @ weight.T)).T
-    return fitted.astype(np.float32), (targets.mean(axis=0) - fitted @ centre).astype(np.float32)
+    matrix, offset = ridge_fit(inputs, targets, weight.T, _RIDGE)
+    return np.ascontiguousarray(matrix.T, np.float32), offset.astype(np.float32)
 
 
 def _rebuilt(network: Network, part: Part, layers: Sequence[Layer], origins: Sequence[_Origin]) -> Network:

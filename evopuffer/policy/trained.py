@@ -2,18 +2,22 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer.config.schema import EnvConfig
+from evopuffer.policy.forward import Inputs, layer_outputs, trunk_activations
 from evopuffer.policy.member import Learner
-from evopuffer.policy.network import LOG_STD, layer_outputs
+from evopuffer.policy.network import LOG_STD
 from evopuffer.sources.lookup import find_source
 from evopuffer.spaces.codecs import Codecs
 from evopuffer.spaces.masks import MASK_KEY, MASK_METHOD, dictated_action, flat_mask
+
+if TYPE_CHECKING:
+    from evopuffer.policy.encoder import Encoder
 
 _HOW_TO_PASS = {"info": "info=info", "method": f"mask=env.unwrapped.{MASK_METHOD}()"}
 
@@ -21,11 +25,13 @@ _HOW_TO_PASS = {"info": "info=info", "method": f"mask=env.unwrapped.{MASK_METHOD
 class Policy:
     """A trained actor with its observation normalizer. Get one from `load_policy`."""
 
-    def __init__(self, learner: Learner, codecs: Codecs, env: EnvConfig) -> None:
+    def __init__(self, learner: Learner, codecs: Codecs, env: EnvConfig, encoder: "Encoder | None" = None) -> None:
         self._network, self._scaler = learner.network, learner.scaler
         self._codecs = codecs
         self._env = env
+        self._encoder = encoder
         self._rng = np.random.default_rng()
+        self.reset()
 
     def make_env(self, env_id: Any = None, /, **kwargs: Any) -> gymnasium.Env[Any, Any]:
         """The env that it was scored on, with the run's wrappers. `kwargs`, such as `render_mode`, are added to the
@@ -40,7 +46,9 @@ class Policy:
         return source.make_env()
 
     def reset(self, seed: int | None = None) -> None:
-        """Call at the start of each episode. `seed` makes the sampled actions that follow repeatable."""
+        """Call at the start of each episode: it clears an LSTM's state. `seed` makes sampled actions repeatable."""
+        trunk = self._network.spec.trunk
+        self._memory = np.zeros((1, 1, 2, trunk.lstm if trunk else 0), np.float32)
         if seed is not None:
             self._rng = np.random.default_rng(seed)
 
@@ -52,14 +60,10 @@ class Policy:
         `mask` is true for the actions allowed. One in the observation is found without being passed. With the env's
         `info`, a mask or a dictated action in it is used as in training.
         """
+        # First, since an LSTM sees every observation, even where it has no choice.
+        outputs, head = self._outputs(observation), self._codecs.head
         if info and (dictated := dictated_action(info)) is not None:
             return dictated
-        spec, head = self._network.spec, self._codecs.head
-        row = np.empty(spec.inputs, np.float32)
-        self._codecs.observations.write(observation, row)
-        if not np.isfinite(row).all():
-            raise ValueError("the observation holds NaN or inf")
-        outputs = layer_outputs(spec, self._network.weights, "actor", self._scaler(row))[-1].astype(np.float64)
         if not deterministic:
             # The largest of the logits plus Gumbel noise is a draw from their softmax.
             outputs[: head.logits] += self._rng.gumbel(size=head.logits)
@@ -68,6 +72,18 @@ class Policy:
                 outputs[head.logits :] += deviations * self._rng.standard_normal(head.dimensions)
         legal = self._legal(observation, mask, info)
         return self._codecs.actions.for_env(head.most_likely(outputs[None], legal))[0]
+
+    def _outputs(self, observation: Any) -> NDArray[np.float64]:
+        spec, codec = self._network.spec, self._codecs.observations
+        floats, pixels = np.empty((1, codec.size), np.float32), np.empty((1, codec.pixel_bytes), np.uint8)
+        codec.write(observation, floats, pixels, 0)
+        if not np.isfinite(floats).all():
+            raise ValueError("the observation holds NaN or inf")
+        features = self._scaler(floats)
+        if spec.trunk:
+            found = trunk_activations(self._network, 0, Inputs(features, pixels, self._memory), self._encoder)
+            features, self._memory = found["outputs"], found["memory"][:, None] if spec.trunk.lstm else self._memory
+        return layer_outputs(spec, self._network.weights, "actor", features)[-1][0].astype(np.float64)
 
     def _legal(self, observation: Any, mask: Any, info: Mapping[str, Any] | None) -> NDArray[np.bool_] | None:
         origin, head = self._codecs.mask_origin, self._codecs.head

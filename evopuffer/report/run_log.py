@@ -107,7 +107,7 @@ class RunLog(events.Observer):
             return
         with writing(self._folder / name):
             (self._folder / name).parent.mkdir(exist_ok=True)
-        write_whole(self._folder / name, policy_bytes(member, self._codecs, self._config.env), sync=sync)
+        write_whole(self._folder / name, policy_bytes(member, self._codecs, self._config), sync=sync)
 
     def _append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         with writing(self._folder / name), (self._folder / name).open("a", encoding="utf-8") as file:

@@ -19,6 +19,7 @@ from evopuffer.config.names import short_name
 from evopuffer.config.schema import Config
 from evopuffer.evolution.selection import Fitness, ranking
 from evopuffer.policy.member import SOLE_GROUP
+from evopuffer.policy.network import NetworkSpec
 from evopuffer.training import events
 
 # A gene's heading and format.
@@ -57,6 +58,9 @@ class Terminal(events.Observer):
         processes = f" in each of {start.processes} processes" if start.processes > 1 else ""
         cores = f"{_counted(start.threads, 'thread')} and {_counted(start.workers, 'env worker')}"
         self._say(f"{start.engine} engine on {start.device}, {cores}{processes}")
+        self._say(
+            f"memory: at most about {start.memory_gb:g} GB{' a process' * (start.processes > 1)}, besides the envs' own"
+        )
         self._say(f"writing to {folder}")
         if resumed:
             self._say(_resume_notice(progress))
@@ -74,7 +78,7 @@ class Terminal(events.Observer):
         for number in ranking({number: report.fitness for number, report in reports.items()}):
             member, fitness = reports[number].member, reports[number].fitness
             genes = (_short(member.genes[name], style) for name, (_, style) in _GENES.items())
-            shape = _shape(member.learners[SOLE_GROUP].network.spec.actor)
+            shape = _network(member.learners[SOLE_GROUP].network.spec)
             table.add_row(str(number), " " + _fitness(fitness), *genes, " " + shape)
         number, steps, seconds = event.progress.generation, event.progress.steps, event.progress.seconds
         self._say(f"\ngeneration {number}: {steps:,} steps, {seconds:.1f} s, {steps / seconds:,.0f} steps/s")
@@ -132,6 +136,15 @@ def _short(value: float, style: str) -> str:
     return format(value, style).replace("e-0", "e-").replace("e+0", "e") if value else "0"
 
 
+def _network(spec: NetworkSpec) -> str:
+    """Channels, then the latent layer, the LSTM and the hidden layers."""
+    parts = []
+    if trunk := spec.trunk:
+        parts += [f"c{_shape(tuple(conv.channels for conv in trunk.convs[0]))}"] if trunk.convs else []
+        parts += [str(trunk.latent)] * bool(trunk.latent) + [f"L{trunk.lstm}"] * bool(trunk.lstm)
+    return " ".join([*parts, _shape(spec.actor)]).strip()
+
+
 def _shape(widths: tuple[int, ...]) -> str:
     """64-64-64-96 as 64x3-96, to fit 80 columns."""
     runs = [(width, len(list(same))) for width, same in groupby(widths)]
@@ -140,5 +153,5 @@ def _shape(widths: tuple[int, ...]) -> str:
 
 def _change(mutation: dict[str, Any]) -> str:
     if mutation["kind"] == "architecture":
-        return str(mutation["operation"])
+        return str(mutation["operation"]).replace("_", " ")
     return f"{_GENES[mutation['gene']][0]} {'up' if mutation['to'] > mutation['from'] else 'down'}"

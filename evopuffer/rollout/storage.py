@@ -1,29 +1,33 @@
 """One rollout of the whole population. Arrays are [T, rows, ...], with each member's rows side by side."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer.jit import kernel
-from evopuffer.sources.batch import Buffers, BufferShape, Rows
+from evopuffer.rollout.frames import FrameStore, PlaneIds
+from evopuffer.sources.batch import DROPPED, IDLE, Buffers, BufferShape, Rows
 
 
-@dataclass(frozen=True)
-class Truncations:
-    """The steps cut off by a time limit, with the observations that their episodes would have gone on from."""
+class Truncations(NamedTuple):
+    """The steps cut off by a time limit, with all that their episodes would have gone on from."""
 
     times: NDArray[np.int64]
     rows: Rows
     observations: NDArray[np.float32]
+    planes: PlaneIds
+    memory: NDArray[np.float32]
 
 
 class Rollout:
-    def __init__(self, horizon: int, rows: int, shape: BufferShape) -> None:
-        self.horizon = horizon
+    def __init__(self, horizon: int, rows: int, shape: BufferShape, frames: FrameStore) -> None:
+        self.horizon, self.frames = horizon, frames
         # What is known before a step, as the env gave it. The extra one is where the rollout stopped.
         self.observations = np.zeros((horizon + 1, rows, shape.observation_size), np.float32)
+        self.planes = np.zeros((horizon + 1, rows, frames.planes_per_row), np.int32)
+        self.memory = np.zeros((horizon + 1, rows, 0, 2, 0), np.float32)
+        self.values = np.zeros((horizon + 1, rows), np.float32)
         self.masks = np.zeros((horizon + 1, rows, shape.mask_size), np.bool_)
         self.kinds = np.zeros((horizon + 1, rows), np.uint8)
         self.actions = np.zeros((horizon, rows, shape.action_size), np.float32)
@@ -35,13 +39,18 @@ class Rollout:
         self.raw_ended = np.zeros((horizon, rows), np.bool_)
         self._truncations: list[Truncations] = []
 
-    def begin(self, buffers: Buffers) -> None:
+    def begin(self, buffers: Buffers, memory: NDArray[np.float32]) -> None:
+        """`memory` is each row's LSTM state, which the caller goes on changing in place."""
+        self._buffers, self._memory = buffers, memory
         rows = slice(self.observations.shape[1])
+        self.frames.clear()
+        self.planes[:] = 0
         self.observations[0], self.masks[0] = buffers.observations[rows], buffers.masks[rows]
-        self.kinds[0] = buffers.kinds[rows]
-        nothing = np.zeros(0, np.int64)
-        self._truncations = [Truncations(nothing, nothing, buffers.final_observations[nothing])]
-        self._buffers = buffers
+        self.kinds[0], self.planes[0] = buffers.kinds[rows], self.frames.add(buffers.pixels[rows])
+        if self.memory.shape[1:] != memory.shape:
+            self.memory = np.zeros((self.horizon + 1, *memory.shape), np.float32)
+        self.memory[0] = memory
+        self._truncations = [self._cut(0, np.zeros(0, np.int64))]
         self._seen = (
             *(buffers.observations, buffers.masks, buffers.kinds, buffers.actions, buffers.rewards),
             *(buffers.terminated, buffers.truncated, buffers.raw_rewards, buffers.raw_ended),
@@ -51,19 +60,29 @@ class Rollout:
             *(self.terminated, self.ended, self.raw_rewards, self.raw_ended),
         )
 
-    def record(self, time: int, rows: Rows) -> None:
-        """Copy out what step `time` did in `rows`."""
+    def record(self, time: int, rows: Rows, dropped: Rows | None) -> None:
+        """Copy out what step `time` did in `rows`, and clear the memory of those that start afresh."""
+        buffers = self._buffers
         if _record(time, rows, self._seen, self._stored):
-            buffers = self._buffers
-            cut = rows[buffers.truncated[rows] & ~buffers.terminated[rows]]
-            self._truncations.append(Truncations(np.full(len(cut), time), cut, buffers.final_observations[cut]))
+            self._truncations.append(self._cut(time, rows[buffers.truncated[rows] & ~buffers.terminated[rows]]))
+        if dropped is not None:
+            self.kinds[time, dropped] = DROPPED
+        if self.frames.planes_per_row:
+            self.planes[time + 1, rows] = self.frames.add(buffers.pixels[rows])
+        if self._memory.size:
+            self._memory[rows[self.breaks(time, rows)]] = 0
+            self.memory[time + 1, rows] = self._memory[rows]
+
+    def breaks(self, times: int | slice, rows: Rows | slice) -> NDArray[np.bool_]:
+        """Whether nothing carries over from a step to the next."""
+        return self.ended[times, rows] | (self.kinds[:-1][times, rows] >= IDLE)
 
     def truncations(self) -> Truncations:
-        return Truncations(
-            np.concatenate([each.times for each in self._truncations]),
-            np.concatenate([each.rows for each in self._truncations]),
-            np.concatenate([each.observations for each in self._truncations]),
-        )
+        return Truncations._make(map(np.concatenate, zip(*self._truncations, strict=True)))
+
+    def _cut(self, time: int, rows: Rows) -> Truncations:
+        finals, planes = self._buffers.final_observations[rows], self.frames.add(self._buffers.final_pixels[rows])
+        return Truncations(np.full(len(rows), time), rows, finals, planes, self._memory[rows])
 
 
 @kernel

@@ -27,10 +27,13 @@ class BufferShape:
     observation_size: int
     action_size: int
     mask_size: int
+    pixel_bytes: int
 
     @classmethod
     def of(cls, codecs: Codecs, rows: int) -> Self:
-        return cls(rows, codecs.observations.size, codecs.head.action_size, codecs.mask_size)
+        return cls(
+            rows, codecs.observations.size, codecs.head.action_size, codecs.mask_size, codecs.observations.pixel_bytes
+        )
 
 
 class Buffers:
@@ -41,8 +44,8 @@ class Buffers:
 
     def __init__(self, shape: BufferShape, allocate: Callable[[int], Any] = bytearray) -> None:
         self.shape = shape
-        row_bytes = 8 * shape.observation_size + 4 * shape.action_size + shape.mask_size + 38
-        memory = allocate(shape.rows * row_bytes + 14 * _CACHE_LINE)
+        row_bytes = 8 * shape.observation_size + 4 * shape.action_size + shape.mask_size + 2 * shape.pixel_bytes + 38
+        memory = allocate(shape.rows * row_bytes + 16 * _CACHE_LINE)
         offset = 0
 
         def take(dtype: DTypeLike, *columns: int) -> NDArray[Any]:
@@ -58,10 +61,12 @@ class Buffers:
         self.actions = take(np.float32, shape.action_size)
         # Written by the envs, for the coming step. Where an episode ends, these already belong to the next one.
         self.observations = take(np.float32, shape.observation_size)
+        self.pixels = take(np.uint8, shape.pixel_bytes)
         self.masks = take(np.bool_, shape.mask_size)
         self.kinds = take(np.uint8)
         # Written by the envs, of the last step, as the policy is to learn from it.
         self.final_observations = take(np.float32, shape.observation_size)
+        self.final_pixels = take(np.uint8, shape.pixel_bytes)
         self.rewards = take(np.float64)
         self.terminated = take(np.bool_)
         self.truncated = take(np.bool_)

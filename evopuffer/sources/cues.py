@@ -32,7 +32,7 @@ def find_codecs(
     if not found[origin] and origin != "info":
         lacks = f"{MASK_METHOD}() method" if origin == "method" else f"'{MASK_KEY}' in its observation"
         raise ConfigError(f"env.action_mask is '{origin}', but the env has no {lacks}")
-    return Codecs(observation_space, action_space, config.action_bounds, origin)
+    return Codecs(observation_space, action_space, config.action_bounds, origin, config.image_layout)
 
 
 class Cues:

@@ -33,7 +33,7 @@ class GymBatch:
                 if row in self._raw:
                     self._raw[row].take_reward()
                 observation, info = self._envs[row].reset(seed=int(buffers.seeds[row]))
-                self._source.codecs.observations.write(observation, buffers.observations[row])
+                self._source.codecs.observations.write(observation, buffers.observations, buffers.pixels, row)
                 self._read_cues(row, observation, info)
             except (Exception, SystemExit) as error:
                 call = "reset" if row in self._envs else "its constructor"
@@ -54,10 +54,10 @@ class GymBatch:
                 if terminated or truncated:
                     buffers.terminated[row], buffers.truncated[row] = terminated, truncated
                     # Copied first: the reset may overwrite the array that the step returned.
-                    codecs.observations.write(observation, buffers.final_observations[row])
+                    codecs.observations.write(observation, buffers.final_observations, buffers.final_pixels, row)
                     call = "reset"
                     observation, info, buffers.raw_ended[row] = self._next_episode(row)
-                codecs.observations.write(observation, buffers.observations[row])
+                codecs.observations.write(observation, buffers.observations, buffers.pixels, row)
                 if cues.are_in(info):
                     self._read_cues(row, observation, info)
             except (Exception, SystemExit) as error:

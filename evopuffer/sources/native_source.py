@@ -31,7 +31,8 @@ class NativeSource:
         self.time_limit: int | None = sample.max_episode_steps
         # As a single env gives it.
         origin: MaskOrigin = "info" if sample.mask and config.action_mask != "none" else "none"
-        self.codecs = Codecs(sample.observation_space, sample.action_space, config.action_bounds, origin)
+        # It writes floats, so it has no images.
+        self.codecs = Codecs(sample.observation_space, sample.action_space, config.action_bounds, origin, "flat")
 
     def open_batch(self, buffers: Buffers, rows: Rows) -> NativeBatch:
         return NativeBatch(self._make(0), self.codecs, buffers, rows)

@@ -6,6 +6,7 @@ from gymnasium import Space, spaces
 
 from evopuffer.errors import ConfigError
 from evopuffer.spaces.actions import ActionBounds, ActionCodec
+from evopuffer.spaces.images import ImageLayout
 from evopuffer.spaces.leaves import leaves
 from evopuffer.spaces.masks import MASK_KEY
 from evopuffer.spaces.observations import ObservationCodec
@@ -20,12 +21,13 @@ class Codecs:
         action_space: Space[Any],
         bounds: ActionBounds = "rescale",
         mask_origin: MaskOrigin = "none",
+        layout: ImageLayout = "auto",
     ) -> None:
         self.mask_origin = mask_origin
         # A mask seldom says more than the rest of the observation, and can be far wider.
         has_more = isinstance(observation_space, spaces.Dict) and len(observation_space) > 1
-        unread = [MASK_KEY] if mask_origin == "observation" and has_more else []
-        self.observations = ObservationCodec(observation_space, unread)
+        unread = MASK_KEY if mask_origin == "observation" and has_more else None
+        self.observations = ObservationCodec(observation_space, layout, unread)
         self.actions = ActionCodec(action_space, bounds)
         self.head = self.actions.head
         self.mask_size = 0 if mask_origin == "none" else self.head.logits
@@ -46,7 +48,10 @@ class Codecs:
             return "env.action_bounds", self.actions.bounds, other.actions.bounds
         if self.mask_origin != other.mask_origin:
             return "env.action_mask", self.mask_origin, other.mask_origin
-        return None
+        ours, theirs = (
+            [(each.path, each.channels_last) for each in codecs.observations.image_fields] for codecs in (self, other)
+        )
+        return ("env.image_layout", self.observations.layout, other.observations.layout) if ours != theirs else None
 
 
 def _same_space(one: Space[Any], other: Space[Any]) -> bool:

@@ -1,7 +1,6 @@
-"""An env's observations as flat float32 rows."""
+"""An env's observations as rows of floats, and of bytes for its images."""
 
 import math
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from evopuffer.errors import ConfigError
 from evopuffer.spaces.categories import categories_of
+from evopuffer.spaces.images import ImageField, ImageLayout, Pixels, has_channels_last
 from evopuffer.spaces.leaves import LeafPath, leaves, path_name, pick
 
 _ROOT = "observation"
@@ -62,26 +62,43 @@ class Field:
 
 
 class ObservationCodec:
-    """Box leaves come first, since only those columns are standardized: doing that to a one-hot column would only
-    blow up its rare states. The top-level keys in `unread` are left out."""
+    """Images go to a row of bytes, and all else to a row of floats. There the Box leaves come first, since only those
+    are standardized: doing that to a one-hot column would only blow up its rare states.
 
-    def __init__(self, space: Space[Any], unread: Collection[str] = ()) -> None:
-        self.space = space
+    The top-level key `unread` is left out.
+    """
+
+    def __init__(self, space: Space[Any], layout: ImageLayout = "auto", unread: str | None = None) -> None:
+        self.space, self.layout, self.read_space = space, layout, space
+        if unread and isinstance(space, spaces.Dict):
+            self.read_space = spaces.Dict([(key, each) for key, each in space.spaces.items() if key != unread])
         self.fields: list[Field] = []
-        self.size = 0
-        read = [(path, leaf) for path, leaf in leaves(space) if not (path and path[0] in unread)]
-        for path, leaf in sorted(read, key=lambda each: not isinstance(each[1], spaces.Box)):
-            self.fields.append(Field(path, leaf, self.size))
-            self.size += self.fields[-1].size
-        if not self.size:
+        self.image_fields: list[ImageField] = []
+        self.size = self.pixel_bytes = 0
+        for path, leaf in sorted(leaves(self.read_space), key=lambda each: not isinstance(each[1], spaces.Box)):
+            if isinstance(leaf, spaces.Box) and (last := has_channels_last(path, leaf, layout)) is not None:
+                self.image_fields.append(ImageField(path, leaf, last, self.pixel_bytes))
+                self.pixel_bytes += self.image_fields[-1].image.nbytes
+            else:
+                self.fields.append(Field(path, leaf, self.size))
+                self.size += self.fields[-1].size
+        if not self.size + self.pixel_bytes:
             raise ConfigError(f"the observation space {space} has nothing in it to read")
+        self.images = tuple(field.image for field in self.image_fields)
         self.box_size = sum(field.size for field in self.fields if isinstance(field.space, spaces.Box))
         self._is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
 
-    def write(self, observation: Any, rows: NDArray[np.float32]) -> None:
+    def write(self, observation: Any, floats: NDArray[np.float32], pixels: Pixels, rows: int | slice) -> None:
         """Copy an observation into a row, or a batch into rows. Raises ValueError if it does not fit the space."""
-        if self._is_vector and type(observation) is np.ndarray and observation.shape == rows.shape:
-            rows[:] = observation
+        if (
+            self._is_vector
+            and type(observation) is np.ndarray
+            and type(rows) is int
+            and observation.shape == (self.size,)
+        ):
+            floats[rows] = observation
             return
         for field in self.fields:
-            field.write(pick(observation, field.path, _ROOT), rows)
+            field.write(pick(observation, field.path, _ROOT), floats[rows])
+        for image in self.image_fields:
+            image.write(pick(observation, image.path, _ROOT), pixels[rows])

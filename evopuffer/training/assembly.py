@@ -1,22 +1,24 @@
 """Putting a trainer together on one process."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from evopuffer.checkpoint.progress import Progress
+from evopuffer.checkpoint.population_file import Checkpoint
 from evopuffer.cluster.group import Cluster
 from evopuffer.config.loading import load_config
 from evopuffer.config.schema import Config
 from evopuffer.engines.choice import choose_engine
 from evopuffer.errors import ConfigError, warn
-from evopuffer.policy.member import Member
+from evopuffer.policy.blueprint import blueprint_for
 from evopuffer.sources.lookup import Sources
 from evopuffer.training import events
 from evopuffer.training.budget import Budget
 from evopuffer.training.local_members import LocalMembers
+from evopuffer.training.memory import MemoryPlanner
 from evopuffer.training.seating import Seats
 from evopuffer.training.simulation import Simulation
 from evopuffer.training.trainer import Trainer
+from evopuffer.training.warm_start import starting_members
 
 
 def seats_of(cluster: Cluster, population: int) -> Seats:
@@ -35,18 +37,24 @@ def fitted_to_blocks(config: Config, block: int, says_so: bool) -> Config:
 
 @contextmanager
 def open_trainer(
-    config: Config, sources: Sources, cluster: Cluster, budget: Budget, members: Sequence[Member]
+    config: Config, sources: Sources, cluster: Cluster, budget: Budget, checkpoint: Checkpoint | None
 ) -> Iterator[tuple[Trainer, events.Start]]:
-    """Whatever can be wrong with a device or an env's start is raised here, before any training."""
-    progress: Progress = budget.progress
-    size = len(progress.numbers)
+    """Whatever can be wrong with the network, the device, memory or an env's start is raised here, before training.
+
+    Only the main process has the checkpoint.
+    """
+    progress, codecs = budget.progress, sources.training.codecs
+    size, blueprint = len(progress.numbers), blueprint_for(config.network, codecs)
     if cluster.is_main and size < cluster.size:
         warn(f"the population of {size} is smaller than the {cluster.size} processes; {cluster.size - size} will wait")
-    threads = cluster.cores if config.train.threads == "auto" else config.train.threads
-    with (
-        closing(choose_engine(config.train, threads, cluster)) as engine,
-        closing(Simulation(config, sources, seats_of(cluster, size), cluster.cores)) as simulation,
-    ):
-        local = LocalMembers(config, progress, engine, simulation)
-        start = events.Start(engine.name, engine.device, cluster.size, threads, simulation.workers)
-        yield Trainer(config, cluster, budget, members, local), start
+    threads, seats = cluster.cores if config.train.threads == "auto" else config.train.threads, seats_of(cluster, size)
+    with closing(choose_engine(config.train, threads, cluster, blueprint)) as engine:
+        planner = MemoryPlanner(blueprint.spec, sources.training, cluster.size, threads, seats.first_index(config.env))
+        need = planner.check(config, cluster.neighbours, engine.device_bytes)
+        members = starting_members(config, codecs, blueprint, checkpoint) if cluster.is_main else []
+        with closing(Simulation(config, sources, seats, cluster.cores)) as simulation:
+            local = LocalMembers(config, progress, engine, simulation)
+            start = events.Start(
+                engine.name, engine.device, cluster.size, threads, simulation.workers, round(need.host / 1e9, 1)
+            )
+            yield Trainer(config, blueprint, cluster, budget, members, local), start

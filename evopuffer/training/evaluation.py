@@ -59,6 +59,7 @@ def _play(
     returns, lengths = np.zeros(buffers.shape.rows), np.zeros(buffers.shape.rows, np.int64)
     ended = np.zeros(buffers.shape.rows, np.bool_)
     noise, log_probs = np.zeros_like(buffers.actions), np.zeros(buffers.shape.rows, np.float32)
+    memory = np.zeros((buffers.shape.rows, *cohort.memory_shape), np.float32)
     lanes, is_first = [lane for lane in grid.lanes if buffers.active[lane.rows].any()], True
     while lanes:
         if not greedy:
@@ -70,13 +71,15 @@ def _play(
                 lengths[rows] += 1
                 if dropped is not None:
                     again = dropped[buffers.active[dropped]]
-                    returns[again] = lengths[again] = 0
+                    returns[again] = lengths[again] = memory[again] = 0
+                if memory.size:
+                    memory[rows[buffers.terminated[rows] | buffers.truncated[rows]]] = 0
                 ended[rows] = buffers.raw_ended[rows]
                 buffers.active[rows] = going = ~ended[rows] & (lengths[rows] < cap)
                 if not going.any():
                     lanes.remove(lane)
                     continue
-            cohort.act(lane.row_map, buffers, noise, log_probs, greedy)
+            cohort.act(lane.row_map, buffers, memory, noise, log_probs, greedy)
             simulation.step(lane)
         is_first = False
     return returns, lengths, ended

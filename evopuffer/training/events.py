@@ -19,6 +19,8 @@ class Start:
     processes: int
     threads: int
     workers: int
+    memory_gb: float
+    """The most that it can need."""
 
 
 @dataclass(frozen=True)

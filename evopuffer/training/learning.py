@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from evopuffer.config.schema import PPOConfig
 from evopuffer.config.values import schedule_ends
-from evopuffer.engines.protocol import Batch, Samples, Settings, Update
+from evopuffer.engines.protocol import Batch, Context, Samples, Settings, Update
 from evopuffer.policy.member import Genes
 from evopuffer.policy.network import Floats
 from evopuffer.policy.normalizer import scaled_rewards
@@ -18,6 +18,7 @@ from evopuffer.sources.batch import CHOSEN, IDLE
 from evopuffer.training.cohort import Cohort
 from evopuffer.training.collection import Collector
 from evopuffer.training.minibatches import shuffled_minibatches
+from evopuffer.training.valuation import Values, rollout_values
 
 
 def settings_at(genes: Genes, ppo: PPOConfig, share_spent: float) -> Settings:
@@ -40,16 +41,34 @@ def settings_at(genes: Genes, ppo: PPOConfig, share_spent: float) -> Settings:
 
 
 def learn(
-    cohort: Cohort, collector: Collector, settings: Sequence[Settings], rngs: Sequence[np.random.Generator]
+    cohort: Cohort,
+    collector: Collector,
+    settings: Sequence[Settings],
+    rngs: Sequence[np.random.Generator],
+    sequence: int,
 ) -> list[Update]:
+    """`sequence` is `ppo.sequence_length`."""
+    rollout = collector.rollout
+    sequence = sequence if cohort.trunk and cohort.trunk.lstm else 1
+    raw = rollout.observations.reshape(collector.observation_map.size, rollout.observations.shape[2])
     batches: list[Batch | None] = []
     # A diverging member may overflow here. Its update finds that out, and nothing else is touched by it.
     with np.errstate(all="ignore"):
-        for p, samples in enumerate(_samples(cohort, collector)):
-            genes = cohort.members[p].genes
-            counts = len(samples.features), int(genes["epochs"]), int(genes["minibatch_size"])
-            learns = len(samples.features) and not cohort.diverged[p]
-            batches.append(Batch(samples, *shuffled_minibatches(*counts, rngs[p]), settings[p]) if learns else None)
+        features = cohort.features(collector.observation_map, raw)
+        for p, values in enumerate(rollout_values(cohort, collector, features)):
+            samples, genes = _every_step(cohort, collector, p, features[p], values), cohort.members[p].genes
+            kept = _learned_steps(collector, p, by_env=sequence > 1)
+            if len(kept) < len(samples.features) or sequence > 1:
+                samples = Samples._make(field[kept] for field in samples)
+            if not len(kept) or cohort.diverged[p]:
+                batches.append(None)
+                continue
+            order = shuffled_minibatches(
+                len(kept), int(genes["epochs"]), int(genes["minibatch_size"]), rngs[p], sequence
+            )
+            batches.append(
+                Batch(samples, *order, settings[p], _context(collector, p, kept, sequence) if cohort.trunk else None)
+            )
     updates = cohort.engine.update(batches)
     cohort.diverged = [was or update.diverged for was, update in zip(cohort.diverged, updates, strict=True)]
     # Only now, so that the update saw every observation as the policy did when it acted.
@@ -57,39 +76,39 @@ def learn(
     return updates
 
 
-def _samples(cohort: Cohort, collector: Collector) -> list[Samples]:
-    rollout, envs = collector.rollout, collector.grid.rows.shape[1]
-    steps, cuts = rollout.horizon * envs, rollout.truncations()
-    own_cuts = [cuts.rows // envs == p for p in range(len(cohort))]
+def _every_step(cohort: Cohort, collector: Collector, p: int, features: Floats, values: Values) -> Samples:
+    """In the order [T, N], with the steps that were none."""
+    rollout, genes, columns, steps = collector.rollout, cohort.members[p].genes, collector.columns(p), values.now.size
+    ended, kinds = _own(rollout.ended, columns), _own(rollout.kinds[:-1], columns)
+    rewards = _rewards(cohort, p, _own(rollout.rewards, columns), ended, kinds, collector.discounted_returns[p])
+    decays = float(genes["gamma"]), float(genes["gae_lambda"])
+    advantages, chosen = returns.advantages(rewards, *values, ended, kinds, *decays).ravel(), kinds.ravel() == CHOSEN
+    return Samples(
+        features[:steps],
+        _own(rollout.actions, columns).reshape(steps, -1),
+        _own(rollout.masks[:-1], columns).reshape(steps, rollout.masks.shape[2]),
+        chosen,
+        _own(rollout.log_probs, columns).ravel(),
+        values.now.ravel(),
+        _standardized(advantages, chosen),
+        values.now.ravel() + advantages,
+    )
 
-    # Each member's observations in the order [T + 1, N], and after them its truncated episodes' last ones.
-    seen = cohort.features(collector.observation_map, rollout.observations.reshape(-1, cuts.observations.shape[1]))
-    features = [
-        np.concatenate([seen[p], cohort.scalers[p](cuts.observations[own])]) if own.any() else seen[p]
-        for p, own in enumerate(own_cuts)
-    ]
-    samples = []
-    for p, (all_values, own) in enumerate(zip(cohort.engine.values(features), own_cuts, strict=True)):
-        genes, columns = cohort.members[p].genes, collector.columns(p)
-        values, ended, kinds = all_values[:steps], _own(rollout.ended, columns), _own(rollout.kinds[:-1], columns)
-        next_values = np.where(rollout.terminated[:, columns], 0, all_values[envs : steps + envs].reshape(-1, envs))
-        next_values[cuts.times[own], cuts.rows[own] % envs] = all_values[steps + envs :]
-        rewards = _rewards(cohort, p, _own(rollout.rewards, columns), ended, kinds, collector.discounted_returns[p])
-        decays = float(genes["gamma"]), float(genes["gae_lambda"])
-        advantages = returns.advantages(rewards, values.reshape(-1, envs), next_values, ended, kinds, *decays).ravel()
-        chosen, real = kinds.ravel() == CHOSEN, kinds.ravel() < IDLE
-        every_step = Samples(
-            seen[p, :steps],
-            _own(rollout.actions, columns).reshape(steps, -1),
-            _own(rollout.masks[:-1], columns).reshape(steps, rollout.masks.shape[2]),
-            chosen,
-            _own(rollout.log_probs, columns).ravel(),
-            values,
-            _standardized(advantages, chosen),
-            values + advantages,
-        )
-        samples.append(every_step if real.all() else Samples._make(field[real] for field in every_step))
-    return samples
+
+def _learned_steps(collector: Collector, p: int, by_env: bool) -> NDArray[np.int64]:
+    """Places in [T, N]. For an LSTM, each env's steps follow one another."""
+    real = collector.real_steps(p)
+    grid = np.arange(len(real)).reshape(collector.rollout.horizon, -1)
+    places = (grid.T if by_env else grid).ravel()
+    return places[real[places]]
+
+
+def _context(collector: Collector, p: int, kept: NDArray[np.int64], sequence: int) -> Context:
+    rollout, (times, envs) = collector.rollout, np.divmod(kept, collector.grid.rows.shape[1])
+    rows = collector.grid.rows[p, envs]
+    planes = rollout.planes[times, rows]
+    restarts = (times == 0) | rollout.breaks(slice(None), slice(None))[times - 1, rows]
+    return Context(lambda chosen: rollout.frames.read(planes[chosen]), rollout.memory[times, rows], restarts, sequence)
 
 
 def _rewards(

@@ -9,8 +9,8 @@ from evopuffer.checkpoint.progress import Progress
 from evopuffer.config.schema import Config
 from evopuffer.engines.protocol import Engine, Update
 from evopuffer.evolution.selection import Fitness
+from evopuffer.policy.forward import Inputs
 from evopuffer.policy.member import Member
-from evopuffer.policy.network import Floats
 from evopuffer.seeding import Stream
 from evopuffer.training.budget import Quota
 from evopuffer.training.cohort import Cohort
@@ -22,6 +22,7 @@ from evopuffer.training.simulation import Simulation
 # Observations kept for refitting a child's layers. They span the generation, because envs whose episodes are
 # equally long stay in step, and one rollout then shows only one phase of an episode.
 _SURGERY_SAMPLES = 2048
+_SURGERY_IMAGES = 256
 
 
 class LocalMembers:
@@ -36,7 +37,7 @@ class LocalMembers:
 
     def begin_generation(self, members: Sequence[Member]) -> None:
         self._cohort = Cohort(self._engine, members)
-        self._met: list[Floats] = []
+        self._met: list[list[Inputs]] = []
         if self._collector is None or len(self._collector.grid.rows) != len(members):
             self._collector = Collector(self._simulation, len(members), self._config)
 
@@ -65,15 +66,17 @@ class LocalMembers:
         progress.profile["env"] -= collector.inference_seconds
         progress.profile["inference"] += collector.inference_seconds
         with progress.timing("learning"):
-            self._met.append(collector.observation_sample(-(-_SURGERY_SAMPLES // rollouts)))
+            count = -(-(_SURGERY_IMAGES if collector.rollout.planes.size else _SURGERY_SAMPLES) // rollouts)
+            self._met.append([collector.inputs_sample(p, count) for p in range(len(members))])
             settings = [settings_at(member.genes, self._config.ppo, share_spent) for member in members]
-            updates = learn(self._cohort, collector, settings, rngs)
+            updates = learn(self._cohort, collector, settings, rngs, self._config.ppo.sequence_length)
         return {member.number: (updates[p], int(collector.real_steps(p).sum())) for p, member in enumerate(members)}
 
-    def snapshot(self) -> tuple[list[Member], dict[int, Floats]]:
+    def snapshot(self) -> tuple[list[Member], dict[int, Inputs]]:
         """The members as they now are, and observations that each has met in this generation."""
         members = self._cohort.unload()
-        return members, {member.number: met for member, met in zip(members, np.hstack(self._met), strict=True)}
+        met = [Inputs._make(map(np.concatenate, zip(*own, strict=True))) for own in zip(*self._met, strict=True)]
+        return members, {member.number: own for member, own in zip(members, met, strict=True)}
 
     def measure(self, members: Sequence[Member], quota: Quota, longest: int) -> dict[int, tuple[Fitness, Played]]:
         """The fitness of each member of a snapshot, and the evaluation episodes that topped it up."""

@@ -1,23 +1,150 @@
-"""Refusing a run that could not fit in memory, before anything is allocated for it."""
+"""The most memory that a run can need, and refusing one that would not fit, with the settings that would."""
 
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from evopuffer.config.loading import load_config
 from evopuffer.config.schema import Config
+from evopuffer.engines.protocol import IMAGES_AT_ONCE
 from evopuffer.errors import ConfigError
-from evopuffer.machine import physical_memory
-from evopuffer.policy.network import NetworkSpec
-from evopuffer.spaces.codecs import Codecs
+from evopuffer.evolution.architecture import largest_spec
+from evopuffer.machine import usable_memory
+from evopuffer.policy.network import PARTS, NetworkSpec
+from evopuffer.rollout.frames import Compression, FrameStore
+from evopuffer.sources.batch import EnvSource
+from evopuffer.vector.random_play import random_play
+
+# The interpreter with Numba, PyTorch and AgileRL loaded.
+_BASE_BYTES = 600e6
+# For each weight. A member has it with two moments and a step count; the main process has every member before and
+# after a generation, and twice more as it saves. An engine adds bias corrections, gradients and Adam's temporaries.
+_MEMBER_BYTES = 20
+_COPIES_ON_MAIN = 4
+_ENGINE_BYTES = 56
+# Frames of trained play may differ more than the few that are sampled at random.
+_SAMPLED_STEPS = 100
+_SAMPLE_MARGIN = 1.5
+
+Changes = dict[str, Any]
 
 
-def check_memory(config: Config, codecs: Codecs, processes: int) -> None:
-    """Counts only what is certain to be held at once, so it never refuses a run that would fit."""
-    spec = NetworkSpec.of(config.network, codecs.observations.size, codecs.head)
-    # Raw and normalized observations, about a dozen scalars, and a place in the order of each epoch.
-    sample_bytes = 8 * spec.inputs + 8 * spec.head.action_size + 48 + 8 * config.ppo.epochs
-    # Weights, moments and step counts, in the member and in the engine.
-    parameter_bytes = 48
-    members = -(-config.population.size // processes)
-    needed = members * (config.rollout_steps * sample_bytes + spec.parameter_count * parameter_bytes)
-    if needed > physical_memory():
-        raise ConfigError(
-            f"this run needs at least {needed / 1e9:,.0f} GB of memory and the machine has "
-            f"{physical_memory() / 1e9:.0f} GB; lower population.size, env.num_envs, ppo.horizon or network.hidden"
+@dataclass(frozen=True)
+class MemoryNeed:
+    """In bytes, for the main process. Envs' own memory is not counted."""
+
+    host: float
+    device: float
+    """What the engine holds. On a CPU it is a part of `host`."""
+
+
+class MemoryPlanner:
+    def __init__(self, spec: NetworkSpec, source: EnvSource, processes: int, threads: int, index: int) -> None:
+        self._spec, self._source, self._processes, self._threads = spec, source, processes, threads
+        self._index = index
+        self._sampled_bytes: Callable[[Compression, float], float] = cache(self._sample_frames)
+
+    def check(self, config: Config, sharing: int, device_bytes: float | None) -> MemoryNeed:
+        """`sharing` is how many processes this machine's memory has to serve."""
+        limit = config.train.memory_gb * 1e9 if config.train.memory_gb else usable_memory() / sharing
+
+        def shortfall(need: MemoryNeed) -> str | None:
+            if device_bytes is not None and need.device > device_bytes:
+                return f"{need.device / 1e9:,.1f} GB of GPU memory, and has {device_bytes / 1e9:,.1f} GB"
+            return f"{need.host / 1e9:,.1f} GB of memory, and has {limit / 1e9:,.1f} GB" if need.host > limit else None
+
+        def need_with(changes: Changes, sampled: bool = True) -> MemoryNeed:
+            changed = load_config(config, {tuple(key.split(".")): value for key, value in changes.items()})
+            return self.need(changed, device_bytes is None, sampled)
+
+        # The envs are asked only if it matters how alike their frames are.
+        for sampled in (False, True):
+            if not shortfall(need := need_with({}, sampled)):
+                return need
+        options = _remedies(config, self._spec, lambda changes: not shortfall(need_with(changes)))
+        flags = [" ".join(f"--{key} {value}" for key, value in each.items()) for each in options]
+        advice = (
+            f"it would fit with {', or with '.join(flags)}" if flags else "it needs a smaller network or smaller images"
         )
+        raise ConfigError(f"this run can need {shortfall(need)}; {advice}")
+
+    def need(self, config: Config, on_cpu: bool, sampled: bool) -> MemoryNeed:
+        evolution, size = config.evolution, config.population.size
+        evolves = evolution.strategy != "none" and size > 1
+        spec = (
+            largest_spec(self._spec, evolution.architecture) if evolves and evolution.architecture.rate else self._spec
+        )
+        epochs = max(config.ppo.epochs, evolution.genes.epochs.max if evolves else 0)
+        members, codecs = -(-size // self._processes), self._source.codecs
+        rows = members * (config.env.num_envs + config.env.surplus_envs)
+        samples, pixel_bytes = rows * (config.ppo.horizon + 1), codecs.observations.pixel_bytes
+
+        memory = math.prod(spec.trunk.memory_shape) if spec.trunk else 0
+        # A dozen scalars go with each sample. It is held as collected, as learned from, and as the engine lays it out.
+        sample_bytes = 4 * (spec.inputs + memory + codecs.head.action_size + codecs.mask_size + 12)
+        frame_bytes = (
+            self._sampled_bytes(config.train.compression, config.env.timeout)
+            if sampled and pixel_bytes
+            else pixel_bytes
+        )
+        weights = spec.parameter_count
+        device: float = members * weights * _ENGINE_BYTES + samples * (sample_bytes + 12 * epochs)
+        device += self._activation_bytes(config, spec, members, on_cpu)
+        host = _BASE_BYTES + size * weights * _MEMBER_BYTES * _COPIES_ON_MAIN + device * on_cpu
+        host += samples * (2 * sample_bytes + frame_bytes + 8 * epochs) + 6 * rows * (4 * spec.inputs + pixel_bytes)
+        return MemoryNeed(host, device)
+
+    def _activation_bytes(self, config: Config, spec: NetworkSpec, members: int, on_cpu: bool) -> float:
+        """Each activation, its gradient, and as much again for the work between."""
+        units = sum(outputs for part in PARTS for _, outputs in spec.layers(part))
+        batch = min(max(config.ppo.minibatch_size, config.evolution.genes.minibatch_size.max), config.rollout_steps)
+        if trunk := spec.trunk:
+            maps = [each for image in range(len(trunk.convs)) for each in trunk.maps(image)]
+            maps = maps or [image.shape for image in trunk.images]
+            units += len(trunk.owners) * (sum(map(math.prod, maps)) + trunk.latent + 12 * trunk.lstm)
+            if trunk.images and on_cpu:
+                members, batch = min(members, self._threads), min(batch, IMAGES_AT_ONCE["cpu"])
+            elif trunk.images:
+                batch = min(batch, max(IMAGES_AT_ONCE["gpu"] // members, config.ppo.sequence_length))
+        return 12 * units * members * batch
+
+    def _sample_frames(self, compression: Compression, timeout: float) -> float:
+        """Bytes for a step's images."""
+        observations = self._source.codecs.observations
+        store = FrameStore(observations.images, compression)
+        with random_play(self._source, 1, timeout, first_index=self._index) as play:
+            for _ in range(_SAMPLED_STEPS):
+                play.run(1)
+                store.add(play.buffers.pixels[:1])
+        return min(_SAMPLE_MARGIN * store.nbytes / _SAMPLED_STEPS, observations.pixel_bytes)
+
+
+def _remedies(config: Config, spec: NetworkSpec, fits: Callable[[Changes], bool]) -> list[Changes]:
+    """Each setting that would do by itself, at the nearest value that does; failing that, several together."""
+    ladders: dict[str, list[Any]] = {
+        "train.compression": ["zstd"]
+        if spec.trunk and spec.trunk.images and config.train.compression != "zstd"
+        else [],
+        "env.num_envs": list(_halves(config.env.num_envs, 1)),
+        "ppo.horizon": list(_halves(config.ppo.horizon, 16)),
+        "evolution.architecture.rate": [0] if config.evolution.architecture.rate else [],
+        "population.size": list(_halves(config.population.size, config.population.final_size)),
+    }
+    alone = [next(({key: value} for value in values if fits({key: value})), None) for key, values in ladders.items()]
+    if any(alone):
+        return [changes for changes in alone if changes]
+    together: Changes = {}
+    for rung in range(max(map(len, ladders.values()))):
+        for key in (key for key, values in ladders.items() if rung < len(values)):
+            together[key] = ladders[key][rung]
+            if fits(together):
+                return [together]
+    return []
+
+
+def _halves(start: int, least: int) -> Iterator[int]:
+    while start > least:
+        start = max(start // 2, least)
+        yield start

@@ -5,8 +5,8 @@ from typing import Any
 
 from evopuffer.checkpoint.members import pack_members, unpack_members
 from evopuffer.cluster.group import MAIN, Cluster
+from evopuffer.policy.forward import Inputs
 from evopuffer.policy.member import Member
-from evopuffer.policy.network import Floats
 
 
 def deal(cluster: Cluster, everyone: Sequence[Member]) -> list[Member]:
@@ -19,17 +19,21 @@ def deal(cluster: Cluster, everyone: Sequence[Member]) -> list[Member]:
 
 
 def gather(
-    cluster: Cluster, own: Sequence[Member], observations: Mapping[int, Floats]
-) -> tuple[list[Member], dict[int, Floats]]:
+    cluster: Cluster, own: Sequence[Member], observations: Mapping[int, Inputs]
+) -> tuple[list[Member], dict[int, Inputs]]:
     """On the main process, every member with its observations; on the others, nothing."""
     if not cluster.is_main:
-        cluster.send(MAIN, pack_members(own, {str(number): each for number, each in observations.items()}))
+        arrays = {
+            f"{number}/{name}": each for number, met in observations.items() for name, each in met._asdict().items()
+        }
+        cluster.send(MAIN, pack_members(own, arrays))
         return [], {}
     members, met = list(own), dict(observations)
     for rank in cluster.others:
-        theirs, their_observations = unpack_members(cluster.receive(rank))
+        theirs, arrays = unpack_members(cluster.receive(rank))
         members += theirs
-        met |= {int(number): each for number, each in their_observations.items()}
+        numbers = {int(name.partition("/")[0]) for name in arrays}
+        met |= {number: Inputs._make(arrays[f"{number}/{name}"] for name in Inputs._fields) for number in numbers}
     return members, met
 
 

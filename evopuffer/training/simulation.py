@@ -18,11 +18,11 @@ from evopuffer.vector.stepper import Command, SerialStepper, Stepper
 
 class Simulation:
     def __init__(self, config: Config, sources: Sources, seats: Seats, cores: int) -> None:
-        env, self._head = config.env, sources.training.codecs.head
+        env, self.codecs = config.env, sources.training.codecs
         self.workers = _worker_count(config, sources.training, seats, cores)
         seating = Seating(env, sources, seats, self.workers)
         self.training, self.top_up, self.evaluation = seating.training, seating.top_up, seating.evaluation
-        shape = BufferShape.of(sources.training.codecs, len(seating.indices))
+        shape = BufferShape.of(self.codecs, len(seating.indices))
         self._stepper: Stepper = (
             WorkerPool(shape, seating.plans, self.workers, env.timeout, cores, env.restarts)
             if self.workers
@@ -53,7 +53,7 @@ class Simulation:
     def wait(self, lane: Lane) -> Rows | None:
         """In the order in which the lanes were stepped. Returns any rows whose episodes were lost with a worker."""
         dropped = self._stepper.wait(lane.number)
-        check_outputs(lane.rows, self.buffers, self._head)
+        check_outputs(lane.rows, self.buffers, self.codecs.head)
         return None if dropped is None else np.intersect1d(dropped, lane.rows)
 
     def ready_lanes(self) -> list[int]:

@@ -17,8 +17,9 @@ from evopuffer.config.schema import Config
 from evopuffer.errors import EvopufferError, Stopped
 from evopuffer.evolution.mutation import Birth, make_child
 from evopuffer.evolution.selection import Fitness, plan_generation, ranking
+from evopuffer.policy.blueprint import Blueprint
+from evopuffer.policy.forward import Inputs
 from evopuffer.policy.member import SOLE_GROUP, Member
-from evopuffer.policy.network import Floats
 from evopuffer.seeding import Stream
 from evopuffer.training import events, population
 from evopuffer.training.budget import Budget, Quota
@@ -29,15 +30,22 @@ from evopuffer.training.pauses import Pause, Pauses
 
 class Trainer:
     def __init__(
-        self, config: Config, cluster: Cluster, budget: Budget, members: Sequence[Member], local: LocalMembers
+        self,
+        config: Config,
+        blueprint: Blueprint,
+        cluster: Cluster,
+        budget: Budget,
+        members: Sequence[Member],
+        local: LocalMembers,
     ) -> None:
         self._config = config
+        self._blueprint = blueprint
         self._cluster = cluster
         self._budget = budget
         self._progress: Progress = budget.progress
         self._everyone = list(members)
         self._local = local
-        self._met: dict[int, Floats] = {}
+        self._met: dict[int, Inputs] = {}
         self._earlier_restarts = self._progress.worker_restarts
         # The run's clock has yet to start.
         profile = dict(self._progress.profile)
@@ -145,7 +153,9 @@ class Trainer:
             members, births = {number: before[number] for number in plan.survivors}, []
             for count, (number, parent) in enumerate(plan.parents.items(), progress.births):
                 seen, rng = {SOLE_GROUP: self._met[parent]}, self._rng(Stream.MUTATION, number)
-                members[number], mutations = make_child(before[parent], number, count, seen, config, rng)
+                members[number], mutations = make_child(
+                    before[parent], number, count, seen, config, self._blueprint, rng
+                )
                 births.append(Birth(progress.generation + 1, number, parent, mutations))
             self._everyone = list(members.values())
             self._observer.on_selection(events.Selection(births, [before[n] for n in before if n not in members]))
@@ -196,7 +206,7 @@ class Trainer:
         if pause.signal:
             raise Stopped(pause.signal, agreed=True)
 
-    def _snapshot(self) -> tuple[list[Member], dict[int, Floats]]:
+    def _snapshot(self) -> tuple[list[Member], dict[int, Inputs]]:
         return self._local.snapshot() if self._own else ([], {})
 
     def _share_tallies(self, unfinished: Unfinished) -> None:

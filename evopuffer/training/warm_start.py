@@ -1,6 +1,5 @@
-"""Starting a new run from what an old one has learned."""
+"""The members that a run starts with: founders, a checkpoint's, or what an old run has learned."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,18 +9,22 @@ from evopuffer.checkpoint.store import CheckpointStore
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 from evopuffer.evolution.founders import founders
+from evopuffer.policy.blueprint import Blueprint
 from evopuffer.policy.member import SOLE_GROUP, Member
+from evopuffer.policy.trunk import TrunkSpec
 from evopuffer.spaces.codecs import Codecs
 
 
-def first_members(config: Config, codecs: Codecs) -> list[Member]:
-    fresh = founders(config, codecs)
+def starting_members(config: Config, codecs: Codecs, blueprint: Blueprint, resumed: Checkpoint | None) -> list[Member]:
+    if resumed:
+        _check_fits(resumed, config, codecs, blueprint)
+        return list(resumed.members)
+    fresh = founders(config, codecs, blueprint)
     if config.train.warm_start is None:
         return fresh
     checkpoint = _find_checkpoint(Path(config.train.warm_start))
-    checkpoint.codecs.check_fits(codecs, "the checkpoint", config.env.id)
+    _check_fits(checkpoint, config, codecs, blueprint)
     donors = _best_first(checkpoint)[: 1 if config.train.warm_start_from == "winner" else None]
-    check_normalizers(donors, config, codecs)
 
     members = []
     for founder in fresh:
@@ -33,15 +36,27 @@ def first_members(config: Config, codecs: Codecs) -> list[Member]:
     return members
 
 
-def check_normalizers(members: Sequence[Member], config: Config, codecs: Codecs) -> None:
-    """A network that was trained behind a normalizer is of no use without it, nor the other way round."""
-    learner = members[0].learners[SOLE_GROUP]
+def _check_fits(checkpoint: Checkpoint, config: Config, codecs: Codecs, blueprint: Blueprint) -> None:
+    checkpoint.codecs.check_fits(codecs, "the checkpoint", config.env.id)
+    learner = checkpoint.members[0].learners[SOLE_GROUP]
+    stored, wanted = _kind(learner.network.spec.trunk), _kind(blueprint.spec.trunk)
+    for name in stored:
+        if stored[name] != wanted[name]:
+            raise ConfigError(f"network.{name} is not as it was when the checkpoint was saved")
+    # A network that was trained behind a normalizer is of no use without it, nor the other way round.
     trained_with = {"normalize_rewards": learner.return_moments is not None}
     if codecs.observations.box_size:
         trained_with["normalize_observations"] = learner.observation_moments is not None
     for name, value in trained_with.items():
         if getattr(config.ppo, name) != value:
             raise ConfigError(f"ppo.{name} must be {str(value).lower()}, as it was when the checkpoint was saved")
+
+
+def _kind(trunk: TrunkSpec | None) -> dict[str, object]:
+    """By setting, what no mutation changes."""
+    trunk = trunk or TrunkSpec(shared=False)
+    encoder = trunk.encoder and replace(trunk.encoder, name="")
+    return {"recurrent": bool(trunk.lstm), "encoder": encoder, "shared": trunk.shared}
 
 
 def _find_checkpoint(path: Path) -> Checkpoint:

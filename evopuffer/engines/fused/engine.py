@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 class FusedEngine:
     name = "fused"
     device = "cpu"
+    device_bytes: int | None = None
 
     def __init__(self, threads: int) -> None:
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix="evopuffer")
@@ -40,7 +41,7 @@ class FusedEngine:
         self._tables = {part: _tables(self._specs, part) for part in PARTS}
         self._log_std_columns = np.array(self._sizes)[:, None] + np.arange(-self._head.dimensions, 0)
 
-    def infer(self, features: Floats) -> Floats:
+    def infer(self, features: Floats, pixels: object = None, memory: object = None) -> Floats:
         size = self._head.size
         outputs = np.empty((*features.shape[:2], size + self._head.dimensions), np.float32)
         kernels.infer(self._states, self._tables["actor"], self._depths["actor"], features, outputs)

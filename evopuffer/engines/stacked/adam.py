@@ -1,18 +1,18 @@
 """Adam on [P, size] tensors, where each member has its own rate and steps only when told to."""
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from evopuffer.engines.protocol import ADAM_EPSILON, BETA_1, BETA_2, bias_correction
+from evopuffer.engines.stacked.link import Link
 
 
 class StackedAdam:
-    def __init__(self, first: Tensor, second: Tensor, steps: NDArray[np.int64]) -> None:
+    def __init__(self, first: Tensor, second: Tensor, steps: NDArray[np.int64], link: Link) -> None:
         self.first, self.second = first, second
-        self._first_correction = torch.from_numpy(bias_correction(BETA_1, steps)).to(first.device)
-        self._second_correction = torch.from_numpy(bias_correction(BETA_2, steps)).to(first.device)
+        corrections = link.to_device(bias_correction(BETA_1, steps), bias_correction(BETA_2, steps))
+        self._first_correction, self._second_correction = corrections
         self._one = first.new_ones(())
 
     def step(self, weights: Tensor, gradient: Tensor, learning_rate: Tensor, stepping: Tensor) -> None:

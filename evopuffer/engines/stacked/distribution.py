@@ -11,7 +11,7 @@ from evopuffer.spaces.head import Head
 
 class Distribution:
     def __init__(self, head: Head, device: torch.device) -> None:
-        self._head = head
+        self.head = head
         # The categoricals side by side as [parts, widest], so that any number of them take one softmax.
         places = head.starts[:-1, None] + np.arange(max(head.choices, default=0))
         is_padding = places >= head.starts[1:, None]
@@ -20,7 +20,7 @@ class Distribution:
         self._squashed = torch.tensor(head.squashed, device=device)
 
     def measure(self, outputs: Tensor, log_std: Tensor | None, actions: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
-        head, parts = self._head, len(self._head.choices)
+        head, parts = self.head, len(self.head.choices)
         if log_std is None:
             return self._categorical(outputs, actions, masks)
         gaussian = self._gaussian(outputs[:, head.logits :], log_std, actions[:, parts:])
@@ -45,7 +45,7 @@ class Distribution:
         z = (actions - means) * (-log_std).exp()
         log_probs = -0.5 * z.square().sum(1) - normalizer
         entropies = (normalizer + 0.5 * means.shape[1]).expand_as(log_probs)
-        if self._head.squashed:
+        if self.head.squashed:
             log_probs = log_probs - _log_tanh_slope(actions[:, self._squashed])
             entropies = entropies + _log_tanh_slope((means + log_std.exp() * z.detach())[:, self._squashed])
         return log_probs, entropies

@@ -1,6 +1,11 @@
-"""The stacked engine: one batched forward and backward pass serves every member."""
+"""The stacked engine: one batched forward and backward pass serves every member that fits the same stack.
 
-from collections.abc import Sequence
+MLPs and LSTMs of any shapes fit one, by padding. Convolutions are grouped by shape.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,120 +13,114 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evopuffer.engines.protocol import NORM_EPSILON, STATISTICS, Batch, Settings, Update
-from evopuffer.engines.stacked.adam import StackedAdam
-from evopuffer.engines.stacked.losses import ppo_loss
-from evopuffer.engines.stacked.micro_batches import plan_micro_batches
-from evopuffer.engines.stacked.stack import Stack
+from evopuffer.engines.protocol import Batch, Update
+from evopuffer.engines.stacked.group import Group
+from evopuffer.engines.stacked.link import Link
+from evopuffer.engines.stacked.samples import as_columns
+from evopuffer.engines.stacked.trunk import StackInputs
 from evopuffer.errors import ConfigError
-from evopuffer.policy.network import LOG_STD, Floats, Network
-
-_IDLE = Settings(0, 1, 1, 0, 0, 1, np.inf)
-_KL = STATISTICS.index("approx_kl")
+from evopuffer.policy.encoder import Encoder
+from evopuffer.policy.network import Floats, Network, NetworkSpec
+from evopuffer.spaces.images import Pixels
 
 
 class StackedEngine:
     name = "stacked"
 
-    def __init__(self, device: str, threads: int) -> None:
+    def __init__(self, device: str, threads: int, encoder: Encoder | None = None, bf16: bool = False) -> None:
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         gpus = torch.cuda.device_count()
-        if device != "cpu" and int(device.partition(":")[2] or 0) >= gpus:
+        if device.startswith("cuda") and int(device.partition(":")[2] or 0) >= gpus:
             raise ConfigError(
                 f"train.device is '{device}', but PyTorch finds {gpus} CUDA devices; try --train.device cpu"
             )
-        self.device = device
-        self._device = torch.device(device)
+        self.device, self.link = device, Link(torch.device(device))
+        self.device_bytes = torch.cuda.mem_get_info(device)[0] if device.startswith("cuda") else None
+        self._threads, self._encoder, self._bf16 = threads, encoder, bf16
+        self._pool: ThreadPoolExecutor | None = None
         self._callers_threads = torch.get_num_threads()
         torch.set_num_threads(threads)
 
     def load(self, networks: Sequence[Network]) -> None:
-        self._stack = stack = Stack([network.spec for network in networks], self._device)
-        self._weights = self._tensor(stack.pack([network.weights for network in networks]))
-        self._steps = stack.pack([network.steps for network in networks])
-        self._adam = StackedAdam(
-            self._tensor(stack.pack([network.first_moments for network in networks])),
-            self._tensor(stack.pack([network.second_moments for network in networks])),
-            self._steps,
-        )
-        # Leaves that share the flat array's memory: autograd sees layers, and Adam sees one tensor.
-        self._tensors = {name: view.detach().requires_grad_() for name, view in stack.views(self._weights).items()}
+        places: dict[Hashable, list[int]] = {}
+        for p, network in enumerate(networks):
+            places.setdefault(self._group_key(network.spec, p), []).append(p)
+        self._places, self._groups = list(places.values()), []
+        for own in self._places:
+            self._groups.append(Group([networks[p] for p in own], self.link, self._encoder, self._bf16))
+        # Members in the order of their groups, and the way back.
+        self._order = np.concatenate(self._places)
+        self._original = np.argsort(self._order)
+        self._is_in_order = bool((np.diff(self._order) > 0).all())
+        self._share_threads()
 
-    @torch.no_grad()
-    def infer(self, features: Floats) -> Floats:
-        outputs = self._stack.forward(self._tensors, "actor", self._tensor(features).mT)
-        if LOG_STD in self._tensors:
-            outputs = torch.cat([outputs, self._tensors[LOG_STD].expand(-1, -1, outputs.shape[2])], 1)
-        return outputs.mT.contiguous().cpu().numpy()
+    def infer(self, features: Floats, pixels: Pixels | None = None, memory: Floats | None = None) -> Floats:
+        arrays: list[NDArray[Any]] = [features] if pixels is None or memory is None else [features, pixels, memory]
+        tensors = self.link.to_device(*(arrays if self._is_in_order else [each[self._order] for each in arrays]))
+        shares = list(zip(*(each.split([len(own) for own in self._places]) for each in tensors), strict=True))
 
-    @torch.no_grad()
+        def infer_group(index: int) -> Tensor:
+            own, *context = shares[index]
+            inputs = StackInputs(own.mT, context[0], context[1].movedim(1, -1)) if context else StackInputs(own.mT)
+            return self._groups[index].infer(inputs).mT
+
+        outputs = self.link.to_host(self._for_each_group(infer_group))
+        return outputs if self._is_in_order else outputs[self._original]
+
     def values(self, features: Sequence[Floats]) -> list[Floats]:
-        values = self._stack.forward(self._tensors, "critic", self._columns(features))[:, 0].cpu().numpy()
+        (group,) = self._groups
+        values = self.link.to_host(group.values(*self.link.to_device(as_columns(features))))
         return [row[: len(own)] for row, own in zip(values, features, strict=True)]
 
     def update(self, batches: Sequence[Batch | None]) -> list[Update]:
-        outcomes = np.zeros((len(batches), len(STATISTICS) + 2))
-        if any(batches):
-            outcomes[:] = self._train(batches).cpu().numpy()
-        self._steps += outcomes[:, :1].astype(np.int64)
+        own = [[batches[p] for p in places] for places in self._places]
+        costs = [
+            group.steps.shape[1] * sum(len(each.order) for each in work if each)
+            for group, work in zip(self._groups, own, strict=True)
+        ]
+        trained = self._for_each_group(lambda index: self._groups[index].train(own[index]), costs)
+        outcomes = self.link.to_host(trained)[self._original].astype(np.float64)
+        for group, places in zip(self._groups, self._places, strict=True):
+            group.steps += outcomes[places, :1].astype(np.int64)
         return [Update(int(steps), bool(diverged), np.array(totals)) for steps, diverged, *totals in outcomes]
 
     def unload(self) -> list[Network]:
-        flats = [tensor.cpu().numpy() for tensor in (self._weights, self._adam.first, self._adam.second)]
-        fields = zip(self._stack.specs, *map(self._stack.unpack, [*flats, self._steps]), strict=True)
-        return [Network(*member) for member in fields]
+        networks = [network for group in self._groups for network in group.unload()]
+        return [networks[place] for place in self._original]
 
     def close(self) -> None:
+        self._stop_pool()
         torch.set_num_threads(self._callers_threads)
 
-    def _train(self, batches: Sequence[Batch | None]) -> Tensor:
-        """Returns steps, divergence and totals, a row for each member. Nothing in the loop waits for the host."""
-        plan = plan_micro_batches(batches)
-        samples = self._columns([np.column_stack(batch.samples) if batch else None for batch in batches])
-        table = self._tensor(np.array([batch.settings if batch else _IDLE for batch in batches], np.float32))
-        settings = dict(zip(Settings._fields, table.split(1, dim=1), strict=True))
+    def _group_key(self, spec: NetworkSpec, position: int) -> Hashable:
+        if spec.trunk is None:
+            return None
+        # Convolutions keep a CPU busy by themselves, and gain more from a thread each than from sharing a call.
+        if spec.trunk.encoder or (spec.trunk.images and self.device == "cpu"):
+            return position
+        return replace(spec.trunk, lstm=0), bool(spec.actor), bool(spec.critic)
 
-        gradient = torch.zeros_like(self._weights)
-        means = table.new_zeros((len(batches), len(STATISTICS) - 1))
-        totals = table.new_zeros((len(batches), len(STATISTICS)))
-        steps = table.new_zeros((len(batches), 1))
-        diverged = torch.zeros_like(steps, dtype=torch.bool)
-        running = ~diverged
-        schedule = self._tensor(plan.indices), self._tensor(plan.shares), self._tensor(plan.completes[..., None])
-        for due_on_host, indices, shares, completes in zip(plan.completes, *schedule, strict=True):
-            chosen = samples.gather(2, indices[:, None].expand(-1, samples.shape[1], -1))
-            with torch.enable_grad():
-                loss, statistics = ppo_loss(self._stack, self._tensors, chosen, shares, settings)
-                slopes = torch.autograd.grad(loss, list(self._tensors.values()))
-            gradient += torch.cat([slope.flatten(1) for slope in slopes], 1)
-            means += statistics
-            if not due_on_host.any():
-                continue
+    def _share_threads(self) -> None:
+        self._stop_pool()
+        at_once = min(len(self._groups), self._threads) if self.device == "cpu" else 1
+        torch.set_num_threads(self._threads // at_once)
+        if at_once > 1:
+            # New threads, since each takes PyTorch's thread count as it first runs.
+            self._pool = ThreadPoolExecutor(at_once, thread_name_prefix="evopuffer")
 
-            norm = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
-            due = completes & running
-            diverged |= due & ~norm.isfinite()
-            stepping = due & ~diverged & ~(means[:, _KL, None] > settings["target_kl"])
-            running &= stepping | ~due
-            scale = (settings["max_grad_norm"] / (norm + NORM_EPSILON)).clamp_(max=1) * stepping
-            clipped = (gradient * scale).nan_to_num_(0, 0, 0)
-            self._adam.step(self._weights, clipped, settings["learning_rate"], stepping)
+    def _stop_pool(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+            self._pool = None
 
-            steps += stepping
-            totals += torch.where(stepping, torch.cat([means, norm], 1), 0)
-            gradient *= ~completes
-            means *= ~completes
-        return torch.cat([steps, diverged, totals], 1)
-
-    def _tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
-
-    def _columns(self, members: Sequence[Floats | None]) -> Tensor:
-        """Each member's rows as columns of one [P, fields, samples] tensor, padded with zeros."""
-        longest = max((rows for rows in members if rows is not None), key=len)
-        padded = np.zeros((len(members), *longest.shape[::-1]), np.float32)
-        for place, rows in zip(padded, members, strict=True):
-            if rows is not None:
-                place[:, : len(rows)] = rows.T
-        return self._tensor(padded)
+    def _for_each_group(self, job: Callable[[int], Tensor], costs: Sequence[int] | None = None) -> Tensor:
+        """The results, joined along the members."""
+        indices = range(len(self._groups))
+        if self._pool is None:
+            return torch.cat([job(index) for index in indices]) if len(indices) > 1 else job(0)
+        # The dearest first, so that the threads finish close together.
+        futures = {
+            index: self._pool.submit(job, index) for index in sorted(indices, key=lambda i: -costs[i] if costs else i)
+        }
+        return torch.cat([futures[index].result() for index in indices])

@@ -5,30 +5,33 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from evopuffer.engines.stacked.stack import Stack
-from evopuffer.policy.network import LOG_STD
+from evopuffer.engines.stacked.distribution import Distribution
 
 
 def ppo_loss(
-    stack: Stack, tensors: Mapping[str, Tensor], samples: Tensor, shares: Tensor, settings: Mapping[str, Tensor]
+    distribution: Distribution,
+    outputs: Tensor,
+    log_std: Tensor | None,
+    values: Tensor,
+    samples: Tensor,
+    shares: Tensor,
+    settings: Mapping[str, Tensor],
 ) -> tuple[Tensor, Tensor]:
     """The sum of the members' losses, and their parts of the first five STATISTICS as [P, 5].
 
-    `samples` holds the fields of Samples one below the other. `shares` weighs each sample: one over the
-    size of its minibatch, or 0 for padding.
+    `samples` holds the fields of Samples after the features, one below the other. `shares` weighs each sample: one
+    over the size of its minibatch, or 0 for padding.
     """
-    spec = stack.specs[0]
-    widths = [spec.inputs, spec.head.action_size]
-    features, actions, masks, scalars = samples.split([*widths, samples.shape[1] - sum(widths) - 5, 5], dim=1)
+    action_size = distribution.head.action_size
+    actions, masks, scalars = samples.split([action_size, samples.shape[1] - action_size - 5, 5], dim=1)
     chosen, old_log_probs, old_values, advantages, returns = scalars.unbind(1)
 
-    outputs = stack.forward(tensors, "actor", features)
-    log_probs, entropies = stack.distribution.measure(outputs, tensors.get(LOG_STD), actions, masks)
+    log_probs, entropies = distribution.measure(outputs, log_std, actions, masks)
     log_ratios, entropies, advantages = (log_probs - old_log_probs) * chosen, entropies * chosen, advantages * chosen
     ratios, clip = log_ratios.exp(), settings["clip_range"]
     policy_losses = -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)
 
-    values, limit = stack.forward(tensors, "critic", features)[:, 0], settings["value_clip_range"]
+    limit = settings["value_clip_range"]
     clipped_values = values.clamp(old_values - limit, old_values + limit)
     value_losses = 0.5 * torch.maximum((values - returns).square(), (clipped_values - returns).square())
 

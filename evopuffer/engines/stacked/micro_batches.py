@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.protocol import Batch
-from evopuffer.policy.network import Floats
+from evopuffer.engines.protocol import IMAGES_AT_ONCE, Batch
+from evopuffer.policy.network import Floats, NetworkSpec
 
 # The fixed cost of a micro-batch, as the number of samples, over all members, that cost as much.
 _OVERHEAD_SAMPLES = 2000
+_OVERHEAD_IMAGES = 8
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,22 @@ class MicroBatches:
     """[micro-batches, P]: whether this is the end of one of the member's minibatches."""
 
 
-def plan_micro_batches(batches: Sequence[Batch | None]) -> MicroBatches:
+def plan_micro_batches(batches: Sequence[Batch | None], spec: NetworkSpec, on_cpu: bool) -> MicroBatches:
+    """No run of an LSTM's samples is ever split."""
     lengths = [np.diff(batch.bounds) if batch else np.zeros(0, np.int64) for batch in batches]
+    run = max((batch.context.sequence for batch in batches if batch and batch.context), default=1)
 
     def count(size: int) -> int:
         return max(int((-(-member // size)).sum()) for member in lengths)
 
-    sizes = np.unique(np.concatenate(lengths)).tolist()
-    candidates = sorted({-(-size // pieces) for size in sizes for pieces in (1, 2, 3)})
-    size = min(candidates, key=lambda size: count(size) * (len(batches) * size + _OVERHEAD_SAMPLES))
+    sizes, overhead = np.unique(np.concatenate(lengths)).tolist(), _OVERHEAD_SAMPLES
+    candidates = {-(-size // pieces) for size in sizes for pieces in (1, 2, 3)}
+    if spec.trunk and spec.trunk.images:
+        most = IMAGES_AT_ONCE["cpu"] if on_cpu else max(IMAGES_AT_ONCE["gpu"] // len(batches), 1)
+        candidates = {-(-size // -(-size // most)) for size in candidates}
+        overhead = _OVERHEAD_IMAGES if on_cpu else overhead
+    whole_runs = sorted({-(-size // run) * run for size in candidates})
+    size = min(whole_runs, key=lambda size: count(size) * (len(batches) * size + overhead))
 
     indices = np.zeros((count(size), len(batches), size), np.int64)
     shares = np.zeros(indices.shape, np.float32)

@@ -7,6 +7,7 @@ Activations are [P, units, B]: with samples innermost, the thin first and last p
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,18 +16,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from evopuffer.engines.stacked.distribution import Distribution
-from evopuffer.policy.network import LOG_STD, PARTS, NetworkSpec, Part, bias_name, weight_name
+from evopuffer.engines.stacked.trunk import StackInputs, Trunk
+from evopuffer.policy.encoder import Encoder
+from evopuffer.policy.network import PARTS, NetworkSpec, Part, bias_name, weight_name
 
 
 class Stack:
     """The layout of a population in [P, size] arrays, and the forward pass over it."""
 
-    def __init__(self, specs: Sequence[NetworkSpec], device: torch.device) -> None:
+    def __init__(self, specs: Sequence[NetworkSpec], device: torch.device, encoder: Encoder | None) -> None:
         self.specs = specs
         first = specs[0]
         self.distribution = Distribution(first.head, device)
         actor, critic = (_padded_widths([spec.hidden(part) for spec in specs]) for part in PARTS)
-        self._padded = NetworkSpec(first.inputs, first.head, actor, critic, first.activation)
+        trunk = first.trunk and replace(first.trunk, lstm=max(spec.trunk.lstm for spec in specs if spec.trunk))
+        self._padded = replace(first, actor=actor, critic=critic, trunk=trunk)
+        self._trunk = trunk and Trunk(trunk, encoder, device)
+        self._trunk_names = trunk.shapes(first.inputs) if trunk else {}
         self._shapes = self._padded.shapes()
         self._sizes = [math.prod(shape) for shape in self._shapes.values()]
         self._is_tanh = _condition([spec.activation == "tanh" for spec in specs], device)
@@ -50,12 +56,17 @@ class Stack:
         ]
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
-        """Named [P, outputs, inputs] views of `flat`; a vector becomes a column."""
+        """Named [P, ...] views of `flat`. Outside the trunk, a vector becomes a column."""
         pieces = flat.split(self._sizes, dim=1)
         return {
-            name: piece.unflatten(1, (shape[0], -1))
+            name: piece.view(len(flat), *(shape if name in self._trunk_names else (shape[0], -1)))
             for (name, shape), piece in zip(self._shapes.items(), pieces, strict=True)
         }
+
+    def trunk_outputs(self, tensors: Mapping[str, Tensor], inputs: StackInputs) -> tuple[list[Tensor], Tensor | None]:
+        """What the actor's and the critic's MLP read, and the next memory."""
+        outputs, memory = self._trunk.forward(tensors, inputs) if self._trunk else ([inputs.features], None)
+        return [outputs[0], outputs[-1]], memory
 
     def forward(self, tensors: Mapping[str, Tensor], part: Part, features: Tensor) -> Tensor:
         depth = len(self._padded.hidden(part))
@@ -75,21 +86,30 @@ class Stack:
             return torch.where(self._is_tanh, sums.tanh(), sums.relu())
         if not self._is_tanh:
             return sums.relu_()
-        return _SigmoidTanh.apply(sums) if sums.is_cpu and sums.numel() > _SMALL else sums.tanh_()
+        return (
+            _SigmoidTanh.apply(sums)
+            if sums.is_cpu and sums.dtype == torch.float32 and sums.numel() > _SMALL
+            else sums.tanh_()
+        )
 
     def _places(self, spec: NetworkSpec, row: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """Views of where each of a member's own tensors lies in its row."""
         pieces = dict(zip(self._shapes, np.split(row, np.cumsum(self._sizes)[:-1]), strict=True))
-        padded_names = {LOG_STD: LOG_STD}
+        padded_names = {name: name for name in spec.shapes()}
         for part in PARTS:
             slots = [*range(len(spec.hidden(part))), len(self._padded.hidden(part))]
             for layer, slot in enumerate(slots):
                 padded_names[weight_name(part, layer)] = weight_name(part, slot)
                 padded_names[bias_name(part, layer)] = bias_name(part, slot)
         return {
-            name: pieces[padded_names[name]].reshape(self._shapes[padded_names[name]])[tuple(map(slice, shape))]
+            name: pieces[padded_names[name]].reshape(self._shapes[padded_names[name]])[_corner(shape)]
             for name, shape in spec.shapes().items()
         }
+
+
+def _corner(shape: tuple[int, ...]) -> Any:
+    """With an ellipsis, so that even a tensor of no axes is a view."""
+    return *map(slice, shape), ...
 
 
 _SMALL = 8192

@@ -80,14 +80,18 @@ class BlockBatch:
         for index in np.flatnonzero(ended).tolist():
             row = rows.start + index
             if index in step.final_observations:
-                self._codecs.observations.write(step.final_observations[index], buffers.final_observations[row])
+                final = step.final_observations[index]
+                self._codecs.observations.write(final, buffers.final_observations, buffers.final_pixels, row)
             else:
                 # The nearest that is known. Taking a time limit for a termination would be further off.
-                buffers.final_observations[row] = buffers.observations[row]
+                buffers.final_observations[row], buffers.final_pixels[row] = (
+                    buffers.observations[row],
+                    buffers.pixels[row],
+                )
         self._observe(rows, step.observations, step.info, step.idle)
 
     def _observe(self, rows: slice, observations: Any, info: Info, idle: Flags | None) -> None:
-        self._codecs.observations.write(observations, self._buffers.observations[rows])
+        self._codecs.observations.write(observations, self._buffers.observations, self._buffers.pixels, rows)
         self._buffers.kinds[rows] = CHOSEN if idle is None else IDLE * idle
         if self._cues.are_in(info):
             masks = cache(self._blocks[rows.start].action_masks)

@@ -1,0 +1,10 @@
+# CartPole without its velocities, which takes memory. With `--network.recurrent none` it fails.
+env:
+  id: CartPole-v1
+  wrappers: ["envs/examples/positions_only.py:hide_velocities"]
+
+network:
+  recurrent: lstm
+
+train:
+  total_steps: 1e6

@@ -1,0 +1,31 @@
+# Procgen's CoinRun, easy, on 200 levels, scored on levels that it has not seen. It wants a GPU.
+# Needs: pip install envpool, and the system's Qt 5 (on Debian, apt install libqt5gui5)
+env:
+  id: CoinrunEasy-v0
+  backend: envpool
+  kwargs: {num_levels: 200}
+  evaluation:
+    kwargs: {start_level: 200, num_levels: 0}
+
+population:
+  size: 4
+
+network:
+  hidden: []
+
+ppo:
+  learning_rate: [5e-4, 0]
+  gamma: 0.999
+  entropy_coef: 0.01
+  epochs: 3
+  minibatch_size: 512
+
+evolution:
+  genes:
+    learning_rate: {min: 1e-4, max: 1e-3}
+    gamma: {min: 0.98, max: 0.999}
+    epochs: {min: 1, max: 4}
+    minibatch_size: {min: 256, max: 1024}
+
+train:
+  total_steps: 5e7

@@ -1,0 +1,30 @@
+# The layout of a fighting game as DIAMBRA Arena gives it: a stack of 128x128 frames, health bars and the last actions,
+# with a move and an attack at each step. This runs on a toy env with those spaces, and is untested on DIAMBRA itself,
+# which needs its own engine and ROMs. For that, point env.id at a function that takes `env_index` and builds the game.
+env:
+  id: envs/examples/sparring.py:Sparring
+  num_envs: 8
+  wrappers:
+    - frame_stack: 4
+    - last_actions: 12
+
+population:
+  size: 4
+
+ppo:
+  learning_rate: [2.5e-4, 2.5e-6]
+  clip_range: [0.15, 0.025]
+  gamma: 0.94
+  epochs: 4
+  minibatch_size: 256
+
+evolution:
+  genes:
+    learning_rate: {min: 1e-4, max: 1e-3}
+    epochs: {min: 2, max: 6}
+
+fitness:
+  max_episode_steps: 100
+
+train:
+  total_steps: 2e5

@@ -1,0 +1,75 @@
+"""A network's forward pass in NumPy. Unhurried: training goes through an engine."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from evopuffer.policy.network import Floats, Network, NetworkSpec, Part, Tensors, bias_name, weight_name
+from evopuffer.policy.trunk import Conv
+from evopuffer.spaces.images import Pixels, unpack_images
+
+if TYPE_CHECKING:
+    from evopuffer.policy.encoder import Encoder
+
+
+class Inputs(NamedTuple):
+    """All that a network reads, with the same leading axes on each."""
+
+    features: Floats
+    pixels: Pixels
+    memory: Floats
+    """[..., trunks, 2, units]. It may have more units than the network, which reads the first."""
+
+
+def layer_outputs(spec: NetworkSpec, weights: Tensors, part: Part, features: Floats) -> list[Floats]:
+    """An MLP's hidden activations and then its outputs. Behind a trunk, `features` are the trunk's outputs."""
+    outputs = []
+    for layer in range(len(spec.hidden(part)) + 1):
+        features = features @ weights[weight_name(part, layer)].T + weights[bias_name(part, layer)]
+        if layer < len(spec.hidden(part)):
+            features = np.tanh(features) if spec.activation == "tanh" else np.maximum(features, 0)
+        outputs.append(features)
+    return outputs
+
+
+def mlp_inputs(network: Network, part: Part, inputs: Inputs, encoder: "Encoder | None") -> Floats:
+    if network.spec.trunk is None:
+        return inputs.features
+    return trunk_activations(network, 0 if part == "actor" else -1, inputs, encoder)["outputs"]
+
+
+def trunk_activations(network: Network, copy: int, inputs: Inputs, encoder: "Encoder | None") -> dict[str, Floats]:
+    """Of one copy of the trunk, by layer, each with its units last; and its `outputs` and its next `memory`."""
+    trunk, found = network.spec.trunk, {}
+    assert trunk is not None
+    owner, images, encoded = trunk.owners[copy], unpack_images(trunk.images, inputs.pixels), inputs.features
+    own = {name.removeprefix(f"{owner}."): each for name, each in network.weights.items() if name.startswith(owner)}
+    if encoder:
+        encoded = encoder.encode(network.weights, owner, inputs.features, images)
+    elif trunk.latent:
+        sums = own["latent.bias"] + (0 if trunk.convs else inputs.features @ own["latent.weight"].T)
+        for image, convs in enumerate(trunk.convs):
+            maps = np.moveaxis(images[image], 1, -1)
+            for layer, conv in enumerate(convs):
+                name = f"conv.{image}.{layer}"
+                found[name] = maps = np.maximum(_convolve(maps, own[f"{name}.weight"], conv) + own[f"{name}.bias"], 0)
+            sums = sums + np.tensordot(maps, own[f"latent.{image}.weight"], ((3, 1, 2), (1, 2, 3)))
+        found["latent"] = np.maximum(sums, 0)
+        encoded = np.hstack([inputs.features, found["latent"]]) if trunk.convs else found["latent"]
+    if not trunk.lstm:
+        return found | {"outputs": encoded}
+
+    hidden, cell = np.moveaxis(inputs.memory[:, copy, :, : trunk.lstm], 1, 0)
+    gates = own["lstm.input.weight"] @ encoded.T + own["lstm.hidden.weight"] @ hidden.T + own["lstm.bias"][..., None]
+    admit, keep, _, show = 0.5 + 0.5 * np.tanh(gates.mT / 2)
+    cell = keep * cell + admit * np.tanh(gates[2].T)
+    hidden = show * np.tanh(cell)
+    return found | {"lstm": hidden, "outputs": hidden, "memory": np.stack([hidden, cell], axis=1)}
+
+
+def _convolve(maps: Floats, weight: Floats, conv: Conv) -> Floats:
+    """[n, height, width, channels] to the same."""
+    padded = np.pad(maps, ((0, 0), (conv.padding,) * 2, (conv.padding,) * 2, (0, 0)))
+    windows = sliding_window_view(padded, (conv.kernel, conv.kernel), axis=(1, 2))[:, :: conv.stride, :: conv.stride]
+    return np.tensordot(windows, weight, ((3, 4, 5), (1, 2, 3)))

@@ -1,0 +1,90 @@
+"""An agent with a CNN and an LSTM in ordinary PyTorch modules, run one step at a time."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from plain_ppo import PlainAgent
+
+
+class PlainTrunk(nn.Module):
+    def __init__(self, network, owner):
+        super().__init__()
+        self.spec, self.named = network.spec.trunk, {}
+
+        def holding(module, **names):
+            for kind, name in names.items():
+                stored = network.weights[f"{owner}.{name}"]
+                setattr(module, kind, nn.Parameter(torch.tensor(stored).reshape(getattr(module, kind).shape)))
+                self.named[f"{owner}.{name}"] = getattr(module, kind), stored.shape
+            return module
+
+        self.towers = nn.ModuleList()
+        for number, (image, convs) in enumerate(zip(self.spec.images, self.spec.convs, strict=True)):
+            layers, channels = [], image.channels
+            for layer, conv in enumerate(convs):
+                name = f"conv.{number}.{layer}"
+                layers += [holding(nn.Conv2d(channels, *conv), weight=f"{name}.weight", bias=f"{name}.bias"), nn.ReLU()]
+                channels = conv.channels
+            linear = nn.Linear(
+                nn.Sequential(*layers)(torch.zeros(1, *image.shape)).numel(), self.spec.latent, bias=number == 0
+            )
+            names = {"weight": f"latent.{number}.weight"} | ({"bias": "latent.bias"} if number == 0 else {})
+            self.towers.append(nn.Sequential(*layers, nn.Flatten(), holding(linear, **names)))
+        width = network.spec.inputs + self.spec.latent
+        if self.spec.latent and not self.towers:
+            self.dense = holding(
+                nn.Linear(network.spec.inputs, self.spec.latent), weight="latent.weight", bias="latent.bias"
+            )
+            width = self.spec.latent
+        if self.spec.lstm:
+            names = {"weight_ih": "lstm.input.weight", "weight_hh": "lstm.hidden.weight", "bias_ih": "lstm.bias"}
+            self.cell = holding(nn.LSTMCell(width, self.spec.lstm), **names)
+            self.cell.bias_hh.requires_grad_(False).zero_()
+
+    def encode(self, features, images):
+        if self.towers:
+            return torch.cat(
+                [features, sum(tower(each) for tower, each in zip(self.towers, images, strict=True)).relu()], 1
+            )
+        return self.dense(features).relu() if self.spec.latent else features
+
+
+class DeepAgent(PlainAgent):
+    def __init__(self, network):
+        super().__init__(network)
+        self.spec = network.spec.trunk
+        self.trunks = nn.ModuleList(PlainTrunk(network, owner) for owner in self.spec.owners)
+        self.optimizer = torch.optim.Adam([each for each in self.parameters() if each.requires_grad], eps=1e-5)
+
+    def images(self, pixels):
+        found, start = [], 0
+        for image in self.spec.images:
+            values = np.frombuffer(pixels[:, start : start + image.nbytes].tobytes(), image.dtype)
+            found.append(torch.tensor(values.reshape(-1, *image.shape) * image.scale, dtype=torch.float32))
+            start += image.nbytes
+        return found
+
+    def run(self, features, pixels, memory, restarts):
+        """Each trunk's outputs and its states, for samples that follow one another unless they restart."""
+        outputs, states = [], []
+        for copy, trunk in enumerate(self.trunks):
+            encoded, steps = trunk.encode(torch.tensor(features), self.images(pixels)), []
+            for time in range(len(encoded) if self.spec.lstm else 0):
+                stored = tuple(torch.tensor(memory[time, copy, :, : self.spec.lstm]))
+                steps.append(trunk.cell(encoded[time], stored if restarts[time] else steps[-1]))
+            outputs.append(torch.stack([hidden for hidden, _ in steps]) if steps else encoded)
+            states.append([torch.stack(each) for each in steps])
+        return (outputs[0], outputs[-1]), states
+
+    def read(self, batch, indices):
+        context = batch.context
+        restarts = context.restarts[indices] | (np.arange(len(indices)) % context.sequence == 0)
+        return self.run(batch.samples.features[indices], context.pixels(indices), context.memory[indices], restarts)[0]
+
+    def tensors(self, pick=lambda parameter: parameter):
+        named = {name: each for trunk in self.trunks for name, each in trunk.named.items()}
+        own = {
+            name: pick(parameter).detach().numpy().reshape(shape).copy() for name, (parameter, shape) in named.items()
+        }
+        return super().tensors(pick) | own
