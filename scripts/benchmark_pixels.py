@@ -1,6 +1,7 @@
 """Atari from pixels: steps per second beside Stable-Baselines3, and what compression saves and costs.
 
-Each side trains two agents on two cores, with pong.yaml's network and PPO settings. Run it on an idle machine.
+All have two cores, and pong.yaml's network and PPO settings. evopuffer trains two members. SB3 is run both as it comes,
+one agent on two threads, and as two single-thread processes. Run it on an idle machine.
 """
 
 import argparse
@@ -26,14 +27,15 @@ TIMED_ROLLOUTS = 2
 
 
 def workload(changes: dict[str, Any]) -> Config:
-    """Neither side evaluates, and both run every epoch."""
+    """Neither side evaluates or saves, and both run every epoch."""
     fixed = {"population.size": CORES, "evolution.strategy": "none", "ppo.target_kl": None, "train.device": "cpu"}
     fixed |= {"fitness.max_episode_steps": 1, "evolution.generations": TIMED_ROLLOUTS + 1, "train.threads": CORES}
+    fixed |= {"train.checkpoint_every": 1000, "env.evaluation.num_envs": 1, "fitness.score_episodes": 1}
     return load_config("pong.yaml", {tuple(key.split(".")): value for key, value in (fixed | changes).items()})
 
 
 def ours(compression: Compression) -> tuple[float, bytes]:
-    """Steps per second, with a checkpoint after every rollout; and the weights that it ends with."""
+    """Steps per second, and the weights that it ends with."""
     steps = CORES * (TIMED_ROLLOUTS + 1) * workload({}).rollout_steps + 100
     with tempfile.TemporaryDirectory() as folder:
         settings = {"train.compression": compression, "train.total_steps": steps, "train.run_dir": folder}
@@ -41,7 +43,7 @@ def ours(compression: Compression) -> tuple[float, bytes]:
         return steady_rate(run_dir), (run_dir / "best/policy.safetensors").read_bytes()
 
 
-def sb3(seed: int, barrier: Any) -> float:
+def sb3(seed: int, threads: int, barrier: Any) -> float:
     import ale_py
     import gymnasium
     import torch
@@ -50,7 +52,7 @@ def sb3(seed: int, barrier: Any) -> float:
     from stable_baselines3.common.vec_env import VecFrameStack
 
     gymnasium.register_envs(ale_py)
-    torch.set_num_threads(1)
+    torch.set_num_threads(threads)
     config = workload({})
     envs = VecFrameStack(make_atari_env(config.env.id, config.env.num_envs, seed, env_kwargs={"frameskip": 1}), 4)
     ppo = config.ppo
@@ -68,7 +70,8 @@ def one_round() -> dict[str, float]:
     """In fresh processes, so that no contender inherits another's threads or memory."""
     context, rates, weights = multiprocessing.get_context("spawn"), {}, set()
     with ProcessPoolExecutor(CORES, context, max_tasks_per_child=1) as pool, context.Manager() as manager:
-        rates["sb3"] = sum(pool.map(sb3, range(CORES), [manager.Barrier(CORES)] * CORES))
+        rates["sb3"] = pool.submit(sb3, 0, CORES, manager.Barrier(1)).result()
+        rates["2 x sb3"] = sum(pool.map(sb3, range(CORES), [1] * CORES, [manager.Barrier(CORES)] * CORES))
         for compression in COMPRESSIONS:
             rates[compression], trained = pool.submit(ours, compression).result()
             weights.add(trained)
@@ -103,13 +106,11 @@ def main() -> None:
     for number in range(1, count + 1):
         rounds.append(one_round())
         print(f"round {number}:", ", ".join(f"{name} {rate:.0f}" for name, rate in rounds[-1].items()), flush=True)
-    print(f"\n{'median':8} {'steps/s':>8} {'to sb3':>7} {'time against none':>18}")
+    print(f"\n{'median':8} {'steps/s':>8} {'to sb3':>7} {'to 2 x sb3':>11} {'time against none':>18}")
     for name in rounds[0] if rounds else ():
-        rate, ratio, cost = (
-            statistics.median(each)
-            for each in zip(*((r[name], r[name] / r["sb3"], r["none"] / r[name] - 1) for r in rounds), strict=True)
-        )
-        print(f"{name:8} {rate:8.0f} {ratio:7.2f} {cost:+18.1%}")
+        figures = [(each[name], *(each[name] / each[peer] for peer in ("sb3", "2 x sb3", "none"))) for each in rounds]
+        rate, to_one, to_two, to_none = map(statistics.median, zip(*figures, strict=True))
+        print(f"{name:8} {rate:8.0f} {to_one:7.2f} {to_two:11.2f} {1 / to_none - 1:+18.1%}")
     print("the weights were the same, bit for bit, under every compression" if rounds else "")
 
 

@@ -52,11 +52,11 @@ class Showing(Probe):
 
 
 class Pooling(nn.Module):
-    """With a parameter of no axes, one that is never used, one that is frozen, and dropout."""
+    """With a lazy layer, a parameter of no axes, one that is never used, one that is frozen, and dropout."""
 
     def __init__(self, space, width=32):
         super().__init__()
-        self.linear = nn.Linear(space.shape[0] * 6 * 6, width)
+        self.linear = nn.LazyLinear(width)
         self.gain, self.unused = nn.Parameter(torch.tensor(1.0)), nn.Parameter(torch.zeros(2))
         self.offset = nn.Parameter(0.1 * torch.randn(width), requires_grad=False)
         self.dropout = nn.Dropout(0.5)

@@ -1,16 +1,19 @@
 """The command line, as a user types it."""
 
 import contextlib
+import ctypes.util
 import json
 import os
 import pty
 import subprocess
 import sys
 import zipfile
+from unittest import mock
 
 import pytest
 
 import evopuffer
+from evopuffer.config.loading import load_config
 
 from helpers import ROOT, play, read_rows, run_command
 
@@ -33,10 +36,24 @@ def test_the_main_job_leaves_a_good_policy_and_a_plot(tmp_path):
 
 
 @pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.yaml")))
-def test_every_bundled_config_runs(tmp_path, config):
-    done = run_command("train", "--config", config, *QUICK, "--train.run_dir", "run", cwd=tmp_path)
-    assert (done.returncode, done.stderr) == (0, "")
-    assert evopuffer.load_policy(tmp_path / "run")
+def test_every_bundled_config_runs_through_a_mutation_and_a_resume(tmp_path, config):
+    if config == "coinrun.yaml" and not ctypes.util.find_library("Qt5Gui"):
+        pytest.skip("Procgen needs the system's Qt 5")
+    brief = {"population.size": 2, "population.final_size": 2, "env.num_envs": 2, "env.workers": 0, "ppo.horizon": 8}
+    brief |= {"fitness.max_episode_steps": 4, "fitness.min_episodes": 1, "fitness.pick_episodes": 1}
+    brief |= {"fitness.score_episodes": 1, "train.total_steps": 100, "train.run_dir": tmp_path}
+    # Whoever is second is replaced, even by an equal.
+    brief |= {"evolution.strategy": "tournament"}
+    loaded = load_config(config, {tuple(key.split(".")): value for key, value in brief.items()})
+    with mock.patch("evopuffer.evolution.selection._clearly_better", return_value=True):
+        first = evopuffer.train(loaded, quiet=True)
+    assert evopuffer.resume(tmp_path, {"train.total_steps": 150}, quiet=True).steps > first.steps
+    assert "architecture" in {each["kind"] for each in read_rows(tmp_path / "lineage.jsonl")[0]["mutations"]}
+
+    policy = evopuffer.load_policy(tmp_path)
+    with policy.make_env() as env:
+        observation, info = env.reset(seed=0)
+        assert env.action_space.contains(policy.act(observation, info=info))
 
 
 def test_a_terminal_gets_a_progress_bar_and_names_stay_text(tmp_path):

@@ -11,17 +11,15 @@ from hypothesis import strategies as st
 
 from evopuffer.config.loading import load_config
 from evopuffer.config.schema import EvolutionConfig, GenesConfig
-from evopuffer.evolution.founders import founders
 from evopuffer.evolution.genes import gene_set
 from evopuffer.evolution.mutation import make_child
 from evopuffer.evolution.selection import Fitness, plan_generation, ranking
 from evopuffer.policy.member import SOLE_GROUP
-from evopuffer.sources.lookup import find_source
 from evopuffer.training.cohort import Cohort
 from evopuffer.training.collection import Collector
 from evopuffer.training.learning import learn, settings_at
 
-from helpers import ENGINES, assert_same_tensors, loaded_population, small_config
+from helpers import ENGINES, assert_same_tensors, first_generation, loaded_population, plain_inputs, small_config
 
 DEFAULT = load_config({"env": {"id": "native/cartpole"}})
 GENES = {gene.name: gene for gene in gene_set(DEFAULT)}
@@ -119,7 +117,7 @@ def test_a_mutation_scales_by_between_1_2_and_2():
 
 
 def test_the_first_member_has_the_configs_values_and_the_rest_cover_each_range():
-    first, *rest = founders(DEFAULT, find_source(DEFAULT.env).codecs)
+    first, *rest = first_generation(DEFAULT)[0]
     assert (first.genes["gamma"], first.genes["epochs"]) == (DEFAULT.ppo.gamma, DEFAULT.ppo.epochs)
     bounds = DEFAULT.evolution.genes.learning_rate
     edges = np.geomspace(bounds.min, bounds.max, 8)
@@ -166,7 +164,7 @@ def test_a_child_inherits_everything_and_its_training_leaves_the_parent_alone():
             return {name: array.copy() for name, array in arrays.items()}
 
         before = state(parent)
-        child, records = make_child(parent, 3, 0, seen, config, np.random.default_rng(0))
+        child, records = make_child(parent, 3, 0, seen, config, first_generation(config)[1], np.random.default_rng(0))
         assert_same_tensors(state(child), before)
         assert records
         assert child.genes == parent.genes | {record["gene"]: record["to"] for record in records}
@@ -179,9 +177,9 @@ def test_a_child_inherits_everything_and_its_training_leaves_the_parent_alone():
 @pytest.mark.parametrize(("rate", "expected"), [(0, []), (0.25, [1, 5]), (0.5, [0, 2, 4, 6]), (1, list(range(8)))])
 def test_the_configured_share_of_children_changes_shape(rate, expected):
     config = load_config(small_config(evolution={"gene_rate": 0, "architecture": {"rate": rate}}))
-    parent, rng = founders(config, find_source(config.env).codecs)[0], np.random.default_rng(0)
-    seen = {SOLE_GROUP: rng.standard_normal((50, 4), np.float32)}
-    children = [make_child(parent, 1, births, seen, config, rng)[0] for births in range(8)]
+    ((parent, *_), blueprint), rng = first_generation(config), np.random.default_rng(0)
+    seen = {SOLE_GROUP: plain_inputs(rng.standard_normal((50, 4), np.float32))}
+    children = [make_child(parent, 1, births, seen, config, blueprint, rng)[0] for births in range(8)]
     spec = parent.learners[SOLE_GROUP].network.spec
     assert [i for i, child in enumerate(children) if child.learners[SOLE_GROUP].network.spec != spec] == expected
     assert all(child.genes == parent.genes for child in children)

@@ -9,7 +9,7 @@ import torch
 from evopuffer.checkpoint.policy_file import policy_bytes, read_policy
 from evopuffer.config.loading import load_config
 from evopuffer.config.schema import ArchitectureConfig
-from evopuffer.evolution.architecture import OPERATIONS, mutate_architecture
+from evopuffer.evolution.architecture import MLP_OPERATIONS, Theatre, mutate_architecture
 from evopuffer.policy import evolvable, surgery
 from evopuffer.policy.member import SOLE_GROUP
 from evopuffer.policy.trained import Policy
@@ -17,7 +17,7 @@ from evopuffer.sources.lookup import find_source
 from evopuffer.training.collection import Collector
 from evopuffer.training.learning import learn, settings_at
 
-from helpers import assert_same_tensors, loaded_population, random_network, small_config
+from helpers import assert_same_tensors, loaded_population, plain_inputs, random_network, small_config
 from plain_ppo import PlainAgent
 
 FEATURES = np.random.default_rng(0).standard_normal((600, 5), dtype=np.float32)
@@ -170,7 +170,7 @@ def test_500_mutations_stay_valid_and_bounded_and_each_saves_and_loads(tmp_path)
     learner, source = member.learners[SOLE_GROUP], find_source(config.env)
     network = learner.network
     for _ in range(500):
-        network, records = mutate_architecture(network, features, limits, rng)
+        network, records = mutate_architecture(network, Theatre(plain_inputs(features), limits, rng))
         used.add(records[0]["operation"])
         assert all(record["from"] != record["to"] == list(network.spec.hidden(record["network"])) for record in records)
         for widths in (network.spec.actor, network.spec.critic):
@@ -181,13 +181,16 @@ def test_500_mutations_stay_valid_and_bounded_and_each_saves_and_loads(tmp_path)
         assert max(np.abs(tensor).max() for tensor in network.weights.values()) < 100
 
         member = replace(member, learners={SOLE_GROUP: replace(learner, network=network)})
-        (tmp_path / "policy").write_bytes(policy_bytes(member, source.codecs, config.env))
-        policy = Policy(*read_policy(tmp_path / "policy"))
+        (tmp_path / "policy").write_bytes(policy_bytes(member, source.codecs, config))
+        policy = Policy(*read_policy(tmp_path / "policy")[:3])
         assert [policy.act(board) for board in boards[:4]] == outputs(network, features[:4])[:, :2].argmax(1).tolist()
-    assert used == set(OPERATIONS)
+    assert used == set(MLP_OPERATIONS)
 
 
 def test_limits_that_leave_no_room_leave_the_network_alone():
     network = random_network(np.random.default_rng(0))
     limits = ArchitectureConfig(min_width=16, max_width=16, min_depth=2, max_depth=2)
-    assert mutate_architecture(network, FEATURES, limits, np.random.default_rng(0)) == (network, [])
+    assert mutate_architecture(network, Theatre(plain_inputs(FEATURES), limits, np.random.default_rng(0))) == (
+        network,
+        [],
+    )

@@ -31,7 +31,7 @@ NORM_EPSILON = 1e-6
 RULED_OUT = -1e30
 """A masked logit. It is finite, so that a probability of 0 times its logarithm is 0."""
 
-IMAGES_AT_ONCE = {"cpu": 128, "gpu": 4096}
+IMAGES_AT_ONCE = {"cpu": 64, "gpu": 4096}
 """The most in one pass. On a CPU more would be slower, as well as larger."""
 
 STATISTICS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "gradient_norm")

@@ -30,7 +30,7 @@ class Encoder:
         self._space = with_leaves(codec.read_space, lambda path: spaces.Box(-np.inf, np.inf, self._shapes[path]))
         self._module = self.module()
         trainable = tuple((key, tuple(each.shape)) for key, each in _trainable(self._module).items())
-        self.spec = EncoderSpec(name, self._output_size(), trainable)
+        self.spec = EncoderSpec(name, self._output_size(self._module), trainable)
 
     def module(self, seed: int = 0) -> nn.Module:
         """In eval mode, so that an update sees what acting saw. Whatever is not trained stays as seed 0 builds it."""
@@ -41,9 +41,11 @@ class Encoder:
                 module = self._build(self._space, **self._kwargs)
             except Exception as error:
                 raise ConfigError(f"cannot build the encoder '{self._name}': {cause_of(error)}") from error
-        if not isinstance(module, nn.Module):
-            raise ConfigError(f"the encoder '{self._name}' is a {type(module).__name__}, not a torch.nn.Module")
-        return module.eval()
+            if not isinstance(module, nn.Module):
+                raise ConfigError(f"the encoder '{self._name}' is a {type(module).__name__}, not a torch.nn.Module")
+            # A lazy layer gets its weights at its first call.
+            self._output_size(module.eval())
+        return module
 
     def new_weights(self, rng: np.random.Generator) -> dict[str, Floats]:
         parameters = _trainable(self.module(int(rng.integers(2**31))))
@@ -66,10 +68,10 @@ class Encoder:
         ).numpy()
 
     @torch.no_grad()
-    def _output_size(self) -> int:
+    def _output_size(self, module: nn.Module) -> int:
         images = [torch.zeros(_TRIAL_BATCH, *image.shape) for image in self._codec.images]
         try:
-            output = self.run(self._module, {}, torch.zeros(_TRIAL_BATCH, self._codec.size), images)
+            output = self.run(module, {}, torch.zeros(_TRIAL_BATCH, self._codec.size), images)
         except Exception as error:
             raise ConfigError(f"the encoder '{self._name}' fails on {self._space}: {cause_of(error)}") from error
         if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != _TRIAL_BATCH or not output.numel():

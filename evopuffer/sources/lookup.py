@@ -122,6 +122,8 @@ def _single(source: EnvSource, index: int) -> gymnasium.Env[Any, Any]:
 
 
 def _with_atari_defaults(config: EnvConfig) -> dict[str, Any]:
-    """The wrapper skips frames itself, to take the maximum of the last two."""
+    """The wrapper skips frames itself and reads the screen itself, so the game need not draw each frame in colour."""
+    is_first = bool(config.wrappers) and wrapper_parts(config.wrappers[0])[0] == "atari"
     has_wrapper = any(wrapper_parts(entry)[0] == "atari" for entry in config.wrappers)
-    return {"frameskip": 1, **config.kwargs} if has_wrapper and "ALE/" in config.id else dict(config.kwargs)
+    defaults = {"frameskip": 1, **({"obs_type": "grayscale"} if is_first else {})}
+    return defaults | config.kwargs if has_wrapper and "ALE/" in config.id else dict(config.kwargs)

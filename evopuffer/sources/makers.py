@@ -61,8 +61,10 @@ class _Registered:
         self._kwargs = {"disable_env_checker": True, **kwargs}
 
     def __call__(self, index: int) -> Any:
-        if self._place:
-            load_module(self._place)
+        module = load_module(self._place) if self._place else None
+        if module and self._place == "ale_py":
+            # Or every worker prints its banner.
+            module.ALEInterface.setLoggerMode(module.LoggerMode.Warning)
         return gymnasium.make(self._spec or gymnasium.registry[self._id], **self._kwargs)
 
     def _nearest(self) -> str:

@@ -93,8 +93,8 @@ class Group:
 
             steps += stepping
             totals += torch.where(stepping, torch.cat([means, norm], 1), 0)
-            gradient *= ~completes
-            means *= ~completes
+            gradient = gradient.zero_() if due_on_host.all() else gradient.mul_((~completes).float())
+            means.masked_fill_(completes, 0)
         return torch.cat([steps, diverged, totals], 1)
 
     def unload(self) -> list[Network]:

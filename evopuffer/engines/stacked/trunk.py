@@ -60,7 +60,13 @@ class Trunk:
             laid_out = pixels.new_empty(
                 (count, image.height, image.width, members, image.channels), dtype=torch.float32
             )
-            images.append(laid_out.copy_(values.permute(1, 3, 4, 0, 2)).flatten(3).permute(0, 3, 1, 2))
+            # A CPU moves one channel at a time faster than all at once.
+            step = 1 if pixels.is_cpu else image.channels
+            for target, source in zip(
+                laid_out.split(step, 4), values.permute(1, 3, 4, 0, 2).split(step, 4), strict=True
+            ):
+                target.copy_(source)
+            images.append(laid_out.flatten(3).permute(0, 3, 1, 2))
         return images
 
     def _encode(self, own: Mapping[str, Tensor], features: Tensor, images: list[Tensor]) -> Tensor:
@@ -81,7 +87,9 @@ class Trunk:
                 weight = weight if layer else weight * spec.images[image].scale
                 maps = functional.conv2d(maps, weight, bias, conv.stride, conv.padding, groups=members).relu_()
             flat = maps.reshape(len(maps), members, -1).transpose(0, 1)
-            sums = sums + torch.bmm(own[f"latent.{image}.weight"].flatten(2), flat.mT)
+            weight = own[f"latent.{image}.weight"].flatten(2)
+            # The first order gives the gradient in the weight's layout, and the second is faster for a few samples.
+            sums = sums + (torch.bmm(weight, flat.mT) if torch.is_grad_enabled() else torch.bmm(flat, weight.mT).mT)
         return torch.cat([features, sums.relu()], 1)
 
 
