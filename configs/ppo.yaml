@@ -22,5 +22,5 @@ evolution:
     gamma: {min: 0.9, max: 0.999}
 
 train:
-  total_steps: 5e5      # summed over the population
+  total_steps: 1e6      # summed over the population
   seed: 0

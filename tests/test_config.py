@@ -80,7 +80,7 @@ def test_a_file_as_people_type_it_reads_like_a_clean_one(load, typed):
         ("ppo: [", "line 3"),
         ("\tnum_envs: 4", "both tabs and spaces"),
         ("  workers: many", "env.workers: should be 'auto' or a whole number"),
-        ("network:\n  convolutions: [32, 8, 4]", "should be a list of .channels, kernel, stride"),
+        ("network:\n  convolutions: [32, 8, 4]", "should be a list of [channels, kernel, stride]"),
         ("network:\n  hidden: [64, 0]", "network.hidden: should be greater than or equal to 1 (got 0)"),
         ("population: {size: 2, final_size: 3}", "final_size (3) is larger than size (2)"),
         (

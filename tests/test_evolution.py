@@ -130,7 +130,7 @@ def train_once(engine, simulation, config, member):
     cohort, collector, rngs = Cohort(engine, [member]), Collector(simulation, 1, config), [np.random.default_rng(0)]
     collector.restart({0: np.arange(config.env.num_envs)})
     collector.collect(cohort, rngs)
-    learn(cohort, collector, [settings_at(member.genes, config.ppo, 0)], rngs)
+    learn(cohort, collector, [settings_at(member.genes, config.ppo, 0)], rngs, 1)
     return cohort.unload()[0], {SOLE_GROUP: collector.observations_of(0)}
 
 

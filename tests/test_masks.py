@@ -70,6 +70,7 @@ def test_the_update_counts_only_the_legal_ones_of_1400_actions(tmp_path, engine)
 def test_masks_reach_the_policy_from_a_vector_env(tmp_path, origin, mode):
     vector = SyncVectorEnv([lambda: space_envs.Legal(origin)] * 4, autoreset_mode=mode)
     assert train_small(tmp_path, {"id": vector}, train={"total_steps": 6000}, **ALONE)[0].score == 4
+    assert play(evopuffer.load_policy(tmp_path), 5).min() == 4
 
 
 def test_no_legal_action_is_an_error(tmp_path):
@@ -109,6 +110,8 @@ def test_a_dictated_action_is_taken_and_teaches_only_the_critic(tmp_path, is_vec
     assert play(evopuffer.load_policy(tmp_path), 2).tolist() == [7, 7]
 
 
-def test_half_a_dictated_action_is_refused():
+def test_nan_leaves_a_nested_action_to_the_policy_and_half_of_one_is_refused():
+    assert dictated_action({"env_defined_actions": {"a": np.array([np.nan]), "b": (np.nan, None)}}) is None
+    assert dictated_action({"env_defined_actions": {"a": [0.5], "b": (1, [0, 1])}}) == {"a": [0.5], "b": (1, [0, 1])}
     with pytest.raises(ValueError, match="partly NaN"):
         dictated_action({"env_defined_actions": np.array([0.5, np.nan])})

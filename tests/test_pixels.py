@@ -55,7 +55,13 @@ def test_an_image_keeps_its_dtype_and_gets_convolutions_that_fit(shape, layout, 
 
 
 @pytest.mark.parametrize(
-    "space", [spaces.Box(0, 255, (7, 7, 3), np.uint8), spaces.Box(-np.inf, np.inf, (32, 24))], ids=str
+    "space",
+    [
+        spaces.Box(0, 255, (7, 7, 3), np.uint8),
+        spaces.Box(-np.inf, np.inf, (32, 24)),
+        spaces.Box(0, np.inf, (4, 10, 20)),
+    ],
+    ids=str,
 )
 def test_a_tiny_board_or_a_table_of_numbers_is_read_flat(space):
     codec = ObservationCodec(space)

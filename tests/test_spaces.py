@@ -167,6 +167,11 @@ def test_an_unsupported_leaf_is_named_with_its_path(codec, root):
         codec(spaces.Dict({"notes": spaces.Tuple([spaces.Discrete(2), spaces.Text(5)])}))
 
 
+def test_a_key_that_could_not_be_saved_is_refused():
+    with pytest.raises(ConfigError, match=r"has the key \(0, 1\)"):
+        ObservationCodec(spaces.Dict({(0, 1): spaces.Discrete(2)}))
+
+
 def test_only_box_columns_are_standardized():
     env = {"id": "space_envs:Echo", "kwargs": {"case": "nested"}}
     (_, samples), cohort = batches_learned_from(small_config(env=env, population={"size": 1}), 2)

@@ -24,7 +24,7 @@ class Screen(Probe):
 
     observation_space = spaces.Dict(
         frame=spaces.Box(0, 255, (4, 6, 3), np.uint8),
-        health=spaces.Box(np.float32([-10, 0]), np.float32([30, np.inf])),
+        health=spaces.Box(np.float32([-10, 0]), np.float32([30, np.finfo(np.float32).max])),
         action_mask=spaces.Box(0, 1, (2,), np.int8),
     )
 
@@ -75,7 +75,7 @@ def test_actions_rewards_keys_and_time():
     assert (observation["frame"][0, 5, 0], reward) == (4, -12)
     assert after([{"last_actions": 3}], [1, 0, 1, 1])[0]["last_actions"].tolist() == [0, 1, 1]
     assert set(after(["last_actions"], env="CartPole-v1")[0]) == {"observation", "last_actions"}
-    assert set(after([{"filter_keys": "health"}])[0]) == {"health"}
+    assert set(after([{"filter_keys": "health"}])[0]) == {"health", "action_mask"}
     assert [
         after([each], [0])[1] for each in ("clip_reward", {"clip_reward": 2}, {"scale_reward": "1e-1"})
     ] == pytest.approx([-1, -2, -0.3])
@@ -105,6 +105,7 @@ def test_any_wrapper_by_path_or_as_an_object(tmp_path):
         ("[{frame_stack: 1e9}]", "size should be less than"),
         ("[{frame_stack: null, size: 4}]", "indented under the name"),
         ("[{channel_order: middle}]", "'first' or 'last'"),
+        ("[gymnasium.wrappers.NormalizeObservation]", "whose statistics would be lost"),
         ("[atari]", "not an Atari game"),
         ("[gymnasium.wrappers.ClipRewards]", "Did you mean 'ClipReward'"),
         ("['builtins:str']", "not a Gymnasium env"),

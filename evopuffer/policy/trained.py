@@ -19,7 +19,7 @@ from evopuffer.spaces.masks import MASK_KEY, MASK_METHOD, dictated_action, flat_
 if TYPE_CHECKING:
     from evopuffer.policy.encoder import Encoder
 
-_HOW_TO_PASS = {"info": "info=info", "method": f"mask=env.unwrapped.{MASK_METHOD}()"}
+_HOW_TO_PASS = {"info": "info=info", "method": f"mask=env.get_wrapper_attr('{MASK_METHOD}')()"}
 
 
 class Policy:

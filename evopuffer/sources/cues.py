@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from gymnasium import Space, spaces
+from numpy.typing import NDArray
 
 from evopuffer.config.schema import EnvConfig
 from evopuffer.errors import ConfigError
@@ -35,6 +37,14 @@ def find_codecs(
     return Codecs(observation_space, action_space, config.action_bounds, origin, config.image_layout)
 
 
+def read_mask(
+    codecs: Codecs, observation: Any, info: Mapping[str, Any], method: Callable[[], Any]
+) -> NDArray[np.bool_]:
+    if codecs.mask_origin == "observation":
+        return flat_mask(observation[MASK_KEY], codecs.actions.space)
+    return flat_mask(method() if codecs.mask_origin == "method" else info.get(MASK_KEY), codecs.actions.space)
+
+
 class Cues:
     """One batch's masks and dictated actions."""
 
@@ -49,10 +59,8 @@ class Cues:
         return self._masked or DICTATED_KEY in info or MASK_KEY in info
 
     def read(self, row: int, observation: Any, info: Mapping[str, Any], method: Callable[[], Any]) -> None:
-        origin = self._codecs.mask_origin
         if self._masked:
-            mask = method() if origin == "method" else observation[MASK_KEY] if origin != "info" else info.get(MASK_KEY)
-            self._buffers.masks[row] = flat_mask(mask, self._codecs.actions.space)
+            self._buffers.masks[row] = read_mask(self._codecs, observation, info, method)
         elif self._expects_no_mask and info.get(MASK_KEY) is not None:
             raise ValueError(
                 f"info has an '{MASK_KEY}' that the first reset's lacked; set env.action_mask to info, or to none"

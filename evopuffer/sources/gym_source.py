@@ -3,9 +3,10 @@
 from typing import Any
 
 import gymnasium
-from gymnasium.wrappers import TimeLimit
+from gymnasium.wrappers import NormalizeObservation, TimeLimit
 
 from evopuffer.config.schema import EnvConfig
+from evopuffer.errors import ConfigError
 from evopuffer.sources.batch import Buffers, Rows, failure
 from evopuffer.sources.cues import Cues, find_codecs
 from evopuffer.sources.gym_batch import GymBatch
@@ -30,6 +31,11 @@ class GymSource:
             raise failure(f"env {index}", "reset", error) from error
         has_method = env.has_wrapper_attr(MASK_METHOD)
         self.codecs = find_codecs(config, env.observation_space, env.action_space, info, has_method)
+        if any(isinstance(layer, NormalizeObservation) for layer in layers(env)):
+            raise ConfigError(
+                "the env is wrapped in NormalizeObservation, whose statistics would be lost with it and leave the "
+                "policy useless; take it off, since ppo.normalize_observations does the same and is saved"
+            )
         limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit)]
         self.time_limit = min(limits, default=None)
 

@@ -7,14 +7,13 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from evopuffer.errors import ConfigError
+from evopuffer.spaces.bounds import has_both_bounds
 from evopuffer.spaces.categories import Categories, categories_of
 from evopuffer.spaces.head import Head
 from evopuffer.spaces.leaves import LeafPath, assemble, leaves, path_name
 
 ActionBounds = Literal["rescale", "clip", "tanh"]
 
-# Envs write "unbounded" as the largest float about as often as they write inf.
-_UNBOUNDED = 1e30
 _LARGEST_INTEGER = 2.0**53
 
 
@@ -37,8 +36,7 @@ class _Dimensions:
         self._whole = not np.issubdtype(space.dtype, np.floating)
         if self._whole:
             self._low, self._high = np.clip([self._low, self._high], -_LARGEST_INTEGER, _LARGEST_INTEGER)
-        finite = (space.bounded_below & space.bounded_above).ravel()
-        mapped = finite & (self._low > -_UNBOUNDED) & (self._high < _UNBOUNDED) & (bounds != "clip")
+        mapped = has_both_bounds(space).ravel() & (bounds != "clip")
         # Half a unit more, so that rounding gives the two ends as wide a share as the numbers between.
         margin = 0.5 * self._whole
         low, high = np.where(mapped, self._low - margin, -1), np.where(mapped, self._high + margin, 1)

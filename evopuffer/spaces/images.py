@@ -9,6 +9,7 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from evopuffer.errors import ConfigError
+from evopuffer.spaces.bounds import has_both_bounds
 from evopuffer.spaces.leaves import LeafPath, path_name
 
 ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
@@ -49,7 +50,7 @@ class ImageField:
         self._stored_shape = (*stack, channels, height, width) if self.channels_last else space.shape
         largest = max(abs(float(space.low.min())), abs(float(space.high.max())))
         dtype = np.dtype(np.uint8) if space.dtype == np.bool_ else np.dtype(space.dtype)
-        scale = 1 / largest if 0 < largest < 1e6 else 1.0
+        scale = 1 / largest if largest and has_both_bounds(space).all() else 1.0
         self.image = Image(math.prod(stack) * channels, height, width, dtype.name, scale)
         self._bytes = slice(start, start + self.image.nbytes)
 
@@ -77,7 +78,8 @@ def has_channels_last(path: LeafPath, space: Space[Any], layout: ImageLayout) ->
     if layout != "auto":
         return layout == "channels_last"
     first, middle, last = space.shape[-3:]
-    if middle < _SMALLEST_SIDE or max(first, last) < _SMALLEST_SIDE:
+    # Numbers with no bounds have to be standardized, which an image is not.
+    if middle < _SMALLEST_SIDE or max(first, last) < _SMALLEST_SIDE or not has_both_bounds(space).all():
         return None
     if min(first, last) < _SMALLEST_SIDE:
         return last < first

@@ -6,12 +6,18 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from evopuffer.errors import ConfigError
+
 LeafPath = tuple[Any, ...]
 
 
 def children(space: Space[Any]) -> list[tuple[Any, Space[Any]]] | None:
     """None for a leaf. A Dict's keys are sorted, so that the order in which an env lists them never matters."""
     if isinstance(space, spaces.Dict):
+        if odd := [key for key in space.spaces if type(key) not in (str, int)]:
+            raise ConfigError(
+                f"a Dict space has the key {odd[0]!r}; to be saved with a policy it must be a str or an int"
+            )
         return sorted(space.spaces.items(), key=lambda item: str(item[0]))
     return list(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
 

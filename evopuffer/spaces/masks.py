@@ -42,15 +42,17 @@ def flat_mask(mask: Any, space: Space[Any]) -> NDArray[np.bool_]:
 def dictated_action(info: Mapping[str, Any]) -> Any:
     """None where the policy chooses, which an env says with None or with NaN."""
     action = info.get(DICTATED_KEY)
-    if action is None or isinstance(action, Mapping | tuple):
-        return action
-    unset = np.isnan(action)
+    if action is None:
+        return None
+    unset = np.isnan(_flattened(action))
     if unset.any() and not unset.all():
         raise ValueError(f"info['{DICTATED_KEY}'] is partly NaN; an env dictates a whole action or none")
     return None if unset.any() else action
 
 
-def _flattened(mask: Any) -> NDArray[Any]:
-    if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
-        return np.concatenate([_flattened(each) for each in mask])
-    return np.asarray(mask, np.float64).ravel()
+def _flattened(value: Any) -> NDArray[np.float64]:
+    """None becomes NaN."""
+    parts = list(value.values()) if isinstance(value, Mapping) else value
+    if isinstance(parts, tuple | list) and not all(map(np.isscalar, parts)):
+        return np.concatenate([_flattened(each) for each in parts])
+    return np.asarray(parts, np.float64).ravel()

@@ -38,7 +38,6 @@ class _Worker:
     process: WorkerProcess
     orders: deque[_Order] = field(default_factory=deque)
     busy_since: float = 0.0
-    lost_lanes: set[int] = field(default_factory=set)
 
 
 class WorkerPool:
@@ -50,6 +49,8 @@ class WorkerPool:
         # The trainer counts as a core: once processes outnumber cores, spinning starves one that has work.
         self._spin_seconds = _SPIN_SECONDS if workers < cores else 0.0
         self._workers: list[_Worker] = []
+        # The rows whose env went with a worker, and has not been reset since.
+        self._lost = np.zeros(shape.rows, np.bool_)
         self._memory = nameless_file()
         try:
             self.buffers = Buffers(shape, self._share)
@@ -100,11 +101,13 @@ class WorkerPool:
         self._memory.close()
 
     def _order(self, to: _Worker, command: Command, lane: int) -> None:
-        is_dropped = command == Command.STEP and lane in to.lost_lanes
-        if is_dropped:
-            to.lost_lanes.remove(lane)
-            # Other seeds, or an env that fails on some episode would go straight back to it.
-            self.buffers.seeds[to.shares[lane]] = (self.buffers.seeds[to.shares[lane]] + 1_000_003) % 2**31
+        is_dropped = False
+        if self.restarts:
+            rows = to.shares[lane][self.buffers.active[to.shares[lane]]]
+            is_dropped, self._lost[rows] = command == Command.STEP and bool(self._lost[rows].any()), False
+            if is_dropped:
+                # Other seeds, or an env that fails on some episode would go straight back to it.
+                self.buffers.seeds[rows] = (self.buffers.seeds[rows] + 1_000_003) % 2**31
         if not to.orders:
             to.busy_since = time.monotonic()
         to.orders.append(_Order(command, lane, is_dropped))
@@ -136,8 +139,9 @@ class WorkerPool:
         warn(f"{failure}\nreplacing its worker, and dropping its episodes ({self.restarts} of {self._most_restarts})")
         process, failed.process = failed.process, WorkerProcess(self._memory.fileno(), failed.recipe)
         _end([process])
-        self.buffers.busy[np.concatenate(failed.shares)] = False
-        orders, failed.orders, failed.lost_lanes = failed.orders, deque(), set(range(len(failed.shares)))
+        rows = np.concatenate(failed.shares)
+        self.buffers.busy[rows], self._lost[rows] = False, True
+        orders, failed.orders = failed.orders, deque()
         for order in orders:
             self._order(failed, order.command, order.lane)
 

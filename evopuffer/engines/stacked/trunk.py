@@ -34,17 +34,22 @@ class Trunk:
 
     def forward(self, tensors: Mapping[str, Tensor], inputs: StackInputs) -> tuple[list[Tensor], Tensor | None]:
         """Each copy's outputs as [P, units, B], and the memory after each run as [P, trunks, 2, units, runs]."""
-        images, outputs, memories = self._images(inputs.pixels), [], []
-        for copy, owner in enumerate(self._spec.owners):
-            own = {name.removeprefix(f"{owner}."): each for name, each in tensors.items() if name.startswith(owner)}
-            encoded = self._encode(own, inputs.features, images)
-            if self._spec.lstm:
-                assert inputs.memory is not None
-                stored = inputs.memory[:, copy, :, : self._spec.lstm]
-                encoded, memory = _lstm(own, encoded, stored, inputs.restarts, inputs.sequence)
-                memories.append(memory)
-            outputs.append(encoded)
-        return outputs, torch.stack(memories, 1) if memories else None
+        images, members = self._images(inputs.pixels), len(inputs.features)
+        copies = [
+            {name.removeprefix(f"{owner}."): each for name, each in tensors.items() if name.startswith(owner)}
+            for owner in self._spec.owners
+        ]
+        encoded = [self._encode(own, inputs.features, images) for own in copies]
+        if not self._spec.lstm or inputs.memory is None:
+            return encoded, None
+        # An LSTM's time goes to the calls in its loop, so the copies go through it together, as if they were members.
+        weights = [
+            torch.cat([own[f"lstm.{name}"] for own in copies]) for name in ("input.weight", "hidden.weight", "bias")
+        ]
+        stored = inputs.memory[:, :, :, : self._spec.lstm].transpose(0, 1).flatten(0, 1)
+        restarts = None if inputs.restarts is None else inputs.restarts.repeat(len(copies), 1)
+        outputs, memory = _lstm(weights, torch.cat(encoded), stored, restarts, inputs.sequence)
+        return list(outputs.split(members)), memory.unflatten(0, (len(copies), members)).transpose(0, 1)
 
     def _images(self, pixels: Tensor | None) -> list[Tensor]:
         """Each as [B, P * channels, height, width], unscaled. With channels last in memory, a CPU is far faster."""
@@ -94,15 +99,15 @@ class Trunk:
 
 
 def _lstm(
-    own: Mapping[str, Tensor], encoded: Tensor, stored: Tensor, restarts: Tensor | None, sequence: int
+    weights: list[Tensor], encoded: Tensor, stored: Tensor, restarts: Tensor | None, sequence: int
 ) -> tuple[Tensor, Tensor]:
     """Hochreiter and Schmidhuber (1997), with a forget gate, over all runs at once."""
 
     def steps(tensor: Tensor) -> tuple[Tensor, ...]:
         return tensor.unflatten(-1, (-1, sequence)).movedim(-1, 0).contiguous().unbind()
 
-    weight, recurrent = (own[f"lstm.{name}.weight"].flatten(1, 2) for name in ("input", "hidden"))
-    arriving = steps(torch.baddbmm(own["lstm.bias"].flatten(1)[..., None], weight, encoded))
+    weight, recurrent, bias = (each.flatten(1, 2) for each in weights)
+    arriving = steps(torch.baddbmm(bias[..., None], weight, encoded))
     hiddens, cells = steps(stored[:, 0]), steps(stored[:, 1])
     fresh = steps(restarts[:, None] != 0) if restarts is not None else ()
     hidden, cell, outputs = hiddens[0], cells[0], []

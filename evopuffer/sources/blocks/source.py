@@ -5,15 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from evopuffer import seeding
 from evopuffer.config.schema import EnvConfig
 from evopuffer.errors import ConfigError
 from evopuffer.sources.batch import Buffers, Rows, failure
 from evopuffer.sources.blocks.batch import BlockBatch
-from evopuffer.sources.blocks.protocol import Block, Info, info_of
-from evopuffer.sources.cues import Cues, find_codecs
+from evopuffer.sources.blocks.protocol import Block, info_of
+from evopuffer.sources.cues import Cues, find_codecs, read_mask
+from evopuffer.spaces.codecs import Codecs
 from evopuffer.spaces.leaves import batch_of, one_of_batch
+from evopuffer.spaces.masks import dictated_action
 
 
 class BlockSource:
@@ -43,33 +46,33 @@ class BlockSource:
         return BlockBatch(self._make, self.codecs, cues, buffers, rows.reshape(-1, self.block))
 
     def make_env(self, index: int = 0) -> gymnasium.Env[Any, Any]:
-        return FirstOfBlock(self._make_single(index))
+        return FirstOfBlock(self._make_single(index), self.codecs)
 
 
 class FirstOfBlock(gymnasium.Env[Any, Any]):
-    """A block's first env. Any others are given the same actions."""
+    """A block's first env. Any others take the first action that they may."""
 
-    def __init__(self, block: Block) -> None:
-        self._block = block
-        self._begun: tuple[Any, Info] | None = None
-        """The episode that the block has started by itself."""
+    def __init__(self, block: Block, codecs: Codecs) -> None:
+        self._block, self._codecs = block, codecs
         self.observation_space, self.action_space = block.observation_space, block.action_space
+        self._has_reset_itself = False
         if block.has_mask_method:
             self.action_masks = lambda: block.action_masks()[0]
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        begun, self._begun = self._begun, None
-        if begun is None or seed is not None:
-            begun = self._block.reset(int(seeding.env_seeds(self.np_random, 1)[0]))
-        return copy.deepcopy(one_of_batch(begun[0], 0)), info_of(begun[1], 0)
+        if seed is not None or not self._has_reset_itself:
+            self._observations, self._info = self._block.reset(int(seeding.env_seeds(self.np_random, 1)[0]))
+        self._has_reset_itself = False
+        return copy.deepcopy(one_of_batch(self._observations, 0)), info_of(self._info, 0)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        self._block.send(batch_of(self.action_space, [action] * self._block.size))
+        self._block.send(batch_of(self.action_space, [action, *map(self._any_action, range(1, self._block.size))]))
         step = self._block.receive()
+        self._observations, self._info = step.observations, step.info
         observation = step.final_observations.get(0, one_of_batch(step.observations, 0))
         flags = bool(step.terminated[0]), bool(step.truncated[0])
-        self._begun = (step.observations, step.info) if any(flags) and step.idle is None else None
+        self._has_reset_itself = any(flags) and step.idle is None
         return copy.deepcopy(observation), float(step.rewards[0]), *flags, info_of(step.info, 0)
 
     def render(self) -> Any:
@@ -77,3 +80,13 @@ class FirstOfBlock(gymnasium.Env[Any, Any]):
 
     def close(self) -> None:
         self._block.close()
+
+    def _any_action(self, index: int) -> Any:
+        codecs, info, mask = self._codecs, info_of(self._info, index), None
+        if (dictated := dictated_action(info)) is not None:
+            return dictated
+        if codecs.mask_size:
+            mask = read_mask(
+                codecs, one_of_batch(self._observations, index), info, lambda: self._block.action_masks()[index]
+            )
+        return codecs.actions.for_env(codecs.head.most_likely(np.zeros((1, codecs.head.size)), mask))[0]

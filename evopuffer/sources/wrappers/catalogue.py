@@ -14,6 +14,7 @@ from evopuffer.config.values import Count, Integer, Number, Positive
 from evopuffer.sources.wrappers.last_actions import LastActions
 from evopuffer.sources.wrappers.leafwise import on_leaves
 from evopuffer.sources.wrappers.lives import EndAtLostLife
+from evopuffer.spaces.bounds import has_both_bounds
 from evopuffer.spaces.leaves import LeafPath, assemble, leaves, pick, with_leaves
 from evopuffer.spaces.masks import MASK_KEY
 
@@ -76,7 +77,7 @@ def scale_observation(env: AnyEnv, low: Number = 0.0, high: Number = 1.0) -> Any
         raise ValueError(f"low ({low:g}) should be less than high ({high:g})")
 
     def spans(box: Any) -> Any:
-        return box.bounded_below & box.bounded_above & (box.low < box.high)
+        return has_both_bounds(box) & (box.low < box.high)
 
     def wrap(inner: AnyEnv) -> AnyEnv:
         box = inner.observation_space
@@ -93,7 +94,9 @@ def scale_observation(env: AnyEnv, low: Number = 0.0, high: Number = 1.0) -> Any
 
 
 def filter_keys(env: AnyEnv, keys: _Keys) -> AnyEnv:
-    return wrappers.FilterObservation(env, keys)
+    space = env.observation_space
+    has_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces and MASK_KEY not in keys
+    return wrappers.FilterObservation(env, [*keys, MASK_KEY] if has_mask else keys)
 
 
 def clip_reward(env: AnyEnv, limit: Positive = 1.0) -> AnyEnv:
