@@ -32,8 +32,8 @@ def free_port():
         return probe_socket.getsockname()[1]
 
 
-def accelerate(*arguments):
-    flags = ["--config_file", ROOT / "configs/accelerate/cpu.yaml", "--main_process_port", free_port()]
+def accelerate(*arguments, flags=()):
+    flags = [*flags, "--config_file", ROOT / "configs/accelerate/cpu.yaml", "--main_process_port", free_port()]
     return background("-m", "accelerate.commands.launch", *flags, SCRIPT, *arguments, env=CPU_ONLY)
 
 
@@ -88,6 +88,19 @@ def test_two_processes_give_the_same_metrics_as_one_on_the_fused_engine(tmp_path
     assert printed.count("generation 1:") == 1
     assert summary(tmp_path / "two")["processes"] == 2
     assert summary(tmp_path / "two")["threads"] == max(len(usable_cores()) // 2, 1)
+
+
+def test_cnns_and_lstms_evolve_across_processes_in_bf16(tmp_path):
+    network = {"recurrent": "lstm", "lstm_size": 8, "latent": 16, "convolutions": [[4, 3, 2]]}
+    sections = {"population": {"size": 2}, "evolution": EAGER | {"architecture": {"rate": 1, "min_width": 4}}}
+    config = small_config(
+        tmp_path / "run", "pixel_envs:Noise", network=network, train={"total_steps": 3000}, **sections
+    )
+    finished(accelerate("--config", write_config(tmp_path / "config.yaml", config), flags=["--mixed_precision=bf16"]))
+    births = read_rows(tmp_path / "run" / "lineage.jsonl")
+    assert {birth["parent"] for birth in births} == {0, 1}
+    assert all(birth["mutations"][-1]["kind"] == "architecture" for birth in births)
+    assert summary(tmp_path / "run")["processes"] == 2
 
 
 def test_the_stacked_engine_agrees_up_to_rounding_in_the_first_generation(tmp_path):

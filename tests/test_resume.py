@@ -340,6 +340,14 @@ def test_a_warm_start_that_does_not_fit_is_refused(tmp_path, unbroken, env, ppo,
     assert not (tmp_path / "new").exists()
 
 
+def test_a_run_stored_in_format_2_still_plays_and_resumes(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "stored" / "format-2", tmp_path / "run")
+    # A CNN with an LSTM, on a Dict of frames and last actions. Luck catches one ball in six.
+    assert play(evopuffer.load_policy(folder), 50).mean() > 0.8
+    assert evopuffer.resume(folder, {"train.total_steps": 62_000}, quiet=True).score > 0.8
+    assert_no_row_repeats_or_is_missing(folder)
+
+
 def test_a_run_stored_in_format_1_still_plays_and_resumes(tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "stored" / "format-1", tmp_path / "run")
     # It swings the pendulum up from any start. A random policy scores about -1200.

@@ -56,24 +56,31 @@ def learn(
     with np.errstate(all="ignore"):
         features = cohort.features(collector.observation_map, raw)
         for p, values in enumerate(rollout_values(cohort, collector, features)):
-            samples, genes = _every_step(cohort, collector, p, features[p], values), cohort.members[p].genes
-            kept = _learned_steps(collector, p, by_env=sequence > 1)
-            if len(kept) < len(samples.features) or sequence > 1:
-                samples = Samples._make(field[kept] for field in samples)
-            if not len(kept) or cohort.diverged[p]:
-                batches.append(None)
-                continue
-            order = shuffled_minibatches(
-                len(kept), int(genes["epochs"]), int(genes["minibatch_size"]), rngs[p], sequence
-            )
-            batches.append(
-                Batch(samples, *order, settings[p], _context(collector, p, kept, sequence) if cohort.trunk else None)
-            )
+            samples = _every_step(cohort, collector, p, features[p], values)
+            batches.append(_batch(cohort, collector, p, samples, settings[p], rngs[p], sequence))
     updates = cohort.engine.update(batches)
     cohort.diverged = [was or update.diverged for was, update in zip(cohort.diverged, updates, strict=True)]
     # Only now, so that the update saw every observation as the policy did when it acted.
     cohort.observe([collector.observations_of(p) for p in range(len(cohort))])
     return updates
+
+
+def _batch(
+    cohort: Cohort,
+    collector: Collector,
+    p: int,
+    samples: Samples,
+    settings: Settings,
+    rng: np.random.Generator,
+    sequence: int,
+) -> Batch | None:
+    kept, genes = _learned_steps(collector, p, by_env=sequence > 1), cohort.members[p].genes
+    if not len(kept) or cohort.diverged[p]:
+        return None
+    if len(kept) < len(samples.features) or sequence > 1:
+        samples = Samples._make(field[kept] for field in samples)
+    order = shuffled_minibatches(len(kept), int(genes["epochs"]), int(genes["minibatch_size"]), rng, sequence)
+    return Batch(samples, *order, settings, _context(collector, p, kept, sequence) if cohort.trunk else None)
 
 
 def _every_step(cohort: Cohort, collector: Collector, p: int, features: Floats, values: Values) -> Samples:
