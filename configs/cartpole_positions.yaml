@@ -7,4 +7,4 @@ network:
   recurrent: lstm
 
 train:
-  total_steps: 1e6
+  total_steps: 6e5
