@@ -101,8 +101,8 @@ def trained(request):
         met = []
         for _ in range(28):
             collector.collect(cohort, rngs)
-            learn(cohort, collector, [settings_at(cohort.members[0].genes, config.ppo, 0)], rngs)
-            met.append(collector.observation_sample(200)[0])
+            learn(cohort, collector, [settings_at(cohort.members[0].genes, config.ppo, 0)], rngs, 1)
+            met.append(collector.inputs_sample(0, 200).features)
         learner = cohort.unload()[0].learners[SOLE_GROUP]
     return learner.network, learner.scaler(np.concatenate(met[-14:-4])), learner.scaler(np.concatenate(met[-4:]))
 
