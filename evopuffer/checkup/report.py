@@ -15,7 +15,7 @@ from evopuffer.config.schema import Config
 from evopuffer.machine import usable_cores
 from evopuffer.policy.blueprint import blueprint_for
 from evopuffer.policy.network import PARTS, NetworkSpec
-from evopuffer.sources.batch import EnvSource
+from evopuffer.sources.batch import EnvSource, in_whole_blocks
 from evopuffer.sources.lookup import find_sources
 from evopuffer.spaces.codecs import Codecs
 from evopuffer.spaces.images import ImageField
@@ -133,7 +133,7 @@ def _advice(config: Config, source: EnvSource, trial: Trial, rates: dict[int, fl
     if not trial.lengths and not source.time_limit:
         lines.append(("--fitness.max_episode_steps 1000", "or however long it takes to judge a policy"))
     if config.env.num_envs % source.block:
-        lines.append((f"--env.num_envs {-(-config.env.num_envs // source.block) * source.block}", "whole batches"))
+        lines.append((f"--env.num_envs {in_whole_blocks(config.env.num_envs, source.block)}", "whole batches"))
     seconds = config.train.total_steps / rates[workers]
     took = (
         f"{seconds:,.0f} s" if 1 <= seconds < 600 else "under a second" if seconds < 1 else f"{seconds / 60:,.0f} min"

@@ -112,5 +112,9 @@ class EnvSource(Protocol):
         """One ordinary Gymnasium env."""
 
 
+def in_whole_blocks(envs: int, block: int) -> int:
+    return -(-envs // block) * block
+
+
 def failure(culprit: str | None, call: str, error: BaseException) -> EnvError:
     return EnvError(f"{culprit} failed in {call}:\n{''.join(traceback.format_exception(error)).rstrip()}")

@@ -10,6 +10,7 @@ from evopuffer.config.schema import Config
 from evopuffer.engines.choice import choose_engine
 from evopuffer.errors import ConfigError, warn
 from evopuffer.policy.blueprint import blueprint_for
+from evopuffer.sources.batch import in_whole_blocks
 from evopuffer.sources.lookup import Sources
 from evopuffer.training import events
 from evopuffer.training.budget import Budget
@@ -29,7 +30,7 @@ def fitted_to_blocks(config: Config, block: int, says_so: bool) -> Config:
     """Envs that come several to a block are taken in whole blocks."""
     if block > 1 and config.env.surplus_envs:
         raise ConfigError(f"env.surplus_envs needs envs that step one by one, and these step {block} at a time")
-    envs = -(-config.env.num_envs // block) * block
+    envs = in_whole_blocks(config.env.num_envs, block)
     if envs != config.env.num_envs and says_so:
         warn(f"these envs come {block} at a time, so env.num_envs is {envs} and not {config.env.num_envs}")
     return load_config(config, {("env", "num_envs"): envs})

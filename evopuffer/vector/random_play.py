@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import numpy as np
 
 from evopuffer import seeding
-from evopuffer.sources.batch import Buffers, BufferShape, EnvSource, Rows
+from evopuffer.sources.batch import Buffers, BufferShape, EnvSource, Rows, in_whole_blocks
 from evopuffer.vector.pool import WorkerPool
 from evopuffer.vector.stepper import Command, LanePlan, SerialStepper, Stepper
 
@@ -61,7 +61,7 @@ def random_play(
     source: EnvSource, envs: int, timeout: float, workers: int = 0, cores: int = 1, seed: int = 0, first_index: int = 0
 ) -> Iterator[RandomPlay]:
     """At least `envs` of them, in whole blocks."""
-    blocks = np.arange(-(-envs // source.block) * source.block).reshape(-1, source.block)
+    blocks = np.arange(in_whole_blocks(envs, source.block)).reshape(-1, source.block)
     lanes = [part.ravel() for part in np.array_split(blocks, min(2, len(blocks)) if workers else 1)]
     shape, plans = BufferShape.of(source.codecs, blocks.size), [LanePlan(source, rows) for rows in lanes]
     stepper: Stepper = (
