@@ -75,7 +75,8 @@ def _run(cluster: Cluster, config: Config | None, resumed: _Resumed | None, quie
         if progress.winner is None or budget.rollouts(len(progress.numbers)):
             folder = _train(cluster, config, sources, budget, resumed, quiet)
         elif folder and not quiet:
-            print(f"the run '{folder}' has already finished; to go on, raise --train.total_steps")
+            limit = "target_fitness" if budget.has_reached_target else "max_seconds" if budget.is_out_of_time else ""
+            print(f"the run '{folder}' has already finished; to go on, raise --train.{limit or 'total_steps'}")
     outcome = folder and [str(folder), json.loads((folder / run_folder.SUMMARY).read_text())]
     name, summary = cluster.exchange(outcome)[MAIN]
     return Path(name), summary

@@ -17,6 +17,7 @@ class Stream(IntEnum):
     PICK = 7
     SCORE = 8
     EVALUATE = 9
+    TARGET = 10
 
 
 def generator(seed: int, stream: Stream, generation: int = 0, member: int = 0, rollout: int = 0) -> np.random.Generator:

@@ -38,7 +38,7 @@ def rates(config: Config, rollouts: int) -> tuple[float, float]:
         closing(choose_engine(config.train, cluster.cores, cluster, blueprint)) as engine,
         closing(Simulation(config, sources, Seats(range(size), size), cluster.cores)) as simulation,
     ):
-        local = LocalMembers(config, Progress(numbers=list(range(size))), engine, simulation)
+        local = LocalMembers(config, Progress(numbers=list(range(size))), engine, simulation, cluster)
         members, rng, found = founders(config, sources.training.codecs, blueprint), np.random.default_rng(0), []
         for _ in ("identical", "evolved"):
             local.begin_generation(members)

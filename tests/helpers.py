@@ -23,7 +23,7 @@ from evopuffer.sources.lookup import find_sources
 from evopuffer.spaces.head import Head
 from evopuffer.training.cohort import Cohort
 from evopuffer.training.collection import Collector
-from evopuffer.training.learning import learn, settings_at
+from evopuffer.training.learning import learn
 from evopuffer.training.seating import Seats
 from evopuffer.training.simulation import Simulation
 
@@ -127,6 +127,14 @@ def loaded_population(config):
         yield Cohort(engine, founders(config, sources.training.codecs, blueprint)), simulation
 
 
+def collect_and_learn(cohort, collector, config, rngs):
+    """One rollout and its update, with each member on its own steps alone. Returns the rollout's Experience."""
+    collector.collect(cohort, rngs)
+    experience = collector.latest(config.ppo.horizon)
+    learn(cohort, experience, [config.ppo.with_genes(member.genes) for member in cohort.members], 0, rngs)
+    return experience
+
+
 def batches_learned_from(config, rollouts):
     """What a run of one member hands to its engine."""
     config, batches = load_config(config), []
@@ -136,14 +144,7 @@ def batches_learned_from(config, rollouts):
         update = cohort.engine.update
         cohort.engine.update = lambda given: batches.extend(given) or update(given)
         for _ in range(rollouts):
-            collector.collect(cohort, rngs)
-            learn(
-                cohort,
-                collector,
-                [settings_at(cohort.members[0].genes, config.ppo, 0)],
-                rngs,
-                config.ppo.sequence_length,
-            )
+            collect_and_learn(cohort, collector, config, rngs)
     return [batch.samples for batch in batches], cohort
 
 

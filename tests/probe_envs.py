@@ -223,5 +223,45 @@ class Uneven(Probe):
         return float(self.time), self.time == 7
 
 
-for env in (Constant, ShortOrLong, SameArray, FarSign, Aim, Faulty, Parent, Counted, Steered, Board, Flaky):
+class Timekeeper(Constant):
+    """An episode's return is its place among those since the last seeded reset."""
+
+    def reset(self, *, seed=None, options=None):
+        self.episode = self.episode + 1 if seed is None else 1
+        return super().reset(seed=seed)
+
+    def outcome(self, action):
+        return float(self.episode * (self.time == 1)), self.time == self.length
+
+
+class Reporting(Constant):
+    """Pays 7 for 5 steps. Its info has the time always, `early` twice, and `won` at the end."""
+
+    def __init__(self):
+        super().__init__(reward=7.0, length=5)
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], {"time": 0, "won": False}
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        sometimes = {"early": -self.time} if self.time <= 2 else {"won": True} if self.time == 5 else {}
+        return *outcome, {"time": self.time, "name": "north", **sometimes}
+
+
+def reporting_vector(mode):
+    return gymnasium.vector.SyncVectorEnv([Reporting] * 2, autoreset_mode=mode)
+
+
+class Lucky(Probe):
+    """One step, which pays 0 or 2 at even odds."""
+
+    def outcome(self, action):
+        return 2.0 * self.np_random.integers(2), True
+
+
+for env in (
+    *(Constant, ShortOrLong, SameArray, FarSign, Aim, Faulty, Parent, Counted, Steered, Board, Flaky),
+    *(Timekeeper, Reporting, Lucky),
+):
     gymnasium.register(f"{env.__name__}-v0", f"{__name__}:{env.__name__}")

@@ -9,6 +9,8 @@ from evopuffer.errors import ConfigError
 from helpers import ROOT
 
 ENV = "env:\n  id: CartPole-v1\n"
+GENES = "evolution:\n  genes:\n    "
+SCHEDULE = "evolution:\n  strategy: none\n  schedule: "
 CLEAN = ENV + "ppo:\n  learning_rate: 0.0003\nnetwork:\n  hidden: [32, 8]\n  activation: relu\n"
 CLEAN += "train:\n  total_steps: 100000\n"
 
@@ -87,7 +89,25 @@ def test_a_file_as_people_type_it_reads_like_a_clean_one(load, typed):
             "evolution:\n  genes:\n    epochs: {min: 9, max: 3}",
             "evolution.genes.epochs: min (9) is larger than max (3)",
         ),
-        ("evolution:\n  genes:\n    entropy_coef: {min: 0}", "evolution.genes.entropy_coef.min: should be greater"),
+        (GENES + "entropy_coef: {min: 0}", "line 5: evolution.genes.entropy_coef: a log scale cannot reach 0"),
+        (GENES + "gamma: {max: 1}", "evolution.genes.gamma: a 1-x scale cannot reach 1"),
+        (GENES + "gamma: {max: 2, scale: linear}", "evolution.genes.gamma: max should be less than or equal to 1"),
+        (GENES + "epochs: {choices: [2, 2.5]}", "evolution.genes.epochs: each choice should be a whole number"),
+        (GENES + "epochs: {choices: [2], max: 3}", "give either choices, or min, max and scale"),
+        (GENES + "epochs: {choices: []}", "evolution.genes.epochs.choices: List should have at least 1 item"),
+        (GENES + "epochs: [2, 8]", "evolution.genes.epochs: should be {min: ..., max: ...}, {choices: [...]} or"),
+        (GENES + "activation: {choices: [elu]}", "each choice should be 'tanh' or 'relu'"),
+        (GENES + "lr: {max: 1}", "Did you mean 'evolution.genes.learning_rate'?"),
+        (GENES + "normalize_rewards: {}", "unknown key 'evolution.genes.normalize_rewards'. The genes are learning"),
+        (GENES + "horizon: {choices: [100, 128]}", "100 does not divide 128"),
+        (GENES + "horizon: {min: 50, max: 127}", "127 has no whole half"),
+        ("  surplus_envs: 2\n" + GENES + "horizon: {}", "env.surplus_envs should be 0"),
+        (GENES + "sequence_length: {}", "does nothing unless network.recurrent is lstm"),
+        ("evolution: {schedule: [{at: 0.5}]}", "strategy should be none"),
+        (SCHEDULE + "[{at: 0.5}, {at: 0.2}]", "goes back from 0.5 to 0.2"),
+        (SCHEDULE + "[{genes: {epochs: 2}}]", "evolution.schedule.at: is required"),
+        (SCHEDULE + "[{at: 0.5, genes: {epoch: 2}}]", "'epoch' is not a gene. Did you mean 'epochs'?"),
+        (SCHEDULE + "[{at: 0.5, genes: {gamma: 2}}]", "gamma should be less than or equal to 1"),
         ("train:\n  total_steps: 1e400", "train.total_steps"),
         ("train:\n  device: gpu", "should be auto, cpu, cuda or cuda:N"),
         ("\0", "line 3: holds a character that is not text"),
@@ -168,7 +188,8 @@ def test_a_default_gives_way_to_what_was_set(load):
 
 def test_a_dumped_config_reads_back_the_same(load):
     text = ENV + "  kwargs: {a: '1e3', b: 1e-7, c: '089', d: [1, {e: null}], f: 2026-01-31, g: \"é\\t\\xa0\"}\n"
-    config = load(text + "evolution:\n  genes:\n    epochs: {max: 3}", "--train.run_dir", "1e5")
+    genes = "epochs: {max: 3}\n    gamma: Frozen\n    width: {choices: [8, 4]}\n    gae_lambda: {scale: 1 - x}"
+    config = load(text + GENES + genes, "--train.run_dir", "1e5")
     assert config.env.kwargs == {
         "a": "1e3",
         "b": 1e-7,

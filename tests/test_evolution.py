@@ -1,4 +1,4 @@
-"""Genes, selection and children, as pure functions."""
+"""Selection and children, as pure functions."""
 
 import math
 from collections import Counter
@@ -10,25 +10,34 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evopuffer.config.loading import load_config
-from evopuffer.config.schema import EvolutionConfig, GenesConfig
-from evopuffer.evolution.genes import gene_set
+from evopuffer.config.schema import EvolutionConfig
+from evopuffer.evolution.cost import relative_cost
 from evopuffer.evolution.mutation import make_child
-from evopuffer.evolution.selection import Fitness, plan_generation, ranking
+from evopuffer.evolution.selection import Fitness, Standing, plan_generation, ranking
+from evopuffer.evolution.weights import add_noise, reset_dormant
 from evopuffer.policy.member import SOLE_GROUP
 from evopuffer.training.cohort import Cohort
 from evopuffer.training.collection import Collector
-from evopuffer.training.learning import learn, settings_at
 
-from helpers import ENGINES, assert_same_tensors, first_generation, loaded_population, plain_inputs, small_config
+from helpers import (
+    assert_same_tensors,
+    collect_and_learn,
+    first_generation,
+    loaded_population,
+    plain_inputs,
+    random_network,
+    small_config,
+)
+from plain_ppo import PlainAgent
 
-DEFAULT = load_config({"env": {"id": "native/cartpole"}})
-GENES = {gene.name: gene for gene in gene_set(DEFAULT)}
 NAN = math.nan
+SEEN = {SOLE_GROUP: plain_inputs(np.random.default_rng(0).standard_normal((50, 4), np.float32))}
 
 
-def plan(means, error=1.0, size=None, seed=0, **settings):
+def plan(means, error=1.0, size=None, seed=0, leader=0, barren=0, share=0, **settings):
     fitness = {number: Fitness(mean, error, 16) for number, mean in enumerate(means)}
-    return plan_generation(fitness, size or len(means), EvolutionConfig(**settings), np.random.default_rng(seed))
+    standing, rng = Standing(leader, barren, share), np.random.default_rng(seed)
+    return plan_generation(fitness, size or len(means), standing, EvolutionConfig(**settings), rng)
 
 
 def test_fitness_is_a_mean_with_its_standard_error():
@@ -59,7 +68,26 @@ def test_a_gap_within_the_noise_replaces_nobody():
 
 
 def test_narrowing_keeps_the_best():
-    assert plan([1, 8, NAN, 6, 2, 7, 5, 4], size=4, error=10).survivors == [1, 3, 5, 6]
+    assert plan([1, 8, NAN, 6, 2, 7, 5, 4], size=4, error=10, leader=1).survivors == [1, 3, 5, 6]
+
+
+def test_the_leader_survives_until_another_is_clearly_better():
+    doubtful, clear = (plan([10, 11, best, 12], size=2) for best in (12.8, 12.9))
+    assert (doubtful.leader, doubtful.survivors) == (0, [0, 2])
+    assert (clear.leader, clear.survivors) == (2, [2, 3])
+    assert plan([NAN, 1, 2]).leader == plan([0, 1, 2], leader=7).leader == 2
+
+
+def test_a_stalemate_is_settled_by_the_means_once_patience_runs_out():
+    assert plan([10, 11], barren=2, patience=3).parents == plan([10, 11], barren=99, patience=None).parents == {}
+    settled = plan([10, 11], barren=3, patience=3)
+    assert (settled.leader, settled.parents) == (1, {0: 1})
+    assert plan([10, 11], barren=3, patience=3, replace_share=0).parents == {}
+
+
+def test_near_the_end_only_the_diverged_are_replaced():
+    assert set(plan([90, 80, 1, NAN], share=0.8, replace_share=0.5).parents) == {2, 3}
+    assert set(plan([90, 80, 1, NAN], share=0.9, replace_share=0.5).parents) == {3}
 
 
 def test_elites_are_never_replaced():
@@ -69,6 +97,7 @@ def test_elites_are_never_replaced():
 @given(
     means=st.lists(st.sampled_from([NAN, -3.0, 0.0, 0.0, 50.0]), max_size=8),
     narrow=st.booleans(),
+    barren=st.sampled_from([0, 9]),
     elites=st.integers(0, 9),
     tournament_size=st.sampled_from([1, 2, 100]),
     replace_share=st.sampled_from([0, 0.25, 1]),
@@ -84,71 +113,11 @@ def test_any_plan_keeps_the_best_and_replaces_the_diverged(means, narrow, **sett
     assert not any(math.isnan(means[parent]) for parent in result.parents.values())
 
 
-@pytest.mark.parametrize(
-    ("name", "start"), [("epochs", 1), ("epochs", 2), ("entropy_coef", 0.0), ("gamma", 0.99), ("gamma", 1.0)]
-)
-def test_a_thousand_mutations_move_both_ways_within_the_bounds(name, start):
-    gene, rng, values = GENES[name], np.random.default_rng(0), [start]
-    for _ in range(1000):
-        values.append(gene.mutated(values[-1], rng))
-    assert set(np.sign(np.diff(values))) == {-1, 1}
-    assert (min(values[1:]), max(values[1:])) == (gene.bounds.min, gene.bounds.max)
-    assert {type(value) for value in values} == {type(start)}
-
-
-def test_an_integer_can_leave_one_and_come_back():
-    (gene,) = (
-        gene
-        for gene in gene_set(load_config(small_config(evolution={"genes": {"epochs": {"min": 1}}})))
-        if gene.name == "epochs"
-    )
-    rng = np.random.default_rng(0)
-    assert {gene.mutated(1, rng) for _ in range(50)} == {2}
-    assert {gene.mutated(2, rng) for _ in range(50)} == {1, 3, 4}
-
-
-def test_a_mutation_scales_by_between_1_2_and_2():
-    rng = np.random.default_rng(0)
-    rates = np.array([GENES["learning_rate"].mutated(2e-3, rng) for _ in range(500)]) / 2e-3
-    horizons = (1 - np.array([GENES["gamma"].mutated(0.99, rng) for _ in range(500)])) / 0.01
-    for factors in (rates, horizons):
-        sizes = np.maximum(factors, 1 / factors)
-        assert [sizes.min(), sizes.max(), (factors > 1).mean()] == pytest.approx([1.2, 2, 0.5], abs=0.06)
-
-
-def test_the_first_member_has_the_configs_values_and_the_rest_cover_each_range():
-    first, *rest = first_generation(DEFAULT)[0]
-    assert (first.genes["gamma"], first.genes["epochs"]) == (DEFAULT.ppo.gamma, DEFAULT.ppo.epochs)
-    bounds = DEFAULT.evolution.genes.learning_rate
-    edges = np.geomspace(bounds.min, bounds.max, 8)
-    assert np.histogram([member.genes["learning_rate"] for member in rest], edges)[0].tolist() == [1] * 7
-    edges = np.geomspace(0.001, 0.1, 8)
-    assert np.histogram([1 - member.genes["gamma"] for member in rest], edges)[0].tolist() == [1] * 7
-
-
 def train_once(engine, simulation, config, member):
     cohort, collector, rngs = Cohort(engine, [member]), Collector(simulation, 1, config), [np.random.default_rng(0)]
     collector.restart({0: np.arange(config.env.num_envs)})
-    collector.collect(cohort, rngs)
-    learn(cohort, collector, [settings_at(member.genes, config.ppo, 0)], rngs, 1)
-    return cohort.unload()[0], {SOLE_GROUP: collector.observations_of(0)}
-
-
-@pytest.mark.parametrize("engine", ENGINES)
-def test_each_gene_changes_the_update(engine):
-    config = load_config(small_config(ppo={"horizon": 128, "learning_rate": 5e-3}, train={"engine": engine}))
-    with loaded_population(config) as (cohort, simulation):
-
-        def weights_after(genes):
-            member = train_once(cohort.engine, simulation, config, replace(cohort.members[0], genes=genes))[0]
-            return member.learners[SOLE_GROUP].network.weights["actor.0.weight"]
-
-        genes = cohort.members[0].genes
-        assert set(genes) == set(GenesConfig.model_fields)
-        assert np.array_equal(weights_after(genes), weights_after(genes))
-        for gene in gene_set(config):
-            mutated = genes | {gene.name: gene.mutated(genes[gene.name], np.random.default_rng(0))}
-            assert not np.array_equal(weights_after(mutated), weights_after(genes)), gene.name
+    experience = collect_and_learn(cohort, collector, config, rngs)
+    return cohort.unload()[0], {SOLE_GROUP: experience.inputs_sample(0, 100)}
 
 
 def test_a_child_inherits_everything_and_its_training_leaves_the_parent_alone():
@@ -178,8 +147,90 @@ def test_a_child_inherits_everything_and_its_training_leaves_the_parent_alone():
 def test_the_configured_share_of_children_changes_shape(rate, expected):
     config = load_config(small_config(evolution={"gene_rate": 0, "architecture": {"rate": rate}}))
     ((parent, *_), blueprint), rng = first_generation(config), np.random.default_rng(0)
-    seen = {SOLE_GROUP: plain_inputs(rng.standard_normal((50, 4), np.float32))}
-    children = [make_child(parent, 1, births, seen, config, blueprint, rng)[0] for births in range(8)]
+    children = [make_child(parent, 1, births, SEEN, config, blueprint, rng)[0] for births in range(8)]
     spec = parent.learners[SOLE_GROUP].network.spec
     assert [i for i, child in enumerate(children) if child.learners[SOLE_GROUP].network.spec != spec] == expected
     assert all(child.genes == parent.genes for child in children)
+
+
+def spec_of(member):
+    return member.learners[SOLE_GROUP].network.spec
+
+
+def test_a_layer_below_the_least_width_is_widened_before_anything_else():
+    config = load_config(small_config(network={"hidden": [32, 4]}, evolution={"architecture": {"rate": 1}}))
+    (parent, *_), blueprint = first_generation(config)
+    children = [make_child(parent, 1, 0, SEEN, config, blueprint, np.random.default_rng(seed))[0] for seed in range(9)]
+    assert {(spec_of(child).actor, spec_of(child).critic) for child in children} == {((32, 36), (32, 36))}
+
+
+def test_cost_is_epochs_times_arithmetic():
+    config = load_config(small_config(ppo={"epochs": 4}))
+    (member, *_), blueprint = first_generation(config)
+    assert relative_cost(member, config.ppo, blueprint.spec) == 1
+    wide = first_generation(load_config(small_config(network={"hidden": [100]}, ppo={"epochs": 6})))[0][0]
+    # With their biases: 4-16-16-2 and 4-16-16-1, against 4-100-2 and 4-100-1.
+    assert relative_cost(wide, config.ppo, blueprint.spec) == pytest.approx(6 * (4000 + 1303) / (4 * (4000 + 755)))
+
+
+def test_a_convolution_costs_its_weights_at_every_place():
+    def founder(channels):
+        network = {"convolutions": [[channels, 3, 1]], "latent": 1, "hidden": []}
+        env = {"id": "probe_envs:Board-v0", "image_layout": "channels_last"}
+        config = load_config(small_config(env=env, network=network))
+        return first_generation(config)[0][0], config.ppo
+
+    (one, ppo), (many, _) = founder(1), founder(20)
+    # A channel has 27 weights and a bias at 5 x 5 places, and 25 weights in the latent layer. 7 more lie beyond.
+    assert relative_cost(many, ppo, spec_of(one)) == pytest.approx((4007 + 20 * 725) / (4007 + 725))
+
+
+def test_evolution_that_always_takes_the_dearer_child_stops_at_the_cap():
+    def dearest(max_cost):
+        config = load_config(small_config(evolution={"max_cost": max_cost, "architecture": {"rate": 1}}))
+        ((member, *_), blueprint), rng = first_generation(config), np.random.default_rng(0)
+        for _ in range(60):
+            child = make_child(member, 0, 0, SEEN, config, blueprint, rng)[0]
+            member = max(member, child, key=lambda each: relative_cost(each, config.ppo, blueprint.spec))
+        return relative_cost(member, config.ppo, blueprint.spec)
+
+    assert 2 < dearest(2.5) <= 2.5 < 10 < dearest(None)
+
+
+def test_noise_is_a_share_of_each_layers_size_and_only_in_the_actor():
+    network = random_network(np.random.default_rng(0), actor=(200, 200))
+    noisy = add_noise(network, 0.1, np.random.default_rng(1))
+    for name, weight in network.weights.items():
+        size = (noisy.weights[name] - weight).std() / np.sqrt(np.mean(weight**2))
+        assert size == pytest.approx(0.1 * (name.startswith("actor") and name.endswith("weight")), rel=0.1)
+        assert noisy.weights[name].dtype == np.float32
+
+
+@pytest.mark.parametrize(("activation", "bias"), [("relu", -100), ("tanh", 100)], ids=["dead", "saturated"])
+def test_dormant_units_wake_with_fresh_adam_state_and_the_outputs_stay(activation, bias):
+    rng = np.random.default_rng(0)
+    network, features = random_network(rng, activation=activation), rng.standard_normal((500, 5), np.float32)
+    network.weights["actor.0.bias"][[2, 7]] = network.weights["actor.1.bias"][3] = bias
+    ones = {name: np.ones_like(each) for name, each in network.weights.items()}
+    network = replace(network, first_moments=ones, second_moments=ones, steps=ones)
+
+    woken, count = reset_dormant(network, "actor", features, 0.001, rng)
+    before, after = (PlainAgent(each).distributions(features)[0].probs.detach() for each in (network, woken))
+    np.testing.assert_allclose(after, before, atol=1e-5)
+    assert (count, reset_dormant(woken, "actor", features, 0.001, rng)[1]) == (3, 0)
+    for state in (woken.first_moments, woken.second_moments, woken.steps):
+        assert np.flatnonzero(state["actor.0.weight"].sum(axis=1) == 0).tolist() == [2, 7]
+        assert np.flatnonzero(state["actor.2.weight"].sum(axis=0) == 0).tolist() == [3]
+    assert network.weights["actor.0.bias"][2] == bias
+    assert network.steps["actor.0.weight"].all()
+
+
+def test_weight_mutations_are_recorded():
+    evolution = {"gene_rate": 0, "architecture": {"rate": 0}, "weights": {"noise": 0.05, "dormant": 0.01}}
+    config = load_config(small_config(evolution=evolution))
+    (parent, *_), blueprint = first_generation(config)
+    parent.learners[SOLE_GROUP].network.weights["critic.1.bias"][:5] = 100
+    assert make_child(parent, 1, 0, SEEN, config, blueprint, np.random.default_rng(0))[1] == [
+        {"kind": "weights", "operation": "reset_dormant", "network": "critic", "units": 5},
+        {"kind": "weights", "operation": "noise", "network": "actor", "size": 0.05},
+    ]

@@ -12,7 +12,7 @@ import evopuffer
 from evopuffer.checkpoint.progress import Progress
 from evopuffer.config.loading import load_config
 from evopuffer.errors import ConfigError
-from evopuffer.rollout.episodes import RecentEpisodes
+from evopuffer.rollout.episodes import RecentEpisodes, Scoring
 from evopuffer.training.budget import Budget, population_sizes
 from evopuffer.training.cohort import Cohort
 from evopuffer.training.evaluation import evaluate
@@ -22,45 +22,49 @@ from helpers import loaded_population, play, probe, read_rows, small_config, tra
 
 
 def test_each_env_gives_the_same_number_of_its_latest_episodes():
-    episodes, rows = RecentEpisodes(rows=2, quota=2), np.arange(2)
+    episodes, rows = RecentEpisodes(rows=2, quota=2, scoring=Scoring()), np.arange(2)
     rewards = np.array([[1.0, 10], [2, 20], [3, 30], [4, 40]])
 
     def add(rewards, ended):
         episodes.add(rewards, ended, np.zeros(rewards.shape, np.uint8))
 
     add(rewards[:2], np.array([[True, False], [True, False]]))
-    assert episodes.sample(rows, window=2, longest=9) == []
+    assert episodes.sample(rows, longest=9) == []
     add(rewards[2:], np.array([[True, True], [False, False]]))
-    assert episodes.sample(rows, window=2, longest=9) == [3, 60]
+    assert episodes.sample(rows, longest=9) == [3, 60]
     add(rewards[:1], np.array([[True, True]]))
-    assert episodes.sample(rows, window=2, longest=9) == [5, 3, 50, 60]
+    assert episodes.sample(rows, longest=9) == [5, 3, 50, 60]
 
+    episodes.begin_generation()
     add(rewards[:3], np.zeros((3, 2), bool))
-    assert episodes.sample(rows, window=3, longest=9) == []
-    assert episodes.sample(rows, window=4, longest=2) == []
-    episodes.forget(rows[:1])
-    assert episodes.sample(rows, window=4, longest=9) == []
+    assert episodes.sample(rows, longest=9) == []
+    add(rewards[:1], np.array([[True, False]]))
+    assert episodes.sample(rows, longest=9) == [7, 50]
+    assert episodes.sample(rows, longest=3) == []
+    episodes.forget(rows[1:])
+    assert episodes.sample(rows, longest=9) == []
 
 
 def test_fitness_is_the_raw_return_whatever_the_normalizer_does(tmp_path):
-    result, metrics = train_small(tmp_path, probe("Constant", reward=1000.0, length=7))
-    assert {(row["fitness"], row["fitness_standard_error"], row["episodes"]) for row in metrics} == {(7000, 0, 16)}
+    result, metrics = train_small(tmp_path, probe("Constant", reward=1000.0, length=7), fitness={"episodes": 8})
+    assert {(row["fitness"], row["fitness_standard_error"], row["episodes"]) for row in metrics} == {(7000, 0, 8)}
     assert result.score == 7000
 
 
-@pytest.mark.parametrize("generations", [20, 2], ids=["topped up", "training episodes"])
-def test_short_episodes_are_not_favoured(tmp_path, generations):
+@pytest.mark.parametrize("envs", [50, 16], ids=["topped up", "training episodes"])
+def test_short_episodes_are_not_favoured(tmp_path, envs):
     _, metrics = train_small(
         tmp_path,
-        probe("ShortOrLong", max_episode_steps=500) | {"num_envs": 16, "reset_each_generation": True},
+        probe("ShortOrLong", max_episode_steps=500) | {"num_envs": envs, "reset_each_generation": True},
         population={"size": 2},
         ppo={"epochs": 1, "horizon": 100},
         fitness={"min_episodes": 8},
-        evolution={"strategy": "none", "generations": generations},
+        evolution={"strategy": "none", "generations": 1000},
         train={"total_steps": 160_000},
     )
-    assert any(row["evaluation_episodes"] for row in metrics) == (generations == 20)
-    # Counting whatever has ended would give 5 in the first case.
+    # So many envs cannot all end an episode in the share of the budget that a generation may take.
+    assert (metrics[0]["evaluation_episodes"] > 0) == (envs == 50)
+    # Counting whatever has ended would give about 5.
     assert np.mean([row["fitness"] for row in metrics]) == pytest.approx(252.5, abs=80)
 
 
@@ -74,21 +78,74 @@ def test_an_env_that_never_ends_gets_its_fitness_from_capped_evaluation(tmp_path
 def test_evaluation_only_makes_up_the_difference(tmp_path):
     env = probe("Constant", length=20, max_episode_steps=20) | {"num_envs": 1}
     _, metrics = train_small(tmp_path, env, evolution={"generations": 1000}, fitness={"min_episodes": 4})
-    # By then its one env has taken 32, 64 and 96 steps.
+    # Its one env ends 1, 2 and 1 episodes in steps 1 to 32, 33 to 64 and 65 to 96.
     first = [(row["episodes"], row["evaluation_episodes"]) for row in metrics if row["member"] == 0][:3]
-    assert first == [(4, 3), (4, 1), (4, 0)]
+    assert first == [(4, 3), (4, 2), (4, 3)]
 
 
 def test_a_child_is_ranked_on_its_own_episodes_only(tmp_path):
-    evolution = {"generations": 1000, "noise_gate": 0, "architecture": {"rate": 0}}
-    env = {"id": "Pendulum-v1", "kwargs": {"max_episode_steps": 40}}
+    evolution = {"generations": 1000, "patience": 1, "architecture": {"rate": 0}}
+    env = probe("Timekeeper", length=40)
     _, metrics = train_small(tmp_path, env, population={"final_size": 4}, evolution=evolution)
     births = {(birth["generation"], birth["member"]) for birth in read_rows(tmp_path / "lineage.jsonl")}
-    # In one rollout of 32 steps, no episode of the child's own can have ended.
-    newborn = [row for row in metrics if (row["generation"], row["member"]) in births]
-    assert len(newborn) > 3
-    assert all(row["evaluation_episodes"] == row["episodes"] for row in newborn)
-    assert any(row["evaluation_episodes"] == 0 for row in metrics)
+    # An episode pays how many its env has played since it was last seeded.
+    assert len(births) > 3
+    assert {row["fitness"] for row in metrics if (row["generation"], row["member"]) in births} == {1}
+    assert metrics[-4]["fitness"] > 10
+
+
+def test_a_generation_trains_on_until_episodes_end_instead_of_paying_for_others(tmp_path):
+    sections = {"population": {"size": 2}, "evolution": {"strategy": "none", "generations": 1000}}
+    _, metrics = train_small(tmp_path, probe("Constant", length=100, max_episode_steps=100), **sections)
+    # Rollouts have 32 steps, so episodes end in the 4th, 7th and 10th.
+    assert [(row["steps"] / 256, row["evaluation_episodes"]) for row in metrics[:6:2]] == [(4, 0), (7, 0), (10, 0)]
+
+
+def test_fitness_from_evaluation_is_greedy_on_the_evaluation_env_and_is_paid_for(tmp_path):
+    env = probe("Constant", length=10, max_episode_steps=10) | {"evaluation": {"kwargs": {"reward": 3.0}}}
+    _, metrics = train_small(tmp_path, env, fitness={"source": "evaluation", "evaluation_episodes": 5})
+    assert {(row["fitness"], row["episodes"], row["evaluation_episodes"]) for row in metrics} == {(30, 5, 5)}
+    assert read_rows(tmp_path / "generations.jsonl")[-1]["evaluation_steps"] == len(metrics) * 50
+
+
+INFO_ENVS = {
+    "single": probe("Reporting"),
+    "workers": probe("Reporting") | {"workers": 2},
+    **{
+        mode: {"id": "probe_envs:reporting_vector", "kwargs": {"mode": mode}}
+        for mode in ("NextStep", "SameStep", "Disabled")
+    },
+}
+
+
+@pytest.mark.parametrize("env", INFO_ENVS.values(), ids=INFO_ENVS)
+def test_fitness_from_info_is_the_episodes_last_value_or_their_sum(tmp_path, env):
+    for key, reduce, expected in [("time", "last", 5), ("time", "sum", 15), ("early", "last", -2), ("won", "last", 1)]:
+        fitness, train = {"info_key": key, "info_reduce": reduce}, {"total_steps": 2000}
+        sections = {"evolution": {"architecture": {"rate": 0}}, "fitness": fitness, "train": train}
+        result, metrics = train_small(tmp_path / f"{key}-{reduce}", env, **sections)
+        assert {result.score, *(row["fitness"] for row in metrics)} == {expected}
+    assert evopuffer.evaluate(result.run_dir, 2).returns == [35, 35]
+
+
+def test_fitness_from_envpools_info_is_of_the_episode_that_ended(tmp_path):
+    env = {"id": "Pendulum-v1", "backend": "envpool", "kwargs": {"max_episode_steps": 20}}
+    result, metrics = train_small(tmp_path, env, fitness={"info_key": "elapsed_step"}, evolution={"strategy": "none"})
+    assert {result.score, *(row["fitness"] for row in metrics)} == {20}
+
+
+@pytest.mark.parametrize(
+    ("env", "key", "message"),
+    [
+        ("native/cartpole", "won", "a native env gives no info"),
+        (probe("Reporting"), "wno", "fitness.info_key is 'wno', but no step's info had it in an episode that ended"),
+        (probe("Reporting"), "name", r"info\['name'\] .* should be a finite number or a flag, not 'north'"),
+        (probe("Constant"), "won", "an episode that was cut off after"),
+    ],
+)
+def test_an_info_key_that_gives_no_number_is_an_error_and_never_a_zero(tmp_path, env, key, message):
+    with pytest.raises(evopuffer.EvopufferError, match=message):
+        train_small(tmp_path, env, fitness={"info_key": key})
 
 
 @pytest.mark.parametrize("greedy", [True, False])
@@ -128,7 +185,8 @@ def test_the_winner_is_picked_and_scored_on_separate_seeds_and_every_step_is_cou
 def test_the_finalist_with_the_best_greedy_episodes_wins_and_its_score_is_true(tmp_path):
     fitness = {"score_episodes": 100, "pick_episodes": 8, "max_episode_steps": 100}
     env = {"id": "CartPole-v1", "kwargs": {"max_episode_steps": 100}}
-    result, _ = train_small(tmp_path, env, population={"final_size": 4}, fitness=fitness, train={"total_steps": 3000})
+    sections = {"population": {"final_size": 4}, "evolution": {"shared_rollouts": 0}, "train": {"total_steps": 8000}}
+    result, _ = train_small(tmp_path, env, fitness=fitness, **sections)
     summary = json.loads((tmp_path / "summary.json").read_text())
     finalists = {each["member"]: each["mean"] for each in summary["finalists"]}
     assert len(finalists) == 4
@@ -144,13 +202,13 @@ def test_the_population_halves_to_its_final_size(size, final_size, expected):
     assert population_sizes(load_config(small_config(population={"size": size, "final_size": final_size}))) == expected
 
 
-def test_the_defaults_spend_a_third_at_each_size_in_about_twenty_generations(tmp_path):
+def test_the_defaults_spend_most_on_the_last_two_in_about_twenty_generations(tmp_path):
     config = {"env": {"id": "native/cartpole"}, "train": {"run_dir": tmp_path}}
     result = evopuffer.train(config, quiet=True)
     generations = read_rows(tmp_path / "generations.jsonl")
     ends = {size: list(rows)[-1]["steps"] for size, rows in groupby(generations, lambda row: row["members"])}
-    assert ends == pytest.approx({8: 333_000, 4: 667_000, 2: 1_000_000}, abs=60_000)
-    assert 17 <= len(generations) <= 23
+    assert ends == pytest.approx({8: 85_000, 4: 325_000, 2: 1_000_000}, abs=25_000)
+    assert 17 <= len(generations) <= 24
     assert result.steps <= 1_000_000
     assert result.score >= 490
 
@@ -171,7 +229,7 @@ def test_the_budget_holds_even_if_every_evaluation_runs_to_its_cap(total, size, 
         budget = budget_of(total)
     while True:
         budget.progress.trained_steps += budget.rollouts(size) * size * 4 * 32
-        budget.progress.evaluated_steps += size * budget.top_up(size).episodes * budget.top_up(size).cap
+        budget.progress.evaluated_steps += size * budget.for_fitness(size).episodes * budget.for_fitness(size).cap
         if not budget.rollouts(budget.next_size(size)):
             break
         size = budget.next_size(size)

@@ -17,10 +17,19 @@ from evopuffer.rollout import acting, returns
 from evopuffer.sources.batch import CHOSEN, DROPPED
 from evopuffer.spaces.head import Head
 from evopuffer.training.collection import Collector
-from evopuffer.training.learning import learn, settings_at
+from evopuffer.training.learning import settings_at
 from evopuffer.training.minibatches import shuffled_minibatches
 
-from helpers import CONTINUOUS, DISCRETE, ENGINES, loaded_population, probe, small_config, train_small
+from helpers import (
+    CONTINUOUS,
+    DISCRETE,
+    ENGINES,
+    collect_and_learn,
+    loaded_population,
+    probe,
+    small_config,
+    train_small,
+)
 from plain_ppo import PlainAgent
 
 engines = pytest.mark.parametrize("engine", ENGINES)
@@ -119,14 +128,12 @@ def test_what_each_member_learns_from_matches_a_replay_on_the_raw_env(engine, en
         collector.restart(dict(enumerate(seeds)))
         replays = [Replay(env_id, 17, seeds[p], member.genes) for p, member in enumerate(cohort.members)]
         rngs = [np.random.default_rng(p) for p in range(3)]
-        settings = [settings_at(member.genes, config.ppo, 0) for member in cohort.members]
         update, given_batches = cohort.engine.update, []
         cohort.engine.update = lambda batches: given_batches.append(batches) or update(batches)
 
         for _ in range(3):
             agents = [PlainAgent(network) for network in cohort.engine.unload()]
-            collector.collect(cohort, rngs)
-            learn(cohort, collector, settings, rngs, 1)
+            collect_and_learn(cohort, collector, config, rngs)
             for agent, replay, batch in zip(agents, replays, given_batches[-1], strict=True):
                 samples = batch.samples
                 features, values, gains = replay.rollout(agent, samples.actions)
@@ -243,14 +250,15 @@ def test_schedules_are_linear_and_a_gene_scales_the_whole_of_one():
     config = load_config(small_config(ppo=ppo))
     genes = {**configured_genes(config), "learning_rate": 2e-3}
     for progress, expected in [(0, (2e-3, 0.2, 1)), (0.25, (1.6e-3, 0.15, 1.5)), (1, (4e-4, 0, 3))]:
-        assert settings_at(genes, config.ppo, progress)[:3] == pytest.approx(expected)
+        assert settings_at(config.ppo.with_genes(genes), progress)[:3] == pytest.approx(expected)
 
 
 def test_the_logged_rate_follows_the_schedule_over_the_budget(tmp_path):
     _, metrics = train_small(tmp_path, ppo={"learning_rate": [1e-3, 0]}, fitness={"min_episodes": 1}, **ALONE)
+    # One episode of 500 steps is held back for a top-up.
     for row in (row for row in metrics if not row["evaluation_episodes"]):
         before_last_rollout = row["steps"] - 4 * 32
-        assert row["learning_rate"] == pytest.approx(1e-3 * (1 - before_last_rollout / 10_000))
+        assert row["learning_rate"] == pytest.approx(1e-3 * (1 - before_last_rollout / 9500))
     assert metrics[-1]["learning_rate"] < 1e-4
 
 

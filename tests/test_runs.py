@@ -58,14 +58,21 @@ def test_the_lineage_accounts_for_every_change_in_the_metrics(run):
         assert (row["genes"], row["network"]) == (genes, network)
 
 
-def test_the_logged_genes_are_the_ones_in_use(run):
-    result, metrics, _ = run
+def test_the_logged_genes_are_the_ones_in_use(tmp_path):
+    evolution = EAGER | {
+        "shared_rollouts": 0,
+        "genes": {"horizon": {"min": 8, "max": 32}, "minibatch_size": {"min": 16}},
+    }
+    result, metrics = train_small(tmp_path, evolution=evolution, train={"total_steps": 30_000})
+    assert {row["genes"]["horizon"] for row in metrics} == {8, 16, 32}
     generations = [{"steps": 0, "evaluation_steps": 0}, *read_rows(result.run_dir / "generations.jsonl")]
     trained = [each["steps"] - each["evaluation_steps"] for each in generations]
     for row in metrics:
         number, genes = row["generation"], row["genes"]
-        rollouts = (trained[number] - trained[number - 1]) / generations[number]["members"] / 128
-        assert row["gradient_steps"] == rollouts * genes["epochs"] * max(int(128 / genes["minibatch_size"] + 0.5), 1)
+        samples = 4 * genes["horizon"]
+        updates = (trained[number] - trained[number - 1]) / generations[number]["members"] / samples
+        assert genes["minibatch_size"] <= samples
+        assert row["gradient_steps"] == updates * genes["epochs"] * int(samples / genes["minibatch_size"] + 0.5)
 
 
 def test_the_plot_shows_the_logged_fitness(run):
@@ -126,6 +133,15 @@ def test_strategy_none_keeps_every_member_on_the_configs_values(tmp_path):
     assert read_rows(tmp_path / "lineage.jsonl") == []
 
 
+def test_random_search_trains_the_same_founders_apart_and_unchanged_and_picks_greedily(run, tmp_path):
+    result, metrics = train_small(tmp_path, evolution=EAGER | {"strategy": "random_search"})
+    assert [row["genes"] for row in metrics] == [row["genes"] for row in run[1][:4]] * metrics[-1]["generation"]
+    assert read_rows(tmp_path / "lineage.jsonl") == []
+    finalists = json.loads((tmp_path / "summary.json").read_text())["finalists"]
+    assert len(finalists) == 4
+    assert max(finalists, key=lambda each: each["mean"])["member"] == result.winner
+
+
 @pytest.mark.parametrize(
     ("population", "evolution"),
     [({"size": 1}, {}), ({"size": 2}, {"elites": 0, "tournament_size": 50}), ({"size": 3, "final_size": 1}, {})],
@@ -142,6 +158,7 @@ def test_tiny_populations_learn(tmp_path, population, evolution):
 def test_a_diverged_member_is_replaced_and_the_others_never_notice(tmp_path, engine, env_id):
     def run_with(rate):
         sections = {"network": {"activation": "relu"}, "population": {"final_size": 4}, "train": {"engine": engine}}
+        sections["evolution"] = {"shared_rollouts": 0}
         # Only member 0 starts on the `ppo` values.
         return train_small(tmp_path / str(rate), env_id, ppo={"learning_rate": rate}, **sections)[1]
 

@@ -15,9 +15,15 @@ from evopuffer.policy.member import SOLE_GROUP
 from evopuffer.policy.trained import Policy
 from evopuffer.sources.lookup import find_source
 from evopuffer.training.collection import Collector
-from evopuffer.training.learning import learn, settings_at
 
-from helpers import assert_same_tensors, loaded_population, plain_inputs, random_network, small_config
+from helpers import (
+    assert_same_tensors,
+    collect_and_learn,
+    loaded_population,
+    plain_inputs,
+    random_network,
+    small_config,
+)
 from plain_ppo import PlainAgent
 
 FEATURES = np.random.default_rng(0).standard_normal((600, 5), dtype=np.float32)
@@ -100,9 +106,7 @@ def trained(request):
         collector.restart({0: np.arange(16)})
         met = []
         for _ in range(28):
-            collector.collect(cohort, rngs)
-            learn(cohort, collector, [settings_at(cohort.members[0].genes, config.ppo, 0)], rngs, 1)
-            met.append(collector.inputs_sample(0, 200).features)
+            met.append(collect_and_learn(cohort, collector, config, rngs).inputs_sample(0, 200).features)
         learner = cohort.unload()[0].learners[SOLE_GROUP]
     return learner.network, learner.scaler(np.concatenate(met[-14:-4])), learner.scaler(np.concatenate(met[-4:]))
 

@@ -14,11 +14,10 @@ from evopuffer.policy.forward import Inputs, trunk_activations
 from evopuffer.policy.trunk import Conv, TrunkSpec
 from evopuffer.spaces.images import Image
 from evopuffer.training.collection import Collector
-from evopuffer.training.learning import learn, settings_at
 from evopuffer.training.minibatches import shuffled_minibatches
 
 import pixel_envs
-from helpers import MIXED, assert_same_tensors, loaded_population, random_network, small_config
+from helpers import MIXED, assert_same_tensors, collect_and_learn, loaded_population, random_network, small_config
 from plain_trunk import DeepAgent
 
 SETTINGS = Settings(1e-3, 0.2, np.inf, 0.01, 0.5, 0.5, np.inf)
@@ -196,10 +195,9 @@ def test_a_rollout_with_memory_matches_a_step_by_step_loop_on_the_raw_env(shared
         loops = {row: StepByStep(row) for row in collector.grid.rows.ravel().tolist()}
         for _ in range(3):
             agents = [DeepAgent(each) for each in cohort.engine.unload()]
-            collector.collect(cohort, rngs)
-            learn(cohort, collector, [settings_at(each.genes, config.ppo, 0) for each in cohort.members], rngs, 4)
+            stops = collect_and_learn(cohort, collector, config, rngs).stops
             for agent, rows, batch in zip(agents, collector.grid.rows, given[-1], strict=True):
-                actions = np.split(batch.samples.actions, np.cumsum(collector.stops[rows])[:-1])
+                actions = np.split(batch.samples.actions, np.cumsum(stops[rows])[:-1])
                 expected = [
                     loops[row].step(agent, action) for row, own in zip(rows, actions, strict=True) for action in own
                 ]

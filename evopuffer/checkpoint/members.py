@@ -10,7 +10,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from evopuffer.config.schema import GenesConfig, NetworkConfig
+from evopuffer.config.genes import PPO_GENES
+from evopuffer.config.schema import NetworkConfig
 from evopuffer.policy.member import Learner, Member
 from evopuffer.policy.network import Network, NetworkSpec
 from evopuffer.policy.normalizer import Moments
@@ -72,7 +73,7 @@ def decode_members(descriptions: Sequence[Mapping[str, Any]], tensors: Arrays) -
     return [
         Member(
             each["number"],
-            {name: each["genes"][name] for name in GenesConfig.model_fields},
+            {name: each["genes"][name] for name in PPO_GENES if name in each["genes"]},
             {group: _learner(own, tensors, f"{each['number']}/{group}") for group, own in each["groups"].items()},
             each["diverged"],
         )

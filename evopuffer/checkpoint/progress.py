@@ -14,6 +14,8 @@ class Unfinished(BaseModel):
 
     rollouts: int
     done: int = 0
+    began: float = 0
+    """On the run's clock."""
     tallies: dict[int, list[float]] = Field(default_factory=dict)
     """By member: its gradient steps so far, and then the sums of its statistics over them."""
     unspent: dict[int, int] = Field(default_factory=dict)
@@ -31,11 +33,20 @@ class Progress(BaseModel):
     trained_steps: int = 0
     evaluated_steps: int = 0
     births: int = 0
+    last_birth: int = 0
+    """The generation after which there last was one."""
+    leader: int = 0
+    """The member that the others have to beat clearly."""
+    scheduled: int = 0
+    """How many of `evolution.schedule`'s changes have been made."""
+    confirmed: float | None = None
+    """If the leader has reached the target: the lower bound of its mean that showed it."""
     fitness: dict[int, float] = Field(default_factory=dict)
     """From the last finished generation, best first. A newborn or diverged member has none."""
     winner: int | None = None
     """Set once the run has ended."""
     seconds: float = 0
+    """The main process's clock, as the processes last heard it."""
     profile: dict[str, float] = Field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
     """What this process has spent `seconds` on."""
     worker_restarts: int = 0

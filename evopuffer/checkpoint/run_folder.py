@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
+import json
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -28,6 +30,8 @@ LOGS = (METRICS, GENERATIONS, LINEAGE)
 SUMMARY = "summary.json"
 FITNESS_PLOT = "fitness.png"
 WINNER = Path("best", "policy.safetensors")
+WINNER_CONFIG = Path("best", "config.yaml")
+WINNER_REPLAY = Path("best", "replay.yaml")
 MEMBERS = Path("members")
 CHECKPOINTS = Path("checkpoints")
 _LOCK = ".lock"
@@ -91,6 +95,12 @@ def hold(folder: Path) -> Iterator[None]:
 
 def write_config(folder: Path, config: Config) -> None:
     write_whole(folder / CONFIG, f"{_FORMAT_LINE}{FORMAT_VERSION}\n{dump_config(config)}".encode())
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """Of a log. A last line that is still being written is left out."""
+    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
 def _new_subfolder(parent: Path, env_id: str) -> Path:

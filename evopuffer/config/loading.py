@@ -52,8 +52,9 @@ def find_config(name: Path) -> Path:
     raise ConfigError(f"no config '{name}' here, in ./configs or among the bundled ones.{suggestion(name.name, known)}")
 
 
-def dump_config(config: Config) -> str:
-    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False)
+def dump_config(config: Config | Mapping[str, Any]) -> str:
+    data = config.model_dump(mode="json") if isinstance(config, Config) else config
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False)
 
 
 def _with_value(data: Any, key: KeyPath, value: Any) -> Any:
@@ -66,10 +67,13 @@ def _with_value(data: Any, key: KeyPath, value: Any) -> Any:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes any text that our reader would take for a number, and keeps a list on one line."""
+    """Quotes any text that our reader would take for a number, and keeps a list of values on one line."""
 
 
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", yaml_reader.NUMBER, list("-+0123456789."))
 _Dumper.add_representer(
-    list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)
+    list,
+    lambda dumper, items: dumper.represent_sequence(
+        "tag:yaml.org,2002:seq", items, flow_style=not any(isinstance(item, dict) for item in items)
+    ),
 )

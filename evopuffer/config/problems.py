@@ -7,21 +7,14 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from evopuffer.config.schema import Config, Section
+from evopuffer.config.genes import GenesConfig
+from evopuffer.config.schema import Config
+from evopuffer.config.section import Section
+from evopuffer.config.values import reason_of
 from evopuffer.config.yaml_reader import KeyPath
 from evopuffer.errors import suggestion
 
 _MOST_SHOWN = 8
-_REWORDED = {
-    "dict_type": "should be a section of keys and values",
-    "model_type": "should be a section of keys and values",
-    "int_from_float": "should be a whole number",
-    "int_parsing_size": "is too large",
-    "int_type": "should be a whole number",
-    "float_type": "should be a number",
-    "bool_type": "should be true or false",
-    "string_pattern_mismatch": "should be auto, cpu, cuda or cuda:N",
-}
 # What other libraries call our settings; spelling alone would not find these.
 _OTHER_NAMES = {
     "lr": "ppo.learning_rate",
@@ -55,7 +48,7 @@ def describe_problems(error: ValidationError, places: Mapping[KeyPath, str]) -> 
 
 def _describe(problem: ErrorDetails, places: Mapping[KeyPath, str]) -> str:
     key = tuple(part for part in problem["loc"] if isinstance(part, str))
-    if problem["type"] == "missing":
+    if problem["type"] == "missing" and key[0] == "env":
         return "env.id is required: name an env, as in `evopuffer train CartPole-v1`, or give --config"
     if problem["type"] == "extra_forbidden":
         # An override of a misspelt section is known to `places` only by its whole key.
@@ -63,10 +56,9 @@ def _describe(problem: ErrorDetails, places: Mapping[KeyPath, str]) -> str:
             key = next((given for given in places if given[: len(key)] == key), key)
         message = f"unknown key '{'.'.join(key)[:100]}'.{_nearest(key)}"
     else:
-        reason = _REWORDED.get(problem["type"], problem["msg"])
-        reason = reason.removeprefix("Value error, ").removeprefix("Input ").replace(" after validation", "")
         given = "" if isinstance(problem["input"], dict) else f" (got {reprlib.repr(problem['input'])})"
-        message = f"{'.'.join(key)}: {reason}{given}"
+        # A conflict between sections has no key of its own, and names the ones at fault.
+        message = f"{'.'.join(key)}: {reason_of(problem)}{given}".removeprefix(": ")
     return f"{places[key]}: {message}" if key in places else message
 
 
@@ -75,6 +67,10 @@ def _nearest(key: KeyPath) -> str:
     dotted = ".".join(key)
     if "." in key[-1] and tuple(dotted.split(".")) in known:
         return " In a file, each part of a dotted key goes on its own indented line."
+    if key[:-1] == ("evolution", "genes"):
+        meant = _OTHER_NAMES.get(key[-1], key[-1]).removeprefix("ppo.")
+        close = suggestion(meant, GenesConfig.model_fields).replace(" '", " 'evolution.genes.")
+        return close or f" The genes are {', '.join(GenesConfig.model_fields)}."
     if key[-1] in _OTHER_NAMES and "genes" not in key:
         return f" Did you mean '{_OTHER_NAMES[key[-1]]}'?"
     for path in known:

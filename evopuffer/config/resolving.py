@@ -14,6 +14,8 @@ from evopuffer.errors import ConfigError
 # What is left is what the run is, and another value would make it another run.
 RESUMABLE = (
     "train.total_steps",
+    "train.max_seconds",
+    "train.target_fitness",
     "train.device",
     "train.engine",
     "train.threads",

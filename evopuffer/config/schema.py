@@ -1,19 +1,28 @@
 """Every setting of a run. The descriptions here are the source of docs/config.md."""
 
+from collections.abc import Mapping
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictBool, model_validator
+from pydantic import Field, JsonValue, StrictBool, model_validator
 
+from evopuffer.config.genes import PPO_GENES, GenesConfig
+from evopuffer.config.replay import Change
+from evopuffer.config.section import Section
 from evopuffer.config.values import (
+    ActivationName,
     CodeName,
     Convolutions,
     Count,
     Depth,
+    Epochs,
     Integer,
     NonNegative,
     Nullable,
+    Number,
     Positive,
     Schedule,
+    SequenceLength,
     Share,
     Sharing,
     Text,
@@ -26,16 +35,6 @@ from evopuffer.config.values import (
     Wrappers,
     schedule_ends,
 )
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_is_default(cls, data: Any) -> Any:
-        # YAML reads a section whose keys are all commented out as null.
-        return {} if data is None else data
 
 
 class EvaluationConfig(Section):
@@ -62,7 +61,7 @@ class EnvConfig(Section):
     """Where the env says which actions are legal: `observation`, `info`, `method` or `none`. `auto` looks."""
     image_layout: Annotated[Literal["auto", "channels_first", "channels_last", "flat"], Word] = "auto"
     """`channels_first` or `channels_last` makes an image of every Box of 3 or 4 axes, and `flat` of none."""
-    num_envs: Annotated[Count, Field(le=65_536)] = 16
+    num_envs: Annotated[Count, Field(le=65_536)] = 8
     """Env copies per member."""
     surplus_envs: Annotated[Integer, Field(ge=0, le=65_536)] = 0
     """Further copies per member. A rollout then takes its steps from whichever are ready, and is not repeatable."""
@@ -113,7 +112,7 @@ class NetworkConfig(Section):
     """Widths of the actor's hidden layers at the start. Behind a CNN, an LSTM or an encoder, `[]` will do."""
     critic_hidden: Annotated[Widths | None, Nullable] = None
     """Widths of the critic's hidden layers. `null` copies `hidden`."""
-    activation: Annotated[Literal["tanh", "relu"], Word] = "tanh"
+    activation: ActivationName = "tanh"
     """`tanh` or `relu`, in the hidden layers."""
     convolutions: Annotated[Convolutions | None, Nullable] = None
     """For images: a `[channels, kernel, stride]` for each layer, with an optional padding. `null` fits the image."""
@@ -142,9 +141,9 @@ class PPOConfig(Section):
     """Steps per env per rollout."""
     minibatch_size: Count = 128
     """Samples per gradient step, at most a whole rollout."""
-    epochs: Annotated[Count, Field(le=1000)] = 6
+    epochs: Epochs = 6
     """Passes over each rollout."""
-    sequence_length: Annotated[Count, Field(le=4096)] = 16
+    sequence_length: SequenceLength = 16
     """With an LSTM: how many steps in a row are learned from together, and so how far back a gradient reaches."""
     clip_range: Schedule = 0.2
     """How far the probability ratio may leave 1: a number or `[start, end]`."""
@@ -163,74 +162,20 @@ class PPOConfig(Section):
     normalize_rewards: StrictBool = True
     """Divide rewards by the running deviation of the member's discounted return."""
 
+    def with_genes(self, genes: Mapping[str, float]) -> Self:
+        """A gene takes its setting's place. For a schedule it is the start, and scales the end with it."""
 
-class Range(Section):
-    """Subclasses give `min` and `max` the limits of a kind of gene."""
+        def setting(old: Any, gene: float) -> Any:
+            return (gene, gene * old[1] / old[0]) if isinstance(old, tuple) else gene
 
-    min: float
-    max: float
-
-    @model_validator(mode="after")
-    def _is_ordered(self) -> Self:
-        if self.min > self.max:
-            raise ValueError(f"min ({self.min:g}) is larger than max ({self.max:g})")
-        return self
-
-    def clamp(self, value: float) -> float:
-        return min(max(value, self.min), self.max)
-
-
-class LogRange(Range):
-    min: Positive
-    max: Positive
-
-
-class DecayRange(Range):
-    min: Annotated[Share, Field(lt=1)]
-    max: Annotated[Share, Field(lt=1)]
-
-
-class CountRange(Range):
-    min: Count
-    max: Count
-
-
-class GenesConfig(Section):
-    learning_rate: LogRange = LogRange(min=3e-4, max=1e-2)
-    """Log scale. Under a schedule the gene is its start, and scales all of it."""
-    gamma: DecayRange = DecayRange(min=0.9, max=0.999)
-    """Log scale of 1 - x."""
-    gae_lambda: DecayRange = DecayRange(min=0.8, max=0.99)
-    """Log scale of 1 - x."""
-    entropy_coef: LogRange = LogRange(min=1e-4, max=3e-2)
-    """Log scale."""
-    clip_range: LogRange = LogRange(min=0.1, max=0.4)
-    """Log scale. Under a schedule the gene is its start, and scales all of it."""
-    value_coef: LogRange = LogRange(min=0.25, max=1.0)
-    """Log scale."""
-    epochs: CountRange = CountRange(min=2, max=12)
-    """Whole numbers on a log scale."""
-    minibatch_size: CountRange = CountRange(min=64, max=512)
-    """Whole numbers on a log scale, at most a whole rollout."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _one_bound_keeps_the_other(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {
-            name: cls.model_fields[name].default.model_dump() | bounds
-            if name in cls.model_fields and isinstance(bounds, dict)
-            else bounds
-            for name, bounds in data.items()
-        }
+        return self.model_copy(update={name: setting(getattr(self, name), gene) for name, gene in genes.items()})
 
 
 class ArchitectureConfig(Section):
     rate: Share = 0.5
     """The share of children whose networks change shape."""
     min_width: Width = 16
-    """Mutation narrows no layer below this."""
+    """Mutation narrows no layer below this, and widens first any hidden layer that starts below it."""
     max_width: Width = 256
     """Mutation widens no hidden layer or LSTM beyond this."""
     min_depth: Depth = 1
@@ -256,9 +201,16 @@ class ArchitectureConfig(Section):
         return self
 
 
+class WeightsConfig(Section):
+    noise: Share = 0
+    """Noise added to the weights of a child's actor, as a share of each layer's root mean square."""
+    dormant: Annotated[Share, Field(lt=1)] = 0
+    """A child's hidden units that vary less than this share of their layer's mean are made anew."""
+
+
 class EvolutionConfig(Section):
-    strategy: Annotated[Literal["tournament", "none"], WordOrNone] = "tournament"
-    """`tournament`, or `none`: every member keeps the config's values and none is replaced or dropped."""
+    strategy: Annotated[Literal["tournament", "random_search", "none"], WordOrNone] = "tournament"
+    """`random_search` trains the founders to the end, unchanged. Under `none` all of them have the config's values."""
     generations: Count = 20
     """About how many generations the budget is cut into. A generation is at least one rollout."""
     tournament_size: Count = 2
@@ -268,20 +220,48 @@ class EvolutionConfig(Section):
     replace_share: Share = 0.25
     """The worst share of the population, rounded up, that may be replaced after a generation."""
     noise_gate: NonNegative = 2.0
-    """A member is replaced only if it trails the parent by more than this many standard errors."""
+    """A member is replaced, or the leader deposed, only by one that is this many standard errors ahead."""
+    patience: Annotated[Count | None, Nullable] = 3
+    """After this many generations without a birth, the means decide alone. `null` always waits for a clear gap."""
     gene_rate: Share = 0.4
     """Chance that each of a child's genes mutates. Above 0, at least one does."""
+    shared_rollouts: Annotated[Integer, Field(ge=0, le=64)] = 3
+    """Each member also learns from the rollouts of this many others. Only in a tournament, and only for MLPs."""
+    max_cost: Annotated[Annotated[Number, Field(ge=1)] | None, Nullable] = 3
+    """No mutation raises a member's [compute](evolution.md#compute) above this many times the config's."""
+    schedule: Annotated[list[Change], Field(max_length=1000)] = Field(default_factory=list)
+    """Under `none`: changes of genes and shape to [replay](evolution.md#the-winners-history)."""
     genes: GenesConfig = GenesConfig()
     architecture: ArchitectureConfig = ArchitectureConfig()
+    weights: WeightsConfig = WeightsConfig()
+
+    @model_validator(mode="after")
+    def _schedule_can_be_followed(self) -> Self:
+        if self.schedule and self.strategy != "none":
+            raise ValueError(f"a schedule takes the place of a search, so strategy should be none, not {self.strategy}")
+        for before, after in pairwise(self.schedule):
+            if after.at < before.at:
+                raise ValueError(f"the schedule goes back from {before.at:g} to {after.at:g}")
+        return self
 
 
 class FitnessConfig(Section):
-    episodes: Count = 16
-    """Recent training episodes behind a fitness, rounded up to the same number from each env."""
+    source: Annotated[Literal["training", "evaluation"], Word] = "training"
+    """`training` episodes cost nothing more. `evaluation` plays greedy ones out of the budget."""
+    info_key: Annotated[Text | None, Nullable] = None
+    """Score an episode by this entry of `info`, such as `is_success`, in place of its return."""
+    info_reduce: Annotated[Literal["last", "sum"], Word] = "last"
+    """The `last` value that the episode gave, or the `sum` of all."""
+    episodes: Count = 64
+    """The most training episodes behind a fitness, rounded up to the same number from each env."""
     min_episodes: Count = 4
     """With fewer training episodes than this, evaluation episodes make up the difference."""
+    evaluation_episodes: Count = 8
+    """Under `source: evaluation`, the episodes of each member after each generation."""
     pick_episodes: Count = 16
     """Greedy episodes for each finalist, on shared seeds, that pick the winner."""
+    target_episodes: Annotated[Count, Field(ge=2)] = 32
+    """Fresh greedy episodes that confirm `train.target_fitness`."""
     score_episodes: Count = 100
     """Greedy episodes on other seeds that give the winner's reported score."""
     max_episode_steps: Annotated[Count | None, Nullable] = None
@@ -291,6 +271,10 @@ class FitnessConfig(Section):
 class TrainConfig(Section):
     total_steps: Annotated[Integer, Field(ge=1, le=10**15)] = 1_000_000
     """Env steps summed over the population, including those spent on selection."""
+    max_seconds: Annotated[Positive | None, Nullable] = None
+    """Training also ends after this long. Schedules follow whichever of the two limits is nearer."""
+    target_fitness: Annotated[Number | None, Nullable] = None
+    """Stop once the best member is [confirmed](evolution.md#stopping-early) to reach this."""
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     """The root of every random stream."""
     engine: Annotated[Literal["auto", "fused", "stacked"], Word] = "auto"
@@ -331,19 +315,41 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
 
     @property
+    def horizons(self) -> list[int]:
+        """Every horizon that a member may have, in ascending order."""
+        evolution, gene = self.evolution, self.evolution.genes.horizon
+        searched = (gene.choices or []) if evolution.strategy != "none" and not gene.frozen else []
+        scheduled = [change.genes["horizon"] for change in evolution.schedule if "horizon" in change.genes]
+        return sorted({self.ppo.horizon, *searched, *scheduled})
+
+    @property
     def rollout_steps(self) -> int:
-        """Env steps in one member's rollout."""
-        return self.env.num_envs * self.ppo.horizon
+        """Env steps in one member's rollout. One with a shorter horizon than the longest learns in parts of it."""
+        return self.env.num_envs * self.horizons[-1]
 
     @model_validator(mode="after")
     def _defaults_enter_given_ranges(self) -> Self:
         """Member 0 starts on the `ppo` values, and one left at its default must not defy a given range."""
-        moved: dict[str, Any] = {}
-        for name in self.evolution.genes.model_fields_set - self.ppo.model_fields_set:
-            default = getattr(self.ppo, name)
-            start, end = schedule_ends(default)
-            inside = getattr(self.evolution.genes, name).clamp(start)
-            if inside != start:
-                moved[name] = (inside, end * inside / start) if isinstance(default, tuple) else inside
-        object.__setattr__(self, "ppo", self.ppo.model_copy(update=moved))
+        moved, genes = {}, self.evolution.genes
+        for name in (genes.model_fields_set & genes.searched().keys() & set(PPO_GENES)) - self.ppo.model_fields_set:
+            if (default := getattr(self.ppo, name)) is not None:
+                moved[name] = getattr(genes, name).nearest(schedule_ends(default)[0])
+        object.__setattr__(self, "ppo", self.ppo.with_genes(moved))
+        return self
+
+    @model_validator(mode="after")
+    def _genes_can_take_effect(self) -> Self:
+        for shorter, longer in pairwise(self.horizons):
+            if longer % shorter:
+                raise ValueError(
+                    "ppo.horizon and the values of evolution.genes.horizon should each divide the next, "
+                    f"and {shorter} does not divide {longer}"
+                )
+        if len(self.horizons) > 1 and self.env.surplus_envs:
+            raise ValueError("evolution.genes.horizon needs envs that step together, so env.surplus_envs should be 0")
+        genes = self.evolution.genes
+        if not genes.sequence_length.frozen and self.network.recurrent == "none":
+            raise ValueError("evolution.genes.sequence_length does nothing unless network.recurrent is lstm")
+        if not self.network.hidden and genes.width.frozen != genes.depth.frozen:
+            raise ValueError("network.hidden is empty, so evolution.genes.width and depth are searched both or neither")
         return self

@@ -3,11 +3,29 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue, StrictBool, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic_core import ErrorDetails
 
 from evopuffer.config.names import is_code, name_of
 
 MAX_WIDTH = 4096
 MAX_DEPTH = 16
+
+_REWORDED = {
+    "dict_type": "should be a section of keys and values",
+    "model_type": "should be a section of keys and values",
+    "int_from_float": "should be a whole number",
+    "int_parsing_size": "is too large",
+    "int_type": "should be a whole number",
+    "float_type": "should be a number",
+    "bool_type": "should be true or false",
+    "string_pattern_mismatch": "should be auto, cpu, cuda or cuda:N",
+    "missing": "is required",
+}
+
+
+def reason_of(problem: ErrorDetails) -> str:
+    reason = _REWORDED.get(problem["type"], problem["msg"])
+    return reason.removeprefix("Value error, ").removeprefix("Input ").replace(" after validation", "")
 
 
 def _number(value: Any) -> Any:
@@ -62,7 +80,7 @@ def _widths(value: Any) -> Any:
     return [value] if isinstance(value, int | float) else value
 
 
-def _one_message(message: str) -> WrapValidator:
+def one_message(message: str) -> WrapValidator:
     """Report a union's failure once, not once for each of its alternatives."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
@@ -92,6 +110,9 @@ Share = Annotated[Number, Field(ge=0, le=1)]
 Count = Annotated[Integer, Field(ge=1, le=1_000_000)]
 Width = Annotated[Integer, Field(ge=1, le=MAX_WIDTH)]
 Depth = Annotated[Integer, Field(ge=1, le=MAX_DEPTH)]
+Epochs = Annotated[Count, Field(le=1000)]
+SequenceLength = Annotated[Count, Field(le=4096)]
+ActivationName = Annotated[Literal["tanh", "relu"], Word]
 
 Widths = Annotated[list[Width], Field(max_length=MAX_DEPTH), BeforeValidator(_widths)]
 _Step = Annotated[Integer, Field(ge=1, le=64)]
@@ -103,21 +124,21 @@ _Convolution = (
 Convolutions = Annotated[
     list[_Convolution],
     Field(min_length=1, max_length=MAX_DEPTH),
-    _one_message("should be a list of [channels, kernel, stride], each with an optional padding after it"),
+    one_message("should be a list of [channels, kernel, stride], each with an optional padding after it"),
 ]
-Sharing = Annotated[Literal["auto"] | StrictBool, _one_message("should be auto, true or false"), Word]
+Sharing = Annotated[Literal["auto"] | StrictBool, one_message("should be auto, true or false"), Word]
 Schedule = Annotated[
     Positive | tuple[Positive, NonNegative],
-    _one_message("should be a number above 0, or [start, end] with start above 0 and end at least 0"),
+    one_message("should be a number above 0, or [start, end] with start above 0 and end at least 0"),
 ]
 Workers = Annotated[
     Literal["auto"] | Annotated[Integer, Field(ge=0, le=1024)],
-    _one_message("should be 'auto' or a whole number from 0 to 1024"),
+    one_message("should be 'auto' or a whole number from 0 to 1024"),
     Word,
 ]
 Threads = Annotated[
     Literal["auto"] | Annotated[Integer, Field(ge=1, le=1024)],
-    _one_message("should be 'auto' or a whole number from 1 to 1024"),
+    one_message("should be 'auto' or a whole number from 1 to 1024"),
     Word,
 ]
 

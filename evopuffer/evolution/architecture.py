@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from evopuffer.config.replay import ShapeChange
 from evopuffer.config.schema import ArchitectureConfig
 from evopuffer.policy import trunk_surgery
 from evopuffer.policy.forward import Inputs, mlp_inputs, trunk_activations
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 MLP_OPERATIONS = ("wider", "narrower", "deeper", "shallower")
 
 _WIDTH_FACTOR = 1.5
+# A hidden layer that is far too narrow would otherwise need more births to grow than a run has.
+_LEAST_GAIN = 32
 
 
 @dataclass(frozen=True)
@@ -41,19 +44,37 @@ def mutate_architecture(network: Network, theatre: Theatre) -> tuple[Network, li
     }
     in_trunk = trunk_options(spec.trunk, limits) if spec.trunk else {}
     possible = [operation for operation, places in (in_mlps | in_trunk).items() if places]
+    # No other change can help while a layer is a bottleneck.
+    if min((*spec.actor, *spec.critic, limits.min_width)) < limits.min_width:
+        possible = ["wider"]
     if not possible:
         return network, []
     operation, position = possible[theatre.rng.integers(len(possible))], theatre.rng.random()
-    record = {"kind": "architecture", "operation": operation}
     if operation in in_trunk:
         layer = in_trunk[operation][int(position * len(in_trunk[operation]))]
         network = change_trunk(network, operation, layer, theatre)
-        before, after = (_layer_shape(each, operation, layer) for each in (spec, network.spec))
-        return network, [record | {"network": layer, "from": before, "to": after}]
+        return network, [_record(spec, network.spec, operation, layer)]
     for part, layers in in_mlps[operation]:
         network = _change_mlp(network, part, operation, layers[int(position * len(layers))], theatre)
-    changes = [(part, list(spec.hidden(part)), list(network.spec.hidden(part))) for part, _ in in_mlps[operation]]
-    return network, [record | {"network": part, "from": before, "to": after} for part, before, after in changes]
+    return network, [_record(spec, network.spec, operation, part) for part, _ in in_mlps[operation]]
+
+
+def repeat_change(network: Network, change: ShapeChange, theatre: Theatre) -> tuple[Network, dict[str, Any]]:
+    """Make a change that `mutate_architecture` once recorded. Raises ValueError if it would not now make it."""
+    spec, operation, place = network.spec, change.operation, change.network
+    if spec.trunk and place in trunk_options(spec.trunk, theatre.limits).get(operation, []):
+        outcomes = [change_trunk(network, operation, place, theatre)]
+    elif place in PARTS and operation in MLP_OPERATIONS:
+        layers = _open_layers(spec, place, operation, theatre.limits)
+        outcomes = [_change_mlp(network, place, operation, layer, theatre) for layer in layers]
+    else:
+        outcomes = []
+    sizes = [_layer_shape(each.spec, operation, place) for each in outcomes]
+    if change.to not in sizes:
+        possible = f"it can give {' or '.join(map(str, sizes))}" if sizes else "the network has no room for it"
+        raise ValueError(f"'{operation}' cannot make '{place}' {change.to}; within evolution.architecture, {possible}")
+    changed = outcomes[sizes.index(change.to)]
+    return changed, _record(spec, changed.spec, operation, place)
 
 
 def trunk_options(trunk: TrunkSpec, limits: ArchitectureConfig) -> dict[str, list[str]]:
@@ -125,7 +146,14 @@ def largest_spec(spec: NetworkSpec, limits: ArchitectureConfig) -> NetworkSpec:
     return replace(spec, actor=widths(spec.actor), critic=widths(spec.critic), trunk=trunk)
 
 
+def _record(before: NetworkSpec, after: NetworkSpec, operation: str, place: str) -> dict[str, Any]:
+    old, new = (_layer_shape(spec, operation, place) for spec in (before, after))
+    return {"kind": "architecture", "operation": operation, "network": place, "from": old, "to": new}
+
+
 def _layer_shape(spec: NetworkSpec, operation: str, layer: str) -> Any:
+    if layer in PARTS:
+        return list(spec.hidden(layer))
     assert spec.trunk is not None
     if operation.endswith("convolutions"):
         return len(spec.trunk.convs[int(layer.split(".")[1])])
@@ -137,7 +165,8 @@ def _open_layers(spec: NetworkSpec, part: Part, operation: str, limits: Architec
     """The hidden layers of an MLP that an operation could act on."""
     widths = spec.hidden(part)
     if operation == "wider":
-        return [layer for layer, width in enumerate(widths) if width < limits.max_width]
+        too_narrow = [layer for layer, width in enumerate(widths) if width < limits.min_width]
+        return too_narrow or [layer for layer, width in enumerate(widths) if width < limits.max_width]
     if operation == "narrower":
         return [layer for layer, width in enumerate(widths) if width > limits.min_width]
     has_room = 0 < len(widths) < limits.max_depth if operation == "deeper" else len(widths) > limits.min_depth
@@ -150,15 +179,15 @@ def _change_mlp(network: Network, part: Part, operation: str, layer: int, theatr
 
     width, limits = network.spec.hidden(part)[layer], theatre.limits
     if operation == "wider":
-        return surgery.widen(network, part, layer, _gain(width, limits.max_width), theatre.rng)
+        return surgery.widen(network, part, layer, _gain(width, limits.max_width, _LEAST_GAIN), theatre.rng)
     features = mlp_inputs(network, part, theatre.inputs, theatre.encoder)
     if operation == "narrower":
         return surgery.narrow(network, part, layer, _loss(width, limits.min_width), features)
     return (surgery.deepen if operation == "deeper" else surgery.shallow)(network, part, features)
 
 
-def _gain(units: int, most: int) -> int:
-    return min(max(round(units * _WIDTH_FACTOR), units + 1), most) - units
+def _gain(units: int, most: int, least: int = 1) -> int:
+    return min(max(round(units * _WIDTH_FACTOR), units + least), most) - units
 
 
 def _loss(units: int, least: int) -> int:

@@ -1,64 +1,96 @@
-"""The PPO settings that evolve: where they start and how they mutate.
-
-Every gene moves on a log scale, of its value or, for the two decay rates, of 1 - value.
-"""
+"""Where genes start, and how they mutate."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from evopuffer.config.schema import Config, CountRange, DecayRange, GenesConfig, Range
+from evopuffer.config.genes import PPO_GENES, Gene
+from evopuffer.config.schema import Config
 from evopuffer.config.values import schedule_ends
 from evopuffer.policy.member import Genes
 
-_SMALLEST_FACTOR = 1.2
-_LARGEST_FACTOR = 2.0
+# The sizes of a mutation: a factor on the two log scales, and a share of the range on the linear one.
+_FACTORS = (1.2, 2.0)
+_SHARES = (0.05, 0.25)
 
 
-@dataclass(frozen=True)
-class Gene:
-    name: str
-    bounds: Range
-
-    def at(self, position: float) -> float:
-        """The value that lies `position` of the way through the range."""
-        low, high = self._scaled(self.bounds.min), self._scaled(self.bounds.max)
-        return self._valid(self._scaled(low * (high / low) ** position))
-
-    def mutated(self, value: float, rng: np.random.Generator) -> float:
-        """Another value within the bounds, if there is one. A bound sends it the other way."""
-        factor = math.exp(rng.uniform(math.log(_SMALLEST_FACTOR), math.log(_LARGEST_FACTOR)))
-        for power in rng.permutation([-1, 1]).tolist():
-            moved = self._scaled(self._scaled(value) * factor**power)
-            if isinstance(self.bounds, CountRange) and round(moved) == value:
-                moved = value + power
-            if self._valid(moved) != value:
-                return self._valid(moved)
-        return value
-
-    def _scaled(self, value: float) -> float:
-        """To the scale that it moves on, and back: this is its own inverse."""
-        return 1 - value if isinstance(self.bounds, DecayRange) else value
-
-    def _valid(self, value: float) -> float:
-        return self.bounds.clamp(round(value) if isinstance(self.bounds, CountRange) else value)
+def value_at(gene: Gene, position: float) -> Any:
+    """The value that lies `position` of the way through the gene's range or choices."""
+    if gene.choices:
+        return gene.choices[min(int(position * len(gene.choices)), len(gene.choices) - 1)]
+    # The whole numbers at the ends get as much room as the others.
+    margin = 0.5 if isinstance(gene.min, int) else 0
+    low, high = _to_line(gene, gene.min - margin), _to_line(gene, gene.max + margin)
+    return _valid(gene, _from_line(gene, low + position * (high - low)))
 
 
-def gene_set(config: Config) -> list[Gene]:
-    bounds: dict[str, Range] = dict(config.evolution.genes)
+def mutated(gene: Gene, value: float, rng: np.random.Generator) -> float:
+    """Another of the gene's values, if it has one. A bound sends it the other way."""
+    # The config's own value may lie outside, where the scale need not even be defined.
+    if (inside := gene.nearest(value)) != value:
+        return inside
+    sizes = np.multiply(_SHARES, gene.max - gene.min) if gene.scale == "linear" else np.log(_FACTORS)
+    step = float(rng.uniform(*sizes))
+    for direction in rng.permutation([-1, 1]).tolist():
+        if gene.choices:
+            moved = gene.choices[min(max(gene.choices.index(value) + direction, 0), len(gene.choices) - 1)]
+        else:
+            moved = _valid(gene, _from_line(gene, _to_line(gene, value) + direction * step))
+            if isinstance(gene.min, int) and moved == value:
+                moved = gene.nearest(value + direction)
+        if moved != value:
+            return moved
+    return value
+
+
+def searched_genes(config: Config) -> dict[str, Gene]:
+    """Those of PPO and of shape that are not frozen."""
+    genes, most = config.evolution.genes.searched(), config.rollout_steps
     # Above the size of a rollout the gene would change in the log and not in the update.
-    sizes, most = config.evolution.genes.minibatch_size, config.rollout_steps
-    bounds["minibatch_size"] = CountRange(min=min(sizes.min, most), max=min(sizes.max, most))
-    return [Gene(name, each) for name, each in bounds.items()]
+    if sizes := genes.get("minibatch_size"):
+        choices = sizes.choices and sorted({min(choice, most) for choice in sizes.choices})
+        bounds = {"min": min(sizes.min, most), "max": min(sizes.max, most), "choices": choices}
+        genes["minibatch_size"] = sizes.model_copy(update=bounds)
+    return genes
 
 
 def configured_genes(config: Config) -> Genes:
-    genes = {name: schedule_ends(getattr(config.ppo, name))[0] for name in GenesConfig.model_fields}
-    return genes | {"minibatch_size": min(config.ppo.minibatch_size, config.rollout_steps)}
+    """In a search, a limit that is switched off starts at its gene's loosest value."""
+    genes = {}
+    for name, gene in searched_genes(config).items():
+        if name in PPO_GENES and (setting := getattr(config.ppo, name)) is not None:
+            genes[name] = schedule_ends(setting)[0]
+        elif name in PPO_GENES and config.evolution.strategy != "none":
+            genes[name] = gene.largest
+    return within_a_rollout(genes, config)
 
 
-def spread_genes(config: Config, count: int, rng: np.random.Generator) -> list[Genes]:
+def within_a_rollout(genes: Genes, config: Config) -> Genes:
+    if "minibatch_size" not in genes:
+        return genes
+    most = config.env.num_envs * genes.get("horizon", config.ppo.horizon)
+    return {**genes, "minibatch_size": min(genes["minibatch_size"], most)}
+
+
+def spread(genes: Mapping[str, Gene], count: int, rng: np.random.Generator) -> list[dict[str, Any]]:
     """A Latin hypercube: each gene's range is cut into `count` parts, and each part gets one member."""
-    positions = [(gene, (rng.permutation(count) + rng.random(count)) / count) for gene in gene_set(config)]
-    return [{gene.name: gene.at(float(each[member])) for gene, each in positions} for member in range(count)]
+    positions = {name: (rng.permutation(count) + rng.random(count)) / count for name in genes}
+    return [{name: value_at(gene, float(positions[name][n])) for name, gene in genes.items()} for n in range(count)]
+
+
+def _to_line(gene: Gene, value: float) -> float:
+    if gene.scale == "linear":
+        return value
+    return math.log(value) if gene.scale == "log" else -math.log1p(-value)
+
+
+def _from_line(gene: Gene, place: float) -> float:
+    if gene.scale == "linear":
+        return place
+    return math.exp(place) if gene.scale == "log" else -math.expm1(-place)
+
+
+def _valid(gene: Gene, value: float) -> float:
+    return gene.nearest(round(value) if isinstance(gene.min, int) else value)

@@ -9,10 +9,13 @@ import numpy as np
 
 from evopuffer.config.schema import EvolutionConfig
 
+# Later than this in its schedules, a child would have no time to prove anything.
+_LAST_BIRTH = 0.85
+
 
 @dataclass(frozen=True)
 class Fitness:
-    """The mean raw return of some episodes. A diverged member has none, and a mean of NaN."""
+    """The mean score of some episodes. A diverged member has none, and a mean of NaN."""
 
     mean: float
     standard_error: float
@@ -30,11 +33,22 @@ class Fitness:
 
 
 @dataclass(frozen=True)
+class Standing:
+    """What selection knows besides the latest fitness."""
+
+    leader: int
+    barren_generations: int
+    """Since the last birth."""
+    schedule_share: float
+
+
+@dataclass(frozen=True)
 class Plan:
     survivors: list[int]
     """The numbers in the next generation, in ascending order."""
     parents: dict[int, int]
     """For each survivor that is replaced by a child, the child's parent."""
+    leader: int
 
 
 def ranking(fitness: Mapping[int, Fitness]) -> list[int]:
@@ -43,22 +57,29 @@ def ranking(fitness: Mapping[int, Fitness]) -> list[int]:
 
 
 def plan_generation(
-    fitness: Mapping[int, Fitness], size: int, config: EvolutionConfig, rng: np.random.Generator
+    fitness: Mapping[int, Fitness], size: int, standing: Standing, config: EvolutionConfig, rng: np.random.Generator
 ) -> Plan:
-    """Keep the best `size` members, then let tournament winners replace the worst that clearly trail them."""
-    ranked = ranking(fitness)[:size]
+    """Keep the leader and the best of the rest, then let tournament winners replace the worst that clearly trail."""
+    by_mean, leader = ranking(fitness), standing.leader
+    is_stale = config.patience is not None and standing.barren_generations >= config.patience
+    if leader not in fitness or not fitness[leader].known or is_stale:
+        leader = by_mean[0]
+    leader = next((n for n in by_mean if _clearly_better(fitness[n], fitness[leader], config.noise_gate)), leader)
+    ranked = [leader, *(number for number in by_mean if number != leader)][:size]
+
     top_half = [number for number in ranked[: math.ceil(size / 2)] if fitness[number].known]
-    first_at_risk = max(size - math.ceil(config.replace_share * size), config.elites)
+    first_at_risk = max(size - math.ceil(config.replace_share * size), config.elites, 1)
     parents = {}
     for rank, number in enumerate(ranked):
         diverged = not fitness[number].known
-        if diverged or rank >= first_at_risk:
+        if diverged or (rank >= first_at_risk and standing.schedule_share < _LAST_BIRTH):
             parent = top_half[rng.integers(len(top_half), size=config.tournament_size).min()]
-            if diverged or _clearly_better(fitness[parent], fitness[number], config.noise_gate):
+            gives_way = is_stale and rank == size - 1
+            if diverged or gives_way or _clearly_better(fitness[parent], fitness[number], config.noise_gate):
                 parents[number] = parent
-    return Plan(sorted(ranked), dict(sorted(parents.items())))
+    return Plan(sorted(ranked), dict(sorted(parents.items())), leader)
 
 
-def _clearly_better(leader: Fitness, other: Fitness, gate: float) -> bool:
-    noise = gate * math.hypot(leader.standard_error, other.standard_error) if gate else 0.0
-    return leader.mean - other.mean > noise
+def _clearly_better(one: Fitness, other: Fitness, gate: float) -> bool:
+    noise = gate * math.hypot(one.standard_error, other.standard_error) if gate else 0.0
+    return one.mean - other.mean > noise

@@ -37,13 +37,13 @@ def plot_on_exit(folder: Path, title: str) -> Iterator[None]:
 
 def write_fitness_plot(folder: Path, title: str) -> None:
     """Does nothing for a run that has not finished a generation."""
-    metrics = _read_rows(folder / run_folder.METRICS)
+    metrics = run_folder.read_rows(folder / run_folder.METRICS)
     if not metrics:
         return
     summary = folder / run_folder.SUMMARY
     result = json.loads(summary.read_text()) if summary.exists() else None
     image = io.BytesIO()
-    fitness_figure(metrics, _read_rows(folder / run_folder.LINEAGE), result, title).savefig(image, dpi=130)
+    fitness_figure(metrics, run_folder.read_rows(folder / run_folder.LINEAGE), result, title).savefig(image, dpi=130)
     write_whole(folder / run_folder.FITNESS_PLOT, image.getvalue())
 
 
@@ -69,7 +69,7 @@ def fitness_figure(metrics: list[Row], births: list[Row], summary: Row | None, t
         axes.plot(summary["steps"], summary["score"], "*", color="gold", mec="black", markersize=15, label=label)
 
     axes.set_title(f"{title}: fitness of the population", parse_math=False)
-    axes.set(xlabel="env steps, summed over the population", ylabel="mean return of recent episodes")
+    axes.set(xlabel="env steps, summed over the population", ylabel="fitness")
     axes.set_xlim(left=0)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.25)
@@ -99,8 +99,3 @@ def _draw_members(axes: "Axes", metrics: list[Row], births: list[Row]) -> None:
         axes.plot(
             *zip(*children, strict=True), "o", mfc="none", mec="dimgray", mew=0.7, markersize=size, label="new child"
         )
-
-
-def _read_rows(path: Path) -> list[Row]:
-    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("\n")]

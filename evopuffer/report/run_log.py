@@ -15,8 +15,8 @@ from evopuffer.checkpoint.policy_file import policy_bytes
 from evopuffer.checkpoint.population_file import Checkpoint
 from evopuffer.checkpoint.store import CheckpointStore
 from evopuffer.config.schema import Config
-from evopuffer.config.values import schedule_ends
 from evopuffer.policy.member import SOLE_GROUP, Member
+from evopuffer.report.history import write_history
 from evopuffer.spaces.codecs import Codecs
 from evopuffer.training import events
 
@@ -52,6 +52,7 @@ class RunLog(events.Observer):
             "members": len(event.members),
             "steps": progress.steps,
             "evaluation_steps": progress.evaluated_steps,
+            "schedule_share": event.schedule_share,
             "seconds": round(progress.seconds, 4),
             "worker_restarts": progress.worker_restarts,
         }
@@ -73,11 +74,15 @@ class RunLog(events.Observer):
 
     def on_finish(self, event: events.Finish) -> None:
         self._save_policy(run_folder.WINNER, event.winner, sync=True)
+        write_history(self._folder, self._config, event.winner, len(self._codecs.observations.images))
         summary = {
             "format_version": run_folder.FORMAT_VERSION,
             "env": self._config.env.id,
             "winner": event.winner.number,
             "settings": self._settings(event.winner),
+            "ending": event.ending,
+            "confirmed": event.progress.confirmed if event.ending == "target" else None,
+            "info_key": self._config.fitness.info_key,
             "score": event.score.mean,
             "score_standard_error": event.score.standard_error,
             "score_episodes": event.score.episodes,
@@ -96,10 +101,7 @@ class RunLog(events.Observer):
 
     def _settings(self, member: Member) -> dict[str, Any]:
         """A member's genes and shape as the config sections that would give them."""
-        ppo = self._config.ppo.model_dump()
-        for name, value in member.genes.items():
-            start, end = schedule_ends(ppo[name])
-            ppo[name] = [value, value * end / start] if isinstance(ppo[name], tuple) else value
+        ppo = self._config.ppo.with_genes(member.genes).model_dump()
         return {"ppo": ppo, "network": member.learners[SOLE_GROUP].network.spec.describe()}
 
     def _save_policy(self, name: Path, member: Member, sync: bool) -> None:
@@ -128,6 +130,7 @@ def _metrics_row(event: events.Generation, report: events.MemberReport) -> dict[
         "genes": dict(member.genes),
         "network": spec.describe(),
         "parameters": spec.parameter_count,
+        "cost": report.cost,
         "learning_rate": report.settings.learning_rate,
         "clip_range": report.settings.clip_range,
         "value_clip_range": report.settings.value_clip_range,

@@ -32,17 +32,23 @@ _GENES = {
     "value_coef": ("value", ".2f"),
     "epochs": ("ep", "d"),
     "minibatch_size": ("batch", "d"),
+    "horizon": ("horizon", "d"),
+    "sequence_length": ("seq", "d"),
+    "value_clip_range": ("vclip", ".2g"),
+    "max_grad_norm": ("norm", ".2g"),
+    "target_kl": ("kl", ".2g"),
 }
 
 
 class Terminal(events.Observer):
     def __init__(self, folder: Path, config: Config, start: events.Start, progress: RunProgress, resumed: bool) -> None:
         self._folder = folder
+        self._config = config
         self._console = Console(markup=False, highlight=False, emoji=False)
         self._progress = Progress(
             BarColumn(bar_width=None),
             TaskProgressColumn(),
-            TextColumn("{task.completed:,} of {task.total:,} steps"),
+            TextColumn("{task.description}", markup=False),
             TimeRemainingColumn(),
             console=self._console,
             transient=True,
@@ -50,7 +56,8 @@ class Terminal(events.Observer):
             refresh_per_second=4,
             disable=not self._console.is_terminal,
         )
-        self._task = self._progress.add_task("", total=config.train.total_steps, completed=progress.steps)
+        self._task = self._progress.add_task("", total=1)
+        self.on_progress(progress.steps, progress.seconds)
 
         self._say(
             f"{short_name(config.env.id)}: population {config.population.size}, {config.train.total_steps:,} steps"
@@ -66,18 +73,21 @@ class Terminal(events.Observer):
             self._say(_resume_notice(progress))
         self._progress.start()
 
-    def on_progress(self, steps: int) -> None:
-        self._progress.update(self._task, completed=steps)
+    def on_progress(self, steps: int, seconds: float) -> None:
+        train = self._config.train
+        share = max(steps / train.total_steps, seconds / (train.max_seconds or math.inf))
+        self._progress.update(self._task, completed=share, description=f"{steps:,} of {train.total_steps:,} steps")
 
     def on_generation(self, event: events.Generation) -> None:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0, header_style="bold")
-        for heading in ("#", "fitness", *(heading for heading, _ in _GENES.values())):
+        shown = {name: _GENES[name] for name in _GENES if all(name in each.member.genes for each in event.members)}
+        for heading in ("#", "fitness", *(heading for heading, _ in shown.values())):
             table.add_column(heading, justify="right", no_wrap=True)
         table.add_column(" actor", overflow="fold")
         reports = {report.member.number: report for report in event.members}
         for number in ranking({number: report.fitness for number, report in reports.items()}):
             member, fitness = reports[number].member, reports[number].fitness
-            genes = (_short(member.genes[name], style) for name, (_, style) in _GENES.items())
+            genes = (_short(member.genes[name], style) for name, (_, style) in shown.items())
             shape = _network(member.learners[SOLE_GROUP].network.spec)
             table.add_row(str(number), " " + _fitness(fitness), *genes, " " + shape)
         number, steps, seconds = event.progress.generation, event.progress.steps, event.progress.seconds
@@ -94,11 +104,16 @@ class Terminal(events.Observer):
     def on_finish(self, event: events.Finish) -> None:
         self.close()
         score = f"{_fitness(event.score)} over {event.score.episodes} fresh greedy episodes"
-        self._say(f"\nmember {event.winner.number} wins and scores {score}")
+        self._say("")
+        if notice := _ending_notice(event, self._config):
+            self._say(notice)
+        measure = f" in info[{key!r}]" if (key := self._config.fitness.info_key) else ""
+        self._say(f"member {event.winner.number} wins and scores {score}{measure}")
         if event.capped_episodes:
             self._say(f"{event.capped_episodes} of them were cut off unfinished; see fitness.max_episode_steps")
         self._say(f"{event.progress.steps:,} steps in {event.progress.seconds:.1f} s")
         self._say(f"plot:   {self._folder / run_folder.FITNESS_PLOT}")
+        self._say(f"config: {self._folder / run_folder.WINNER_CONFIG}, and {run_folder.WINNER_REPLAY.name} beside it")
         self._say(f"policy: evopuffer.load_policy({str(self._folder)!r})")
 
     def close(self) -> None:
@@ -109,6 +124,14 @@ class Terminal(events.Observer):
         self._console.print(line, soft_wrap=True)
 
 
+def _ending_notice(event: events.Finish, config: Config) -> str:
+    target = config.train.target_fitness
+    if event.ending == "target":
+        return f"the target of {target:g} is confirmed on {config.fitness.target_episodes} fresh episodes"
+    notices = [f"the limit of {config.train.max_seconds:g} s has passed"] if event.ending == "time" else []
+    return "; ".join(notices + ([] if target is None else [f"the target of {target:g} was not confirmed"]))
+
+
 def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
@@ -116,10 +139,7 @@ def _counted(count: int, noun: str) -> str:
 def _resume_notice(progress: RunProgress) -> str:
     if progress.steps == 0:
         return "the run has no checkpoint yet; restarting it from its saved config"
-    more = (
-        progress.unfinished
-        and f", and {progress.unfinished.done} of {progress.unfinished.rollouts} rollouts of the next"
-    )
+    more = progress.unfinished and f", and {_counted(progress.unfinished.done, 'rollout')} of the next"
     return f"resuming from generation {progress.generation}{more or ''}"
 
 
@@ -142,7 +162,7 @@ def _network(spec: NetworkSpec) -> str:
     if trunk := spec.trunk:
         parts += [f"c{_shape(tuple(conv.channels for conv in trunk.convs[0]))}"] if trunk.convs else []
         parts += [str(trunk.latent)] * bool(trunk.latent) + [f"L{trunk.lstm}"] * bool(trunk.lstm)
-    return " ".join([*parts, _shape(spec.actor)]).strip()
+    return " ".join([*parts, _shape(spec.actor), *["relu"] * (spec.activation == "relu")]).strip()
 
 
 def _shape(widths: tuple[int, ...]) -> str:
@@ -152,6 +172,8 @@ def _shape(widths: tuple[int, ...]) -> str:
 
 
 def _change(mutation: dict[str, Any]) -> str:
-    if mutation["kind"] == "architecture":
+    if mutation["kind"] != "hyperparameter":
         return str(mutation["operation"]).replace("_", " ")
+    if mutation["from"] is None:
+        return f"{_GENES[mutation['gene']][0]} set"
     return f"{_GENES[mutation['gene']][0]} {'up' if mutation['to'] > mutation['from'] else 'down'}"

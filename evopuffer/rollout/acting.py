@@ -81,6 +81,30 @@ def choose(
             log_probs[row] = log_prob
 
 
+@kernel
+def log_probabilities(
+    outputs: Floats, starts: NDArray[np.int64], is_squashed: Flags, masks: Flags, actions: Floats
+) -> Floats:
+    """Of given raw actions, as `choose` would report them. All the arrays go by sample."""
+    result, parts, masked = np.empty(len(actions), np.float32), len(starts) - 1, masks.shape[1] > 0
+    for n in range(len(actions)):
+        log_prob = 0.0
+        for part in range(parts):
+            # As 1 / sum(exp(other - own)), which overflows only toward a probability of 0.
+            own, total = outputs[n, starts[part] + int(actions[n, part])], 0.0
+            for i in range(starts[part], starts[part + 1]):
+                total += math.exp(np.float64(outputs[n, i]) - own) if not masked or masks[n, i] else 0.0
+            log_prob -= math.log(max(total, 1.0))
+        for i in range(len(is_squashed)):
+            mean, log_std = outputs[n, starts[-1] + i], outputs[n, starts[-1] + len(is_squashed) + i]
+            z = (actions[n, parts + i] - mean) * math.exp(-log_std)
+            log_prob -= 0.5 * z * z + log_std + HALF_LOG_TWO_PI
+            if is_squashed[i]:
+                log_prob -= log_tanh_slope(actions[n, parts + i])
+        result[n] = log_prob
+    return result
+
+
 @routine
 def log_tanh_slope(x: float) -> float:
     """log(1 - tanh(x)^2), in a form that holds where tanh rounds to 1."""

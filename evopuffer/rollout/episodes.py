@@ -1,58 +1,98 @@
-"""The raw returns of each env's latest training episodes."""
+"""What an episode scores, and the scores of each env's latest training episodes."""
+
+import math
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from evopuffer.errors import EnvError
 from evopuffer.jit import kernel
 from evopuffer.sources.batch import DROPPED, IDLE, Rows
 
 
+@dataclass(frozen=True)
+class Scoring:
+    """An episode scores its raw return, or the last or the sum of the values that `info` gave for a key."""
+
+    info_key: str | None = None
+    takes_last: bool = False
+
+    @property
+    def replaces(self) -> bool:
+        return self.takes_last and self.info_key is not None
+
+    def including(self, scores: NDArray[np.float64], values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """After one more step. NaN stands for no value, in both."""
+        return np.where(np.isnan(values), scores, values if self.replaces else np.nan_to_num(scores) + values)
+
+    def missing(self, episode: str) -> EnvError:
+        return EnvError(
+            f"fitness.info_key is '{self.info_key}', but no step's info had it in an episode that {episode}"
+        )
+
+
 class RecentEpisodes:
-    def __init__(self, rows: int, quota: int) -> None:
-        # Per row: a ring of returns, how many episodes have ended, and the episode in flight.
-        self._returns = np.zeros((rows, quota))
+    def __init__(self, rows: int, quota: int, scoring: Scoring) -> None:
+        self._scoring = scoring
+        # Per row: a ring of scores, how many episodes have ended, and the episode in flight.
+        self._scores = np.zeros((rows, quota))
         self._counts = np.zeros(rows, np.int64)
-        self._return_so_far = np.zeros(rows)
+        self._counts_before = np.zeros(rows, np.int64)
+        self._score_so_far = np.full(rows, np.nan)
         self._length_so_far = np.zeros(rows, np.int64)
 
-    def add(self, rewards: NDArray[np.float64], ended: NDArray[np.bool_], kinds: NDArray[np.uint8]) -> None:
-        _add(rewards, ended, kinds, self._returns, self._counts, self._return_so_far, self._length_so_far)
+    def add(self, values: NDArray[np.float64], ended: NDArray[np.bool_], kinds: NDArray[np.uint8]) -> None:
+        state = self._scores, self._counts, self._score_so_far, self._length_so_far
+        _add(values, ended, kinds, self._scoring.replaces, *state)
+        if np.isnan(self._scores).any():
+            raise self._scoring.missing("ended")
 
     def forget(self, rows: Rows) -> None:
-        self._counts[rows] = self._return_so_far[rows] = self._length_so_far[rows] = 0
+        self._counts[rows] = self._counts_before[rows] = self._length_so_far[rows] = 0
+        self._score_so_far[rows] = np.nan
 
-    def sample(self, rows: Rows, window: int, longest: int) -> list[float]:
-        """The same number of latest returns from each of `rows`.
+    def begin_generation(self) -> None:
+        self._counts_before[:] = self._counts
+
+    def sample(self, rows: Rows, longest: int) -> list[float]:
+        """The same number of latest scores from each of `rows`: as many as all have ended in this generation, or one.
 
         Taking whatever has ended would favour short episodes, which end more often and sooner. There are none
-        if no episode ended in the last `window` steps, or if one has outrun `longest`: the rest are then stale.
+        if no episode ended in this generation, or if one has outrun `longest`: the rest are then stale.
         """
-        ages, quota = self._length_so_far[rows], self._returns.shape[1]
-        if ages.min() >= window or ages.max() > longest:
+        fresh, quota = self._counts[rows] - self._counts_before[rows], self._scores.shape[1]
+        if not fresh.any() or self.has_overlong(rows, longest):
             return []
-        back = np.arange(1, min(self._counts[rows].min(), quota) + 1)
-        return self._returns[rows[:, None], (self._counts[rows, None] - back) % quota].ravel().tolist()
+        back = np.arange(1, min(self._counts[rows].min(), max(fresh.min(), 1), quota) + 1)
+        return self._scores[rows[:, None], (self._counts[rows, None] - back) % quota].ravel().tolist()
+
+    def has_overlong(self, rows: Rows, longest: int) -> bool:
+        return bool(self._length_so_far[rows].max() > longest)
 
 
 @kernel
 def _add(
-    rewards: NDArray[np.float64],
+    values: NDArray[np.float64],
     ended: NDArray[np.bool_],
     kinds: NDArray[np.uint8],
-    returns: NDArray[np.float64],
+    replaces: bool,
+    scores: NDArray[np.float64],
     counts: NDArray[np.int64],
-    return_so_far: NDArray[np.float64],
+    score_so_far: NDArray[np.float64],
     length_so_far: NDArray[np.int64],
 ) -> None:
-    for t in range(len(rewards)):
+    for t in range(len(values)):
         for row in range(len(counts)):
             if kinds[t, row] == DROPPED:
-                return_so_far[row], length_so_far[row] = 0.0, 0
+                score_so_far[row], length_so_far[row] = math.nan, 0
             if kinds[t, row] >= IDLE:
                 continue
-            return_so_far[row] += rewards[t, row]
+            if not math.isnan(values[t, row]):
+                starts = replaces or math.isnan(score_so_far[row])
+                score_so_far[row] = values[t, row] + (0.0 if starts else score_so_far[row])
             length_so_far[row] += 1
             if ended[t, row]:
-                returns[row, counts[row] % returns.shape[1]] = return_so_far[row]
+                scores[row, counts[row] % scores.shape[1]] = score_so_far[row]
                 counts[row] += 1
-                return_so_far[row], length_so_far[row] = 0.0, 0
+                score_so_far[row], length_so_far[row] = math.nan, 0

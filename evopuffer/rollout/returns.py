@@ -19,6 +19,7 @@ def advantages(
     kinds: NDArray[np.uint8],
     gamma: float,
     gae_lambda: float,
+    ratios: NDArray[np.float32] | None = None,
 ) -> NDArray[np.float32]:
     """Generalized advantage estimation (Schulman et al., 2016, equation 16).
 
@@ -26,6 +27,9 @@ def advantages(
 
     V'[t] is the value of where step t led: 0 after a termination, and the final observation's value after
     a truncation. The trace is cut at either, since step t + 1 belongs to another episode.
+
+    For steps that another policy took, A[t + 1] is also multiplied by `ratios[t + 1]`, the clipped ratio of the
+    two policies' probabilities (V-trace; Espeholt et al., 2018).
     """
     result = np.empty(rewards.shape, np.float32)
     trace = np.zeros(rewards.shape[1])
@@ -36,6 +40,8 @@ def advantages(
             if kinds[t, n] >= IDLE:
                 trace[n] = 0.0
             result[t, n] = trace[n]
+            if ratios is not None:
+                trace[n] *= ratios[t, n]
     return result
 
 

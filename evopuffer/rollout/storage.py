@@ -1,6 +1,7 @@
 """One rollout of the whole population. Arrays are [T, rows, ...], with each member's rows side by side."""
 
-from typing import Any, NamedTuple
+import copy
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +36,8 @@ class Rollout:
         self.rewards = np.zeros((horizon, rows))
         self.terminated = np.zeros((horizon, rows), np.bool_)
         self.ended = np.zeros((horizon, rows), np.bool_)
-        self.raw_rewards = np.zeros((horizon, rows))
+        self.scored = np.zeros((horizon, rows))
+        """What each step gave toward its episode's score."""
         self.raw_ended = np.zeros((horizon, rows), np.bool_)
         self._truncations: list[Truncations] = []
 
@@ -53,11 +55,11 @@ class Rollout:
         self._truncations = [self._cut(0, np.zeros(0, np.int64))]
         self._seen = (
             *(buffers.observations, buffers.masks, buffers.kinds, buffers.actions, buffers.rewards),
-            *(buffers.terminated, buffers.truncated, buffers.raw_rewards, buffers.raw_ended),
+            *(buffers.terminated, buffers.truncated, buffers.scored, buffers.raw_ended),
         )
         self._stored = (
             *(self.observations, self.masks, self.kinds, self.actions, self.rewards),
-            *(self.terminated, self.ended, self.raw_rewards, self.raw_ended),
+            *(self.terminated, self.ended, self.scored, self.raw_ended),
         )
 
     def record(self, time: int, rows: Rows, dropped: Rows | None) -> None:
@@ -72,6 +74,17 @@ class Rollout:
         if self._memory.size:
             self._memory[rows[self.breaks(time, rows)]] = 0
             self.memory[time + 1, rows] = self._memory[rows]
+
+    def part(self, start: int, stop: int) -> Self:
+        """A view of some of its steps, to be learned from."""
+        part = copy.copy(self)
+        for name, array in vars(self).items():
+            if isinstance(array, np.ndarray):
+                setattr(part, name, array[start : stop + len(array) - self.horizon])
+        cuts = self.truncations()
+        cuts = Truncations._make(field[(cuts.times >= start) & (cuts.times < stop)] for field in cuts)
+        part.horizon, part._truncations = stop - start, [cuts._replace(times=cuts.times - start)]
+        return part
 
     def breaks(self, times: int | slice, rows: Rows | slice) -> NDArray[np.bool_]:
         """Whether nothing carries over from a step to the next."""
@@ -88,9 +101,9 @@ class Rollout:
 @kernel
 def _record(time: int, rows: Rows, seen: tuple[NDArray[Any], ...], stored: tuple[NDArray[Any], ...]) -> bool:
     """Returns whether any row was truncated. Where both flags are set, termination wins."""
-    observations, masks, kinds, actions, rewards, terminated, truncated, raw_rewards, raw_ended = seen
+    observations, masks, kinds, actions, rewards, terminated, truncated, scored, raw_ended = seen
     all_observations, all_masks, all_kinds, all_actions, all_rewards = stored[:5]
-    all_terminated, all_ended, all_raw_rewards, all_raw_ended = stored[5:]
+    all_terminated, all_ended, all_scored, all_raw_ended = stored[5:]
     any_truncated = False
     for row in rows:
         for feature in range(observations.shape[1]):
@@ -100,7 +113,7 @@ def _record(time: int, rows: Rows, seen: tuple[NDArray[Any], ...], stored: tuple
         all_kinds[time + 1, row] = kinds[row]
         for dimension in range(actions.shape[1]):
             all_actions[time, row, dimension] = actions[row, dimension]
-        all_rewards[time, row], all_raw_rewards[time, row] = rewards[row], raw_rewards[row]
+        all_rewards[time, row], all_scored[time, row] = rewards[row], scored[row]
         all_terminated[time, row], all_raw_ended[time, row] = terminated[row], raw_ended[row]
         all_ended[time, row] = terminated[row] or truncated[row]
         any_truncated |= truncated[row] and not terminated[row]

@@ -1,7 +1,9 @@
 """The batch env contract, which every source of envs is adapted to."""
 
+import math
+import reprlib
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -28,11 +30,14 @@ class BufferShape:
     action_size: int
     mask_size: int
     pixel_bytes: int
+    info_key: str | None = None
+    """The entry of `info` that envs write into `reported`."""
 
     @classmethod
-    def of(cls, codecs: Codecs, rows: int) -> Self:
+    def of(cls, codecs: Codecs, rows: int, info_key: str | None = None) -> Self:
+        observations = codecs.observations
         return cls(
-            rows, codecs.observations.size, codecs.head.action_size, codecs.mask_size, codecs.observations.pixel_bytes
+            rows, observations.size, codecs.head.action_size, codecs.mask_size, observations.pixel_bytes, info_key
         )
 
 
@@ -44,8 +49,8 @@ class Buffers:
 
     def __init__(self, shape: BufferShape, allocate: Callable[[int], Any] = bytearray) -> None:
         self.shape = shape
-        row_bytes = 8 * shape.observation_size + 4 * shape.action_size + shape.mask_size + 2 * shape.pixel_bytes + 38
-        memory = allocate(shape.rows * row_bytes + 16 * _CACHE_LINE)
+        row_bytes = 8 * shape.observation_size + 4 * shape.action_size + shape.mask_size + 2 * shape.pixel_bytes + 46
+        memory = allocate(shape.rows * row_bytes + 17 * _CACHE_LINE)
         offset = 0
 
         def take(dtype: DTypeLike, *columns: int) -> NDArray[Any]:
@@ -73,6 +78,9 @@ class Buffers:
         # The same from under the wrappers, which may clip a reward or end an episode at each lost life.
         self.raw_rewards = take(np.float64)
         self.raw_ended = take(np.bool_)
+        # The last step's `info[shape.info_key]`, or NaN if it had none.
+        self.reported = take(np.float64)
+        self.scored = self.reported if shape.info_key else self.raw_rewards
         # Set while a row's env runs, so that one that hangs or takes its process down can be named.
         self.busy = take(np.bool_)
 
@@ -103,6 +111,7 @@ class EnvSource(Protocol):
     time_limit: int | None
     compiled: bool
     """Whether a batch steps in compiled code, so that neither overlap nor workers pay."""
+    has_info: bool
     block: int
     """How many neighbouring rows are reset and stepped as one. They belong to one member."""
 
@@ -114,6 +123,17 @@ class EnvSource(Protocol):
 
 def in_whole_blocks(envs: int, block: int) -> int:
     return -(-envs // block) * block
+
+
+def reported_value(info: Mapping[str, Any], key: str) -> float:
+    if (value := info.get(key)) is None:
+        return math.nan
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+        raise ValueError(
+            f"info['{key}'] (fitness.info_key) should be a finite number or a flag, not {reprlib.repr(value)}"
+        )
+    return float(array.item())
 
 
 def failure(culprit: str | None, call: str, error: BaseException) -> EnvError:

@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium
 
-from evopuffer.sources.batch import CHOSEN, Buffers, EnvSource, Rows, failure
+from evopuffer.sources.batch import CHOSEN, Buffers, EnvSource, Rows, failure, reported_value
 from evopuffer.sources.cues import Cues
 from evopuffer.sources.wrappers.chain import layers
 from evopuffer.sources.wrappers.raw_rewards import RawRewards
@@ -42,6 +42,7 @@ class GymBatch:
 
     def step(self) -> None:
         buffers, codecs, cues = self._buffers, self._source.codecs, self._cues
+        info_key = buffers.shape.info_key
         rows = self._rows[buffers.active[self._rows]]
         buffers.kinds[rows] = CHOSEN
         buffers.terminated[rows] = buffers.truncated[rows] = buffers.raw_ended[rows] = False
@@ -51,6 +52,8 @@ class GymBatch:
                 observation, reward, terminated, truncated, info = self._envs[row].step(cues.dictated.pop(row, action))
                 buffers.rewards[row] = reward = reward if type(reward) is float else _scalar(reward)
                 buffers.raw_rewards[row] = self._raw[row].take_reward() if self._raw else reward
+                if info_key:
+                    buffers.reported[row] = reported_value(info, info_key)
                 if terminated or truncated:
                     buffers.terminated[row], buffers.truncated[row] = terminated, truncated
                     # Copied first: the reset may overwrite the array that the step returned.

@@ -17,6 +17,7 @@ from evopuffer.spaces.masks import MASK_METHOD
 
 class GymSource:
     compiled = False
+    has_info = True
     block = 1
 
     def __init__(self, config: EnvConfig, make: Maker, sample: gymnasium.Env[Any, Any], index: int) -> None:

@@ -22,6 +22,7 @@ _ARGUMENTS = {"reset": 3, "step": 5, "mask": 2}
 
 class NativeSource:
     compiled = True
+    has_info = False
 
     def __init__(self, config: EnvConfig, make: Maker, sample: NativeEnv) -> None:
         if problem := _problem(sample):

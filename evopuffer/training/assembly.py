@@ -9,6 +9,7 @@ from evopuffer.config.loading import load_config
 from evopuffer.config.schema import Config
 from evopuffer.engines.choice import choose_engine
 from evopuffer.errors import ConfigError, warn
+from evopuffer.evolution.replay import rehearse
 from evopuffer.policy.blueprint import blueprint_for
 from evopuffer.sources.batch import in_whole_blocks
 from evopuffer.sources.lookup import Sources
@@ -46,6 +47,8 @@ def open_trainer(
     """
     progress, codecs = budget.progress, sources.training.codecs
     size, blueprint = len(progress.numbers), blueprint_for(config.network, codecs)
+    if config.fitness.info_key and not sources.training.has_info:
+        raise ConfigError(f"fitness.info_key is '{config.fitness.info_key}', but a native env gives no info")
     if cluster.is_main and size < cluster.size:
         warn(f"the population of {size} is smaller than the {cluster.size} processes; {cluster.size - size} will wait")
     threads, seats = cluster.cores if config.train.threads == "auto" else config.train.threads, seats_of(cluster, size)
@@ -53,8 +56,10 @@ def open_trainer(
         planner = MemoryPlanner(blueprint.spec, sources.training, cluster.size, threads, seats.first_index(config.env))
         need = planner.check(config, cluster.neighbours, engine.device_bytes)
         members = starting_members(config, codecs, blueprint, checkpoint) if cluster.is_main else []
+        if members and not checkpoint:
+            rehearse(members[0], config, blueprint)
         with closing(Simulation(config, sources, seats, cluster.cores)) as simulation:
-            local = LocalMembers(config, progress, engine, simulation)
+            local = LocalMembers(config, progress, engine, simulation, cluster)
             start = events.Start(
                 engine.name, engine.device, cluster.size, threads, simulation.workers, round(need.host / 1e9, 1)
             )

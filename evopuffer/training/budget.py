@@ -1,16 +1,22 @@
-"""How `train.total_steps` is spent: on each population size, each generation, and evaluation."""
+"""How a run's steps and time are spent: on each population size, each generation, and evaluation."""
 
 import math
 from dataclasses import dataclass
 
-from evopuffer.checkpoint.progress import Progress
+import numpy as np
+
+from evopuffer.checkpoint.progress import Progress, Unfinished
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 
 _DEFAULT_EPISODE_CAP = 10_000
 # The most of the budget that one round of evaluation may take.
-_TOP_UP_SHARE = 0.05
-_PICK_SHARE = 0.10
+_FITNESS_SHARE = 0.05
+_PICK_SHARE = 0.05
+# The most that a generation may grow to, while it waits for episodes to end.
+_PROLONGED_SHARE = 0.12
+# A size's share of the budget goes as size ** -_TILT: the hopeless show early, and the rest takes long.
+_TILT = 1.5
 
 
 @dataclass(frozen=True)
@@ -29,40 +35,95 @@ class Budget:
         self.episode_cap, self.greedy_cap = (episode_cap(config, limit) for limit in time_limits)
         self._config = config
         self._sizes = population_sizes(config)
-        # Each size gets an equal share of the budget, and a member trains equally long in every generation.
-        steps_per_survivor = sum(self.total / len(self._sizes) / size for size in self._sizes)
-        self._rollouts = max(round(steps_per_survivor / config.evolution.generations / config.rollout_steps), 1)
-        if progress.steps == 0 and self.rollouts(config.population.size) == 0:
-            needed = config.population.size * (config.rollout_steps + 2) / (1 - _TOP_UP_SHARE - _PICK_SHARE)
+        shares = size_shares(self._sizes)
+        own_shares = shares / self._sizes
+        # Where each size ends: in the run, and in the life of a member that lasts through it.
+        self._ends, self._own_ends = (np.append(0, each.cumsum() / each.sum()) for each in (shares, own_shares))
+        # A member trains equally long in every generation.
+        rollouts_per_survivor = self.total * float(own_shares.sum()) / config.rollout_steps
+        self._rollouts = max(round(rollouts_per_survivor / config.evolution.generations), 1)
+        self._spendable = max(self.total - self._reserve(self._sizes[-1]), 1)
+        if progress.steps == 0 and self._affordable(config.population.size) == 0:
+            needed = config.population.size * (config.rollout_steps + 2) / (1 - _FITNESS_SHARE - _PICK_SHARE)
             raise ConfigError(
                 f"train.total_steps ({self.total:,}) is too small for one generation of population.size x "
                 f"env.num_envs x ppo.horizon steps and its evaluation; {math.ceil(needed):,} is enough"
             )
 
     @property
-    def share_spent(self) -> float:
-        return self.progress.steps / self.total
+    def schedule_share(self) -> float:
+        """How far a survivor is through its own training. Schedules follow this, so narrowing does not bend them."""
+        return float(np.interp(self._spent, self._ends, self._own_ends))
+
+    @property
+    def has_reached_target(self) -> bool:
+        target, confirmed = self._config.train.target_fitness, self.progress.confirmed
+        return target is not None and confirmed is not None and confirmed >= target
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return self._time_share(self.progress.seconds) >= 1
 
     def rollouts(self, size: int) -> int:
-        """For each member in the next generation; 0 when only the reserve for evaluation is left."""
-        reserve = sum(size * quota.episodes * quota.cap for quota in (self.top_up(size), self.pick(size)))
-        affordable = max((self.total - self.progress.steps - reserve) // (size * self._config.rollout_steps), 0)
+        """For each member in the next generation; 0 when the run is to end."""
+        if self.has_reached_target or self.is_out_of_time:
+            return 0
+        affordable = self._affordable(size)
         # A stub of a last generation would give its children no time to prove anything.
-        return affordable if affordable < 1.5 * self._rollouts else self._rollouts
+        rollouts = affordable if affordable < 1.5 * self._rollouts else self._rollouts
+        # It also ends where its size's share does, and where a scheduled change is due.
+        edges = [change.at for change in self._config.evolution.schedule[self.progress.scheduled :][:1]]
+        edges += [self._ends[self._phase(size) + 1]] if size > self._sizes[-1] else []
+        rollout_share = size * self._config.rollout_steps / self._spendable
+        return min([rollouts, *(max(math.ceil((edge - self._spent) / rollout_share), 1) for edge in edges)])
+
+    def is_served(self, generation: Unfinished, size: int) -> bool:
+        """Whether a generation has had its share of the steps, or of the time."""
+        share = generation.rollouts * size * self._config.rollout_steps / self.total
+        by_time = self._time_share(self.progress.seconds - generation.began) >= share or self.is_out_of_time
+        return generation.done >= generation.rollouts or by_time
+
+    def can_prolong(self, generation: Unfinished, size: int) -> bool:
+        by_steps = generation.done * size * self._config.rollout_steps / self.total
+        share = max(by_steps, self._time_share(self.progress.seconds - generation.began))
+        return share < _PROLONGED_SHARE and self._affordable(size) > 0 and not self.is_out_of_time
 
     def next_size(self, size: int) -> int:
-        """Narrows at the generation's edge that is nearest to the end of the present size's share."""
-        halfway = self.progress.steps + self._rollouts * size * self._config.rollout_steps / 2
-        phase = min(int(halfway / self.total * len(self._sizes)), len(self._sizes) - 1)
-        return min(self._sizes[phase], size)
+        """One step smaller once this size has had its share, so that every size gets a generation."""
+        phase = self._phase(size)
+        return self._sizes[phase + 1] if size > self._sizes[-1] and self._spent >= self._ends[phase + 1] else size
 
-    def top_up(self, size: int) -> Quota:
-        return self._within(_TOP_UP_SHARE, size, self._config.fitness.min_episodes, self.episode_cap)
+    def for_fitness(self, size: int) -> Quota:
+        """Episodes that top up training episodes, or that are the whole fitness."""
+        fitness = self._config.fitness
+        if fitness.source == "evaluation":
+            return self._within(_FITNESS_SHARE, size, fitness.evaluation_episodes, self.greedy_cap)
+        return self._within(_FITNESS_SHARE, size, fitness.min_episodes, self.episode_cap)
 
     def pick(self, size: int) -> Quota:
         """With one member there is nothing to pick."""
         episodes = self._config.fitness.pick_episodes
         return self._within(_PICK_SHARE, size, episodes, self.greedy_cap) if size > 1 else Quota(0, 0)
+
+    def spare_steps(self, size: int) -> int:
+        """What is left after a generation, besides the final pick."""
+        return self.total - self.progress.steps - size * self.pick(size).episodes * self.pick(size).cap
+
+    @property
+    def _spent(self) -> float:
+        return min(max(self.progress.steps / self._spendable, self._time_share(self.progress.seconds)), 1)
+
+    def _phase(self, size: int) -> int:
+        return sum(planned > size for planned in self._sizes)
+
+    def _time_share(self, seconds: float) -> float:
+        return seconds / (self._config.train.max_seconds or math.inf)
+
+    def _reserve(self, size: int) -> int:
+        return sum(size * quota.episodes * quota.cap for quota in (self.for_fitness(size), self.pick(size)))
+
+    def _affordable(self, size: int) -> int:
+        return max((self.total - self.progress.steps - self._reserve(size)) // (size * self._config.rollout_steps), 0)
 
     def _within(self, share: float, size: int, episodes: int, cap: int) -> Quota:
         """Fewer episodes if need be, and only then a shorter one."""
@@ -79,3 +140,9 @@ def population_sizes(config: Config) -> list[int]:
     while config.evolution.strategy == "tournament" and sizes[-1] > config.population.final_size:
         sizes.append(max(math.ceil(sizes[-1] / 2), config.population.final_size))
     return sizes
+
+
+def size_shares(sizes: list[int]) -> np.ndarray:
+    """Of the budget."""
+    weights = np.array(sizes, np.float64) ** -_TILT
+    return weights / weights.sum()

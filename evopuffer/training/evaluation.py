@@ -14,6 +14,7 @@ from evopuffer.training.simulation import Simulation
 @dataclass
 class Played:
     returns: list[float] = field(default_factory=list)
+    """Under `fitness.info_key`, the episodes' scores by that."""
     steps: int = 0
     capped: int = 0
     """Episodes that the cap ended before the env did."""
@@ -45,6 +46,10 @@ def evaluate(
         returns, lengths, ended = _play(cohort, simulation, grid, cap, round_rng, greedy)
         for p, result in played.items():
             rows = grid.rows[p, playing[p]]
+            if np.isnan(returns[rows]).any():
+                unscored = rows[np.isnan(returns[rows])]
+                cut = f"was cut off after {cap} steps; see fitness.max_episode_steps and train.total_steps"
+                raise simulation.scoring.missing("ended" if ended[unscored].any() else cut)
             result.returns += returns[rows].tolist()
             result.steps += int(lengths[rows].sum())
             result.capped += int((~ended[rows]).sum())
@@ -56,7 +61,9 @@ def _play(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Step the active rows until each has ended or reached the cap. By row: its return, length, and if it ended."""
     buffers = simulation.buffers
-    returns, lengths = np.zeros(buffers.shape.rows), np.zeros(buffers.shape.rows, np.int64)
+    scoring = simulation.scoring
+    unscored = np.nan if scoring.info_key else 0.0
+    returns, lengths = np.full(buffers.shape.rows, unscored), np.zeros(buffers.shape.rows, np.int64)
     ended = np.zeros(buffers.shape.rows, np.bool_)
     noise, log_probs = np.zeros_like(buffers.actions), np.zeros(buffers.shape.rows, np.float32)
     memory = np.zeros((buffers.shape.rows, *cohort.memory_shape), np.float32)
@@ -67,11 +74,14 @@ def _play(
         for lane in tuple(lanes):
             if not is_first:
                 dropped, rows = simulation.wait(lane), lane.rows[buffers.active[lane.rows]]
-                returns[rows] += buffers.raw_rewards[rows]
+                if scoring.info_key:
+                    returns[rows] = scoring.including(returns[rows], buffers.reported[rows])
+                else:
+                    returns[rows] += buffers.raw_rewards[rows]
                 lengths[rows] += 1
                 if dropped is not None:
                     again = dropped[buffers.active[dropped]]
-                    returns[again] = lengths[again] = memory[again] = 0
+                    returns[again], lengths[again], memory[again] = unscored, 0, 0
                 if memory.size:
                     memory[rows[buffers.terminated[rows] | buffers.truncated[rows]]] = 0
                 ended[rows] = buffers.raw_ended[rows]

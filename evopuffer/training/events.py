@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from evopuffer.checkpoint.progress import Progress
 from evopuffer.engines.protocol import STATISTICS, Settings
 from evopuffer.evolution.mutation import Birth
 from evopuffer.evolution.selection import Fitness
 from evopuffer.policy.member import Member
+
+Ending = Literal["steps", "time", "target"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class MemberReport:
     """How many of the fitness's episodes were played to top it up."""
     settings: Settings
     """As in the generation's last update."""
+    cost: float
     tally: Sequence[float]
 
     @property
@@ -44,6 +48,7 @@ class MemberReport:
 @dataclass(frozen=True)
 class Generation:
     progress: Progress
+    schedule_share: float
     members: Sequence[MemberReport]
 
 
@@ -64,6 +69,7 @@ class Save:
 @dataclass(frozen=True)
 class Finish:
     progress: Progress
+    ending: Ending
     winner: Member
     finalists: Mapping[int, Fitness]
     """The greedy returns that the winner was picked by; empty if it had no rival."""
@@ -83,9 +89,9 @@ class Observer:
         combined._observers = observers
         return combined
 
-    def on_progress(self, steps: int) -> None:
+    def on_progress(self, steps: int, seconds: float) -> None:
         for observer in self._observers:
-            observer.on_progress(steps)
+            observer.on_progress(steps, seconds)
 
     def on_generation(self, event: Generation) -> None:
         for observer in self._observers:

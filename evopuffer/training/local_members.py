@@ -3,20 +3,25 @@
 from collections.abc import Collection, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evopuffer import seeding
 from evopuffer.checkpoint.progress import Progress
+from evopuffer.cluster.group import Cluster
 from evopuffer.config.schema import Config
-from evopuffer.engines.protocol import Engine, Update
+from evopuffer.engines.protocol import Engine
 from evopuffer.evolution.selection import Fitness
 from evopuffer.policy.forward import Inputs
-from evopuffer.policy.member import Member
+from evopuffer.policy.member import SOLE_GROUP, Member
+from evopuffer.rollout.trail import Trail
 from evopuffer.seeding import Stream
 from evopuffer.training.budget import Quota
 from evopuffer.training.cohort import Cohort
 from evopuffer.training.collection import Collector
 from evopuffer.training.evaluation import Played, evaluate
-from evopuffer.training.learning import learn, settings_at
+from evopuffer.training.experience import Experience
+from evopuffer.training.learning import learn
+from evopuffer.training.lending import exchange_trails, lender_count
 from evopuffer.training.simulation import Simulation
 
 # Observations kept for refitting a child's layers. They span the generation, because envs whose episodes are
@@ -26,9 +31,12 @@ _SURGERY_IMAGES = 256
 
 
 class LocalMembers:
-    """Nothing that a member does here depends on which others are held with it, or on which process this is."""
+    """Nothing that a member does depends on which process holds it, or on which others that process holds."""
 
-    def __init__(self, config: Config, progress: Progress, engine: Engine, simulation: Simulation) -> None:
+    def __init__(
+        self, config: Config, progress: Progress, engine: Engine, simulation: Simulation, cluster: Cluster
+    ) -> None:
+        self._cluster = cluster
         self._config = config
         self._progress = progress
         self._engine = engine
@@ -37,9 +45,11 @@ class LocalMembers:
 
     def begin_generation(self, members: Sequence[Member]) -> None:
         self._cohort = Cohort(self._engine, members)
+        self._ppos = [self._config.ppo.with_genes(member.genes) for member in members]
         self._met: list[list[Inputs]] = []
         if self._collector is None or len(self._collector.grid.rows) != len(members):
             self._collector = Collector(self._simulation, len(members), self._config)
+        self._collector.episodes.begin_generation()
 
     def restart(self, numbers: Collection[int]) -> None:
         """These members get new episodes; the rest must be at the positions where they were."""
@@ -56,21 +66,39 @@ class LocalMembers:
     def worker_restarts(self) -> int:
         return self._simulation.restarts
 
-    def train_rollout(self, share_spent: float, rollouts: int) -> dict[int, tuple[Update, int]]:
-        """One of the generation's `rollouts`. For each member, its update and how many steps it really took."""
+    def train_rollout(self, share: float, rollouts: int) -> dict[int, tuple[NDArray[np.float64], int]]:
+        """One of about `rollouts` in the generation, at that share of the schedules.
+
+        For each member: its gradient steps followed by its statistics' sums, and how many env steps it really took.
+        """
         assert self._collector is not None
         members, collector, progress = self._cohort.members, self._collector, self._progress
-        rngs = [self._rng(Stream.TRAINING, member.number) for member in members]
-        with progress.timing("env"):
-            collector.collect(self._cohort, rngs)
-        progress.profile["env"] -= collector.inference_seconds
-        progress.profile["inference"] += collector.inference_seconds
+        rngs, horizons = [self._rng(Stream.TRAINING, member.number) for member in members], self._config.horizons
+        tallies = []
+        for time in range(horizons[0], horizons[-1] + 1, horizons[0]):
+            with progress.timing("env"):
+                collector.collect(self._cohort, rngs)
+            progress.profile["env"] -= collector.inference_seconds
+            progress.profile["inference"] += collector.inference_seconds
+            with progress.timing("learning"):
+                tallies += [self._learn(collector.latest(each), share, rngs) for each in horizons if time % each == 0]
         with progress.timing("learning"):
-            count = -(-(_SURGERY_IMAGES if collector.rollout.planes.size else _SURGERY_SAMPLES) // rollouts)
-            self._met.append([collector.inputs_sample(p, count) for p in range(len(members))])
-            settings = [settings_at(member.genes, self._config.ppo, share_spent) for member in members]
-            updates = learn(self._cohort, collector, settings, rngs, self._config.ppo.sequence_length)
-        return {member.number: (updates[p], int(collector.real_steps(p).sum())) for p, member in enumerate(members)}
+            whole = collector.latest(horizons[-1])
+            # A limit on time may end the generation long before its planned rollouts.
+            spread = min(rollouts, 4 * (len(self._met) + 1))
+            count = -(-(_SURGERY_IMAGES if whole.rollout.planes.size else _SURGERY_SAMPLES) // spread)
+            self._met.append([whole.inputs_sample(p, count) for p in range(len(members))])
+        totals = np.sum(tallies, axis=0)
+        return {member.number: (totals[p], int(whole.real_steps(p).sum())) for p, member in enumerate(members)}
+
+    def awaits_episodes(self, longest: int) -> bool:
+        """Whether some member has no training episodes to be judged on, and may yet get them."""
+        assert self._collector is not None
+        episodes = self._collector.episodes
+        return any(
+            not (diverged or episodes.has_overlong(rows, longest) or episodes.sample(rows, longest))
+            for rows, diverged in zip(self._collector.grid.rows, self._cohort.diverged, strict=True)
+        )
 
     def snapshot(self) -> tuple[list[Member], dict[int, Inputs]]:
         """The members as they now are, and observations that each has met in this generation."""
@@ -79,28 +107,43 @@ class LocalMembers:
         return members, {member.number: own for member, own in zip(members, met, strict=True)}
 
     def measure(self, members: Sequence[Member], quota: Quota, longest: int) -> dict[int, tuple[Fitness, Played]]:
-        """The fitness of each member of a snapshot, and the evaluation episodes that topped it up."""
+        """The fitness of each member of a snapshot, and the evaluation episodes that are part or all of it."""
         assert self._collector is not None
-        window, rows = len(self._met) * self._config.ppo.horizon, self._collector.grid.rows
+        collector, simulation, greedy = self._collector, self._simulation, self._config.fitness.source == "evaluation"
         returns = {
-            p: self._collector.episodes.sample(rows[p], window, longest)
+            p: [] if greedy else collector.episodes.sample(collector.grid.rows[p], longest)
             for p, member in enumerate(members)
             if not member.diverged
         }
         missing = {p: max(quota.episodes - len(own), 0) for p, own in returns.items()}
-        # Sampled, like the training episodes that they stand beside.
-        simulation, rng = self._simulation, self._rng(Stream.TOP_UP)
-        played = evaluate(self._cohort, simulation, simulation.top_up, missing, quota.cap, rng, greedy=False)
+        # A top-up is sampled, like the training episodes that it stands beside.
+        grid = simulation.evaluation if greedy else simulation.top_up
+        played = evaluate(self._cohort, simulation, grid, missing, quota.cap, self._rng(Stream.TOP_UP), greedy)
         results = {member.number: (Fitness.of([]), Played()) for member in members}
         return results | {
             members[p].number: (Fitness.of(returns[p] + each.returns), each) for p, each in played.items()
         }
 
-    def play_greedily(self, members: Sequence[Member], quota: Quota, stream: Stream) -> dict[int, Played]:
+    def play_greedily(
+        self, members: Sequence[Member], quota: Quota, stream: Stream, wave: int = 0
+    ) -> dict[int, Played]:
+        """Each `wave` of a stream has seeds of its own."""
         cohort, episodes = Cohort(self._engine, members), dict.fromkeys(range(len(members)), quota.episodes)
-        simulation, rng = self._simulation, self._rng(stream)
+        simulation, rng = self._simulation, self._rng(stream, wave)
         played = evaluate(cohort, simulation, simulation.evaluation, episodes, quota.cap, rng, greedy=True)
         return {members[p].number: each for p, each in played.items()}
+
+    def _learn(self, experience: Experience, share: float, rngs: Sequence[np.random.Generator]) -> NDArray[np.float64]:
+        """Update the members whose horizon the experience has."""
+        cohort, rollout, size = self._cohort, experience.rollout, len(self._progress.numbers)
+        lent: list[Trail] = []
+        if lenders := lender_count(self._config, cohort.members[0].learners[SOLE_GROUP].network.spec, size):
+            own = [Trail.of(rollout, experience.columns(p)) for p in range(len(cohort))]
+            lent = exchange_trails(self._cluster, own, size, lenders)
+        due = [ppo if ppo.horizon == rollout.horizon else None for ppo in self._ppos]
+        return np.array(
+            [np.append(each.steps, each.totals) for each in learn(cohort, experience, due, share, rngs, lent)]
+        )
 
     def _rng(self, stream: Stream, member: int = 0) -> np.random.Generator:
         unfinished = self._progress.unfinished

@@ -11,10 +11,12 @@ from evopuffer.config.schema import Config
 from evopuffer.engines.protocol import IMAGES_AT_ONCE
 from evopuffer.errors import ConfigError
 from evopuffer.evolution.architecture import largest_spec
+from evopuffer.evolution.founders import shaped_by
 from evopuffer.machine import usable_memory
 from evopuffer.policy.network import PARTS, NetworkSpec
 from evopuffer.rollout.frames import Compression, FrameStore
 from evopuffer.sources.batch import EnvSource
+from evopuffer.training.lending import lender_count
 from evopuffer.vector.random_play import random_play
 
 # The interpreter with Numba, PyTorch and AgileRL loaded.
@@ -72,14 +74,18 @@ class MemoryPlanner:
 
     def need(self, config: Config, on_cpu: bool, sampled: bool) -> MemoryNeed:
         evolution, size = config.evolution, config.population.size
-        evolves = evolution.strategy != "none" and size > 1
-        spec = (
-            largest_spec(self._spec, evolution.architecture) if evolves and evolution.architecture.rate else self._spec
-        )
-        epochs = max(config.ppo.epochs, evolution.genes.epochs.max if evolves else 0)
+        genes = evolution.genes.searched() if evolution.strategy != "none" and size > 1 else {}
+        largest = {name: gene.largest for name, gene in genes.items()}
+        spec = max(self._spec, shaped_by(largest, self._spec), key=lambda each: each.parameter_count)
+        mutates = evolution.strategy == "tournament" and size > 1 and evolution.architecture.rate
+        if mutates or any(change.shape for change in evolution.schedule):
+            spec = largest_spec(spec, evolution.architecture)
+        epochs, batch = (max(getattr(config.ppo, name), largest.get(name, 0)) for name in ("epochs", "minibatch_size"))
         members, codecs = -(-size // self._processes), self._source.codecs
         rows = members * (config.env.num_envs + config.env.surplus_envs)
-        samples, pixel_bytes = rows * (config.ppo.horizon + 1), codecs.observations.pixel_bytes
+        samples, pixel_bytes = rows * (config.horizons[-1] + 1), codecs.observations.pixel_bytes
+        # A borrowed sample is held as one's own is.
+        samples *= 1 + lender_count(config, spec, size)
 
         memory = math.prod(spec.trunk.memory_shape) if spec.trunk else 0
         # A dozen scalars go with each sample. It is held as collected, as learned from, and as the engine lays it out.
@@ -91,15 +97,14 @@ class MemoryPlanner:
         )
         weights = spec.parameter_count
         device: float = members * weights * _ENGINE_BYTES + samples * (sample_bytes + 12 * epochs)
-        device += self._activation_bytes(config, spec, members, on_cpu)
+        device += self._activation_bytes(config, spec, members, min(batch, config.rollout_steps), on_cpu)
         host = _BASE_BYTES + size * weights * _MEMBER_BYTES * _COPIES_ON_MAIN + device * on_cpu
         host += samples * (2 * sample_bytes + frame_bytes + 8 * epochs) + 6 * rows * (4 * spec.inputs + pixel_bytes)
         return MemoryNeed(host, device)
 
-    def _activation_bytes(self, config: Config, spec: NetworkSpec, members: int, on_cpu: bool) -> float:
+    def _activation_bytes(self, config: Config, spec: NetworkSpec, members: int, batch: int, on_cpu: bool) -> float:
         """Each activation, its gradient, and as much again for the work between."""
         units = sum(outputs for part in PARTS for _, outputs in spec.layers(part))
-        batch = min(max(config.ppo.minibatch_size, config.evolution.genes.minibatch_size.max), config.rollout_steps)
         if trunk := spec.trunk:
             maps = [each for image in range(len(trunk.convs)) for each in trunk.maps(image)]
             maps = maps or [image.shape for image in trunk.images]
@@ -128,7 +133,7 @@ def _remedies(config: Config, spec: NetworkSpec, fits: Callable[[Changes], bool]
         if spec.trunk and spec.trunk.images and config.train.compression != "zstd"
         else [],
         "env.num_envs": list(_halves(config.env.num_envs, 1)),
-        "ppo.horizon": list(_halves(config.ppo.horizon, 16)),
+        "ppo.horizon": list(_halves(config.ppo.horizon, 16)) if len(config.horizons) == 1 else [],
         "evolution.architecture.rate": [0] if config.evolution.architecture.rate else [],
         "population.size": list(_halves(config.population.size, config.population.final_size)),
     }

@@ -7,9 +7,10 @@ from numpy.typing import NDArray
 
 from evopuffer.config.schema import Config
 from evopuffer.rollout.checking import check_outputs
+from evopuffer.rollout.episodes import Scoring
 from evopuffer.sources.batch import Buffers, BufferShape, EnvSource, Rows
 from evopuffer.sources.lookup import Sources
-from evopuffer.training.budget import population_sizes
+from evopuffer.training.budget import population_sizes, size_shares
 from evopuffer.training.seating import Grid, Lane, Seating, Seats
 from evopuffer.vector.pool import WorkerPool
 from evopuffer.vector.sizing import best_worker_count, measure_step_seconds, most_workers
@@ -19,10 +20,11 @@ from evopuffer.vector.stepper import Command, SerialStepper, Stepper
 class Simulation:
     def __init__(self, config: Config, sources: Sources, seats: Seats, cores: int) -> None:
         env, self.codecs = config.env, sources.training.codecs
+        self.scoring = Scoring(config.fitness.info_key, config.fitness.info_reduce == "last")
         self.workers = _worker_count(config, sources.training, seats, cores)
         seating = Seating(env, sources, seats, self.workers)
         self.training, self.top_up, self.evaluation = seating.training, seating.top_up, seating.evaluation
-        shape = BufferShape.of(self.codecs, len(seating.indices))
+        shape = BufferShape.of(self.codecs, len(seating.indices), config.fitness.info_key)
         self._stepper: Stepper = (
             WorkerPool(shape, seating.plans, self.workers, env.timeout, cores, env.restarts)
             if self.workers
@@ -79,7 +81,8 @@ def _worker_count(config: Config, source: EnvSource, seats: Seats, cores: int) -
         return min(max(most_workers(cores), env.least_workers), most)
     if source.compiled or cores < 2:
         return 0
-    narrowing = statistics.harmonic_mean(population_sizes(config)) / config.population.size
+    sizes = population_sizes(config)
+    narrowing = statistics.harmonic_mean(sizes, size_shares(sizes).tolist()) / config.population.size
     together = round(max(members * narrowing, 1) * blocks)
     steps = config.train.total_steps * members // config.population.size // source.block
     seconds = measure_step_seconds(source, env.timeout, seats.first_index(env))

@@ -10,19 +10,20 @@ from dataclasses import astuple
 
 import numpy as np
 
-from evopuffer import seeding
 from evopuffer.checkpoint.progress import Progress, Unfinished
 from evopuffer.cluster.group import Cluster
 from evopuffer.config.schema import Config
 from evopuffer.errors import EvopufferError, Stopped
-from evopuffer.evolution.mutation import Birth, make_child
-from evopuffer.evolution.selection import Fitness, plan_generation, ranking
+from evopuffer.evolution.cost import relative_cost
+from evopuffer.evolution.selection import Fitness, ranking
 from evopuffer.policy.blueprint import Blueprint
 from evopuffer.policy.forward import Inputs
-from evopuffer.policy.member import SOLE_GROUP, Member
+from evopuffer.policy.member import Member
 from evopuffer.seeding import Stream
 from evopuffer.training import events, population
+from evopuffer.training.breeding import Breeder
 from evopuffer.training.budget import Budget, Quota
+from evopuffer.training.judging import Judge
 from evopuffer.training.learning import settings_at
 from evopuffer.training.local_members import LocalMembers
 from evopuffer.training.pauses import Pause, Pauses
@@ -45,6 +46,8 @@ class Trainer:
         self._progress: Progress = budget.progress
         self._everyone = list(members)
         self._local = local
+        self._breeder = Breeder(config, blueprint, budget)
+        self._judge = Judge(config, cluster, budget, local)
         self._met: dict[int, Inputs] = {}
         self._earlier_restarts = self._progress.worker_restarts
         # The run's clock has yet to start.
@@ -61,6 +64,8 @@ class Trainer:
         while progress.unfinished or budget.rollouts(len(progress.numbers)):
             progress.winner = None
             fitness = self._train_generation()
+            with progress.timing("evaluation"):
+                self._judge.try_target(fitness, self._everyone)
             with progress.timing("evolution"):
                 size = budget.next_size(len(progress.numbers))
                 restart = self._select(fitness, size) if budget.rollouts(size) else []
@@ -80,21 +85,23 @@ class Trainer:
                 self._local.restart(restart)
 
     def _train_generation(self) -> dict[int, Fitness]:
-        progress, size = self._progress, len(self._progress.numbers)
-        unfinished = progress.unfinished = progress.unfinished or Unfinished(rollouts=self._budget.rollouts(size))
+        progress, budget, size = self._progress, self._budget, len(self._progress.numbers)
+        unfinished = progress.unfinished or Unfinished(rollouts=budget.rollouts(size), began=progress.seconds)
+        progress.unfinished = unfinished
         while True:
-            share_spent = self._budget.share_spent
-            updates = self._local.train_rollout(share_spent, unfinished.rollouts) if self._own else {}
-            for number, (update, steps) in updates.items():
-                tally = np.append(update.steps, update.totals) + unfinished.tallies.get(number, 0)
-                unfinished.tallies[number] = tally.tolist()
+            share = budget.schedule_share
+            trained = self._local.train_rollout(share, unfinished.rollouts) if self._own else {}
+            for number, (tally, steps) in trained.items():
+                unfinished.tallies[number] = np.add(tally, unfinished.tallies.get(number, 0)).tolist()
                 unfinished.unspent[number] = unfinished.unspent.get(number, 0) + self._config.rollout_steps - steps
             unfinished.done += 1
             progress.trained_steps += size * self._config.rollout_steps
-            self._observer.on_progress(progress.steps)
-            if unfinished.done == unfinished.rollouts:
-                return self._end_generation(unfinished, share_spent)
-            if (pause := self._pauses.after_rollout()).save:
+            self._observer.on_progress(progress.steps, self._seconds)
+            pause = self._pauses.after_rollout(self._seconds)
+            progress.seconds = pause.seconds or progress.seconds
+            if budget.is_served(unfinished, size) and not self._waits_for_episodes(unfinished):
+                return self._end_generation(unfinished, share)
+            if pause.save:
                 # A repeatable run is saved only at a generation's edge, where no episode is in flight.
                 if not self._config.env.reset_each_generation:
                     with progress.timing("saving"):
@@ -103,12 +110,21 @@ class Trainer:
                     self._unsaved = self._state(everyone)
                 self._take(pause)
 
-    def _end_generation(self, unfinished: Unfinished, share_spent: float) -> dict[int, Fitness]:
+    def _waits_for_episodes(self, unfinished: Unfinished) -> bool:
+        """Training on until every env has ended one costs the same steps as evaluating, and learns from them."""
+        if self._config.fitness.source != "training" or self._config.evolution.schedule:
+            return False
+        if not self._budget.can_prolong(unfinished, len(self._progress.numbers)):
+            return False
+        return any(self._cluster.exchange(bool(self._own) and self._local.awaits_episodes(self._budget.episode_cap)))
+
+    def _end_generation(self, unfinished: Unfinished, share: float) -> dict[int, Fitness]:
         progress, budget = self._progress, self._budget
         with progress.timing("evolution"):
             own, met = self._snapshot()
         with progress.timing("evaluation"):
-            results = self._local.measure(own, budget.top_up(len(progress.numbers)), budget.episode_cap) if own else {}
+            quota = budget.for_fitness(len(progress.numbers))
+            results = self._local.measure(own, quota, budget.episode_cap) if own else {}
         measured = population.by_member(
             self._cluster,
             {n: [astuple(each), len(played.returns), played.steps] for n, (each, played) in results.items()},
@@ -129,12 +145,13 @@ class Trainer:
                 member,
                 fitness[member.number],
                 measured[member.number][1],
-                settings_at(member.genes, self._config.ppo, share_spent),
+                settings_at(self._config.ppo.with_genes(member.genes), share),
+                relative_cost(member, self._config.ppo, self._blueprint.spec),
                 unfinished.tallies[member.number],
             )
             for member in self._everyone
         ]
-        self._observer.on_generation(events.Generation(self._copy_of_progress(), reports))
+        self._observer.on_generation(events.Generation(self._copy_of_progress(), budget.schedule_share, reports))
         if not progress.fitness:
             raise EvopufferError(
                 f"every member diverged in generation {progress.generation} (NaN or inf in its update); "
@@ -144,25 +161,11 @@ class Trainer:
 
     def _select(self, fitness: dict[int, Fitness], size: int) -> list[int]:
         """Returns the members that start on new episodes."""
-        config, progress = self._config, self._progress
-        if config.evolution.strategy == "none":
-            return []
-        plan = plan_generation(fitness, size, config.evolution, self._rng(Stream.SELECTION))
+        plan, narrowed = self._breeder.plan(fitness, size), size < len(self._progress.numbers)
         if self._cluster.is_main:
-            before = {member.number: member for member in self._everyone}
-            members, births = {number: before[number] for number in plan.survivors}, []
-            for count, (number, parent) in enumerate(plan.parents.items(), progress.births):
-                seen, rng = {SOLE_GROUP: self._met[parent]}, self._rng(Stream.MUTATION, number)
-                members[number], mutations = make_child(
-                    before[parent], number, count, seen, config, self._blueprint, rng
-                )
-                births.append(Birth(progress.generation + 1, number, parent, mutations))
-            self._everyone = list(members.values())
-            self._observer.on_selection(events.Selection(births, [before[n] for n in before if n not in members]))
-        narrowed, progress.numbers = size < len(progress.numbers), plan.survivors
-        progress.births += len(plan.parents)
-        kept = set(plan.survivors) - set(plan.parents)
-        progress.fitness = {number: mean for number, mean in progress.fitness.items() if number in kept}
+            self._everyone, selection = self._breeder.carry_out(plan, self._everyone, self._met)
+            self._observer.on_selection(selection)
+        self._breeder.record(plan)
         # Narrowing deals the members out anew, and live envs do not travel; so that one process gives the same
         # results as several, its envs restart too. A child restarts so that all of its fitness is its own.
         return plan.survivors if narrowed else list(plan.parents)
@@ -170,17 +173,10 @@ class Trainer:
     def _finish(self) -> events.Finish | None:
         """Pick the winner by greedy episodes, then score it on other seeds, free of the luck that picked it."""
         progress, budget = self._progress, self._budget
-        finalists: dict[int, Fitness] = {}
         restarts_counted = self._local.worker_restarts
-        if len(progress.fitness) > 1:
-            own = [member for member in self._own if member.number in progress.fitness]
-            with progress.timing("evaluation"):
-                played = self._local.play_greedily(own, budget.pick(len(progress.numbers)), Stream.PICK) if own else {}
-            results = population.by_member(self._cluster, {n: [each.returns, each.steps] for n, each in played.items()})
-            progress.evaluated_steps += sum(steps for _, steps in results.values())
-            finalists = {number: Fitness.of(results[number][0]) for number in progress.fitness}
-        # Of equals, max takes the first, which has the better training fitness.
-        progress.winner = max(finalists, key=lambda n: finalists[n].mean) if finalists else next(iter(progress.fitness))
+        ending: events.Ending = "target" if budget.has_reached_target else "time" if budget.is_out_of_time else "steps"
+        with progress.timing("evaluation"):
+            progress.winner, finalists = self._judge.pick(self._own)
         if not self._cluster.is_main:
             return None
 
@@ -190,7 +186,7 @@ class Trainer:
             score = self._local.play_greedily([winner], quota, Stream.SCORE)[winner.number]
         progress.worker_restarts += self._local.worker_restarts - restarts_counted
         finish = events.Finish(
-            self._copy_of_progress(), winner, finalists, Fitness.of(score.returns), score.steps, score.capped
+            self._copy_of_progress(), ending, winner, finalists, Fitness.of(score.returns), score.steps, score.capped
         )
         self._observer.on_finish(finish)
         # Last, so that a checkpoint with a winner means that the results are on disk.
@@ -219,7 +215,8 @@ class Trainer:
         return events.Save(self._copy_of_progress(), members)
 
     def _copy_of_progress(self) -> Progress:
-        return self._progress.model_copy(update={"seconds": time.monotonic() - self._started}, deep=True)
+        return self._progress.model_copy(update={"seconds": self._seconds}, deep=True)
 
-    def _rng(self, stream: Stream, member: int = 0) -> np.random.Generator:
-        return seeding.generator(self._config.train.seed, stream, self._progress.generation, member)
+    @property
+    def _seconds(self) -> float:
+        return time.monotonic() - self._started

@@ -7,7 +7,7 @@ import numpy as np
 from evopuffer.policy.forward import Inputs
 from evopuffer.policy.network import Floats
 from evopuffer.training.cohort import Cohort
-from evopuffer.training.collection import Collector
+from evopuffer.training.experience import Experience
 
 
 class Values(NamedTuple):
@@ -17,13 +17,13 @@ class Values(NamedTuple):
     next: Floats
 
 
-def rollout_values(cohort: Cohort, collector: Collector, features: Floats) -> list[Values]:
+def rollout_values(cohort: Cohort, experience: Experience, features: Floats) -> list[Values]:
     """`features` are each member's, in the order [T + 1, N]."""
-    rollout, envs = collector.rollout, collector.grid.rows.shape[1]
+    rollout, envs = experience.rollout, experience.rows.shape[1]
     cuts, length = rollout.truncations(), (rollout.horizon + 1) * envs
     own_cuts = [np.flatnonzero(cuts.rows // envs == p) for p in range(len(cohort))]
     if cohort.trunk:
-        everything = _with_values_from_acting(cohort, collector, own_cuts)
+        everything = _with_values_from_acting(cohort, experience, own_cuts)
     else:
         finals = [cohort.scalers[p](cuts.observations[own]) for p, own in enumerate(own_cuts)]
         everything = cohort.engine.values(
@@ -32,16 +32,16 @@ def rollout_values(cohort: Cohort, collector: Collector, features: Floats) -> li
     result = []
     for p, (values, own) in enumerate(zip(everything, own_cuts, strict=True)):
         grid = values[:length].reshape(-1, envs)
-        next_values = np.where(rollout.terminated[:, collector.columns(p)], 0, grid[1:])
+        next_values = np.where(rollout.terminated[:, experience.columns(p)], 0, grid[1:])
         next_values[cuts.times[own], cuts.rows[own] % envs] = values[length:]
         result.append(Values(grid[:-1], next_values))
     return result
 
 
-def _with_values_from_acting(cohort: Cohort, collector: Collector, own_cuts: list[np.ndarray]) -> list[Floats]:
+def _with_values_from_acting(cohort: Cohort, experience: Experience, own_cuts: list[np.ndarray]) -> list[Floats]:
     """A trunk is dear, so it runs again only on what nobody acted on: where each env stopped, and the truncations."""
-    rollout, rows = collector.rollout, collector.grid.rows
-    cuts, stopped = rollout.truncations(), (collector.stops, rows.ravel())
+    rollout, rows = experience.rollout, experience.rows
+    cuts, stopped = rollout.truncations(), (experience.stops, rows.ravel())
     pool = Inputs(
         np.vstack([rollout.observations[stopped], cuts.observations]),
         rollout.frames.read(np.vstack([rollout.planes[stopped], cuts.planes])),
@@ -54,6 +54,6 @@ def _with_values_from_acting(cohort: Cohort, collector: Collector, own_cuts: lis
     values = cohort.infer(picks, pool).values
     rollout.values[stopped] = values[:, : rows.shape[1]].ravel()
     return [
-        np.append(rollout.values[:, collector.columns(p)], values[p, rows.shape[1] :][: len(own)])
+        np.append(rollout.values[:, experience.columns(p)], values[p, rows.shape[1] :][: len(own)])
         for p, own in enumerate(own_cuts)
     ]

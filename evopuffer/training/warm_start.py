@@ -9,6 +9,7 @@ from evopuffer.checkpoint.store import CheckpointStore
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 from evopuffer.evolution.founders import founders
+from evopuffer.evolution.genes import within_a_rollout
 from evopuffer.policy.blueprint import Blueprint
 from evopuffer.policy.member import SOLE_GROUP, Member
 from evopuffer.policy.trunk import TrunkSpec
@@ -30,8 +31,11 @@ def starting_members(config: Config, codecs: Codecs, blueprint: Blueprint, resum
     for founder in fresh:
         donor, genes = donors[founder.number % len(donors)], founder.genes
         # A donor's first copy carries on as it was. Further copies try the founders' spread of genes.
-        if founder.number < len(donors) and config.evolution.strategy == "tournament":
-            genes = {**donor.genes, "minibatch_size": min(donor.genes["minibatch_size"], config.rollout_steps)}
+        if founder.number < len(donors) and config.evolution.strategy != "none":
+            kept = {name: value for name, value in donor.genes.items() if name in genes}
+            if kept.get("horizon") not in config.horizons:
+                kept.pop("horizon", None)
+            genes = within_a_rollout({**genes, **kept}, config)
         members.append(replace(founder, genes=genes, learners=donor.learners))
     return members
 

@@ -58,6 +58,14 @@ class Group:
 
     def train(self, batches: Sequence[Batch | None]) -> Tensor:
         """Returns steps, divergence and totals, a row for each member. Nothing here waits for a GPU."""
+        # A micro-batch is cut into sequences of one length, so members with unlike lengths take turns.
+        lengths = [batch.context.sequence if batch and batch.context else 0 for batch in batches]
+        if len(distinct := set(lengths) - {0}) > 1:
+            turns = [
+                [batch if own == length else None for batch, own in zip(batches, lengths, strict=True)]
+                for length in distinct
+            ]
+            return torch.stack([self.train(turn) for turn in turns]).sum(0)
         table = np.array([batch.settings if batch else _IDLE for batch in batches], np.float32)
         if not any(batches):
             return self._weights.new_zeros((len(batches), len(STATISTICS) + 2))

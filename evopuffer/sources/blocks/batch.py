@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from evopuffer.sources.batch import CHOSEN, IDLE, Buffers, Rows, failure
+from evopuffer.sources.batch import CHOSEN, IDLE, Buffers, Rows, failure, reported_value
 from evopuffer.sources.blocks.protocol import Block, BlockStep, Flags, Info, info_of
 from evopuffer.sources.cues import Cues
 from evopuffer.spaces.codecs import Codecs
@@ -77,6 +77,11 @@ class BlockBatch:
         buffers.rewards[rows], buffers.terminated[rows] = step.rewards, step.terminated
         buffers.truncated[rows] = step.truncated
         buffers.raw_rewards[rows], buffers.raw_ended[rows] = step.raw or (step.rewards, ended)
+        if key := buffers.shape.info_key:
+            for index, has_ended in enumerate(ended.tolist()):
+                info = step.final_info if has_ended and step.final_info is not None else step.info
+                entry = {name: info[name] for name in (key, f"_{key}") if name in info}
+                buffers.reported[rows.start + index] = reported_value(info_of(entry, index), key)
         for index in np.flatnonzero(ended).tolist():
             row = rows.start + index
             if index in step.final_observations:

@@ -70,6 +70,7 @@ class EnvpoolBlock:
             fresh, *_, fresh_info = self._pool.step(one_of_batch(self._actions, ended), ended)
             for path, _ in leaves(self.observation_space):
                 pick(observations, path, "observation")[ended] = pick(fresh, path, "observation")
+            step.final_info = {key: copy.copy(values) for key, values in info.items()}
             for key, values in info.items():
                 if isinstance(values, np.ndarray) and key not in ("reward", "terminated"):
                     values[ended] = fresh_info[key]

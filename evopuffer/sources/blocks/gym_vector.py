@@ -42,13 +42,14 @@ class GymVectorBlock:
         indices = np.flatnonzero(ended).tolist()
         if self._mode == AutoresetMode.SAME_STEP:
             step.final_observations = {i: _final(info["final_obs"], i) for i in indices}
+            step.final_info = info.get("final_info")
             return step
         step.final_observations = {i: copy.deepcopy(one_of_batch(observations, i)) for i in indices}
         if self._mode == AutoresetMode.NEXT_STEP:
             step.idle = ended
         elif indices:
             step.observations, fresh = self._vector.reset(options={"reset_mask": ended})
-            step.info = _merged_cues(info, fresh, ended)
+            step.info, step.final_info = {**info, **_merged_cues(info, fresh, ended)}, info
         return step
 
     def action_masks(self) -> Any:

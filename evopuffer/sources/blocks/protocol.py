@@ -26,6 +26,8 @@ class BlockStep:
     """The envs that will spend the next step on their reset."""
     raw: tuple[NDArray[Any], Flags] | None = None
     """Rewards and episode ends before the simulator's own preprocessing, if it has any."""
+    final_info: Info | None = None
+    """For the envs whose episode ended, if `info` already belongs to their next one."""
 
 
 class Block(Protocol):

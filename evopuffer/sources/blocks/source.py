@@ -20,6 +20,8 @@ from evopuffer.spaces.masks import dictated_action
 
 
 class BlockSource:
+    has_info = True
+
     def __init__(
         self,
         config: EnvConfig,

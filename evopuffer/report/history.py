@@ -1,0 +1,67 @@
+"""The winner's settings as configs for a single agent: as they ended, and as they changed along its ancestry."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from evopuffer.checkpoint import run_folder
+from evopuffer.checkpoint.files import write_whole
+from evopuffer.config.loading import dump_config
+from evopuffer.config.schema import Config
+from evopuffer.policy.member import SOLE_GROUP, Member
+
+Row = dict[str, Any]
+
+
+def write_history(folder: Path, config: Config, winner: Member, images: int) -> None:
+    metrics, generations, lineage = (run_folder.read_rows(folder / name) for name in run_folder.LOGS)
+    founder, births = ancestry(winner.number, [birth for birth in lineage if birth["generation"] <= len(generations)])
+    first = next(row for row in metrics if row["member"] == founder)
+    final = _single_agent(config, winner.genes, winner.learners[SOLE_GROUP].network.spec.describe(), images)
+    replay = _single_agent(config, first["genes"], first["network"], images)
+    shares = _schedule_shares(generations)
+    replay["evolution"]["schedule"] = [
+        change for birth in births if (change := _change(birth, shares[birth["generation"] - 2]))
+    ]
+    for name, settings, what in (
+        (run_folder.WINNER_CONFIG, final, "with the winner's final settings"),
+        (run_folder.WINNER_REPLAY, replay, "whose genes and shape change as they did along the winner's ancestry"),
+    ):
+        write_whole(folder / name, f"# One agent, on a new seed, {what}.\n{dump_config(settings)}".encode())
+
+
+def ancestry(member: int, lineage: Sequence[Row]) -> tuple[int, list[Row]]:
+    """The founder that a member descends from, and the births on the way, earliest first."""
+    births: list[Row] = []
+    for birth in reversed(lineage):
+        # A parent may itself have been replaced in the same generation, by a child that is no ancestor.
+        if birth["member"] == member and not (births and births[0]["generation"] == birth["generation"]):
+            member, births = birth["parent"], [birth, *births]
+    return member, births
+
+
+def _schedule_shares(generations: Sequence[Row]) -> list[float]:
+    """At each generation's end. Rows from before checkpoint format 3 lack it, and count as evenly spaced."""
+    return [row.get("schedule_share", row["generation"] / len(generations)) for row in generations]
+
+
+def _change(birth: Row, share: float) -> Row | None:
+    """Mutations of the weights are no settings, and are left out."""
+    genes = {each["gene"]: each["to"] for each in birth["mutations"] if each["kind"] == "hyperparameter"}
+    shape = [
+        {key: each[key] for key in ("operation", "network", "to")}
+        for each in birth["mutations"]
+        if each["kind"] == "architecture"
+    ]
+    return {"at": min(max(round(share, 4), 1e-4), 1 - 1e-4), "genes": genes, "shape": shape} if genes or shape else None
+
+
+def _single_agent(config: Config, genes: Mapping[str, float], shape: Mapping[str, Any], images: int) -> Row:
+    settings = config.model_dump(mode="json")
+    settings["ppo"] = config.ppo.with_genes(genes).model_dump(mode="json")
+    # `network.convolutions` is for all images alike, and a shape gives only the first one's.
+    settings["network"] |= {key: value for key, value in shape.items() if key != "convolutions" or images == 1}
+    settings["population"] = {"size": 1}
+    settings["evolution"] = {"strategy": "none", "architecture": settings["evolution"]["architecture"]}
+    settings["train"] |= {"seed": (config.train.seed + 1) % 2**63, "run_dir": None, "warm_start": None}
+    return settings

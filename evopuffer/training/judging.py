@@ -1,0 +1,66 @@
+"""Greedy episodes that settle a run: confirming that a target is reached, and picking the winner."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from evopuffer.cluster.group import MAIN, Cluster
+from evopuffer.config.schema import Config
+from evopuffer.evolution.selection import Fitness, ranking
+from evopuffer.policy.member import Member
+from evopuffer.seeding import Stream
+from evopuffer.training import population
+from evopuffer.training.budget import Budget, Quota
+from evopuffer.training.local_members import LocalMembers
+
+# In standard errors: how far below the target a fitness may lie and still be tried, since greedy play tends to beat
+# it, and how far above it the fresh episodes' mean has to lie.
+_HOPE = 2.0
+_CONFIDENCE = 1.645
+
+
+class Judge:
+    def __init__(self, config: Config, cluster: Cluster, budget: Budget, local: LocalMembers) -> None:
+        self._config = config
+        self._cluster = cluster
+        self._budget = budget
+        self._local = local
+
+    def try_target(self, fitness: Mapping[int, Fitness], everyone: Sequence[Member]) -> None:
+        """If the best member may have reached the target, the main process plays it. Success goes into the progress."""
+        progress, target, best = self._budget.progress, self._config.train.target_fitness, ranking(fitness)[0]
+        progress.confirmed, error = None, fitness[best].standard_error
+        if target is None or fitness[best].mean + (_HOPE * error if math.isfinite(error) else 0) < target:
+            return
+        outcome = self._lower_bound(everyone[progress.numbers.index(best)], target) if self._cluster.is_main else None
+        bound, steps = self._cluster.exchange(outcome)[MAIN]
+        progress.evaluated_steps += steps
+        if bound >= target:
+            progress.confirmed, progress.leader = bound, best
+
+    def pick(self, own: Sequence[Member]) -> tuple[int, dict[int, Fitness]]:
+        """The winner, and the greedy returns that it was picked by, if it had rivals."""
+        progress, budget = self._budget.progress, self._budget
+        if budget.has_reached_target or len(progress.fitness) < 2:
+            return progress.leader if budget.has_reached_target else next(iter(progress.fitness), progress.leader), {}
+        own = [member for member in own if member.number in progress.fitness]
+        played = self._local.play_greedily(own, budget.pick(len(progress.numbers)), Stream.PICK) if own else {}
+        results = population.by_member(self._cluster, {n: [each.returns, each.steps] for n, each in played.items()})
+        progress.evaluated_steps += sum(steps for _, steps in results.values())
+        finalists = {number: Fitness.of(results[number][0]) for number in progress.fitness}
+        # Of equals, max takes the first, which has the better fitness.
+        return max(finalists, key=lambda number: finalists[number].mean), finalists
+
+    def _lower_bound(self, member: Member, target: float) -> tuple[float, int]:
+        """Of its mean, and the steps spent. Whole episodes only, in waves, so that a failure is cheap."""
+        env, cap, wanted = self._config.env, self._budget.greedy_cap, self._config.fitness.target_episodes
+        spare, steps = self._budget.spare_steps(len(self._budget.progress.numbers)), 0
+        returns: list[float] = []
+        while len(returns) < wanted:
+            episodes = min(wanted - len(returns), env.evaluation.num_envs or env.num_envs, (spare - steps) // cap)
+            so_far = Fitness.of(returns)
+            if episodes < 1 or so_far.mean + so_far.standard_error < target:
+                return -math.inf, steps
+            played = self._local.play_greedily([member], Quota(episodes, cap), Stream.TARGET, len(returns))
+            returns, steps = returns + played[member.number].returns, steps + played[member.number].steps
+        result = Fitness.of(returns)
+        return result.mean - _CONFIDENCE * result.standard_error, steps

@@ -1,0 +1,133 @@
+"""An Optuna sweep of single agents: the same PPO, ranges, steps and final pick as a population has.
+
+The first trial has the config's values, as member 0 does. Trials run one after another, and the median pruner stops
+those that lag, so that the steps saved go to further trials.
+"""
+
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import optuna
+from threadpoolctl import threadpool_limits
+
+from evopuffer.checkpoint.progress import Progress
+from evopuffer.cluster.group import Cluster
+from evopuffer.config.genes import Gene
+from evopuffer.config.loading import load_config
+from evopuffer.config.schema import Config
+from evopuffer.engines.choice import choose_engine
+from evopuffer.evolution.founders import founders
+from evopuffer.evolution.genes import configured_genes, searched_genes
+from evopuffer.evolution.selection import Fitness
+from evopuffer.policy.blueprint import blueprint_for
+from evopuffer.policy.member import Member
+from evopuffer.seeding import Stream
+from evopuffer.sources.lookup import find_sources
+from evopuffer.training.budget import Budget, Quota
+from evopuffer.training.local_members import LocalMembers
+from evopuffer.training.seating import Seats
+from evopuffer.training.simulation import Simulation
+
+# The budget is that of this many whole trials. With pruning, about twice as many are begun.
+WHOLE_TRIALS = 5
+REPORTS = 8
+"""To the pruner, in a whole trial."""
+FINALISTS = 3
+
+
+class Sweep:
+    def __init__(self, config: Config, local: LocalMembers, budget: Budget, founder: Member) -> None:
+        self._config, self._local, self._budget, self._founder = config, local, budget, founder
+        self._progress = budget.progress
+        self._top_up = budget.for_fitness(1)
+        self._rollouts = max(budget.spare_steps(FINALISTS) // (WHOLE_TRIALS * config.rollout_steps), 1)
+
+    def run(self) -> tuple[float, int]:
+        """The winner's score, and the steps that the search took."""
+        config = self._config
+        # Optuna's defaults would sample 10 trials at random and prune none of the first 5: more than the budget holds.
+        study = optuna.create_study(
+            direction="maximize",
+            sampler=optuna.samplers.TPESampler(n_startup_trials=3, multivariate=True, seed=config.train.seed),
+            pruner=optuna.pruners.MedianPruner(n_startup_trials=1, n_warmup_steps=2),
+        )
+        genes = searched_genes(config)
+        study.enqueue_trial({name: _flipped(genes[name], value) for name, value in configured_genes(config).items()})
+        trained: list[tuple[float, Member]] = []
+        while self._can_afford_a_rollout():
+            trial = study.ask()
+            drawn = {name: _suggest(trial, name, gene) for name, gene in genes.items()}
+            fitness, member, is_whole = self._train(trial, replace(self._founder, number=trial.number, genes=drawn))
+            if is_whole:
+                study.tell(trial, fitness)
+            else:
+                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+            trained += [] if member.diverged else [(fitness, member)]
+        return self._score([member for _, member in sorted(trained, key=lambda each: -each[0])[:FINALISTS]])
+
+    def _train(self, trial: optuna.Trial, member: Member) -> tuple[float, Member, bool]:
+        """Its last fitness, the member as it then was, and whether the trial ran to its end."""
+        local, progress, cap, done = self._local, self._progress, self._budget.episode_cap, 0
+        fitness, reports = Fitness.of([]), 0
+        while done < self._rollouts and self._can_afford_a_rollout():
+            local.begin_generation([member])
+            local.restart([] if done else [member.number])
+            # As in a population, a report waits for training episodes rather than pay for others.
+            due = done + max(self._rollouts // REPORTS, 1)
+            while done < self._rollouts and (done < due or local.awaits_episodes(cap)) and self._can_afford_a_rollout():
+                # The counter is what gives each rollout its own random stream.
+                progress.generation += 1
+                progress.trained_steps += local.train_rollout(done / self._rollouts, self._rollouts)[member.number][1]
+                done += 1
+            (member,), _ = local.snapshot()
+            fitness, played = local.measure([member], self._top_up, cap)[member.number]
+            progress.evaluated_steps += played.steps
+            if member.diverged:
+                break
+            reports += 1
+            trial.report(fitness.mean, reports)
+            if done < self._rollouts and trial.should_prune():
+                break
+        return fitness.mean, member, done == self._rollouts and not member.diverged
+
+    def _can_afford_a_rollout(self) -> bool:
+        needed = self._config.rollout_steps + self._top_up.episodes * self._top_up.cap
+        return self._budget.spare_steps(FINALISTS) >= needed
+
+    def _score(self, finalists: list[Member]) -> tuple[float, int]:
+        local, budget = self._local, self._budget
+        picks = [local.play_greedily([each], budget.pick(FINALISTS), Stream.PICK)[each.number] for each in finalists]
+        winner = finalists[max(range(len(picks)), key=lambda place: Fitness.of(picks[place].returns).mean)]
+        quota = Quota(self._config.fitness.score_episodes, budget.greedy_cap)
+        score = Fitness.of(local.play_greedily([winner], quota, Stream.SCORE)[winner.number].returns).mean
+        return score, self._progress.steps + sum(each.steps for each in picks)
+
+
+def sweep(config: Config) -> tuple[float, int]:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    config = load_config(config, {("population",): {"size": 1}, ("evolution", "strategy"): "random_search"})
+    sources, cluster, progress = find_sources(config.env), Cluster(), Progress(numbers=[0])
+    blueprint = blueprint_for(config.network, sources.training.codecs)
+    budget = Budget(config, (sources.training.time_limit, sources.evaluation.time_limit), progress)
+    with (
+        threadpool_limits(1, "blas"),
+        closing(choose_engine(config.train, 1, cluster, blueprint)) as engine,
+        closing(Simulation(config, sources, Seats(range(1), 1), 1)) as simulation,
+    ):
+        (founder,) = founders(config, sources.training.codecs, blueprint)
+        return Sweep(config, LocalMembers(config, progress, engine, simulation, cluster), budget, founder).run()
+
+
+def _suggest(trial: optuna.Trial, name: str, gene: Gene) -> Any:
+    if gene.choices:
+        return trial.suggest_categorical(name, gene.choices)
+    if isinstance(gene.min, int):
+        return trial.suggest_int(name, gene.min, int(gene.max), log=gene.scale == "log")
+    low, high = sorted([_flipped(gene, gene.min), _flipped(gene, gene.max)])
+    return _flipped(gene, trial.suggest_float(name, low, high, log=gene.scale != "linear"))
+
+
+def _flipped(gene: Gene, value: float) -> float:
+    """Optuna has no 1-x scale, so it is given 1 - x. This is its own inverse."""
+    return 1 - value if gene.scale == "1-x" else value
