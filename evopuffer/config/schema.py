@@ -221,7 +221,7 @@ class EvolutionConfig(Section):
     """The worst share of the population, rounded up, that may be replaced after a generation."""
     noise_gate: NonNegative = 2.0
     """A member is replaced, or the leader deposed, only by one that is this many standard errors ahead."""
-    patience: Annotated[Count | None, Nullable] = 3
+    patience: Annotated[Count | None, Nullable] = None
     """After this many generations without a birth, the means decide alone. `null` always waits for a clear gap."""
     gene_rate: Share = 0.4
     """Chance that each of a child's genes mutates. Above 0, at least one does."""
