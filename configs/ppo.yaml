@@ -3,7 +3,7 @@
 # docs/config.md lists them all.
 env:
   id: Acrobot-v1
-  num_envs: 16          # per member
+  num_envs: 8           # per member
   workers: auto
 
 population:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 from evopuffer.config.loading import load_config
 from evopuffer.config.schema import EvolutionConfig
@@ -72,7 +73,9 @@ def test_narrowing_keeps_the_best():
 
 
 def test_the_leader_survives_until_another_is_clearly_better():
-    doubtful, clear = (plan([10, 11, best, 12], size=2) for best in (12.8, 12.9))
+    # The odds of 2 standard errors, split between 3 rivals, on errors from 16 episodes.
+    gap = math.sqrt(2) * stats.t.isf(stats.norm.sf(2) / 3, 15)
+    doubtful, clear = (plan([10, 11, 10 + share * gap, 12], size=2) for share in (0.99, 1.01))
     assert (doubtful.leader, doubtful.survivors) == (0, [0, 2])
     assert (clear.leader, clear.survivors) == (2, [2, 3])
     assert plan([NAN, 1, 2]).leader == plan([0, 1, 2], leader=7).leader == 2

@@ -27,6 +27,7 @@ from helpers import (
     collect_and_learn,
     loaded_population,
     probe,
+    read_rows,
     small_config,
     train_small,
 )
@@ -182,7 +183,9 @@ def test_awkward_rollout_sizes_train_without_nan(tmp_path, engine, horizon, size
     ppo = {"horizon": horizon, "minibatch_size": size, "epochs": 2}
     env, train = {"id": "native/cartpole", "num_envs": 1}, {"engine": engine, "total_steps": 300}
     _, metrics = train_small(tmp_path, env, ppo=ppo, train=train, evolution={"generations": 1000}, **ALONE)
-    assert all(row["gradient_steps"] == 2 and np.isfinite(row["value_loss"]) for row in metrics)
+    assert all(np.isfinite(row["value_loss"]) for row in metrics)
+    last = read_rows(tmp_path / "generations.jsonl")[-1]
+    assert sum(row["gradient_steps"] for row in metrics) == 2 * (last["steps"] - last["evaluation_steps"]) / horizon
     assert {row["genes"]["minibatch_size"] for row in metrics} == {min(size, horizon)}
 
 

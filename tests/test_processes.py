@@ -72,6 +72,19 @@ def assert_same_run(folder, alone):
         assert summary(folder)[key] == summary(alone)[key]
 
 
+def test_three_processes_agree_with_one_on_horizons_as_genes_and_on_a_target(tmp_path):
+    genes = {"horizon": {"min": 16, "max": 32}}
+    evolution = {"genes": genes, "shared_rollouts": 1, "architecture": {"rate": 0}, "generations": 20}
+    sections = {"population": {"size": 5, "final_size": 2}, "train": {"total_steps": 100_000, "target_fitness": 150}}
+    config = small_config(tmp_path / "one", evolution=evolution, **sections)
+    evopuffer.train(config, quiet=True)
+    finished(
+        torchrun(3, "--config", write_config(tmp_path / "config.yaml", config), "--train.run_dir", tmp_path / "three")
+    )
+    assert_same_run(tmp_path / "three", tmp_path / "one")
+    assert summary(tmp_path / "three")["ending"] == "target"
+
+
 def test_two_processes_give_the_same_metrics_as_one_on_the_fused_engine(tmp_path):
     env = {"id": "Pendulum-v1", "kwargs": {"max_episode_steps": 50}}
     sections = {"population": {"size": 5, "final_size": 3}, "evolution": EAGER | {"generations": 20}}

@@ -114,7 +114,7 @@ def test_a_checkpoint_in_mid_generation_loses_no_update(tmp_path, capsys):
 
     cut_back(tmp_path, rollouts + 2)
     evopuffer.resume(tmp_path)
-    assert f"resuming from generation 1, and 2 of {rollouts} rollouts of the next" in capsys.readouterr().out
+    assert "resuming from generation 1, and 2 rollouts of the next" in capsys.readouterr().out
     resumed = read_rows(tmp_path / "metrics.jsonl")
     assert resumed[:4] == unbroken[:4]
     assert [row["gradient_steps"] for row in resumed[4:8]] == [6 * rollouts] * 4
@@ -203,7 +203,7 @@ def damage_all(folder):
     [
         (damage_all, {}, "every checkpoint .* is damaged"),
         (
-            lambda folder: replace_in(checkpoints(folder)[-1] / "state.json", 'version": 2', 'version": 7'),
+            lambda folder: replace_in(checkpoints(folder)[-1] / "state.json", 'version": 3', 'version": 7'),
             {},
             "checkpoint format 7",
         ),

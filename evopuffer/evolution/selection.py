@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Self
 
 import numpy as np
@@ -64,7 +65,13 @@ def plan_generation(
     is_stale = config.patience is not None and standing.barren_generations >= config.patience
     if leader not in fitness or not fitness[leader].known or is_stale:
         leader = by_mean[0]
-    leader = next((n for n in by_mean if _clearly_better(fitness[n], fitness[leader], config.noise_gate)), leader)
+    for rival in by_mean:
+        gate = _gate_to_depose(
+            config.noise_gate, len(fitness) - 1, min(fitness[rival].episodes, fitness[leader].episodes)
+        )
+        if _clearly_better(fitness[rival], fitness[leader], gate):
+            leader = rival
+            break
     ranked = [leader, *(number for number in by_mean if number != leader)][:size]
 
     top_half = [number for number in ranked[: math.ceil(size / 2)] if fitness[number].known]
@@ -78,6 +85,18 @@ def plan_generation(
             if diverged or gives_way or _clearly_better(fitness[parent], fitness[number], config.noise_gate):
                 parents[number] = parent
     return Plan(sorted(ranked), dict(sorted(parents.items())), leader)
+
+
+def _gate_to_depose(gate: float, rivals: int, episodes: int) -> float:
+    """Raised so that luck passes it no more often, though several rivals try and their errors are only estimates.
+
+    That is Bonferroni's correction, and then the first terms of the series for Student's quantile.
+    """
+    tail = NormalDist().cdf(-gate) / max(rivals, 1)
+    if not gate or not tail:
+        return gate
+    z, freedom = -NormalDist().inv_cdf(tail), max(episodes - 1, 1)
+    return z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
 
 
 def _clearly_better(one: Fitness, other: Fitness, gate: float) -> bool:
