@@ -321,7 +321,7 @@ def test_a_warm_start_begins_on_the_old_members(tmp_path, unbroken, source, engi
 
 def test_under_a_tournament_a_warm_start_keeps_the_old_genes_and_tries_new_ones(tmp_path, unbroken):
     checkpoint = checkpoints(unbroken)[-1]
-    metrics = train_small(tmp_path, train={"warm_start": str(checkpoint)})[1]
+    metrics = train_small(tmp_path, train={"warm_start": str(checkpoint), "seed": 1})[1]
     old = [member.genes for member in read_checkpoint(checkpoint).members]
     assert [row["genes"] in old for row in metrics[:4]] == [True, True, False, False]
 

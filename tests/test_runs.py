@@ -118,7 +118,9 @@ def test_a_member_trains_the_same_whoever_else_is_there(tmp_path):
     def first_member(size):
         sections = {"population": {"size": size}, "evolution": {"strategy": "none", "generations": 1000}}
         ppo = {"learning_rate": 1e-3}
-        rows = train_small(tmp_path / str(size), ppo=ppo, train={"total_steps": 30_000}, **sections)[1]
+        # Episodes end within a rollout, so that no generation waits for another member's.
+        env = {"id": "native/cartpole", "kwargs": {"max_episode_steps": 30}}
+        rows = train_small(tmp_path / str(size), env, ppo=ppo, train={"total_steps": 30_000}, **sections)[1]
         return [(row["policy_loss"], row["value_loss"]) for row in rows if row["member"] == 0][:20]
 
     assert first_member(1) == first_member(3)
