@@ -19,7 +19,7 @@ evolution:
   generations: 20
   genes:
     learning_rate: {min: 3e-4, max: 1e-2}
-    gamma: {min: 0.9, max: 0.999}
+    gamma: {min: 0.97, max: 0.999}
 
 train:
   total_steps: 1e6      # summed over the population

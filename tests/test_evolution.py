@@ -35,7 +35,7 @@ NAN = math.nan
 SEEN = {SOLE_GROUP: plain_inputs(np.random.default_rng(0).standard_normal((50, 4), np.float32))}
 
 
-def plan(means, error=1.0, size=None, seed=0, leader=0, barren=0, share=0, **settings):
+def plan(means, error=1.0, size=None, seed=0, leader=0, barren=0, share=0.5, **settings):
     fitness = {number: Fitness(mean, error, 16) for number, mean in enumerate(means)}
     standing, rng = Standing(leader, barren, share), np.random.default_rng(seed)
     return plan_generation(fitness, size or len(means), standing, EvolutionConfig(**settings), rng)
@@ -81,6 +81,15 @@ def test_the_leader_survives_until_another_is_clearly_better():
     assert plan([NAN, 1, 2]).leader == plan([0, 1, 2], leader=7).leader == 2
 
 
+def test_the_configs_own_member_is_spared_early_on():
+    means = [-50, 80, 70, 60, 50, 40, 30, 20]
+    early, late = (plan(means, size=4, share=share) for share in (0.39, 0.41))
+    assert (early.survivors, set(early.parents)) == ([0, 1, 2, 3], {3})
+    assert (late.survivors, set(late.parents)) == ([1, 2, 3, 4], {4})
+    assert plan(means, size=1, share=0).survivors == [1]
+    assert plan([NAN, 1], share=0).parents == {0: 1}
+
+
 def test_a_stalemate_is_settled_by_the_means_once_patience_runs_out():
     assert plan([10, 11], barren=2, patience=3).parents == plan([10, 11], barren=99, patience=None).parents == {}
     settled = plan([10, 11], barren=3, patience=3)
@@ -101,6 +110,7 @@ def test_elites_are_never_replaced():
     means=st.lists(st.sampled_from([NAN, -3.0, 0.0, 0.0, 50.0]), max_size=8),
     narrow=st.booleans(),
     barren=st.sampled_from([0, 9]),
+    share=st.sampled_from([0, 0.5, 1]),
     elites=st.integers(0, 9),
     tournament_size=st.sampled_from([1, 2, 100]),
     replace_share=st.sampled_from([0, 0.25, 1]),

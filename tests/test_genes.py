@@ -54,8 +54,8 @@ def test_whole_numbers_at_the_ends_are_as_likely_as_the_rest(form):
         ("epochs", {"min": 1, "max": 3, "scale": "linear"}, 1, (1, 3)),
         ("entropy_coef", {}, 0.0, (1e-4, 3e-2)),
         ("entropy_coef", {"min": 0, "max": 0.1, "scale": "linear"}, 0.0, (0, 0.1)),
-        ("gamma", {}, 0.99, (0.9, 0.999)),
-        ("gamma", {}, 1.0, (0.9, 0.999)),
+        ("gamma", {}, 0.99, (0.97, 0.999)),
+        ("gamma", {}, 1.0, (0.97, 0.999)),
         ("horizon", {"min": 20, "max": 200}, 100, (25, 200)),
     ],
 )
@@ -89,7 +89,7 @@ def test_the_first_member_has_the_configs_values_and_the_rest_cover_each_range()
     assert (first.genes["gamma"], first.genes["epochs"]) == (0.99, 6)
     edges = np.geomspace(3e-4, 1e-2, 8)
     assert np.histogram([member.genes["learning_rate"] for member in rest], edges)[0].tolist() == [1] * 7
-    edges = np.geomspace(0.001, 0.1, 8)
+    edges = np.geomspace(0.001, 0.03, 8)
     assert np.histogram([1 - member.genes["gamma"] for member in rest], edges)[0].tolist() == [1] * 7
 
 

@@ -64,7 +64,7 @@ def test_a_stopped_study_goes_on_without_repeating_a_run(tmp_path):
     rows = read_rows(log)
     assert log.read_text().startswith(before)
     assert sorted((row["method"], row["seed"]) for row in rows) == [
-        (m, s) for m in ("random", "single") for s in (101, 102)
+        (m, s) for m in ("random", "single") for s in (200, 201)
     ]
     assert all(row["steps"] <= TASKS["CartPole"].steps for row in rows)
     mean = np.mean([(row["score"] - 20) / 480 for row in rows if row["method"] == "random"])

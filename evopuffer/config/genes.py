@@ -123,7 +123,7 @@ class GenesConfig(Section):
 
     learning_rate: Annotated[Gene, _values_are(Positive)] = _range(3e-4, 1e-2)
     """Under a schedule, a gene is its start and scales all of it."""
-    gamma: Annotated[Gene, _values_are(Share)] = _range(0.9, 0.999, "1-x")
+    gamma: Annotated[Gene, _values_are(Share)] = _range(0.97, 0.999, "1-x")
     """See [evolution.md](evolution.md#genes) for the forms that a gene takes."""
     gae_lambda: Annotated[Gene, _values_are(Share)] = _range(0.8, 0.99, "1-x")
     """As `ppo.gae_lambda`."""

@@ -12,6 +12,9 @@ from evopuffer.config.schema import EvolutionConfig
 
 # Later than this in its schedules, a child would have no time to prove anything.
 _LAST_BIRTH = 0.85
+# Until then, member 0 is neither dropped nor replaced. Early fitness favours short-sighted settings, above all a low
+# gamma, and the config's own are the likeliest to overtake them.
+_GRACE = 0.4
 
 
 @dataclass(frozen=True)
@@ -72,16 +75,20 @@ def plan_generation(
         if _clearly_better(fitness[rival], fitness[leader], gate):
             leader = rival
             break
-    ranked = [leader, *(number for number in by_mean if number != leader)][:size]
+    spared = [0] if standing.schedule_share < _GRACE and 0 in fitness and fitness[0].known else []
+    staying = list(dict.fromkeys([leader, *spared, *by_mean]))[:size]
+    ranked = [leader, *(number for number in by_mean if number in staying and number != leader)]
 
     top_half = [number for number in ranked[: math.ceil(size / 2)] if fitness[number].known]
-    first_at_risk = max(size - math.ceil(config.replace_share * size), config.elites, 1)
+    exposed = [number for number in ranked[max(config.elites, 1) :] if number not in spared]
+    at_risk = exposed[::-1][: math.ceil(config.replace_share * size)] if standing.schedule_share < _LAST_BIRTH else []
     parents = {}
     for rank, number in enumerate(ranked):
         diverged = not fitness[number].known
-        if diverged or (rank >= first_at_risk and standing.schedule_share < _LAST_BIRTH):
-            parent = top_half[rng.integers(len(top_half), size=config.tournament_size).min()]
-            gives_way = is_stale and rank == size - 1
+        if diverged or number in at_risk:
+            better = top_half[:rank]
+            parent = better[rng.integers(len(better), size=config.tournament_size).min()]
+            gives_way = is_stale and number in at_risk[:1]
             if diverged or gives_way or _clearly_better(fitness[parent], fitness[number], config.noise_gate):
                 parents[number] = parent
     return Plan(sorted(ranked), dict(sorted(parents.items())), leader)
