@@ -189,7 +189,7 @@ def test_the_finalist_with_the_best_greedy_episodes_wins_and_its_score_is_true(t
     result, _ = train_small(tmp_path, env, fitness=fitness, **sections)
     summary = json.loads((tmp_path / "summary.json").read_text())
     finalists = {each["member"]: each["mean"] for each in summary["finalists"]}
-    assert len(finalists) == 4
+    assert len(finalists) == 3
     assert finalists[result.winner] == max(finalists.values()) > min(finalists.values())
     own = play(evopuffer.load_policy(tmp_path), 100)
     assert abs(result.score - own.mean()) <= 4 * np.hypot(summary["score_standard_error"], own.std() / 10)
@@ -233,4 +233,6 @@ def test_the_budget_holds_even_if_every_evaluation_runs_to_its_cap(total, size, 
         if not budget.rollouts(budget.next_size(size)):
             break
         size = budget.next_size(size)
-    assert total / 2 < budget.progress.steps + size * budget.pick(size).episodes * budget.pick(size).cap <= total
+    assert (
+        total / 2 < budget.progress.steps + min(size, 3) * budget.pick(size).episodes * budget.pick(size).cap <= total
+    )

@@ -140,7 +140,8 @@ def test_random_search_trains_the_same_founders_apart_and_unchanged_and_picks_gr
     assert [row["genes"] for row in metrics] == [row["genes"] for row in run[1][:4]] * metrics[-1]["generation"]
     assert read_rows(tmp_path / "lineage.jsonl") == []
     finalists = json.loads((tmp_path / "summary.json").read_text())["finalists"]
-    assert len(finalists) == 4
+    fittest = sorted(metrics[-4:], key=lambda row: -row["fitness"])[:3]
+    assert [each["member"] for each in finalists] == [row["member"] for row in fittest]
     assert max(finalists, key=lambda each: each["mean"])["member"] == result.winner
 
 

@@ -17,6 +17,8 @@ _PICK_SHARE = 0.05
 _PROLONGED_SHARE = 0.12
 # A size's share of the budget goes as size ** -_TILT: the hopeless show early, and the rest takes long.
 _TILT = 1.5
+FINALISTS = 3
+"""The most that play for the win. More would each get too few episodes."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Quota:
 
     episodes: int
     cap: int
+
+    @property
+    def steps(self) -> int:
+        """At the most."""
+        return self.episodes * self.cap
 
 
 class Budget:
@@ -101,13 +108,13 @@ class Budget:
         return self._within(_FITNESS_SHARE, size, fitness.min_episodes, self.episode_cap)
 
     def pick(self, size: int) -> Quota:
-        """With one member there is nothing to pick."""
-        episodes = self._config.fitness.pick_episodes
-        return self._within(_PICK_SHARE, size, episodes, self.greedy_cap) if size > 1 else Quota(0, 0)
+        """For each finalist. With one member there is nothing to pick."""
+        episodes, finalists = self._config.fitness.pick_episodes, min(size, FINALISTS)
+        return self._within(_PICK_SHARE, finalists, episodes, self.greedy_cap) if size > 1 else Quota(0, 0)
 
     def spare_steps(self, size: int) -> int:
         """What is left after a generation, besides the final pick."""
-        return self.total - self.progress.steps - size * self.pick(size).episodes * self.pick(size).cap
+        return self.total - self.progress.steps - min(size, FINALISTS) * self.pick(size).steps
 
     @property
     def _spent(self) -> float:
@@ -120,7 +127,7 @@ class Budget:
         return seconds / (self._config.train.max_seconds or math.inf)
 
     def _reserve(self, size: int) -> int:
-        return sum(size * quota.episodes * quota.cap for quota in (self.for_fitness(size), self.pick(size)))
+        return size * self.for_fitness(size).steps + min(size, FINALISTS) * self.pick(size).steps
 
     def _affordable(self, size: int) -> int:
         return max((self.total - self.progress.steps - self._reserve(size)) // (size * self._config.rollout_steps), 0)

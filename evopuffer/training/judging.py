@@ -9,7 +9,7 @@ from evopuffer.evolution.selection import Fitness, ranking
 from evopuffer.policy.member import Member
 from evopuffer.seeding import Stream
 from evopuffer.training import population
-from evopuffer.training.budget import Budget, Quota
+from evopuffer.training.budget import FINALISTS, Budget, Quota
 from evopuffer.training.local_members import LocalMembers
 
 # In standard errors: how far below the target a fitness may lie and still be tried, since greedy play tends to beat
@@ -42,11 +42,12 @@ class Judge:
         progress, budget = self._budget.progress, self._budget
         if budget.has_reached_target or len(progress.fitness) < 2:
             return progress.leader if budget.has_reached_target else next(iter(progress.fitness), progress.leader), {}
-        own = [member for member in own if member.number in progress.fitness]
+        fittest = list(progress.fitness)[:FINALISTS]
+        own = [member for member in own if member.number in fittest]
         played = self._local.play_greedily(own, budget.pick(len(progress.numbers)), Stream.PICK) if own else {}
         results = population.by_member(self._cluster, {n: [each.returns, each.steps] for n, each in played.items()})
         progress.evaluated_steps += sum(steps for _, steps in results.values())
-        finalists = {number: Fitness.of(results[number][0]) for number in progress.fitness}
+        finalists = {number: Fitness.of(results[number][0]) for number in fittest}
         # Of equals, max takes the first, which has the better fitness.
         return max(finalists, key=lambda number: finalists[number].mean), finalists
 

@@ -27,6 +27,7 @@ METHODS = {
     TPE: Method("Optuna TPE with pruning"),
     "third": Method("default, a third of the steps", budget=1 / 3),
     "halving": Method("no mutation (halving alone)", {"evolution.replace_share": 0}),
+    "copies": Method("copies, but no mutation", {"evolution.gene_rate": 0, "evolution.architecture.rate": 0}),
     "fixed_shape": Method("no architecture mutation", {"evolution.architecture.rate": 0}),
     "constant": Method("constant population", {"population.final_size": 8}),
     "unshared": Method("no shared rollouts", {"evolution.shared_rollouts": 0}),

@@ -15,7 +15,8 @@ _ALL = "all tasks"
 # What each of these differences isolates.
 _CONTRASTS = {
     ("third", "random"): "a third of the steps, less random search",
-    ("fixed_shape", "halving"): "gene mutation: no architecture mutation, less halving alone",
+    ("fixed_shape", "halving"): "mutated genes, less halving alone",
+    ("fixed_shape", "copies"): "mutated genes, less unmutated copies",
 }
 
 

@@ -4,6 +4,7 @@ The first trial has the config's values, as member 0 does. Trials run one after 
 those that lag, so that the steps saved go to further trials.
 """
 
+import math
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -24,16 +25,15 @@ from evopuffer.policy.blueprint import blueprint_for
 from evopuffer.policy.member import Member
 from evopuffer.seeding import Stream
 from evopuffer.sources.lookup import find_sources
-from evopuffer.training.budget import Budget, Quota
+from evopuffer.training.budget import FINALISTS, Budget, Quota
 from evopuffer.training.local_members import LocalMembers
 from evopuffer.training.seating import Seats
 from evopuffer.training.simulation import Simulation
 
-# The budget is that of this many whole trials. With pruning, about twice as many are begun.
+# The budget is that of this many whole trials. With pruning, more are begun.
 WHOLE_TRIALS = 5
 REPORTS = 8
 """To the pruner, in a whole trial."""
-FINALISTS = 3
 
 
 class Sweep:
@@ -50,7 +50,7 @@ class Sweep:
         study = optuna.create_study(
             direction="maximize",
             sampler=optuna.samplers.TPESampler(n_startup_trials=3, multivariate=True, seed=config.train.seed),
-            pruner=optuna.pruners.MedianPruner(n_startup_trials=1, n_warmup_steps=2),
+            pruner=optuna.pruners.MedianPruner(n_startup_trials=1, n_warmup_steps=3),
         )
         genes = searched_genes(config)
         study.enqueue_trial({name: _flipped(genes[name], value) for name, value in configured_genes(config).items()})
@@ -69,12 +69,12 @@ class Sweep:
     def _train(self, trial: optuna.Trial, member: Member) -> tuple[float, Member, bool]:
         """Its last fitness, the member as it then was, and whether the trial ran to its end."""
         local, progress, cap, done = self._local, self._progress, self._budget.episode_cap, 0
-        fitness, reports = Fitness.of([]), 0
+        fitness = Fitness.of([])
         while done < self._rollouts and self._can_afford_a_rollout():
             local.begin_generation([member])
             local.restart([] if done else [member.number])
             # As in a population, a report waits for training episodes rather than pay for others.
-            due = done + max(self._rollouts // REPORTS, 1)
+            due = math.ceil((done * REPORTS // self._rollouts + 1) * self._rollouts / REPORTS)
             while done < self._rollouts and (done < due or local.awaits_episodes(cap)) and self._can_afford_a_rollout():
                 # The counter is what gives each rollout its own random stream.
                 progress.generation += 1
@@ -85,14 +85,13 @@ class Sweep:
             progress.evaluated_steps += played.steps
             if member.diverged:
                 break
-            reports += 1
-            trial.report(fitness.mean, reports)
+            trial.report(fitness.mean, done * REPORTS // self._rollouts)
             if done < self._rollouts and trial.should_prune():
                 break
         return fitness.mean, member, done == self._rollouts and not member.diverged
 
     def _can_afford_a_rollout(self) -> bool:
-        needed = self._config.rollout_steps + self._top_up.episodes * self._top_up.cap
+        needed = self._config.rollout_steps + self._top_up.steps
         return self._budget.spare_steps(FINALISTS) >= needed
 
     def _score(self, finalists: list[Member]) -> tuple[float, int]:
