@@ -43,9 +43,9 @@ def test_every_bundled_config_runs_through_a_mutation_and_a_resume(tmp_path, con
     brief |= {"fitness.max_episode_steps": 4, "fitness.min_episodes": 1, "fitness.pick_episodes": 1}
     brief |= {"fitness.score_episodes": 1, "train.total_steps": 100, "train.run_dir": tmp_path}
     # Whoever is second is replaced, even by an equal.
-    brief |= {"evolution.strategy": "tournament"}
+    brief |= {"evolution.strategy": "tournament", "evolution.patience": 1}
     loaded = load_config(config, {tuple(key.split(".")): value for key, value in brief.items()})
-    with mock.patch("evopuffer.evolution.selection._clearly_better", return_value=True):
+    with mock.patch("evopuffer.evolution.selection._GRACE", 0):
         first = evopuffer.train(loaded, quiet=True)
     assert evopuffer.resume(tmp_path, {"train.total_steps": 150}, quiet=True).steps > first.steps
     assert "architecture" in {each["kind"] for each in read_rows(tmp_path / "lineage.jsonl")[0]["mutations"]}

@@ -104,6 +104,7 @@ def test_a_file_as_people_type_it_reads_like_a_clean_one(load, typed):
         ("  surplus_envs: 2\n" + GENES + "horizon: {}", "env.surplus_envs should be 0"),
         (GENES + "sequence_length: {}", "does nothing unless network.recurrent is lstm"),
         ("evolution: {schedule: [{at: 0.5}]}", "strategy should be none"),
+        (SCHEDULE + "[{at: 0.5}, {at: 0.6, gene: {}}]", "in entry 2 of the schedule, unknown key"),
         (SCHEDULE + "[{at: 0.5}, {at: 0.2}]", "goes back from 0.5 to 0.2"),
         (SCHEDULE + "[{genes: {epochs: 2}}]", "evolution.schedule.at: is required"),
         (SCHEDULE + "[{at: 0.5, genes: {epoch: 2}}]", "'epoch' is not a gene. Did you mean 'epochs'?"),

@@ -115,12 +115,13 @@ def test_elites_are_never_replaced():
     tournament_size=st.sampled_from([1, 2, 100]),
     replace_share=st.sampled_from([0, 0.25, 1]),
 )
-def test_any_plan_keeps_the_best_and_replaces_the_diverged(means, narrow, **settings):
+def test_any_plan_keeps_a_leader_within_noise_of_the_best_and_replaces_the_diverged(means, narrow, **settings):
     means = [*means, -1.0]
     size = math.ceil(len(means) / 2) if narrow else len(means)
     result = plan(means, size=size, **settings)
     assert len(result.survivors) == size
-    assert np.nanargmax(means) in set(result.survivors) - set(result.parents)
+    assert result.leader in set(result.survivors) - set(result.parents)
+    assert means[result.leader] > np.nanmax(means) - 6
     assert all(number in result.parents for number in result.survivors if math.isnan(means[number]))
     assert all(not means[parent] <= means[number] for number, parent in result.parents.items())
     assert not any(math.isnan(means[parent]) for parent in result.parents.values())

@@ -121,7 +121,7 @@ INFO_ENVS = {
 @pytest.mark.parametrize("env", INFO_ENVS.values(), ids=INFO_ENVS)
 def test_fitness_from_info_is_the_episodes_last_value_or_their_sum(tmp_path, env):
     for key, reduce, expected in [("time", "last", 5), ("time", "sum", 15), ("early", "last", -2), ("won", "last", 1)]:
-        fitness, train = {"info_key": key, "info_reduce": reduce}, {"total_steps": 2000}
+        fitness, train = {"info_key": key, "info_reduce": reduce, "max_episode_steps": 5}, {"total_steps": 2000}
         sections = {"evolution": {"architecture": {"rate": 0}}, "fitness": fitness, "train": train}
         result, metrics = train_small(tmp_path / f"{key}-{reduce}", env, **sections)
         assert {result.score, *(row["fitness"] for row in metrics)} == {expected}
@@ -145,7 +145,17 @@ def test_fitness_from_envpools_info_is_of_the_episode_that_ended(tmp_path):
 )
 def test_an_info_key_that_gives_no_number_is_an_error_and_never_a_zero(tmp_path, env, key, message):
     with pytest.raises(evopuffer.EvopufferError, match=message):
-        train_small(tmp_path, env, fitness={"info_key": key})
+        train_small(tmp_path, env, fitness={"info_key": key, "max_episode_steps": 20})
+
+
+def test_a_budget_too_small_for_whole_episodes_is_refused_under_an_info_key_and_remarked_on_otherwise(tmp_path, capsys):
+    env = probe("Constant", max_episode_steps=200)
+    with pytest.raises(ConfigError, match=r"fitness\.info_key needs whole episodes.* raise it to 16,000"):
+        train_small(tmp_path, env, fitness={"info_key": "won"})
+    train_small(tmp_path, env, fitness={"source": "evaluation"}, train={"total_steps": 1500, "target_fitness": 9})
+    warnings = capsys.readouterr().err
+    assert "each gets one evaluation episode" in warnings
+    assert "little room to confirm the target" in warnings
 
 
 @pytest.mark.parametrize("greedy", [True, False])

@@ -68,10 +68,23 @@ def test_one_agent_replays_the_genes_and_shapes_of_the_winners_ancestors(tmp_pat
         assert settings(tmp_path / name)["ppo"]["learning_rate"] == settings(result.run_dir)["ppo"]["learning_rate"]
 
 
+def test_the_history_of_an_extended_run_spans_the_whole_of_it(tmp_path):
+    evolution = {"patience": 1, "generations": 12, "architecture": {"rate": 0}}
+    train_small(tmp_path, evolution=evolution, population={"size": 2}, train={"total_steps": 8000})
+    result = evopuffer.resume(tmp_path, {"train.total_steps": 24_000}, quiet=True)
+    generations = read_rows(tmp_path / "generations.jsonl")
+    trained = [row["steps"] - row["evaluation_steps"] for row in generations]
+    births = ancestry(result.winner, read_rows(tmp_path / "lineage.jsonl"))[1]
+    assert trained[births[0]["generation"] - 2] < 8000 < trained[births[-1]["generation"] - 2]
+    expected = [trained[birth["generation"] - 2] / trained[-1] for birth in births]
+    schedule = load_config(tmp_path / "best/replay.yaml").evolution.schedule
+    assert [change.at for change in schedule] == pytest.approx(expected, abs=0.02)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"operation": "wider", "network": "actor", "to": [17, 16]}, r"can give \[48, 16\] or \[16, 48\]"),
+        ({"operation": "wider", "network": "actor", "to": [17, 17]}, r"can give \[48, 16\] or \[16, 48\]"),
         ({"operation": "wider_lstm", "network": "lstm", "to": 96}, "'wider_lstm' cannot make 'lstm' 96"),
     ],
 )

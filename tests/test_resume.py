@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 import evopuffer
 from evopuffer.checkpoint.population_file import read_checkpoint
 from evopuffer.checkpoint.store import CheckpointStore
+from evopuffer.config.loading import load_config
 from evopuffer.policy.member import SOLE_GROUP
 
 from helpers import (
@@ -340,6 +341,18 @@ def test_a_warm_start_that_does_not_fit_is_refused(tmp_path, unbroken, env, ppo,
     assert not (tmp_path / "new").exists()
 
 
+def test_a_run_stored_in_format_3_still_plays_resumes_and_replays(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "stored" / "format-3", tmp_path / "run")
+    # It ended at a target of 200 on CartPole, with the horizon as a gene and the clip range frozen.
+    assert play(evopuffer.load_policy(folder), 10).mean() > 200
+    stored = json.loads((folder / "summary.json").read_text())
+    assert evopuffer.resume(folder, quiet=True).steps == stored["steps"]
+    evopuffer.train(load_config(folder / "best/replay.yaml", {("train", "run_dir"): tmp_path / "replay"}), quiet=True)
+    assert read_rows(tmp_path / "replay/lineage.jsonl")
+    assert evopuffer.resume(folder, {"train.target_fitness": None}, quiet=True).steps > stored["steps"]
+    assert_no_row_repeats_or_is_missing(folder)
+
+
 def test_a_run_stored_in_format_2_still_plays_and_resumes(tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "stored" / "format-2", tmp_path / "run")
     # A CNN with an LSTM, on a Dict of frames and last actions. Luck catches one ball in six.
@@ -360,6 +373,8 @@ def test_a_run_stored_in_format_1_still_plays_and_resumes(tmp_path):
 
     result = evopuffer.resume(folder, {"train.total_steps": 450_000}, quiet=True)
     assert result.steps > 430_000
+    assert load_config(folder / "config.yaml").evolution.shared_rollouts == 0
+    assert load_config(folder / "best/replay.yaml").population.size == 1
     assert result.score > -300
     assert (folder / "metrics.jsonl").read_text().startswith(checkpoint.logs["metrics.jsonl"])
     assert_no_row_repeats_or_is_missing(folder)

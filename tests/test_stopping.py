@@ -19,7 +19,7 @@ def summary(folder):
 def test_a_run_stops_at_its_target_and_goes_on_for_a_higher_one(tmp_path, capsys):
     train = {"total_steps": 100_000, "target_fitness": 100}
     first = evopuffer.train(small_config(tmp_path, evolution=FIXED_SHAPE, train=train))
-    assert "the target of 100 is confirmed on 32 fresh episodes" in capsys.readouterr().out
+    assert "the target of 100 is confirmed on fresh episodes" in capsys.readouterr().out
     assert (summary(tmp_path)["ending"], first.steps < 70_000) == ("target", True)
     assert summary(tmp_path)["confirmed"] >= 100
     assert play(evopuffer.load_policy(tmp_path), 30).mean() >= 100
@@ -46,6 +46,12 @@ def test_a_target_is_judged_on_the_evaluation_env(tmp_path, greedy_reward, endin
     result, metrics = train_small(tmp_path, env, evolution=FIXED_SHAPE, train={"target_fitness": 10})
     assert summary(tmp_path)["ending"] == ending
     assert ending == "steps" or result.steps == metrics[0]["steps"] + 32 * 10
+
+
+def test_a_small_budget_confirms_on_the_episodes_that_a_tenth_of_it_holds(tmp_path):
+    env = probe("Constant", length=100, max_episode_steps=100)
+    result, metrics = train_small(tmp_path, env, evolution=FIXED_SHAPE, train={"target_fitness": 100})
+    assert (summary(tmp_path)["ending"], result.steps) == ("target", metrics[0]["steps"] + 1000)
 
 
 def test_a_limit_on_time_narrows_and_anneals_within_it(tmp_path, monkeypatch, capsys):

@@ -162,10 +162,9 @@ class GenesConfig(Section):
     def _completed_by_defaults(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        given = {name: gene for name, gene in data.items() if gene is not None or name not in cls.model_fields}
         return {
             name: _completed(gene, cls.model_fields[name].default) if name in cls.model_fields else gene
-            for name, gene in given.items()
+            for name, gene in data.items()
         }
 
 
@@ -173,8 +172,10 @@ def _completed(given: Any, default: Gene) -> Any:
     """Naming a gene thaws it, and a bound or scale that is left out is the default's."""
     if isinstance(given, str) and given.strip().lower() == FROZEN:
         given = {FROZEN: True}
-    if not isinstance(given, dict) or "choices" in given:
+    given = {} if given is None else given
+    if not isinstance(given, dict) or given.get("choices") is not None:
         return given
+    given = {key: value for key, value in given.items() if key != "choices"}
     return {name: getattr(default, name) for name in default.model_fields_set - {FROZEN}} | given
 
 

@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from evopuffer.config.genes import GenesConfig
+from evopuffer.config.replay import Change, ShapeChange
 from evopuffer.config.schema import Config
 from evopuffer.config.section import Section
 from evopuffer.config.values import reason_of
@@ -59,6 +60,8 @@ def _describe(problem: ErrorDetails, places: Mapping[KeyPath, str]) -> str:
         given = "" if isinstance(problem["input"], dict) else f" (got {reprlib.repr(problem['input'])})"
         # A conflict between sections has no key of its own, and names the ones at fault.
         message = f"{'.'.join(key)}: {reason_of(problem)}{given}".removeprefix(": ")
+    if key[:2] == ("evolution", "schedule") and len(problem["loc"]) > 2:
+        message = f"in entry {int(problem['loc'][2]) + 1} of the schedule, {message}"
     return f"{places[key]}: {message}" if key in places else message
 
 
@@ -67,6 +70,8 @@ def _nearest(key: KeyPath) -> str:
     dotted = ".".join(key)
     if "." in key[-1] and tuple(dotted.split(".")) in known:
         return " In a file, each part of a dotted key goes on its own indented line."
+    if key[:2] == ("evolution", "schedule"):
+        return suggestion(key[-1], [*Change.model_fields, *ShapeChange.model_fields])
     if key[:-1] == ("evolution", "genes"):
         meant = _OTHER_NAMES.get(key[-1], key[-1]).removeprefix("ppo.")
         close = suggestion(meant, GenesConfig.model_fields).replace(" '", " 'evolution.genes.")

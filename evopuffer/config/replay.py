@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, ValidationError, model_validator
 
-from evopuffer.config.genes import PPO_GENES, GenesConfig
+from evopuffer.config.genes import PPO_GENES, SHAPE_GENES, GenesConfig
 from evopuffer.config.section import Section
 from evopuffer.config.values import Share, Width, Widths, one_message, reason_of
 from evopuffer.errors import suggestion
@@ -20,6 +20,8 @@ class ShapeChange(Section):
 
 def _valid_genes(genes: dict[str, Any]) -> dict[str, Any]:
     for name in genes.keys() - set(PPO_GENES):
+        if name in SHAPE_GENES:
+            raise ValueError(f"{name} shapes only the founders; a schedule changes a network under `shape`")
         raise ValueError(f"'{name[:40]}' is not a gene.{suggestion(name, PPO_GENES)}")
     try:
         checked = GenesConfig.model_validate({name: {"choices": [value]} for name, value in genes.items()})

@@ -29,6 +29,7 @@ RESUMABLE = (
     "env.timeout",
     "env.restarts",
 )
+_LATER_SETTINGS = {"shared_rollouts": 0, "max_cost": None}
 
 
 def for_new_run(config: Config, processes: int) -> Config:
@@ -48,7 +49,10 @@ def for_new_run(config: Config, processes: int) -> Config:
 
 
 def for_resumed_run(path: Path, changes: Mapping[KeyPath, Any]) -> Config:
-    saved, config = load_config(path), load_config(path, changes)
+    # A run that was saved before these settings existed goes on as it began.
+    lacking = _LATER_SETTINGS.keys() - load_config(path).evolution.model_fields_set
+    as_begun: dict[KeyPath, Any] = {("evolution", name): _LATER_SETTINGS[name] for name in lacking}
+    saved, config = load_config(path, as_begun), load_config(path, {**as_begun, **changes})
     # A file may have moved, and a Python object has to be given again. The checkpoint still checks the spaces.
     code = {"env.id": saved.env.id, "network.encoder": saved.network.encoder or ""}
     free = [*RESUMABLE, *(key for key, name in code.items() if names.is_file(name) or name.startswith(names.GIVEN))]

@@ -15,6 +15,7 @@ from evopuffer.config.values import (
     Convolutions,
     Count,
     Depth,
+    EmptyIfNull,
     Epochs,
     Integer,
     NonNegative,
@@ -229,7 +230,7 @@ class EvolutionConfig(Section):
     """Each member also learns from the rollouts of this many others. Only in a tournament, and only for MLPs."""
     max_cost: Annotated[Annotated[Number, Field(ge=1)] | None, Nullable] = 3
     """No mutation raises a member's [compute](evolution.md#compute) above this many times the config's."""
-    schedule: Annotated[list[Change], Field(max_length=1000)] = Field(default_factory=list)
+    schedule: Annotated[list[Change], Field(max_length=1000), EmptyIfNull] = Field(default_factory=list)
     """Under `none`: changes of genes and shape to [replay](evolution.md#the-winners-history)."""
     genes: GenesConfig = GenesConfig()
     architecture: ArchitectureConfig = ArchitectureConfig()
@@ -261,7 +262,7 @@ class FitnessConfig(Section):
     pick_episodes: Count = 16
     """Greedy episodes for each finalist, on shared seeds, that pick the winner."""
     target_episodes: Annotated[Count, Field(ge=2)] = 32
-    """Fresh greedy episodes that confirm `train.target_fitness`."""
+    """Fresh greedy episodes that confirm `train.target_fitness`, or as many as a tenth of the budget holds."""
     score_episodes: Count = 100
     """Greedy episodes on other seeds that give the winner's reported score."""
     max_episode_steps: Annotated[Count | None, Nullable] = None

@@ -95,6 +95,7 @@ def one_message(message: str) -> WrapValidator:
 Word = BeforeValidator(_lower_case)
 # YAML reads `strategy: null` as nothing at all, where `none` was meant.
 WordOrNone = BeforeValidator(lambda value: "none" if value is None else _lower_case(value))
+EmptyIfNull = BeforeValidator(lambda value: [] if value is None else value)
 Nullable = BeforeValidator(_nothing)
 
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]

@@ -60,13 +60,14 @@ def mutate_architecture(network: Network, theatre: Theatre) -> tuple[Network, li
 
 
 def repeat_change(network: Network, change: ShapeChange, theatre: Theatre) -> tuple[Network, dict[str, Any]]:
-    """Make a change that `mutate_architecture` once recorded. Raises ValueError if it would not now make it."""
+    """Make a change as `mutate_architecture` records it. Raises ValueError if that is not one that can be made."""
     spec, operation, place = network.spec, change.operation, change.network
     if spec.trunk and place in trunk_options(spec.trunk, theatre.limits).get(operation, []):
         outcomes = [change_trunk(network, operation, place, theatre)]
     elif place in PARTS and operation in MLP_OPERATIONS:
         layers = _open_layers(spec, place, operation, theatre.limits)
         outcomes = [_change_mlp(network, place, operation, layer, theatre) for layer in layers]
+        outcomes += _resized(network, place, change, theatre)
     else:
         outcomes = []
     sizes = [_layer_shape(each.spec, operation, place) for each in outcomes]
@@ -146,6 +147,21 @@ def largest_spec(spec: NetworkSpec, limits: ArchitectureConfig) -> NetworkSpec:
     return replace(spec, actor=widths(spec.actor), critic=widths(spec.critic), trunk=trunk)
 
 
+def _resized(network: Network, part: Part, change: ShapeChange, theatre: Theatre) -> list[Network]:
+    """If the change gives one hidden layer another width within the limits: the network with that width."""
+    widths, sign = network.spec.hidden(part), {"wider": 1, "narrower": -1}.get(change.operation, 0)
+    if not isinstance(change.to, list) or len(change.to) != len(widths):
+        return []
+    moves = [
+        (layer, sign * (new - old))
+        for layer, (old, new) in enumerate(zip(widths, change.to, strict=True))
+        if new != old
+    ]
+    if len(moves) != 1 or moves[0][1] <= 0 or (sign > 0 and change.to[moves[0][0]] > theatre.limits.max_width):
+        return []
+    return [_change_mlp(network, part, change.operation, moves[0][0], theatre, moves[0][1])]
+
+
 def _record(before: NetworkSpec, after: NetworkSpec, operation: str, place: str) -> dict[str, Any]:
     old, new = (_layer_shape(spec, operation, place) for spec in (before, after))
     return {"kind": "architecture", "operation": operation, "network": place, "from": old, "to": new}
@@ -173,16 +189,17 @@ def _open_layers(spec: NetworkSpec, part: Part, operation: str, limits: Architec
     return [len(widths) - 1] if has_room else []
 
 
-def _change_mlp(network: Network, part: Part, operation: str, layer: int, theatre: Theatre) -> Network:
+def _change_mlp(network: Network, part: Part, operation: str, layer: int, theatre: Theatre, units: int = 0) -> Network:
+    """`units` is how many to add or remove, in place of the usual number."""
     # Imported on first use: it brings in torch and AgileRL, which take seconds and the fused engine needs neither.
     from evopuffer.policy import surgery
 
     width, limits = network.spec.hidden(part)[layer], theatre.limits
     if operation == "wider":
-        return surgery.widen(network, part, layer, _gain(width, limits.max_width, _LEAST_GAIN), theatre.rng)
+        return surgery.widen(network, part, layer, units or _gain(width, limits.max_width, _LEAST_GAIN), theatre.rng)
     features = mlp_inputs(network, part, theatre.inputs, theatre.encoder)
     if operation == "narrower":
-        return surgery.narrow(network, part, layer, _loss(width, limits.min_width), features)
+        return surgery.narrow(network, part, layer, units or _loss(width, limits.min_width), features)
     return (surgery.deepen if operation == "deeper" else surgery.shallow)(network, part, features)
 
 

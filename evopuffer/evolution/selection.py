@@ -35,6 +35,10 @@ class Fitness:
     def known(self) -> bool:
         return math.isfinite(self.mean)
 
+    def lower_bound(self, errors: float) -> float:
+        """As sure as that many standard errors would be, if the error were known and not estimated."""
+        return self.mean - _students(errors, self.episodes) * self.standard_error if self.episodes > 1 else -math.inf
+
 
 @dataclass(frozen=True)
 class Standing:
@@ -95,14 +99,14 @@ def plan_generation(
 
 
 def _gate_to_depose(gate: float, rivals: int, episodes: int) -> float:
-    """Raised so that luck passes it no more often, though several rivals try and their errors are only estimates.
-
-    That is Bonferroni's correction, and then the first terms of the series for Student's quantile.
-    """
+    """Raised so that luck passes it no more often, though several rivals try (Bonferroni's correction)."""
     tail = NormalDist().cdf(-gate) / max(rivals, 1)
-    if not gate or not tail:
-        return gate
-    z, freedom = -NormalDist().inv_cdf(tail), max(episodes - 1, 1)
+    return _students(-NormalDist().inv_cdf(tail), episodes) if gate and tail else gate
+
+
+def _students(z: float, episodes: int) -> float:
+    """Student's quantile for the normal one, by the first terms of its series."""
+    freedom = max(episodes - 1, 1)
     return z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
 
 

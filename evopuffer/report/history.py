@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from evopuffer.checkpoint import run_folder
 from evopuffer.checkpoint.files import write_whole
 from evopuffer.config.loading import dump_config
@@ -41,8 +43,11 @@ def ancestry(member: int, lineage: Sequence[Row]) -> tuple[int, list[Row]]:
 
 
 def _schedule_shares(generations: Sequence[Row]) -> list[float]:
-    """At each generation's end. Rows from before checkpoint format 3 lack it, and count as evenly spaced."""
-    return [row.get("schedule_share", row["generation"] / len(generations)) for row in generations]
+    """At each generation's end, by a survivor's own steps. The logged shares fall back when a resume raises a limit."""
+    trained = np.diff([0, *(row["steps"] - row["evaluation_steps"] for row in generations)])
+    own = np.cumsum(trained / [row["members"] for row in generations])
+    # Below 1 if a target ended the run. Rows from before checkpoint format 3 lack it.
+    return (own / own[-1] * generations[-1].get("schedule_share", 1)).tolist()
 
 
 def _change(birth: Row, share: float) -> Row | None:

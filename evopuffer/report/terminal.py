@@ -127,7 +127,7 @@ class Terminal(events.Observer):
 def _ending_notice(event: events.Finish, config: Config) -> str:
     target = config.train.target_fitness
     if event.ending == "target":
-        return f"the target of {target:g} is confirmed on {config.fitness.target_episodes} fresh episodes"
+        return f"the target of {target:g} is confirmed on fresh episodes"
     notices = [f"the limit of {config.train.max_seconds:g} s has passed"] if event.ending == "time" else []
     return "; ".join(notices + ([] if target is None else [f"the target of {target:g} was not confirmed"]))
 

@@ -49,6 +49,8 @@ def open_trainer(
     size, blueprint = len(progress.numbers), blueprint_for(config.network, codecs)
     if config.fitness.info_key and not sources.training.has_info:
         raise ConfigError(f"fitness.info_key is '{config.fitness.info_key}', but a native env gives no info")
+    for concern in budget.concerns() if cluster.is_main else ():
+        warn(concern)
     if cluster.is_main and size < cluster.size:
         warn(f"the population of {size} is smaller than the {cluster.size} processes; {cluster.size - size} will wait")
     threads, seats = cluster.cores if config.train.threads == "auto" else config.train.threads, seats_of(cluster, size)

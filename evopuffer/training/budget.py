@@ -1,6 +1,7 @@
 """How a run's steps and time are spent: on each population size, each generation, and evaluation."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,6 +57,18 @@ class Budget:
                 f"train.total_steps ({self.total:,}) is too small for one generation of population.size x "
                 f"env.num_envs x ppo.horizon steps and its evaluation; {math.ceil(needed):,} is enough"
             )
+        if progress.steps == 0 and config.fitness.info_key:
+            self._check_episodes_can_end()
+
+    def concerns(self) -> Iterator[str]:
+        """What this budget is too small to measure well."""
+        fitness, size, train = self._config.fitness, self._config.population.size, self._config.train
+        remedy = "raise train.total_steps, or lower fitness.max_episode_steps"
+        selects = self._config.evolution.strategy == "tournament" and size > 1
+        if fitness.source == "evaluation" and selects and self.for_fitness(size).episodes < 2:
+            yield f"of {size} members each gets one evaluation episode, too few to replace any on; {remedy}"
+        if train.target_fitness is not None and self.total < 10 * self.greedy_cap:
+            yield f"episodes of up to {self.greedy_cap:,} steps leave little room to confirm the target; {remedy}"
 
     @property
     def schedule_share(self) -> float:
@@ -119,6 +132,18 @@ class Budget:
     @property
     def _spent(self) -> float:
         return min(max(self.progress.steps / self._spendable, self._time_share(self.progress.seconds)), 1)
+
+    def _check_episodes_can_end(self) -> None:
+        """An entry of `info` may come only with an episode's last step, so no episode may be shortened."""
+        size, greedy = self._config.population.size, self._config.fitness.source == "evaluation"
+        longest = self.greedy_cap if greedy else self.episode_cap
+        needed = max(size * longest / _FITNESS_SHARE, min(size, FINALISTS) * self.greedy_cap / _PICK_SHARE)
+        if self.total < needed:
+            raise ConfigError(
+                f"fitness.info_key needs whole episodes, and train.total_steps ({self.total:,}) is too small for "
+                f"those of up to {max(longest, self.greedy_cap):,} steps; raise it to {math.ceil(needed):,}, "
+                "or set fitness.max_episode_steps to the length of the longest"
+            )
 
     def _phase(self, size: int) -> int:
         return sum(planned > size for planned in self._sizes)

@@ -48,7 +48,7 @@ def evaluate(
             rows = grid.rows[p, playing[p]]
             if np.isnan(returns[rows]).any():
                 unscored = rows[np.isnan(returns[rows])]
-                cut = f"was cut off after {cap} steps; see fitness.max_episode_steps and train.total_steps"
+                cut = f"was cut off after {cap} steps; see fitness.max_episode_steps"
                 raise simulation.scoring.missing("ended" if ended[unscored].any() else cut)
             result.returns += returns[rows].tolist()
             result.steps += int(lengths[rows].sum())

@@ -16,6 +16,8 @@ from evopuffer.training.local_members import LocalMembers
 # it, and how far above it the fresh episodes' mean has to lie.
 _HOPE = 2.0
 _CONFIDENCE = 1.645
+# The most of the budget that one attempt may take. If fewer episodes than asked for fit, it is judged on those.
+_ATTEMPT_SHARE = 0.1
 
 
 class Judge:
@@ -54,14 +56,12 @@ class Judge:
     def _lower_bound(self, member: Member, target: float) -> tuple[float, int]:
         """Of its mean, and the steps spent. Whole episodes only, in waves, so that a failure is cheap."""
         env, cap, wanted = self._config.env, self._budget.greedy_cap, self._config.fitness.target_episodes
-        spare, steps = self._budget.spare_steps(len(self._budget.progress.numbers)), 0
+        spare = max(self._budget.spare_steps(len(self._budget.progress.numbers)), 0)
         returns: list[float] = []
-        while len(returns) < wanted:
-            episodes = min(wanted - len(returns), env.evaluation.num_envs or env.num_envs, (spare - steps) // cap)
-            so_far = Fitness.of(returns)
-            if episodes < 1 or so_far.mean + so_far.standard_error < target:
-                return -math.inf, steps
+        steps, allowed = 0, min(spare, max(int(_ATTEMPT_SHARE * self._budget.total), 2 * cap))
+        while episodes := min(wanted - len(returns), env.evaluation.num_envs or env.num_envs, (allowed - steps) // cap):
             played = self._local.play_greedily([member], Quota(episodes, cap), Stream.TARGET, len(returns))
             returns, steps = returns + played[member.number].returns, steps + played[member.number].steps
-        result = Fitness.of(returns)
-        return result.mean - _CONFIDENCE * result.standard_error, steps
+            if (so_far := Fitness.of(returns)).mean + so_far.standard_error < target:
+                break
+        return Fitness.of(returns).lower_bound(_CONFIDENCE), steps
