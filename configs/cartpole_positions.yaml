@@ -1,6 +1,7 @@
 # CartPole without its velocities, which takes memory. With `--network.recurrent none` it fails.
 env:
   id: CartPole-v1
+  num_envs: 16
   wrappers: ["envs/examples/positions_only.py:hide_velocities"]
 
 network:

@@ -3,6 +3,7 @@
 env:
   id: CoinrunEasy-v0
   backend: envpool
+  num_envs: 16
   kwargs: {num_levels: 200}
   evaluation:
     kwargs: {start_level: 200, num_levels: 0}

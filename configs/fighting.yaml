@@ -21,6 +21,7 @@ ppo:
 evolution:
   genes:
     learning_rate: {min: 1e-4, max: 1e-3}
+    gamma: {min: 0.9}
     epochs: {min: 2, max: 6}
 
 fitness:

@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--rollouts", type=int, default=5)
     options, arguments = parser.parse_known_args()
     changes = parse_overrides(split_overrides(arguments)[1]) | {("train", "device"): options.device}
-    changes |= {("evolution", "strategy"): "none", ("population", "final_size"): 1}
+    changes |= {("evolution", "strategy"): "none", ("evolution", "max_cost"): None, ("population", "final_size"): 1}
     print(f"{'members':>7} {'identical':>10} {'evolved':>10}")
     for size in options.sizes:
         identical, evolved = rates(

@@ -31,12 +31,12 @@ TUNING = {
     "SwingUp": Task(_SWING_UP, 400_000, 0, 440),
     "Arm": Task(_ARM, 500_000, -90, -15),
 }
-"""The defaults were chosen on these, and on the narrow arm, with seeds below 10."""
+"""The defaults were chosen on these. docs/study.md says what the others had a part in."""
 
 REPORTED = {
     "CartPole": Task("native/cartpole", 50_000, 20, 500),
     "Acrobot": Task("native/acrobot", 100_000, -500, -75),
-    "FrozenLake8x8": Task("FrozenLake8x8-v1", 300_000, 0, 0.9, settings=_ENVPOOL, episodes=400),
+    "FrozenLake8x8": Task("FrozenLake8x8-v1", 300_000, 0, 0.9, 5, _ENVPOOL, episodes=400),
     "Arm, 4 units": Task(_ARM, 600_000, -90, -15, settings={"network.hidden": [4]}),
     "LunarLander": Task("LunarLander-v3", 400_000, -200, 280, 3, _ENVPOOL, episodes=32),
     "HalfCheetah": Task("HalfCheetah-v5", 500_000, -300, 3000, 3, _ENVPOOL, episodes=16),
