@@ -15,6 +15,7 @@ from pathlib import Path
 from study import report
 from study.methods import METHODS, TPE, Method, config_for, train
 from study.results import Results, Run
+from study.sweep import sweep
 from study.tasks import FIRST_REPORTED_SEED, REPORTED, TASKS
 
 from evopuffer.cli.overrides import parse_overrides, split_overrides
@@ -27,12 +28,11 @@ Job = tuple[str, str, Method, int]
 def run(job: Job) -> Run:
     task, name, method, seed = job
     config, start = config_for(TASKS[task], method, seed), time.perf_counter()
-    if name == TPE:
-        from study.sweep import sweep
-
-        score, steps = sweep(config)
-    else:
-        score, steps = train(config)
+    try:
+        score, steps = (sweep if name == TPE else train)(config)
+    except KeyboardInterrupt:
+        # The main process says that the study was stopped.
+        sys.exit()
     return Run(task, name, seed, score, steps, round(time.perf_counter() - start, 1))
 
 

@@ -30,7 +30,6 @@ METHODS = {
     "copies": Method("copies, but no mutation", {"evolution.gene_rate": 0, "evolution.architecture.rate": 0}),
     "fixed_shape": Method("no architecture mutation", {"evolution.architecture.rate": 0}),
     "constant": Method("constant population", {"population.final_size": 8}),
-    "unshared": Method("no shared rollouts", {"evolution.shared_rollouts": 0}),
     "single": Method("one agent, default settings", {"population.size": 1}),
 }
 
