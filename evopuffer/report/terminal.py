@@ -113,7 +113,8 @@ class Terminal(events.Observer):
             self._say(f"{event.capped_episodes} of them were cut off unfinished; see fitness.max_episode_steps")
         self._say(f"{event.progress.steps:,} steps in {event.progress.seconds:.1f} s")
         self._say(f"plot:   {self._folder / run_folder.FITNESS_PLOT}")
-        self._say(f"config: {self._folder / run_folder.WINNER_CONFIG}, and {run_folder.WINNER_REPLAY.name} beside it")
+        self._say(f"config: {self._folder / run_folder.WINNER_CONFIG}")
+        self._say(f"replay: {self._folder / run_folder.WINNER_REPLAY}")
         self._say(f"policy: evopuffer.load_policy({str(self._folder)!r})")
 
     def close(self) -> None:
