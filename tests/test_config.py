@@ -170,6 +170,10 @@ def test_an_override_does_not_reach_a_section_that_shares_an_alias(load):
     [
         ("--ppo.gama 0.9", "command line: unknown key 'ppo.gama'. Did you mean 'ppo.gamma'?"),
         ("--pop.size 4", "command line: unknown key 'pop.size'. Did you mean 'population.size'?"),
+        (
+            "--evolution.genes.gama.min 0.9",
+            "command line: unknown key 'evolution.genes.gama.min'. Did you mean 'evolution.genes.gamma'?",
+        ),
         ("--ppo.gamma", "--ppo.gamma needs a value"),
         ("--ppo.gamma --ppo.epochs 2", "--ppo.gamma needs a value"),
     ],

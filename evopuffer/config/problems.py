@@ -72,8 +72,8 @@ def _nearest(key: KeyPath) -> str:
         return " In a file, each part of a dotted key goes on its own indented line."
     if key[:2] == ("evolution", "schedule"):
         return suggestion(key[-1], [*Change.model_fields, *ShapeChange.model_fields])
-    if key[:-1] == ("evolution", "genes"):
-        meant = _OTHER_NAMES.get(key[-1], key[-1]).removeprefix("ppo.")
+    if key[:2] == ("evolution", "genes") and key[2] not in GenesConfig.model_fields:
+        meant = _OTHER_NAMES.get(key[2], key[2]).removeprefix("ppo.")
         close = suggestion(meant, GenesConfig.model_fields).replace(" '", " 'evolution.genes.")
         return close or f" The genes are {', '.join(GenesConfig.model_fields)}."
     if key[-1] in _OTHER_NAMES and "genes" not in key:
