@@ -127,7 +127,7 @@ class Budget:
 
     def spare_steps(self, size: int) -> int:
         """What is left after a generation, besides the final pick."""
-        return self.total - self.progress.steps - min(size, FINALISTS) * self.pick(size).steps
+        return self.total - self.progress.steps - self._pick_steps(size)
 
     @property
     def _spent(self) -> float:
@@ -151,8 +151,11 @@ class Budget:
     def _time_share(self, seconds: float) -> float:
         return seconds / (self._config.train.max_seconds or math.inf)
 
+    def _pick_steps(self, size: int) -> int:
+        return min(size, FINALISTS) * self.pick(size).steps
+
     def _reserve(self, size: int) -> int:
-        return size * self.for_fitness(size).steps + min(size, FINALISTS) * self.pick(size).steps
+        return size * self.for_fitness(size).steps + self._pick_steps(size)
 
     def _affordable(self, size: int) -> int:
         return max((self.total - self.progress.steps - self._reserve(size)) // (size * self._config.rollout_steps), 0)

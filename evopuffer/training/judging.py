@@ -42,8 +42,10 @@ class Judge:
     def pick(self, own: Sequence[Member]) -> tuple[int, dict[int, Fitness]]:
         """The winner, and the greedy returns that it was picked by, if it had rivals."""
         progress, budget = self._budget.progress, self._budget
-        if budget.has_reached_target or len(progress.fitness) < 2:
-            return progress.leader if budget.has_reached_target else next(iter(progress.fitness), progress.leader), {}
+        if budget.has_reached_target:
+            return progress.leader, {}
+        if len(progress.fitness) < 2:
+            return next(iter(progress.fitness), progress.leader), {}
         fittest = list(progress.fitness)[:FINALISTS]
         own = [member for member in own if member.number in fittest]
         played = self._local.play_greedily(own, budget.pick(len(progress.numbers)), Stream.PICK) if own else {}
