@@ -24,6 +24,10 @@ class Result:
     """The winner's mean return, or mean `fitness.info_key`, over fresh greedy episodes."""
     steps: int
     seconds: float
+    stage: int | None
+    """The curriculum's stage that the score is from."""
+    is_final_stage: bool
+    """False if the run ended before the curriculum did."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Evaluation:
     standard_error: float
     capped: int
     """Episodes that `fitness.max_episode_steps` cut off unfinished."""
+    stage: int | None
+    """The curriculum's stage that they were played on."""
 
 
 def train(config: ConfigSource, *, quiet: bool = False) -> Result:
@@ -68,13 +74,20 @@ def load_policy(
     No code that the folder names is run, so a policy that trained with `network.encoder` needs that class as `encoder`.
     """
     stored = _stored_policy(Path(run_dir).expanduser(), member)
-    return Policy(stored.learner, stored.codecs, stored.env, stored.encoder_from(encoder))
+    return Policy(stored.learner, stored.codecs, stored.env, stored.encoder_from(encoder), stored.stage)
 
 
 def evaluate(
-    run_dir: str | os.PathLike[str], episodes: int = 100, *, member: int | None = None, seed: int = 0
+    run_dir: str | os.PathLike[str],
+    episodes: int = 100,
+    *,
+    member: int | None = None,
+    seed: int = 0,
+    stage: int | None = None,
 ) -> Evaluation:
     """Play fresh greedy episodes with the run's winner, or with one member, under the run's wrappers.
+
+    With a curriculum, they are played on `stage`, or on the one that the policy had reached.
 
     This imports the env that the run's config names, so use it only on a run that you trust.
     """
@@ -84,9 +97,14 @@ def evaluate(
     if episodes < 1 or seed < 0:
         raise ConfigError(f"episodes should be 1 or more, and seed 0 or more (got {episodes} and {seed})")
     folder = Path(run_dir).expanduser()
-    played = score_policy(_stored_policy(folder, member), load_config(folder / run_folder.CONFIG), episodes, seed)
+    policy, config = _stored_policy(folder, member), load_config(folder / run_folder.CONFIG)
+    course, number = config.curriculum.course(), policy.stage_number if stage is None else stage
+    if number is not None and number not in range(len(course)):
+        has = f"stages 0 to {len(course) - 1}" if course else "no curriculum"
+        raise ConfigError(f"there is no stage {number}: the run '{folder}' has {has}")
+    played = score_policy(policy, config, episodes, seed, None if number is None else course[number])
     fitness = Fitness.of(played.returns)
-    return Evaluation(played.returns, fitness.mean, fitness.standard_error, played.capped)
+    return Evaluation(played.returns, fitness.mean, fitness.standard_error, played.capped, number)
 
 
 def _stored_policy(folder: Path, member: int | None) -> StoredPolicy:
@@ -104,4 +122,5 @@ def _stored_policy(folder: Path, member: int | None) -> StoredPolicy:
 
 
 def _result(folder: Path, summary: Mapping[str, Any]) -> Result:
-    return Result(folder, summary["winner"], summary["score"], summary["steps"], summary["seconds"])
+    stage = summary.get("stage"), summary.get("stage") == summary.get("final_stage")
+    return Result(folder, summary["winner"], summary["score"], summary["steps"], summary["seconds"], *stage)

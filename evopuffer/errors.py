@@ -15,6 +15,10 @@ class ConfigError(EvopufferError):
     """A setting is unknown, mistyped or impossible. Raised before any training."""
 
 
+class StageError(ConfigError):
+    """A curriculum's stage does not fit the env. Whoever knows which stage it is adds that."""
+
+
 class EnvError(EvopufferError):
     """An env raised, died, hung or returned something unusable."""
 

@@ -5,8 +5,8 @@ kernel would defeat Numba's cache. Their array arguments are plain pointers, wit
 docs/native.md is the guide.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -14,11 +14,20 @@ from numba import types
 
 from evopuffer.jit import c_function, routine
 
-__all__ = ["NativeEnv", "mask_function", "reset_function", "routine", "step_function", "uniform"]
+__all__ = ["NativeEnv", "Parameter", "mask_function", "reset_function", "routine", "step_function", "uniform"]
 
 _DOUBLES = types.CPointer(types.float64)
 _RANDOM = types.CPointer(types.uint64)
 _FLOATS = types.CPointer(types.float32)
+
+
+class Parameter(NamedTuple):
+    """A number that `env.kwargs` or a curriculum can set. If both limits are whole numbers, so is every value."""
+
+    name: str
+    default: float
+    low: float
+    high: float
 
 
 class NativeEnv:
@@ -32,10 +41,16 @@ class NativeEnv:
     step: Any
     mask: Any = None
     agents: int = 1
+    parameters: Sequence[Parameter] = ()
+    """Before each reset, their values are written to the first entries of the state."""
 
-    def __init__(self, max_episode_steps: int | None = None) -> None:
+    def __init__(self, max_episode_steps: int | None = None, **values: float) -> None:
         if max_episode_steps is not None:
             self.max_episode_steps = max_episode_steps
+        known = [each.name for each in self.parameters]
+        for name in values.keys() - known:
+            raise TypeError(f"unknown argument '{name}'; it takes {', '.join(['max_episode_steps', *known])}")
+        self.parameters = [each._replace(default=values.get(each.name, each.default)) for each in self.parameters]
 
 
 def reset_function(function: Callable[[Any, Any, Any], None]) -> Any:

@@ -67,7 +67,9 @@ def _run(cluster: Cluster, config: Config | None, resumed: _Resumed | None, quie
     """Only the main process's config and folder count, so the others need no disk in common with it."""
     checkpoint, folder = (resumed.checkpoint, resumed.folder) if resumed else (None, None)
     config, progress = _agree(cluster, config, checkpoint)
-    sources = find_sources(config.env, seats_of(cluster, len(progress.numbers)).first_index(config.env))
+    sources = find_sources(
+        config.env, seats_of(cluster, len(progress.numbers)).first_index(config.env), config.curriculum
+    )
     config = fitted_to_blocks(config, sources.training.block, cluster.is_main)
     budget = Budget(config, (sources.training.time_limit, sources.evaluation.time_limit), progress)
     # NumPy's products here are small: more threads would only spin, and round differently on each machine.

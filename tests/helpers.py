@@ -76,7 +76,7 @@ def small_config(run_dir=None, env="native/cartpole", **sections):
         "fitness": {"pick_episodes": 2, "score_episodes": 4, "min_episodes": 2},
         "train": {"total_steps": 10_000, "run_dir": run_dir and str(run_dir)},
     }
-    return {name: keys | sections.get(name, {}) for name, keys in config.items()}
+    return sections | {name: keys | sections.get(name, {}) for name, keys in config.items()}
 
 
 def read_rows(path):

@@ -139,7 +139,7 @@ def test_fitness_from_envpools_info_is_of_the_episode_that_ended(tmp_path):
     [
         ("native/cartpole", "won", "a native env gives no info"),
         (probe("Reporting"), "wno", "fitness.info_key is 'wno', but no step's info had it in an episode that ended"),
-        (probe("Reporting"), "name", r"info\['name'\] .* should be a finite number or a flag, not 'north'"),
+        (probe("Reporting"), "name", r"info\['name'\] should be a finite number or a flag, not 'north'"),
         (probe("Constant"), "won", "an episode that was cut off after"),
     ],
 )

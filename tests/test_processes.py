@@ -85,6 +85,21 @@ def test_three_processes_agree_with_one_on_horizons_as_genes_and_on_a_target(tmp
     assert summary(tmp_path / "three")["ending"] == "target"
 
 
+def test_two_processes_go_through_a_curriculum_as_one_does(tmp_path):
+    stages = [{"value": 2}, {"value": {"min": 2, "max": 4}}, {"value": 4}, {"value": 5}]
+    curriculum = {"parameter": "difficulty", "stages": stages, "threshold": 0.5, "review_share": 0.2}
+    env, evolution = {"id": "native/maze", "kwargs": {"max_episode_steps": 60}}, {"architecture": {"rate": 0}}
+    config = small_config(
+        tmp_path / "one", env, curriculum=curriculum, evolution=EAGER | evolution | {"generations": 16}
+    )
+    config["train"]["total_steps"] = 50_000
+    assert evopuffer.train(config, quiet=True).stage >= 2
+    finished(
+        torchrun(2, "--config", write_config(tmp_path / "config.yaml", config), "--train.run_dir", tmp_path / "two")
+    )
+    assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
 def test_two_processes_give_the_same_metrics_as_one_on_the_fused_engine(tmp_path):
     env = {"id": "Pendulum-v1", "kwargs": {"max_episode_steps": 50}}
     sections = {"population": {"size": 5, "final_size": 3}, "evolution": EAGER | {"generations": 20}}

@@ -185,7 +185,7 @@ def test_500_mutations_stay_valid_and_bounded_and_each_saves_and_loads(tmp_path)
         assert max(np.abs(tensor).max() for tensor in network.weights.values()) < 100
 
         member = replace(member, learners={SOLE_GROUP: replace(learner, network=network)})
-        (tmp_path / "policy").write_bytes(policy_bytes(member, source.codecs, config))
+        (tmp_path / "policy").write_bytes(policy_bytes(member, source.codecs, config, 0))
         policy = Policy(*read_policy(tmp_path / "policy")[:3])
         assert [policy.act(board) for board in boards[:4]] == outputs(network, features[:4])[:, :2].argmax(1).tolist()
     assert used == set(MLP_OPERATIONS)

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from evopuffer.checkpoint.formats import DAMAGE, check_version
 from evopuffer.checkpoint.members import Arrays, decode_shape, encode_shape, shaped, tensor_bytes
 from evopuffer.checkpoint.stored_spaces import decode_codecs, encode_codecs
+from evopuffer.config.curriculum import Stage
 from evopuffer.config.schema import Config, EnvConfig
 from evopuffer.errors import ConfigError, EvopufferError
 from evopuffer.policy.member import SOLE_GROUP, Learner, Member
@@ -20,7 +21,7 @@ from evopuffer.spaces.codecs import Codecs
 if TYPE_CHECKING:
     from evopuffer.policy.encoder import Encoder
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _HEADER_KEY = "evopuffer.policy"
 # What `make_env` needs. The rest of the section is about training.
 _ENV_KEYS = {"id", "kwargs", "backend", "wrappers", "action_bounds", "action_mask", "image_layout", "evaluation"}
@@ -31,6 +32,9 @@ class StoredPolicy(NamedTuple):
     codecs: Codecs
     env: EnvConfig
     encoder_kwargs: Mapping[str, Any]
+    stage_number: int | None
+    stage: Stage | None
+    """The curriculum's, when it was saved."""
 
     def encoder_from(self, build: Callable[..., Any] | None) -> "Encoder | None":
         trunk = self.learner.network.spec.trunk
@@ -50,7 +54,7 @@ class StoredPolicy(NamedTuple):
         return encoder
 
 
-def policy_bytes(member: Member, codecs: Codecs, config: Config) -> bytes:
+def policy_bytes(member: Member, codecs: Codecs, config: Config, stage: int) -> bytes:
     tensors: Arrays = {}
     groups = {}
     for group, learner in member.learners.items():
@@ -63,6 +67,8 @@ def policy_bytes(member: Member, codecs: Codecs, config: Config) -> bytes:
         tensors |= {f"{group}/{name}": tensor for name, tensor in own.items()}
     env = config.env.model_dump(mode="json", include=_ENV_KEYS)
     header = {"format_version": FORMAT_VERSION, "env": env, "groups": groups}
+    if course := config.curriculum.course():
+        header |= {"stage_number": stage, "stage": course[stage].model_dump(mode="json")}
     return tensor_bytes(tensors, {_HEADER_KEY: json.dumps(header)})
 
 
@@ -76,7 +82,10 @@ def read_policy(path: Path) -> StoredPolicy:
         group = header["groups"][SOLE_GROUP]
         codecs = decode_codecs(group, tensors)
         env = EnvConfig.model_validate({"image_layout": codecs.observations.layout} | header["env"])
-        return StoredPolicy(_learner(group, tensors, codecs), codecs, env, group.get("encoder_kwargs", {}))
+        stage = (
+            (int(header["stage_number"]), Stage.model_validate(header["stage"])) if "stage" in header else (None, None)
+        )
+        return StoredPolicy(_learner(group, tensors, codecs), codecs, env, group.get("encoder_kwargs", {}), *stage)
     except DAMAGE as error:
         raise EvopufferError(f"{path} is damaged or is not a policy ({type(error).__name__}: {error})") from error
 

@@ -17,7 +17,7 @@ from evopuffer.errors import EvopufferError
 from evopuffer.policy.member import Member
 from evopuffer.spaces.codecs import Codecs
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 STATE = "state.json"
 TENSORS = "members.safetensors"
 

@@ -22,6 +22,17 @@ class Unfinished(BaseModel):
     """By member: the steps of its rollouts that turned out to be none, such as a vector env's resets."""
 
 
+class GateState(BaseModel):
+    """What the curriculum's gate knows of the present stage."""
+
+    entered: int = 0
+    """The run's steps when the stage began."""
+    passes: int = 0
+    failures: int = 0
+    evidence: dict[int, list[float]] = Field(default_factory=dict)
+    """By member, or under -1 for the population: the episodes of its latest generations above the threshold."""
+
+
 class Progress(BaseModel):
     """With the seed, these counters are also the whole random state, and the position in every schedule."""
 
@@ -39,10 +50,12 @@ class Progress(BaseModel):
     """The member that the others have to beat clearly."""
     scheduled: int = 0
     """How many of `evolution.schedule`'s changes have been made."""
+    stage: int = Field(default=0, ge=0)
+    gate: GateState = Field(default_factory=GateState)
     confirmed: float | None = None
     """If the leader has reached the target: the lower bound of its mean that showed it."""
     fitness: dict[int, float] = Field(default_factory=dict)
-    """From the last finished generation, best first. A newborn or diverged member has none."""
+    """From the last finished generation, best first. A newborn or diverged member has none, nor any on a new stage."""
     winner: int | None = None
     """Set once the run has ended."""
     seconds: float = 0

@@ -12,13 +12,14 @@ from evopuffer.errors import EvopufferError, warn
 
 BEST = "best.txt"
 _NAME = re.compile(r"(\d+)-generation-\d+")
+_Merit = tuple[int, float]
 
 
 class CheckpointStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._damaged: set[Path] = set()
-        self._best: tuple[float, Path | None] | None = None
+        self._best: tuple[_Merit, Path | None] | None = None
 
     def newest(self) -> Checkpoint | None:
         """None if there has never been one. Reading changes nothing on disk."""
@@ -34,16 +35,15 @@ class CheckpointStore:
 
     def add(self, checkpoint: Checkpoint, keep: int) -> None:
         """Older checkpoints are touched only once the new one is whole on disk."""
-        best_fitness, best = self._best or self._find_best()
+        best_merit, best = self._best or self._find_best()
         serial = 1 + max(map(_serial, self._saved()), default=0)
         path = self._folder / f"{serial:06d}-generation-{checkpoint.progress.generation}"
         self._write(checkpoint, path)
 
-        # A checkpoint in mid-generation holds other weights than those that earned the last fitness.
-        if checkpoint.progress.unfinished is None and _top_fitness(checkpoint) >= best_fitness:
-            best_fitness, best = _top_fitness(checkpoint), path
+        if (merit := _merit(checkpoint)) and merit >= best_merit:
+            best_merit, best = merit, path
             write_whole(self._folder / BEST, f"{path.name}\n".encode(), sync=False)
-        self._best = best_fitness, best
+        self._best = best_merit, best
         for old in [each for each in self._saved() if each not in self._damaged][:-keep]:
             if old != best:
                 # Renamed first, so that a half-deleted one is never taken for a checkpoint.
@@ -67,13 +67,12 @@ class CheckpointStore:
     def _saved(self) -> list[Path]:
         return sorted((path for path in self._folder.glob("*") if _NAME.fullmatch(path.name)), key=_serial)
 
-    def _find_best(self) -> tuple[float, Path | None]:
-        best: tuple[float, Path | None] = (-math.inf, None)
+    def _find_best(self) -> tuple[_Merit, Path | None]:
+        best: tuple[_Merit, Path | None] = ((0, -math.inf), None)
         for path in self._saved():
             with contextlib.suppress(EvopufferError):
-                checkpoint = read_checkpoint(path)
-                if checkpoint.progress.unfinished is None and _top_fitness(checkpoint) >= best[0]:
-                    best = _top_fitness(checkpoint), path
+                if (merit := _merit(read_checkpoint(path))) and merit >= best[0]:
+                    best = merit, path
         return best
 
 
@@ -81,5 +80,7 @@ def _serial(path: Path) -> int:
     return int(path.name.partition("-")[0])
 
 
-def _top_fitness(checkpoint: Checkpoint) -> float:
-    return max(checkpoint.progress.fitness.values(), default=-math.inf)
+def _merit(checkpoint: Checkpoint) -> _Merit | None:
+    """A later stage beats any fitness on an earlier one. In mid-generation, the weights have not earned the fitness."""
+    progress = checkpoint.progress
+    return (progress.stage, max(progress.fitness.values())) if progress.fitness and not progress.unfinished else None

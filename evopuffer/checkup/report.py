@@ -22,6 +22,7 @@ from evopuffer.spaces.images import ImageField
 from evopuffer.spaces.leaves import leaves, path_name
 from evopuffer.spaces.masks import MASK_KEY, MASK_METHOD
 from evopuffer.spaces.observations import Field
+from evopuffer.training.stage_trial import try_stages
 from evopuffer.vector.random_play import random_play
 
 _MEASURE_SECONDS = 1.0
@@ -37,7 +38,9 @@ Line = tuple[str | Text, ...]
 def check_env(config: Config) -> None:
     """Raises whatever would end a run. What is only suspect is a warning."""
     console, env = Console(markup=False, highlight=False, emoji=False), config.env
-    source = find_sources(env).training
+    sources = find_sources(env, curriculum=config.curriculum)
+    try_stages(config, sources)
+    source = sources.training
     console.print(short_name(env.id) + f", {source.block} envs at a time" * (source.block > 1), style="bold")
     observations = source.codecs.observations
     readings = [
@@ -56,6 +59,8 @@ def check_env(config: Config) -> None:
         (each.subject, Text(each.level, "green" if each.level == "ok" else "yellow"), each.text)
         for each in findings(trial, same_seed, other_seed, source.time_limit)
     ]
+    if stages := len(config.curriculum.course()):
+        lines.append(("stages", Text("ok", "green"), f"all {stages} start and step; the rest is of stage 0"))
     _section(console, "Checks", lines)
 
     cores = len(usable_cores())

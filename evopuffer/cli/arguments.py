@@ -51,4 +51,14 @@ def parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--episodes", type=int, default=100, metavar="N", help="default: 100")
     evaluate.add_argument("--member", type=int, metavar="N", help="in place of the winner")
     evaluate.add_argument("--seed", type=int, default=0, metavar="N", help="of the episodes")
+    evaluate.add_argument(
+        "--stage", type=_stage, metavar="N", help="of the curriculum, or 'all'; default: the one that was reached"
+    )
     return top
+
+
+def _stage(text: str) -> int | str:
+    try:
+        return text if text == "all" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"should be a number or 'all', not {text!r}") from None

@@ -1,7 +1,9 @@
 """What each command does. Imports are late, so that `--help` is answered at once."""
 
+import itertools
 import json
 from argparse import Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import evopuffer
@@ -9,7 +11,7 @@ from evopuffer.cli.overrides import parse_overrides
 from evopuffer.errors import ConfigError
 
 if TYPE_CHECKING:
-    from evopuffer.api import Result
+    from evopuffer.api import Evaluation, Result
 
 Overrides = list[tuple[str, str]]
 
@@ -34,12 +36,25 @@ def check(options: Namespace, overrides: Overrides) -> None:
 
 
 def evaluate(options: Namespace, overrides: Overrides) -> None:
-    result = evopuffer.evaluate(options.run_dir, options.episodes, member=options.member, seed=options.seed)
-    error = f" ±{result.standard_error:.3g}" if options.episodes > 1 else ""
-    print(f"mean return {result.mean:.6g}{error} over {options.episodes} fresh greedy episodes")
-    print(f"worst {min(result.returns):.6g}, best {max(result.returns):.6g}")
-    if result.capped:
-        print(f"{result.capped} of them were cut off unfinished; see fitness.max_episode_steps")
+    def play(stage: int | None) -> "Evaluation":
+        return evopuffer.evaluate(
+            options.run_dir, options.episodes, member=options.member, seed=options.seed, stage=stage
+        )
+
+    result = play(0 if options.stage == "all" else options.stage)
+    from evopuffer.checkpoint.run_folder import CONFIG
+    from evopuffer.config.loading import load_config
+    from evopuffer.report.stages import stage_title
+
+    course = load_config(Path(options.run_dir).expanduser() / CONFIG).curriculum.course()
+    for each in itertools.chain([result], map(play, range(1, len(course) if options.stage == "all" else 0))):
+        if each.stage is not None:
+            print(("\n" if each is not result else "") + stage_title(course, each.stage))
+        error = f" ±{each.standard_error:.3g}" if options.episodes > 1 else ""
+        print(f"mean return {each.mean:.6g}{error} over {options.episodes} fresh greedy episodes")
+        print(f"worst {min(each.returns):.6g}, best {max(each.returns):.6g}")
+        if each.capped:
+            print(f"{each.capped} of them were cut off unfinished; see fitness.max_episode_steps")
 
 
 def _config(options: Namespace, overrides: Overrides) -> "evopuffer.Config":

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from evopuffer.config.curriculum import Stage
 from evopuffer.config.genes import GenesConfig
 from evopuffer.config.replay import Change, ShapeChange
 from evopuffer.config.schema import Config
@@ -26,6 +27,7 @@ _OTHER_NAMES = {
     "ent_coef": "ppo.entropy_coef",
     "net_arch": "network.hidden",
     "pop_size": "population.size",
+    "maximum": "curriculum.max",
 }
 
 
@@ -62,6 +64,8 @@ def _describe(problem: ErrorDetails, places: Mapping[KeyPath, str]) -> str:
         message = f"{'.'.join(key)}: {reason_of(problem)}{given}".removeprefix(": ")
     if key[:2] == ("evolution", "schedule") and len(problem["loc"]) > 2:
         message = f"in entry {int(problem['loc'][2]) + 1} of the schedule, {message}"
+    if key[:2] == ("curriculum", "stages") and len(problem["loc"]) > 2:
+        message = f"in stage {problem['loc'][2]}, {message}"
     return f"{places[key]}: {message}" if key in places else message
 
 
@@ -72,6 +76,8 @@ def _nearest(key: KeyPath) -> str:
         return " In a file, each part of a dotted key goes on its own indented line."
     if key[:2] == ("evolution", "schedule"):
         return suggestion(key[-1], [*Change.model_fields, *ShapeChange.model_fields])
+    if key[:2] == ("curriculum", "stages"):
+        return suggestion(key[-1], Stage.model_fields) or f" A stage takes {', '.join(Stage.model_fields)}."
     if key[:2] == ("evolution", "genes") and key[2] not in GenesConfig.model_fields:
         meant = _OTHER_NAMES.get(key[2], key[2]).removeprefix("ppo.")
         close = suggestion(meant, GenesConfig.model_fields).replace(" '", " 'evolution.genes.")

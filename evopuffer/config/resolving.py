@@ -30,17 +30,26 @@ RESUMABLE = (
     "env.restarts",
 )
 _LATER_SETTINGS = {"shared_rollouts": 0, "max_cost": None}
+# A run has this many times the generations in which it could at best pass all its stages.
+_GATE_CHANCES = 5
 
 
 def for_new_run(config: Config, processes: int) -> Config:
     """Fixed here and saved, so that a resume elsewhere goes on with the same run."""
-    env, population = config.env, config.population
+    env, population, curriculum = config.env, config.population, config.curriculum
     resolved: dict[KeyPath, Any] = {
         ("env", "id"): names.anchored(env.id),
         ("network", "encoder"): config.network.encoder and names.anchored(config.network.encoder),
         ("env", "wrappers"): _anchored(env.wrappers),
         ("env", "evaluation", "wrappers"): env.evaluation.wrappers and _anchored(env.evaluation.wrappers),
+        ("curriculum", "stages"): [
+            stage.model_dump() | {"id": stage.id and names.anchored(stage.id), "wrappers": _anchored(stage.wrappers)}
+            for stage in curriculum.stages
+        ],
     }
+    if "generations" not in config.evolution.model_fields_set:
+        needed = _GATE_CHANCES * curriculum.patience * len(curriculum.course())
+        resolved["evolution", "generations"] = min(max(config.evolution.generations, needed), 1_000_000)
     if "final_size" not in population.model_fields_set:
         resolved["population", "final_size"] = max(population.final_size, min(processes, population.size))
     if config.train.warm_start:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, StrictBool, model_validator
 
+from evopuffer.config.curriculum import CurriculumConfig
 from evopuffer.config.genes import PPO_GENES, GenesConfig
 from evopuffer.config.replay import Change
 from evopuffer.config.section import Section
@@ -213,7 +214,7 @@ class EvolutionConfig(Section):
     strategy: Annotated[Literal["tournament", "random_search", "none"], WordOrNone] = "tournament"
     """`random_search` trains the founders to the end, unchanged. Under `none` all of them have the config's values."""
     generations: Count = 20
-    """About how many generations the budget is cut into. A generation is at least one rollout."""
+    """About how many generations the budget is cut into. A [curriculum](curriculum.md#the-gate) raises the default."""
     tournament_size: Count = 2
     """A parent is the best of this many draws from the top half."""
     elites: Annotated[Integer, Field(ge=0)] = 1
@@ -313,6 +314,7 @@ class Config(Section):
     ppo: PPOConfig = PPOConfig()
     evolution: EvolutionConfig = EvolutionConfig()
     fitness: FitnessConfig = FitnessConfig()
+    curriculum: CurriculumConfig = CurriculumConfig()
     train: TrainConfig = TrainConfig()
 
     @property

@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
+from evopuffer.config.curriculum import Stage
 from evopuffer.config.schema import EnvConfig
 from evopuffer.policy.forward import Inputs, layer_outputs, trunk_activations
 from evopuffer.policy.member import Learner
@@ -25,23 +26,36 @@ _HOW_TO_PASS = {"info": "info=info", "method": f"mask=env.get_wrapper_attr('{MAS
 class Policy:
     """A trained actor with its observation normalizer. Get one from `load_policy`."""
 
-    def __init__(self, learner: Learner, codecs: Codecs, env: EnvConfig, encoder: "Encoder | None" = None) -> None:
+    def __init__(
+        self,
+        learner: Learner,
+        codecs: Codecs,
+        env: EnvConfig,
+        encoder: "Encoder | None" = None,
+        stage: Stage | None = None,
+    ) -> None:
         self._network, self._scaler = learner.network, learner.scaler
         self._codecs = codecs
-        self._env = env
+        self._env, self._stage = env, stage
         self._encoder = encoder
         self._rng = np.random.default_rng()
         self.reset()
 
     def make_env(self, env_id: Any = None, /, **kwargs: Any) -> gymnasium.Env[Any, Any]:
-        """The env that it was scored on, with the run's wrappers. `kwargs`, such as `render_mode`, are added to the
-        run's own, and `env_id` is anything that `env.id` takes, in place of the run's.
+        """The env that it was scored on, with the run's wrappers and on the stage that it had reached. `kwargs`, such
+        as `render_mode`, are added to the run's own, and `env_id` is anything that `env.id` takes, in its place.
 
         This imports the env and wrappers that the run's config names, so use it only on a run that you trust.
         """
         config = self._env.for_evaluation()
         name = config.id if env_id is None else EnvConfig(id=env_id).id
-        source = find_source(config.model_copy(update={"id": name, "kwargs": config.kwargs | kwargs}))
+        course = []
+        if stage := self._stage:
+            # What is asked for here overrules the stage.
+            own = {key: value for key, value in stage.parameters.items() if key not in kwargs}
+            changes = {"id": stage.id if env_id is None else None, "kwargs": stage.kwargs | kwargs, "parameters": own}
+            course = [stage.model_copy(update=changes)]
+        source = find_source(config.model_copy(update={"id": name, "kwargs": config.kwargs | kwargs}), course=course)
         self._codecs.check_fits(source.codecs, "the policy", name)
         return source.make_env()
 

@@ -17,6 +17,7 @@ from evopuffer.checkpoint.store import CheckpointStore
 from evopuffer.config.schema import Config
 from evopuffer.policy.member import SOLE_GROUP, Member
 from evopuffer.report.history import write_history
+from evopuffer.report.stages import shortfall
 from evopuffer.spaces.codecs import Codecs
 from evopuffer.training import events
 
@@ -39,12 +40,15 @@ class RunLog(events.Observer):
         self._codecs = codecs
         self._store = store
         self._start = start
+        self._course = config.curriculum.course()
+        self._stage = 0
         run_folder.write_config(folder, config)
         for name in run_folder.LOGS:
             write_whole(folder / name, (resumed.logs[name] if resumed else "").encode(), sync=False)
 
     def on_generation(self, event: events.Generation) -> None:
         progress = event.progress
+        self._stage = progress.stage
         # Times stay out of the metrics, so that a repeated run gives the same file.
         self._append(run_folder.METRICS, (_metrics_row(event, report) for report in event.members))
         row = {
@@ -55,6 +59,8 @@ class RunLog(events.Observer):
             "schedule_share": event.schedule_share,
             "seconds": round(progress.seconds, 4),
             "worker_restarts": progress.worker_restarts,
+            "stage": progress.stage,
+            "gate": event.gate and asdict(event.gate),
         }
         self._append(run_folder.GENERATIONS, [row])
 
@@ -64,6 +70,7 @@ class RunLog(events.Observer):
             self._save_policy(run_folder.member_file(member.number), member, sync=True)
 
     def on_save(self, event: events.Save) -> None:
+        self._stage = event.progress.stage
         # Until the run ends, a resume would write these again from the checkpoint.
         for member in event.members:
             self._save_policy(run_folder.member_file(member.number), member, sync=event.progress.winner is not None)
@@ -73,6 +80,7 @@ class RunLog(events.Observer):
         self._store.add(checkpoint, self._config.train.keep_checkpoints)
 
     def on_finish(self, event: events.Finish) -> None:
+        self._stage = event.progress.stage
         self._save_policy(run_folder.WINNER, event.winner, sync=True)
         write_history(self._folder, self._config, event.winner, len(self._codecs.observations.images))
         summary = {
@@ -82,6 +90,9 @@ class RunLog(events.Observer):
             "settings": self._settings(event.winner),
             "ending": event.ending,
             "confirmed": event.progress.confirmed if event.ending == "target" else None,
+            "stage": self._stage if self._course else None,
+            "final_stage": len(self._course) - 1 if self._course else None,
+            "warning": shortfall(self._course, self._stage),
             "info_key": self._config.fitness.info_key,
             "score": event.score.mean,
             "score_standard_error": event.score.standard_error,
@@ -109,7 +120,7 @@ class RunLog(events.Observer):
             return
         with writing(self._folder / name):
             (self._folder / name).parent.mkdir(exist_ok=True)
-        write_whole(self._folder / name, policy_bytes(member, self._codecs, self._config), sync=sync)
+        write_whole(self._folder / name, policy_bytes(member, self._codecs, self._config, self._stage), sync=sync)
 
     def _append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         with writing(self._folder / name), (self._folder / name).open("a", encoding="utf-8") as file:
@@ -122,6 +133,7 @@ def _metrics_row(event: events.Generation, report: events.MemberReport) -> dict[
         "generation": event.progress.generation,
         "member": member.number,
         "steps": event.progress.steps,
+        "stage": event.progress.stage,
         "fitness": report.fitness.mean,
         "fitness_standard_error": report.fitness.standard_error,
         "episodes": report.fitness.episodes,

@@ -20,7 +20,9 @@ from evopuffer.config.schema import Config
 from evopuffer.evolution.selection import Fitness, ranking
 from evopuffer.policy.member import SOLE_GROUP
 from evopuffer.policy.network import NetworkSpec
+from evopuffer.report.stages import shortfall, stage_title
 from evopuffer.training import events
+from evopuffer.training.gate import Reading
 
 # A gene's heading and format.
 _GENES = {
@@ -38,12 +40,14 @@ _GENES = {
     "max_grad_norm": ("norm", ".2g"),
     "target_kl": ("kl", ".2g"),
 }
+_MOVES = {"promote": "up to", "step_limit": "step limit: on to", "demote": "back to"}
 
 
 class Terminal(events.Observer):
     def __init__(self, folder: Path, config: Config, start: events.Start, progress: RunProgress, resumed: bool) -> None:
         self._folder = folder
         self._config = config
+        self._course = config.curriculum.course()
         self._console = Console(markup=False, highlight=False, emoji=False)
         self._progress = Progress(
             BarColumn(bar_width=None),
@@ -71,6 +75,8 @@ class Terminal(events.Observer):
         self._say(f"writing to {folder}")
         if resumed:
             self._say(_resume_notice(progress))
+        if self._course:
+            self._say(stage_title(self._course, progress.stage))
         self._progress.start()
 
     def on_progress(self, steps: int, seconds: float) -> None:
@@ -93,6 +99,11 @@ class Terminal(events.Observer):
         number, steps, seconds = event.progress.generation, event.progress.steps, event.progress.seconds
         self._say(f"\ngeneration {number}: {steps:,} steps, {seconds:.1f} s, {steps / seconds:,.0f} steps/s")
         self._console.print(table)
+        if event.gate:
+            self._say(f"stage {event.progress.stage}: {_gate(event.gate, self._config)}")
+
+    def on_stage(self, event: events.StageChange) -> None:
+        self._console.print(f"{_MOVES[event.verdict]} {stage_title(self._course, event.stage)}", style="bold")
 
     def on_selection(self, event: events.Selection) -> None:
         if event.dropped:
@@ -109,6 +120,10 @@ class Terminal(events.Observer):
             self._say(notice)
         measure = f" in info[{key!r}]" if (key := self._config.fitness.info_key) else ""
         self._say(f"member {event.winner.number} wins and scores {score}{measure}")
+        if self._course:
+            self._say(f"on {stage_title(self._course, event.progress.stage)}")
+        if warning := shortfall(self._course, event.progress.stage):
+            self._console.print(warning, style="bold yellow")
         if event.capped_episodes:
             self._say(f"{event.capped_episodes} of them were cut off unfinished; see fitness.max_episode_steps")
         self._say(f"{event.progress.steps:,} steps in {event.progress.seconds:.1f} s")
@@ -131,6 +146,16 @@ def _ending_notice(event: events.Finish, config: Config) -> str:
         return f"the target of {target:g} is confirmed on fresh episodes"
     notices = [f"the limit of {config.train.max_seconds:g} s has passed"] if event.ending == "time" else []
     return "; ".join(notices + ([] if target is None else [f"the target of {target:g} was not confirmed"]))
+
+
+def _gate(reading: Reading, config: Config) -> str:
+    curriculum = config.curriculum
+    text = f"{curriculum.gate} {'rate ' * bool(curriculum.info_key)}{reading.mean:.3g}"
+    if reading.threshold is not None:
+        bound = f", lower bound {reading.lower_bound:.3g}" if math.isfinite(reading.lower_bound) else ""
+        text += f"{bound}, threshold {reading.threshold:g}"
+    streaks = {"passed": reading.passes, "collapsed": reading.failures}
+    return text + "".join(f"; {name} {count} of {curriculum.patience}" for name, count in streaks.items() if count)
 
 
 def _counted(count: int, noun: str) -> str:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from evopuffer.config.schema import Config
 from evopuffer.errors import EnvError
 from evopuffer.jit import kernel
+from evopuffer.rollout.storage import Rollout
 from evopuffer.sources.batch import DROPPED, IDLE, Rows
 
 
@@ -17,6 +19,15 @@ class Scoring:
 
     info_key: str | None = None
     takes_last: bool = False
+    column: int = 0
+    """The key's place among the reported ones."""
+    setting: str = "fitness.info_key"
+    if_cut_off: float = math.nan
+    """For an episode that is cut off before it has given a value."""
+
+    def values(self, raw_rewards: NDArray[np.float64], reported: NDArray[np.float64]) -> NDArray[np.float64]:
+        """What steps gave toward their episodes' scores."""
+        return reported[..., self.column] if self.info_key else raw_rewards
 
     @property
     def replaces(self) -> bool:
@@ -27,9 +38,15 @@ class Scoring:
         return np.where(np.isnan(values), scores, values if self.replaces else np.nan_to_num(scores) + values)
 
     def missing(self, episode: str) -> EnvError:
-        return EnvError(
-            f"fitness.info_key is '{self.info_key}', but no step's info had it in an episode that {episode}"
-        )
+        return EnvError(f"{self.setting} is '{self.info_key}', but no step's info had it in an episode that {episode}")
+
+
+def scorings_of(config: Config) -> list[Scoring]:
+    """The first is the fitness's, and the last is what the curriculum's gate reads."""
+    fitness = Scoring(config.fitness.info_key, config.fitness.info_reduce == "last")
+    if (key := config.curriculum.info_key) is None:
+        return [fitness]
+    return [fitness, Scoring(key, True, int(fitness.info_key is not None), "curriculum.info_key", if_cut_off=0.0)]
 
 
 class RecentEpisodes:
@@ -41,6 +58,11 @@ class RecentEpisodes:
         self._counts_before = np.zeros(rows, np.int64)
         self._score_so_far = np.full(rows, np.nan)
         self._length_so_far = np.zeros(rows, np.int64)
+
+    def add_rollout(self, rollout: Rollout) -> None:
+        """An episode from an earlier stage is passed over, like one that was lost."""
+        values = np.ascontiguousarray(self._scoring.values(rollout.raw_rewards, rollout.reported))
+        self.add(values, rollout.raw_ended, np.where(rollout.reviewed, np.uint8(DROPPED), rollout.kinds[:-1]))
 
     def add(self, values: NDArray[np.float64], ended: NDArray[np.bool_], kinds: NDArray[np.uint8]) -> None:
         state = self._scores, self._counts, self._score_so_far, self._length_so_far

@@ -36,8 +36,9 @@ class Rollout:
         self.rewards = np.zeros((horizon, rows))
         self.terminated = np.zeros((horizon, rows), np.bool_)
         self.ended = np.zeros((horizon, rows), np.bool_)
-        self.scored = np.zeros((horizon, rows))
-        """What each step gave toward its episode's score."""
+        self.raw_rewards = np.zeros((horizon, rows))
+        self.reported = np.zeros((horizon, rows, len(shape.info_keys)))
+        self.reviewed = np.zeros((horizon, rows), np.bool_)
         self.raw_ended = np.zeros((horizon, rows), np.bool_)
         self._truncations: list[Truncations] = []
 
@@ -55,11 +56,13 @@ class Rollout:
         self._truncations = [self._cut(0, np.zeros(0, np.int64))]
         self._seen = (
             *(buffers.observations, buffers.masks, buffers.kinds, buffers.actions, buffers.rewards),
-            *(buffers.terminated, buffers.truncated, buffers.scored, buffers.raw_ended),
+            *(buffers.terminated, buffers.truncated, buffers.raw_rewards, buffers.raw_ended),
+            *(buffers.reported, buffers.reviewed),
         )
         self._stored = (
             *(self.observations, self.masks, self.kinds, self.actions, self.rewards),
-            *(self.terminated, self.ended, self.scored, self.raw_ended),
+            *(self.terminated, self.ended, self.raw_rewards, self.raw_ended),
+            *(self.reported, self.reviewed),
         )
 
     def record(self, time: int, rows: Rows, dropped: Rows | None) -> None:
@@ -101,9 +104,11 @@ class Rollout:
 @kernel
 def _record(time: int, rows: Rows, seen: tuple[NDArray[Any], ...], stored: tuple[NDArray[Any], ...]) -> bool:
     """Returns whether any row was truncated. Where both flags are set, termination wins."""
-    observations, masks, kinds, actions, rewards, terminated, truncated, scored, raw_ended = seen
+    observations, masks, kinds, actions, rewards, terminated, truncated, raw_rewards, raw_ended, reported, reviewed = (
+        seen
+    )
     all_observations, all_masks, all_kinds, all_actions, all_rewards = stored[:5]
-    all_terminated, all_ended, all_scored, all_raw_ended = stored[5:]
+    all_terminated, all_ended, all_raw_rewards, all_raw_ended, all_reported, all_reviewed = stored[5:]
     any_truncated = False
     for row in rows:
         for feature in range(observations.shape[1]):
@@ -113,7 +118,10 @@ def _record(time: int, rows: Rows, seen: tuple[NDArray[Any], ...], stored: tuple
         all_kinds[time + 1, row] = kinds[row]
         for dimension in range(actions.shape[1]):
             all_actions[time, row, dimension] = actions[row, dimension]
-        all_rewards[time, row], all_scored[time, row] = rewards[row], scored[row]
+        for key in range(reported.shape[1]):
+            all_reported[time, row, key] = reported[row, key]
+        all_reviewed[time, row] = reviewed[row]
+        all_rewards[time, row], all_raw_rewards[time, row] = rewards[row], raw_rewards[row]
         all_terminated[time, row], all_raw_ended[time, row] = terminated[row], raw_ended[row]
         all_ended[time, row] = terminated[row] or truncated[row]
         any_truncated |= truncated[row] and not terminated[row]

@@ -3,14 +3,15 @@
 import math
 import reprlib
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import gymnasium
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from evopuffer.config.curriculum import Stage
 from evopuffer.errors import EnvError
 from evopuffer.spaces.codecs import Codecs
 
@@ -30,14 +31,14 @@ class BufferShape:
     action_size: int
     mask_size: int
     pixel_bytes: int
-    info_key: str | None = None
-    """The entry of `info` that envs write into `reported`."""
+    info_keys: tuple[str, ...] = ()
+    """The entries of `info` that envs write into `reported`."""
 
     @classmethod
-    def of(cls, codecs: Codecs, rows: int, info_key: str | None = None) -> Self:
+    def of(cls, codecs: Codecs, rows: int, info_keys: tuple[str, ...] = ()) -> Self:
         observations = codecs.observations
         return cls(
-            rows, observations.size, codecs.head.action_size, codecs.mask_size, observations.pixel_bytes, info_key
+            rows, observations.size, codecs.head.action_size, codecs.mask_size, observations.pixel_bytes, info_keys
         )
 
 
@@ -49,8 +50,8 @@ class Buffers:
 
     def __init__(self, shape: BufferShape, allocate: Callable[[int], Any] = bytearray) -> None:
         self.shape = shape
-        row_bytes = 8 * shape.observation_size + 4 * shape.action_size + shape.mask_size + 2 * shape.pixel_bytes + 46
-        memory = allocate(shape.rows * row_bytes + 17 * _CACHE_LINE)
+        row_bytes = 8 * shape.observation_size + 4 * shape.action_size + shape.mask_size + 2 * shape.pixel_bytes + 51
+        memory = allocate(shape.rows * (row_bytes + 8 * len(shape.info_keys)) + 20 * _CACHE_LINE)
         offset = 0
 
         def take(dtype: DTypeLike, *columns: int) -> NDArray[Any]:
@@ -63,6 +64,9 @@ class Buffers:
         self.indices = take(np.int64)
         self.active = take(np.bool_)
         self.seeds = take(np.int64)
+        # Read at a reset: the curriculum's stage, and the share of the coming episodes to play on earlier ones.
+        self.stages = take(np.int32)
+        self.review_shares = take(np.float64)
         self.actions = take(np.float32, shape.action_size)
         # Written by the envs, for the coming step. Where an episode ends, these already belong to the next one.
         self.observations = take(np.float32, shape.observation_size)
@@ -78,11 +82,16 @@ class Buffers:
         # The same from under the wrappers, which may clip a reward or end an episode at each lost life.
         self.raw_rewards = take(np.float64)
         self.raw_ended = take(np.bool_)
-        # The last step's `info[shape.info_key]`, or NaN if it had none.
-        self.reported = take(np.float64)
-        self.scored = self.reported if shape.info_key else self.raw_rewards
+        # The last step's entries of `info`, or NaN for one that it lacked.
+        self.reported = take(np.float64, len(shape.info_keys))
+        # Whether the last step was in an episode from an earlier stage.
+        self.reviewed = take(np.bool_)
         # Set while a row's env runs, so that one that hangs or takes its process down can be named.
         self.busy = take(np.bool_)
+
+    def start_of(self, row: int) -> tuple[int, int, float]:
+        """A reset's seed, stage and share of reviews."""
+        return int(self.seeds[row]), int(self.stages[row]), float(self.review_shares[row])
 
     def culprit(self, rows: Rows) -> str | None:
         """The env, of those in `rows`, that is running."""
@@ -121,6 +130,30 @@ class EnvSource(Protocol):
         """One ordinary Gymnasium env."""
 
 
+class PlainSource(EnvSource, Protocol):
+    """One way of building an env, on which a curriculum's stages can be played."""
+
+    def open_batch(self, buffers: Buffers, rows: Rows, lessons: Sequence["Lesson"] = ()) -> BatchEnv:
+        """`lessons` are all the stages, each with a source of this kind."""
+
+    def make_env(self, index: int = 0, stage: Stage | None = None) -> gymnasium.Env[Any, Any]: ...
+
+    def check_stage(self, stage: Stage, reviews: bool) -> None:
+        """Raise StageError for what this kind of env cannot do. `reviews` is whether earlier stages are mixed in."""
+
+
+class Lesson(NamedTuple):
+    stage: Stage
+    source: PlainSource
+
+
+class Wrapping(NamedTuple):
+    scored: int = 0
+    """How many of the innermost wrappers count as part of the env, so that their rewards are its raw ones."""
+    singly: bool = False
+    """Whether envs are needed one at a time, even without wrappers."""
+
+
 def in_whole_blocks(envs: int, block: int) -> int:
     return -(-envs // block) * block
 
@@ -130,9 +163,7 @@ def reported_value(info: Mapping[str, Any], key: str) -> float:
         return math.nan
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
-        raise ValueError(
-            f"info['{key}'] (fitness.info_key) should be a finite number or a flag, not {reprlib.repr(value)}"
-        )
+        raise ValueError(f"info['{key}'] should be a finite number or a flag, not {reprlib.repr(value)}")
     return float(array.item())
 
 

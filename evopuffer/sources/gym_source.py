@@ -1,16 +1,21 @@
 """Single Gymnasium envs, with the config's wrappers, as a source."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium
 from gymnasium.wrappers import NormalizeObservation, TimeLimit
 
+from evopuffer.config.curriculum import Stage
 from evopuffer.config.schema import EnvConfig
 from evopuffer.errors import ConfigError
-from evopuffer.sources.batch import Buffers, Rows, failure
+from evopuffer.sources.batch import Buffers, Lesson, Rows, failure
 from evopuffer.sources.cues import Cues, find_codecs
 from evopuffer.sources.gym_batch import GymBatch
+from evopuffer.sources.gym_copy import GymCopy, StagedCopy
 from evopuffer.sources.makers import Maker
+from evopuffer.sources.stages.setting import StageSetter
 from evopuffer.sources.wrappers.chain import WrapperChain, layers
 from evopuffer.spaces.masks import MASK_METHOD
 
@@ -20,9 +25,11 @@ class GymSource:
     has_info = True
     block = 1
 
-    def __init__(self, config: EnvConfig, make: Maker, sample: gymnasium.Env[Any, Any], index: int) -> None:
+    def __init__(
+        self, config: EnvConfig, make: Maker, sample: gymnasium.Env[Any, Any], index: int, scored: int
+    ) -> None:
         """`sample` is one that `make` has built, to be looked at."""
-        self._make, self._chain = make, WrapperChain(config.wrappers)
+        self._make, self._chain = make, WrapperChain(config.wrappers, scored)
         self._detects_masks = config.action_mask == "auto"
         env = self._chain.around(sample)
         try:
@@ -40,8 +47,13 @@ class GymSource:
         limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit)]
         self.time_limit = min(limits, default=None)
 
-    def make_env(self, index: int = 0) -> gymnasium.Env[Any, Any]:
-        return self._chain.around(self._make(index))
+    def make_env(self, index: int = 0, stage: Stage | None = None) -> gymnasium.Env[Any, Any]:
+        env = self._make(index)
+        return self._chain.around(StageSetter(env, stage) if stage else env)
 
-    def open_batch(self, buffers: Buffers, rows: Rows) -> GymBatch:
-        return GymBatch(self, Cues(self.codecs, self._detects_masks, buffers), buffers, rows)
+    def open_batch(self, buffers: Buffers, rows: Rows, lessons: Sequence[Lesson] = ()) -> GymBatch:
+        make = partial(StagedCopy, lessons) if lessons else partial(GymCopy, self)
+        return GymBatch(make, self.codecs, Cues(self.codecs, self._detects_masks, buffers), buffers, rows)
+
+    def check_stage(self, stage: Stage, reviews: bool) -> None:
+        """Every kind of change can be made."""

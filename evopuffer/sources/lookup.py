@@ -1,6 +1,7 @@
 """From the `env` section to its source: build one env, and see what kind of thing it is."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -8,10 +9,11 @@ from typing import Any
 
 import gymnasium
 
+from evopuffer.config.curriculum import CurriculumConfig, Stage
 from evopuffer.config.schema import EnvConfig
 from evopuffer.config.values import wrapper_parts
 from evopuffer.errors import ConfigError, EnvError, EvopufferError
-from evopuffer.sources.batch import EnvSource
+from evopuffer.sources.batch import EnvSource, PlainSource, Wrapping
 from evopuffer.sources.blocks.envpool import EnvpoolBlock, check_envpool_settings
 from evopuffer.sources.blocks.gym_vector import GymVectorBlock
 from evopuffer.sources.blocks.protocol import Block
@@ -20,6 +22,7 @@ from evopuffer.sources.blocks.source import BlockSource
 from evopuffer.sources.extras import cause_of
 from evopuffer.sources.gym_source import GymSource
 from evopuffer.sources.makers import Maker, find_maker
+from evopuffer.sources.stages.source import staged_source
 from evopuffer.watchdog import Overdue, Watchdog
 
 
@@ -30,12 +33,13 @@ class Sources:
     """The same object, unless `env.evaluation` changes the env."""
 
 
-def find_sources(config: EnvConfig, index: int = 0) -> Sources:
-    training = find_source(config, index)
+def find_sources(config: EnvConfig, index: int = 0, curriculum: CurriculumConfig | None = None) -> Sources:
+    course = curriculum.course() if curriculum else []
+    training = find_source(config, index, course, reviews=bool(curriculum and curriculum.review_share))
     if config.for_evaluation() == config:
         return Sources(training, training)
     try:
-        evaluation = find_source(config.for_evaluation(), index)
+        evaluation = find_source(config.for_evaluation(), index, course)
     except ConfigError as error:
         raise ConfigError(f"with the settings in env.evaluation, {error}") from error
     if difference := training.codecs.difference(evaluation.codecs):
@@ -43,8 +47,13 @@ def find_sources(config: EnvConfig, index: int = 0) -> Sources:
     return Sources(training, evaluation)
 
 
-def find_source(config: EnvConfig, index: int = 0) -> EnvSource:
-    """The env that is looked at gets `index`, and is closed before this returns."""
+def find_source(config: EnvConfig, index: int = 0, course: Sequence[Stage] = (), reviews: bool = False) -> EnvSource:
+    """An env that is looked at gets `index`, and is closed before this returns."""
+    find = partial(_plain_source, index)
+    return staged_source(config, course, find, reviews) if course else find(config, Wrapping())
+
+
+def _plain_source(index: int, config: EnvConfig, wrapping: Wrapping) -> PlainSource:
     if config.backend == "envpool":
         check_envpool_settings(config)
         make: Maker = partial(_envpool, config, config.num_envs)
@@ -53,16 +62,17 @@ def find_source(config: EnvConfig, index: int = 0) -> EnvSource:
     with closing(Watchdog(config.timeout)) as watchdog:
         try:
             with watchdog:
-                return _source_of(config, make, index)
+                return _source_of(config, make, index, wrapping)
         except Overdue:
             raise EnvError(f"env {index} hung for {config.timeout:g} s (env.timeout) as it started") from None
 
 
-def _source_of(config: EnvConfig, make: Maker, index: int) -> EnvSource:
+def _source_of(config: EnvConfig, make: Maker, index: int, wrapping: Wrapping) -> PlainSource:
     sample = _built(config, make, index)
     # Looked up and not imported, because it brings in Numba, which other envs do not need.
     native = sys.modules.get("evopuffer.native")
-    source: EnvSource
+    source: PlainSource
+    singly = wrapping.singly or bool(config.wrappers)
     if native and isinstance(sample, native.NativeEnv):
         from evopuffer.sources.native_source import NativeSource
 
@@ -73,21 +83,21 @@ def _source_of(config: EnvConfig, make: Maker, index: int) -> EnvSource:
             source.block = sample.size
     elif block := _as_block(sample):
         with closing(block):
-            if config.wrappers:
+            if singly:
                 raise ConfigError(
                     f"env.wrappers wrap single envs, and '{config.id}' is a batch; wrap it in its own code"
                 )
             return BlockSource(config, partial(_block, make), block, index)
     elif isinstance(sample, gymnasium.Env):
         with sample:
-            return GymSource(config, make, sample, index)
+            return GymSource(config, make, sample, index, wrapping.scored)
     else:
         raise ConfigError(
             f"'{config.id}' gave a {type(sample).__module__}.{type(sample).__name__}, which is not a Gymnasium env "
             "or vector env, a PufferEnv or a native env"
         )
     # Wrappers need envs one at a time, which costs these two much of their speed.
-    return _source_of(config, partial(_single, source), index) if config.wrappers else source
+    return _source_of(config, partial(_single, source), index, wrapping) if singly else source
 
 
 def _built(config: EnvConfig, make: Maker, index: int) -> Any:

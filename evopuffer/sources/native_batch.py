@@ -1,5 +1,6 @@
 """A native env's copies, stepped together in compiled code."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,31 +9,57 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from evopuffer.jit import kernel
-from evopuffer.native import NativeEnv
+from evopuffer.jit import kernel, routine
+from evopuffer.native import NativeEnv, uniform
 from evopuffer.sources.batch import Buffers, Rows
+from evopuffer.sources.native_stages import (
+    HIGH,
+    IS_WHOLE,
+    LOW,
+    MASK,
+    PARAMETERS,
+    RESET,
+    STEP,
+    TIME_LIMIT,
+    functions_of,
+    ranges_of,
+)
 from evopuffer.spaces.codecs import Codecs
+
+# What is counted for each copy: its episode's steps, the stage that it was reset on, and its episode's stage.
+_ELAPSED, _STAGE, _PLAYING = range(3)
 
 
 class NativeBatch:
     """A copy's agents have neighbouring rows, so a pointer to the first agent's reaches them all."""
 
-    def __init__(self, env: NativeEnv, codecs: Codecs, buffers: Buffers, rows: Rows) -> None:
-        self._env = env
+    def __init__(
+        self, stages: Sequence[tuple[NativeEnv, Mapping[str, Any]]], codecs: Codecs, buffers: Buffers, rows: Rows
+    ) -> None:
+        """Each stage is an env and values for its parameters."""
+        # Held so that the code behind the addresses lives.
+        self._envs = envs = [env for env, _ in stages]
         self._codecs = codecs
         self._buffers = buffers
         self._rows = rows
-        self._firsts = np.ascontiguousarray(rows[:: env.agents])
-        self.state = np.zeros((len(self._firsts), env.state_size))
+        self._firsts = np.ascontiguousarray(rows[:: envs[0].agents])
+        self._functions = np.array([functions_of(env) for env in envs], np.int64)
+        self.ranges = np.zeros((len(envs), self._functions[:, PARAMETERS].max(), 3))
+        for own, (env, values) in zip(self.ranges, stages, strict=True):
+            own[: len(env.parameters)] = ranges_of(env, values)
+        self.state = np.zeros((len(self._firsts), max(env.state_size for env in envs)))
         self._random = np.zeros((len(self._firsts), 1), np.uint64)
-        self._elapsed = np.zeros(len(self._firsts), np.int64)
+        self._counters = np.zeros((len(self._firsts), 3), np.int64)
+        self._shares = np.zeros(len(self._firsts))
+        self._copies = self._functions, self.ranges, self.state, self._random, self._counters, self._shares
 
     def reset(self) -> None:
         buffers = self._buffers
         live = buffers.active[self._firsts]
-        self._random[live, 0] = buffers.seeds[self._firsts[live]]
-        self._elapsed[live] = 0
-        _reset(self._env.reset.address, self._firsts, live, self.state, self._random, buffers.observations)
+        rows = self._firsts[live]
+        self._random[live, 0], self._shares[live] = buffers.seeds[rows], buffers.review_shares[rows]
+        self._counters[live, _STAGE] = buffers.stages[rows]
+        _reset(self._firsts, live, self._copies, buffers.observations)
         self._write_masks()
 
     def step(self) -> None:
@@ -40,15 +67,16 @@ class NativeBatch:
 
     def apply(self, actions: NDArray[Any]) -> None:
         """Step with actions of the env's own space, one for each row."""
-        buffers, env = self._buffers, self._env
+        buffers = self._buffers
         _step(
-            (env.step.address, env.reset.address, env.max_episode_steps, env.agents),
+            self._envs[0].agents,
             self._firsts,
             buffers.active,
-            (self.state, self._random, self._elapsed),
+            self._copies,
             actions.astype(np.float32).reshape(len(self._firsts), -1),
             (buffers.observations, buffers.final_observations),
-            (buffers.rewards, buffers.terminated, buffers.truncated, buffers.raw_rewards, buffers.raw_ended),
+            (buffers.rewards, buffers.raw_rewards),
+            (buffers.terminated, buffers.truncated, buffers.raw_ended, buffers.reviewed),
         )
         self._write_masks()
 
@@ -57,7 +85,7 @@ class NativeBatch:
 
     def _write_masks(self) -> None:
         if self._codecs.mask_size:
-            _mask(self._env.mask.address, self._firsts, self._buffers.active, self.state, self._buffers.masks)
+            _mask(self._firsts, self._buffers.active, self._copies, self._buffers.masks)
 
 
 def _c_call(result: Any) -> Any:
@@ -91,62 +119,72 @@ _call = _c_call(types.void)
 _call_step = _c_call(types.uint8)
 
 
+_Copies = tuple[NDArray[Any], ...]
+
+
+@routine
+def _begin(copy: int, first: int, copies: _Copies, observations: NDArray[np.float32]) -> None:
+    """Nothing is drawn that is fixed, so an env without reviews or ranges has its generator to itself."""
+    functions, ranges, state, random, counters, shares = copies
+    stage = counters[copy, _STAGE]
+    if stage and shares[copy] and uniform(random[copy], 0.0, 1.0) < shares[copy]:
+        stage = int(uniform(random[copy], 0.0, stage))
+    counters[copy, _ELAPSED], counters[copy, _PLAYING] = 0, stage
+    for i in range(functions[stage, PARAMETERS]):
+        value, high = ranges[stage, i, LOW], ranges[stage, i, HIGH]
+        if value < high and ranges[stage, i, IS_WHOLE]:
+            value = min(np.floor(uniform(random[copy], value, high + 1)), high)
+        elif value < high:
+            value = uniform(random[copy], value, high)
+        state[copy, i] = value
+    _call(functions[stage, RESET], (state, random, observations), (copy, copy, first))
+
+
 @kernel
-def _reset(
-    address: int,
-    firsts: Rows,
-    live: NDArray[np.bool_],
-    state: NDArray[np.float64],
-    random: NDArray[np.uint64],
-    observations: NDArray[np.float32],
-) -> None:
+def _reset(firsts: Rows, live: NDArray[np.bool_], copies: _Copies, observations: NDArray[np.float32]) -> None:
     for copy in range(len(firsts)):
         if live[copy]:
-            _call(address, (state, random, observations), (copy, copy, firsts[copy]))
+            _begin(copy, firsts[copy], copies, observations)
 
 
 @kernel
-def _mask(
-    address: int, firsts: Rows, active: NDArray[np.bool_], state: NDArray[np.float64], masks: NDArray[np.bool_]
-) -> None:
+def _mask(firsts: Rows, active: NDArray[np.bool_], copies: _Copies, masks: NDArray[np.bool_]) -> None:
+    functions, _, state, _, counters, _ = copies
     for copy in range(len(firsts)):
         if active[firsts[copy]]:
-            _call(address, (state, masks), (copy, firsts[copy]))
-
-
-_Outcomes = tuple[NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], NDArray[np.float64], NDArray[np.bool_]]
+            _call(functions[counters[copy, _PLAYING], MASK], (state, masks), (copy, firsts[copy]))
 
 
 @kernel
 def _step(
-    env: tuple[int, int, int, int],
+    agents: int,
     firsts: Rows,
     active: NDArray[np.bool_],
-    copies: tuple[NDArray[np.float64], NDArray[np.uint64], NDArray[np.int64]],
+    copies: _Copies,
     actions: NDArray[np.float32],
-    seen: tuple[NDArray[np.float32], NDArray[np.float32]],
-    outcomes: _Outcomes,
+    seen: tuple[NDArray[np.float32], ...],
+    paid: tuple[NDArray[np.float64], ...],
+    flags: tuple[NDArray[np.bool_], ...],
 ) -> None:
-    step_address, reset_address, time_limit, agents = env
-    state, random, elapsed = copies
+    functions, _, state, random, counters, _ = copies
     observations, final_observations = seen
-    rewards, terminated, truncated, raw_rewards, raw_ended = outcomes
-    step_arrays, reset_arrays = (state, random, actions, observations, rewards), (state, random, observations)
+    rewards, raw_rewards = paid
+    terminated, truncated, raw_ended, reviewed = flags
+    step_arrays = (state, random, actions, observations, rewards)
     for copy in range(len(firsts)):
-        first = firsts[copy]
+        first, stage = firsts[copy], counters[copy, _PLAYING]
         if not active[first]:
             continue
         for row in range(first, first + agents):
             rewards[row] = 0.0
-        is_over = _call_step(step_address, step_arrays, (copy, copy, copy, first, first)) != 0
-        elapsed[copy] += 1
-        is_late = elapsed[copy] >= time_limit
+        is_over = _call_step(functions[stage, STEP], step_arrays, (copy, copy, copy, first, first)) != 0
+        counters[copy, _ELAPSED] += 1
+        is_late = counters[copy, _ELAPSED] >= functions[stage, TIME_LIMIT]
         for row in range(first, first + agents):
-            terminated[row], truncated[row] = is_over, is_late
+            terminated[row], truncated[row], reviewed[row] = is_over, is_late, stage != counters[copy, _STAGE]
             raw_rewards[row], raw_ended[row] = rewards[row], is_over or is_late
         if is_over or is_late:
             for row in range(first, first + agents):
                 for feature in range(observations.shape[1]):
                     final_observations[row, feature] = observations[row, feature]
-            _call(reset_address, reset_arrays, (copy, copy, first))
-            elapsed[copy] = 0
+            _begin(copy, first, copies, observations)

@@ -1,5 +1,6 @@
 """A NativeEnv as a source of batches and of single Gymnasium envs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -7,17 +8,21 @@ import numpy as np
 from gymnasium import spaces
 
 from evopuffer import seeding
+from evopuffer.config.curriculum import Stage
 from evopuffer.config.schema import EnvConfig
-from evopuffer.errors import ConfigError
+from evopuffer.errors import ConfigError, StageError
 from evopuffer.native import NativeEnv
-from evopuffer.sources.batch import Buffers, BufferShape, Rows
+from evopuffer.sources.batch import Buffers, BufferShape, Lesson, Rows
 from evopuffer.sources.makers import Maker
 from evopuffer.sources.native_batch import NativeBatch
+from evopuffer.sources.native_stages import ranges_of
+from evopuffer.sources.stages.setting import StageSetter
 from evopuffer.spaces.codecs import Codecs, MaskOrigin
 from evopuffer.spaces.leaves import children
 from evopuffer.spaces.masks import MASK_KEY
 
 _ARGUMENTS = {"reset": 3, "step": 5, "mask": 2}
+_NO_OPTIONS = "a native env takes no reset options; give it parameters"
 
 
 class NativeSource:
@@ -27,6 +32,7 @@ class NativeSource:
     def __init__(self, config: EnvConfig, make: Maker, sample: NativeEnv) -> None:
         if problem := _problem(sample):
             raise ConfigError(f"cannot build env '{config.id}': {problem}")
+        ranges_of(sample, {})
         self._make = make
         self.block = sample.agents
         self.time_limit: int | None = sample.max_episode_steps
@@ -35,13 +41,23 @@ class NativeSource:
         # It writes floats, so it has no images.
         self.codecs = Codecs(sample.observation_space, sample.action_space, config.action_bounds, origin, "flat")
 
-    def open_batch(self, buffers: Buffers, rows: Rows) -> NativeBatch:
-        return NativeBatch(self._make(0), self.codecs, buffers, rows)
+    def open_batch(self, buffers: Buffers, rows: Rows, lessons: Sequence[Lesson] = ()) -> NativeBatch:
+        stages = []
+        for stage, source in lessons or [Lesson(Stage(), self)]:
+            assert isinstance(source, NativeSource)
+            stages.append((source._make(0), stage.parameters))
+        return NativeBatch(stages, self.codecs, buffers, rows)
 
-    def make_env(self, index: int = 0) -> gymnasium.Env[Any, Any]:
+    def make_env(self, index: int = 0, stage: Stage | None = None) -> gymnasium.Env[Any, Any]:
         if self.block > 1:
             raise ConfigError("a native env with several agents has no form as a single Gymnasium env")
-        return _SingleEnv(self)
+        env = _SingleEnv(self, self._make(0))
+        return StageSetter(env, stage) if stage else env
+
+    def check_stage(self, stage: Stage, reviews: bool) -> None:
+        if stage.options:
+            raise StageError(_NO_OPTIONS)
+        ranges_of(self._make(0), stage.parameters)
 
 
 def _problem(env: NativeEnv) -> str | None:
@@ -50,6 +66,8 @@ def _problem(env: NativeEnv) -> str | None:
         value = getattr(env, name, None)
         if type(value) is not int or not 1 <= value < 2**63:
             return f"{name} should be a whole number above 0, not {value!r}"
+    if len(env.parameters) > env.state_size:
+        return "state_size should count the parameters, which are the first entries of the state"
     for name, count in _ARGUMENTS.items():
         function = getattr(env, name, None)
         is_compiled = hasattr(function, "address") and len(function.ctypes.argtypes) == count  # type: ignore[union-attr]
@@ -63,9 +81,12 @@ def _problem(env: NativeEnv) -> str | None:
 
 
 class _SingleEnv(gymnasium.Env[Any, Any]):
-    """A batch of one."""
+    """A batch of one. The env's parameters are its attributes, and are read at each reset."""
 
-    def __init__(self, source: NativeSource) -> None:
+    def __init__(self, source: NativeSource, env: NativeEnv) -> None:
+        self._env = env
+        for parameter in env.parameters:
+            setattr(self, parameter.name, parameter.default)
         self.observation_space = source.codecs.observations.space
         self.action_space = source.codecs.actions.space
         self._buffers = Buffers(BufferShape.of(source.codecs, 1))
@@ -73,7 +94,11 @@ class _SingleEnv(gymnasium.Env[Any, Any]):
         self._batch = source.open_batch(self._buffers, np.arange(1))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if options:
+            raise StageError(_NO_OPTIONS)
         super().reset(seed=seed)
+        values = {each.name: getattr(self, each.name) for each in self._env.parameters}
+        self._batch.ranges[0] = ranges_of(self._env, values)
         self._buffers.seeds[:] = seeding.env_seeds(self.np_random, 1)
         self._batch.reset()
         return self._shaped(self._buffers.observations), self._info()

@@ -19,6 +19,7 @@ from evopuffer.training.local_members import LocalMembers
 from evopuffer.training.memory import MemoryPlanner
 from evopuffer.training.seating import Seats
 from evopuffer.training.simulation import Simulation
+from evopuffer.training.stage_trial import try_stages
 from evopuffer.training.trainer import Trainer
 from evopuffer.training.warm_start import starting_members
 
@@ -47,8 +48,7 @@ def open_trainer(
     """
     progress, codecs = budget.progress, sources.training.codecs
     size, blueprint = len(progress.numbers), blueprint_for(config.network, codecs)
-    if config.fitness.info_key and not sources.training.has_info:
-        raise ConfigError(f"fitness.info_key is '{config.fitness.info_key}', but a native env gives no info")
+    try_stages(config, sources, seats_of(cluster, size).first_index(config.env))
     for concern in budget.concerns() if cluster.is_main else ():
         warn(concern)
     if cluster.is_main and size < cluster.size:

@@ -42,6 +42,7 @@ class Budget:
         self.progress = progress
         self.episode_cap, self.greedy_cap = (episode_cap(config, limit) for limit in time_limits)
         self._config = config
+        self._stages = config.curriculum.course()
         self._sizes = population_sizes(config)
         shares = size_shares(self._sizes)
         own_shares = shares / self._sizes
@@ -50,6 +51,7 @@ class Budget:
         # A member trains equally long in every generation.
         rollouts_per_survivor = self.total * float(own_shares.sum()) / config.rollout_steps
         self._rollouts = max(round(rollouts_per_survivor / config.evolution.generations), 1)
+        self._generations = round(rollouts_per_survivor / self._rollouts)
         self._spendable = max(self.total - self._reserve(self._sizes[-1]), 1)
         if progress.steps == 0 and self._affordable(config.population.size) == 0:
             needed = config.population.size * (config.rollout_steps + 2) / (1 - _FITNESS_SHARE - _PICK_SHARE)
@@ -67,6 +69,12 @@ class Budget:
         selects = self._config.evolution.strategy == "tournament" and size > 1
         if fitness.source == "evaluation" and selects and self.for_fitness(size).episodes < 2:
             yield f"of {size} members each gets one evaluation episode, too few to replace any on; {remedy}"
+        needed = sum(1 if stage.max_steps else self._config.curriculum.patience for stage in self._stages[:-1])
+        if self._stages and needed >= self._generations:
+            yield (
+                f"the final stage takes at least {needed} generations to reach, and this run has about "
+                f"{self._generations}; raise train.total_steps or evolution.generations"
+            )
         if train.target_fitness is not None and self.total < 10 * self.greedy_cap:
             yield f"episodes of up to {self.greedy_cap:,} steps leave little room to confirm the target; {remedy}"
 
@@ -95,7 +103,12 @@ class Budget:
         edges = [change.at for change in self._config.evolution.schedule[self.progress.scheduled :][:1]]
         edges += [self._ends[self._phase(size) + 1]] if size > self._sizes[-1] else []
         rollout_share = size * self._config.rollout_steps / self._spendable
-        return min([rollouts, *(max(math.ceil((edge - self._spent) / rollout_share), 1) for edge in edges)])
+        distances = [(edge - self._spent) / rollout_share for edge in edges]
+        # And at a stage's limit of steps.
+        if self.progress.stage < len(self._stages) - 1 and (limit := self._stages[self.progress.stage].max_steps):
+            left = self.progress.gate.entered + limit - self.progress.steps
+            distances.append(left / (size * self._config.rollout_steps))
+        return min([rollouts, *(max(math.ceil(distance), 1) for distance in distances)])
 
     def is_served(self, generation: Unfinished, size: int) -> bool:
         """Whether a generation has had its share of the steps, or of the time."""

@@ -33,7 +33,7 @@ class Collector:
         self.inference_seconds = 0.0
         """Of the last `collect`."""
         quota = -(-config.fitness.episodes // config.env.num_envs)
-        self.episodes = RecentEpisodes(self.grid.rows.size, quota, simulation.scoring)
+        self.episodes = [RecentEpisodes(self.grid.rows.size, quota, scoring) for scoring in simulation.scorings]
         self._discounted_returns = np.zeros(self.grid.rows.shape)
 
     def latest(self, steps: int) -> Experience:
@@ -48,7 +48,8 @@ class Collector:
             return
         rows = self.grid.rows[list(seeds)].ravel()
         self._simulation.reset(self.grid, rows, np.concatenate(list(seeds.values())))
-        self.episodes.forget(rows)
+        for episodes in self.episodes:
+            episodes.forget(rows)
         self._discounted_returns[list(seeds)] = self._memory[rows] = 0
 
     def collect(self, cohort: Cohort, rngs: Sequence[np.random.Generator]) -> None:
@@ -63,7 +64,8 @@ class Collector:
         self._stops[:] = self._time = start + self._stride
         (self._take_first_ready if self._has_surplus else self._take_in_lockstep)(cohort, noise)
         if self._time == rollout.horizon:
-            self.episodes.add(rollout.scored, rollout.raw_ended, rollout.kinds)
+            for episodes in self.episodes:
+                episodes.add_rollout(rollout)
 
     def _fit_memory(self, shape: tuple[int, ...]) -> None:
         """A child may have made the widest LSTM wider, or have replaced it. The others keep their state."""

@@ -15,6 +15,8 @@ from evopuffer.training.simulation import Simulation
 class Played:
     returns: list[float] = field(default_factory=list)
     """Under `fitness.info_key`, the episodes' scores by that."""
+    gate_scores: list[float] = field(default_factory=list)
+    """The same episodes as the curriculum's gate reads them."""
     steps: int = 0
     capped: int = 0
     """Episodes that the cap ended before the env did."""
@@ -43,14 +45,16 @@ def evaluate(
         (round_rng,) = rng.spawn(1)
         seeds = np.broadcast_to(seeding.env_seeds(round_rng, envs), playing.shape)
         simulation.reset(grid, grid.rows[playing], seeds[playing])
-        returns, lengths, ended = _play(cohort, simulation, grid, cap, round_rng, greedy)
+        scores, lengths, ended = _play(cohort, simulation, grid, cap, round_rng, greedy)
+        for scoring, own in zip(simulation.scorings, scores, strict=True):
+            own[np.isnan(own) & ~ended] = scoring.if_cut_off
+            if (unscored := np.isnan(own[grid.rows[playing]])).any():
+                cut = f"was cut off after {cap} steps; see fitness.max_episode_steps"
+                raise scoring.missing("ended" if ended[grid.rows[playing][unscored]].any() else cut)
         for p, result in played.items():
             rows = grid.rows[p, playing[p]]
-            if np.isnan(returns[rows]).any():
-                unscored = rows[np.isnan(returns[rows])]
-                cut = f"was cut off after {cap} steps; see fitness.max_episode_steps"
-                raise simulation.scoring.missing("ended" if ended[unscored].any() else cut)
-            result.returns += returns[rows].tolist()
+            result.returns += scores[0, rows].tolist()
+            result.gate_scores += scores[-1, rows].tolist()
             result.steps += int(lengths[rows].sum())
             result.capped += int((~ended[rows]).sum())
     return played
@@ -59,11 +63,9 @@ def evaluate(
 def _play(
     cohort: Cohort, simulation: Simulation, grid: Grid, cap: int, rng: np.random.Generator, greedy: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Step the active rows until each has ended or reached the cap. By row: its return, length, and if it ended."""
-    buffers = simulation.buffers
-    scoring = simulation.scoring
-    unscored = np.nan if scoring.info_key else 0.0
-    returns, lengths = np.full(buffers.shape.rows, unscored), np.zeros(buffers.shape.rows, np.int64)
+    """Step the active rows until each has ended or reached the cap. By row: its scores, length, and if it ended."""
+    buffers, scorings = simulation.buffers, simulation.scorings
+    scores, lengths = np.full((len(scorings), buffers.shape.rows), np.nan), np.zeros(buffers.shape.rows, np.int64)
     ended = np.zeros(buffers.shape.rows, np.bool_)
     noise, log_probs = np.zeros_like(buffers.actions), np.zeros(buffers.shape.rows, np.float32)
     memory = np.zeros((buffers.shape.rows, *cohort.memory_shape), np.float32)
@@ -74,14 +76,14 @@ def _play(
         for lane in tuple(lanes):
             if not is_first:
                 dropped, rows = simulation.wait(lane), lane.rows[buffers.active[lane.rows]]
-                if scoring.info_key:
-                    returns[rows] = scoring.including(returns[rows], buffers.reported[rows])
-                else:
-                    returns[rows] += buffers.raw_rewards[rows]
+                for scoring, own in zip(scorings, scores, strict=True):
+                    own[rows] = scoring.including(
+                        own[rows], scoring.values(buffers.raw_rewards, buffers.reported)[rows]
+                    )
                 lengths[rows] += 1
                 if dropped is not None:
                     again = dropped[buffers.active[dropped]]
-                    returns[again], lengths[again], memory[again] = unscored, 0, 0
+                    scores[:, again], lengths[again], memory[again] = np.nan, 0, 0
                 if memory.size:
                     memory[rows[buffers.terminated[rows] | buffers.truncated[rows]]] = 0
                 ended[rows] = buffers.raw_ended[rows]
@@ -92,4 +94,4 @@ def _play(
             cohort.act(lane.row_map, buffers, memory, noise, log_probs, greedy)
             simulation.step(lane)
         is_first = False
-    return returns, lengths, ended
+    return scores, lengths, ended

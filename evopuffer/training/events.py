@@ -9,6 +9,7 @@ from evopuffer.engines.protocol import STATISTICS, Settings
 from evopuffer.evolution.mutation import Birth
 from evopuffer.evolution.selection import Fitness
 from evopuffer.policy.member import Member
+from evopuffer.training.gate import Reading, Verdict
 
 Ending = Literal["steps", "time", "target"]
 
@@ -50,6 +51,14 @@ class Generation:
     progress: Progress
     schedule_share: float
     members: Sequence[MemberReport]
+    gate: Reading | None
+
+
+@dataclass(frozen=True)
+class StageChange:
+    stage: int
+    """The new one."""
+    verdict: Verdict
 
 
 @dataclass(frozen=True)
@@ -100,6 +109,10 @@ class Observer:
     def on_selection(self, event: Selection) -> None:
         for observer in self._observers:
             observer.on_selection(event)
+
+    def on_stage(self, event: StageChange) -> None:
+        for observer in self._observers:
+            observer.on_stage(event)
 
     def on_save(self, event: Save) -> None:
         for observer in self._observers:

@@ -1,6 +1,7 @@
 """The members that this process holds, with their envs: training them, and measuring them."""
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,6 @@ from evopuffer.checkpoint.progress import Progress
 from evopuffer.cluster.group import Cluster
 from evopuffer.config.schema import Config
 from evopuffer.engines.protocol import Engine
-from evopuffer.evolution.selection import Fitness
 from evopuffer.policy.forward import Inputs
 from evopuffer.policy.member import SOLE_GROUP, Member
 from evopuffer.rollout.trail import Trail
@@ -28,6 +28,15 @@ from evopuffer.training.simulation import Simulation
 # equally long stay in step, and one rollout then shows only one phase of an episode.
 _SURGERY_SAMPLES = 2048
 _SURGERY_IMAGES = 256
+
+
+class Measurement(NamedTuple):
+    """A member's episodes in one generation. A diverged one has none."""
+
+    scores: list[float]
+    gate_scores: list[float]
+    evaluation_episodes: int
+    evaluation_steps: int
 
 
 class LocalMembers:
@@ -49,7 +58,9 @@ class LocalMembers:
         self._met: list[list[Inputs]] = []
         if self._collector is None or len(self._collector.grid.rows) != len(members):
             self._collector = Collector(self._simulation, len(members), self._config)
-        self._collector.episodes.begin_generation()
+        for episodes in self._collector.episodes:
+            episodes.begin_generation()
+        self._simulation.set_stage(self._progress.stage)
 
     def restart(self, numbers: Collection[int]) -> None:
         """These members get new episodes; the rest must be at the positions where they were."""
@@ -94,7 +105,7 @@ class LocalMembers:
     def awaits_episodes(self, longest: int) -> bool:
         """Whether some member has no training episodes to be judged on, and may yet get them."""
         assert self._collector is not None
-        episodes = self._collector.episodes
+        episodes = self._collector.episodes[0]
         return any(
             not (diverged or episodes.has_overlong(rows, longest) or episodes.sample(rows, longest))
             for rows, diverged in zip(self._collector.grid.rows, self._cohort.diverged, strict=True)
@@ -106,22 +117,24 @@ class LocalMembers:
         met = [Inputs._make(map(np.concatenate, zip(*own, strict=True))) for own in zip(*self._met, strict=True)]
         return members, {member.number: own for member, own in zip(members, met, strict=True)}
 
-    def measure(self, members: Sequence[Member], quota: Quota, longest: int) -> dict[int, tuple[Fitness, Played]]:
-        """The fitness of each member of a snapshot, and the evaluation episodes that are part or all of it."""
+    def measure(self, members: Sequence[Member], quota: Quota, longest: int) -> dict[int, Measurement]:
+        """For each member of a snapshot: its training episodes, topped up or replaced by evaluation episodes."""
         assert self._collector is not None
         collector, simulation, greedy = self._collector, self._simulation, self._config.fitness.source == "evaluation"
-        returns = {
-            p: [] if greedy else collector.episodes.sample(collector.grid.rows[p], longest)
+        trained = {
+            p: [[] if greedy else episodes.sample(collector.grid.rows[p], longest) for episodes in collector.episodes]
             for p, member in enumerate(members)
             if not member.diverged
         }
-        missing = {p: max(quota.episodes - len(own), 0) for p, own in returns.items()}
+        missing = {p: max(quota.episodes - len(own[0]), 0) for p, own in trained.items()}
         # A top-up is sampled, like the training episodes that it stands beside.
         grid = simulation.evaluation if greedy else simulation.top_up
         played = evaluate(self._cohort, simulation, grid, missing, quota.cap, self._rng(Stream.TOP_UP), greedy)
-        results = {member.number: (Fitness.of([]), Played()) for member in members}
-        return results | {
-            members[p].number: (Fitness.of(returns[p] + each.returns), each) for p, each in played.items()
+        return {member.number: Measurement([], [], 0, 0) for member in members} | {
+            members[p].number: Measurement(
+                trained[p][0] + each.returns, trained[p][-1] + each.gate_scores, len(each.returns), each.steps
+            )
+            for p, each in played.items()
         }
 
     def play_greedily(

@@ -6,6 +6,7 @@ from threadpoolctl import threadpool_limits
 
 from evopuffer.checkpoint.policy_file import StoredPolicy
 from evopuffer.cluster.group import Cluster
+from evopuffer.config.curriculum import Stage
 from evopuffer.config.loading import load_config
 from evopuffer.config.schema import Config, TrainConfig
 from evopuffer.engines.choice import choose_engine
@@ -21,8 +22,8 @@ from evopuffer.training.seating import Seats
 from evopuffer.training.simulation import Simulation
 
 
-def score_policy(policy: StoredPolicy, config: Config, episodes: int, seed: int) -> Played:
-    source, cluster = find_source(config.env.for_evaluation()), Cluster()
+def score_policy(policy: StoredPolicy, config: Config, episodes: int, seed: int, stage: Stage | None) -> Played:
+    source, cluster = find_source(config.env.for_evaluation(), course=[stage] if stage else []), Cluster()
     policy.codecs.check_fits(source.codecs, "the policy", config.env.id)
     encoder = policy.encoder_from(Reference(config.network.encoder).load() if config.network.encoder else None)
     blueprint = Blueprint(policy.learner.network.spec, encoder)

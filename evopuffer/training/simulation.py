@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from evopuffer.config.schema import Config
 from evopuffer.rollout.checking import check_outputs
-from evopuffer.rollout.episodes import Scoring
+from evopuffer.rollout.episodes import scorings_of
 from evopuffer.sources.batch import Buffers, BufferShape, EnvSource, Rows
 from evopuffer.sources.lookup import Sources
 from evopuffer.training.budget import population_sizes, size_shares
@@ -20,11 +20,13 @@ from evopuffer.vector.stepper import Command, SerialStepper, Stepper
 class Simulation:
     def __init__(self, config: Config, sources: Sources, seats: Seats, cores: int) -> None:
         env, self.codecs = config.env, sources.training.codecs
-        self.scoring = Scoring(config.fitness.info_key, config.fitness.info_reduce == "last")
+        self.scorings = scorings_of(config)
         self.workers = _worker_count(config, sources.training, seats, cores)
         seating = Seating(env, sources, seats, self.workers)
         self.training, self.top_up, self.evaluation = seating.training, seating.top_up, seating.evaluation
-        shape = BufferShape.of(self.codecs, len(seating.indices), config.fitness.info_key)
+        shape = BufferShape.of(
+            self.codecs, len(seating.indices), tuple(s.info_key for s in self.scorings if s.info_key)
+        )
         self._stepper: Stepper = (
             WorkerPool(shape, seating.plans, self.workers, env.timeout, cores, env.restarts)
             if self.workers
@@ -32,10 +34,15 @@ class Simulation:
         )
         self.buffers = self._stepper.buffers
         self.buffers.indices[:] = seating.indices
+        self.buffers.review_shares[self.training.rows] = config.curriculum.review_share
 
     @property
     def restarts(self) -> int:
         return self._stepper.restarts
+
+    def set_stage(self, stage: int) -> None:
+        """Each row takes it up at its next `reset`."""
+        self.buffers.stages[:] = stage
 
     def reset(self, grid: Grid, rows: Rows, seeds: NDArray[np.int64]) -> None:
         """Start seeded episodes in some rows of a grid, and leave them active."""

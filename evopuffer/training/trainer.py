@@ -6,7 +6,6 @@ members of the others between generations.
 
 import time
 from collections.abc import Sequence
-from dataclasses import astuple
 
 import numpy as np
 
@@ -23,9 +22,10 @@ from evopuffer.seeding import Stream
 from evopuffer.training import events, population
 from evopuffer.training.breeding import Breeder
 from evopuffer.training.budget import Budget, Quota
+from evopuffer.training.gate import Gate, Verdict
 from evopuffer.training.judging import Judge
 from evopuffer.training.learning import settings_at
-from evopuffer.training.local_members import LocalMembers
+from evopuffer.training.local_members import LocalMembers, Measurement
 from evopuffer.training.pauses import Pause, Pauses
 
 
@@ -48,6 +48,7 @@ class Trainer:
         self._local = local
         self._breeder = Breeder(config, blueprint, budget)
         self._judge = Judge(config, cluster, budget, local)
+        self._gate = Gate(config.curriculum, budget.progress)
         self._met: dict[int, Inputs] = {}
         self._earlier_restarts = self._progress.worker_restarts
         # The run's clock has yet to start.
@@ -63,12 +64,13 @@ class Trainer:
         progress, budget = self._progress, self._budget
         while progress.unfinished or budget.rollouts(len(progress.numbers)):
             progress.winner = None
-            fitness = self._train_generation()
-            with progress.timing("evaluation"):
-                self._judge.try_target(fitness, self._everyone)
+            fitness, verdict = self._train_generation()
+            if self._gate.is_at_final_stage:
+                with progress.timing("evaluation"):
+                    self._judge.try_target(fitness, self._everyone)
             with progress.timing("evolution"):
                 size = budget.next_size(len(progress.numbers))
-                restart = self._select(fitness, size) if budget.rollouts(size) else []
+                restart = self._select(fitness, size, verdict) if budget.rollouts(size) else []
             self._unsaved = self._state(self._everyone)
             pause = pauses.after_generation(progress.generation)
             self._take(Pause(pause.save or not budget.rollouts(len(progress.numbers)), pause.signal))
@@ -84,7 +86,7 @@ class Trainer:
             with self._progress.timing("env"):
                 self._local.restart(restart)
 
-    def _train_generation(self) -> dict[int, Fitness]:
+    def _train_generation(self) -> tuple[dict[int, Fitness], Verdict]:
         progress, budget, size = self._progress, self._budget, len(self._progress.numbers)
         unfinished = progress.unfinished or Unfinished(rollouts=budget.rollouts(size), began=progress.seconds)
         progress.unfinished = unfinished
@@ -118,20 +120,17 @@ class Trainer:
             return False
         return any(self._cluster.exchange(bool(self._own) and self._local.awaits_episodes(self._budget.episode_cap)))
 
-    def _end_generation(self, unfinished: Unfinished, share: float) -> dict[int, Fitness]:
+    def _end_generation(self, unfinished: Unfinished, share: float) -> tuple[dict[int, Fitness], Verdict]:
         progress, budget = self._progress, self._budget
         with progress.timing("evolution"):
             own, met = self._snapshot()
         with progress.timing("evaluation"):
             quota = budget.for_fitness(len(progress.numbers))
             results = self._local.measure(own, quota, budget.episode_cap) if own else {}
-        measured = population.by_member(
-            self._cluster,
-            {n: [astuple(each), len(played.returns), played.steps] for n, (each, played) in results.items()},
-        )
-        fitness = {number: Fitness(*each) for number, (each, _, _) in measured.items()}
+        measured = {number: Measurement(*each) for number, each in population.by_member(self._cluster, results).items()}
+        fitness = {number: Fitness.of(each.scores) for number, each in measured.items()}
         progress.generation, progress.unfinished = progress.generation + 1, None
-        progress.evaluated_steps += sum(steps for _, _, steps in measured.values())
+        progress.evaluated_steps += sum(each.evaluation_steps for each in measured.values())
         progress.fitness = {number: fitness[number].mean for number in ranking(fitness) if fitness[number].known}
         with progress.timing("evolution"):
             self._share_tallies(unfinished)
@@ -144,28 +143,35 @@ class Trainer:
             events.MemberReport(
                 member,
                 fitness[member.number],
-                measured[member.number][1],
+                measured[member.number].evaluation_episodes,
                 settings_at(self._config.ppo.with_genes(member.genes), share),
                 relative_cost(member, self._config.ppo, self._blueprint.spec),
                 unfinished.tallies[member.number],
             )
             for member in self._everyone
         ]
-        self._observer.on_generation(events.Generation(self._copy_of_progress(), budget.schedule_share, reports))
+        reading = self._gate.read({number: each.gate_scores for number, each in measured.items()})
+        self._observer.on_generation(
+            events.Generation(self._copy_of_progress(), budget.schedule_share, reports, reading)
+        )
         if not progress.fitness:
             raise EvopufferError(
                 f"every member diverged in generation {progress.generation} (NaN or inf in its update); "
                 "lower ppo.learning_rate, or turn normalization on"
             )
-        return fitness
+        return fitness, reading.verdict if reading else "stay"
 
-    def _select(self, fitness: dict[int, Fitness], size: int) -> list[int]:
+    def _select(self, fitness: dict[int, Fitness], size: int, verdict: Verdict) -> list[int]:
         """Returns the members that start on new episodes."""
         plan, narrowed = self._breeder.plan(fitness, size), size < len(self._progress.numbers)
         if self._cluster.is_main:
             self._everyone, selection = self._breeder.carry_out(plan, self._everyone, self._met)
             self._observer.on_selection(selection)
         self._breeder.record(plan)
+        self._gate.forget(plan.parents)
+        if self._gate.move(verdict):
+            self._observer.on_stage(events.StageChange(self._progress.stage, verdict))
+            return plan.survivors
         # Narrowing deals the members out anew, and live envs do not travel; so that one process gives the same
         # results as several, its envs restart too. A child restarts so that all of its fitness is its own.
         return plan.survivors if narrowed else list(plan.parents)

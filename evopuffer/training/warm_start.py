@@ -75,7 +75,7 @@ def _find_checkpoint(path: Path) -> Checkpoint:
 def _best_first(checkpoint: Checkpoint) -> list[Member]:
     progress = checkpoint.progress
     members = {member.number: member for member in checkpoint.members if not member.diverged}
-    order = dict.fromkeys([progress.winner, *progress.fitness, *members])
+    order = dict.fromkeys([progress.winner, *progress.fitness, progress.leader, *members])
     if not members:
         raise ConfigError("train.warm_start: every member of the checkpoint has diverged")
     return [members[number] for number in order if number in members]

@@ -23,10 +23,13 @@ class RandomPlay:
         self.buffers.active[:], self.buffers.seeds[:] = True, seeding.env_seeds(rng, rows)
         self._noise = rng.uniform(-1, 1, (_NOISE_STEPS, rows, self._head.size)).astype(np.float32)
         self._unmasked = [self._head.most_likely(noise, None) for noise in self._noise]
-        for lane in range(len(lanes)):
-            stepper.send(Command.RESET, lane)
-        for lane in range(len(lanes)):
-            stepper.wait(lane)
+
+    def start(self, stage: int = 0) -> None:
+        self.buffers.stages[:] = stage
+        for lane in range(len(self._lanes)):
+            self._stepper.send(Command.RESET, lane)
+        for lane in range(len(self._lanes)):
+            self._stepper.wait(lane)
 
     def run(self, steps: int) -> None:
         """Step every env so many times, with the lanes overlapped as in training."""
@@ -58,15 +61,26 @@ class RandomPlay:
 
 @contextmanager
 def random_play(
-    source: EnvSource, envs: int, timeout: float, workers: int = 0, cores: int = 1, seed: int = 0, first_index: int = 0
+    source: EnvSource,
+    envs: int,
+    timeout: float,
+    workers: int = 0,
+    cores: int = 1,
+    seed: int = 0,
+    first_index: int = 0,
+    info_keys: tuple[str, ...] = (),
+    starts: bool = True,
 ) -> Iterator[RandomPlay]:
     """At least `envs` of them, in whole blocks."""
     blocks = np.arange(in_whole_blocks(envs, source.block)).reshape(-1, source.block)
     lanes = [part.ravel() for part in np.array_split(blocks, min(2, len(blocks)) if workers else 1)]
-    shape, plans = BufferShape.of(source.codecs, blocks.size), [LanePlan(source, rows) for rows in lanes]
+    shape, plans = BufferShape.of(source.codecs, blocks.size, info_keys), [LanePlan(source, rows) for rows in lanes]
     stepper: Stepper = (
         WorkerPool(shape, plans, workers, timeout, cores) if workers else SerialStepper(Buffers(shape), plans, timeout)
     )
     with closing(stepper):
         stepper.buffers.indices[:] = first_index + blocks.ravel()
-        yield RandomPlay(source, stepper, lanes, seed)
+        play = RandomPlay(source, stepper, lanes, seed)
+        if starts:
+            play.start()
+        yield play

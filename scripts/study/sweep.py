@@ -81,8 +81,9 @@ class Sweep:
                 progress.trained_steps += local.train_rollout(done / self._rollouts, self._rollouts)[member.number][1]
                 done += 1
             (member,), _ = local.snapshot()
-            fitness, played = local.measure([member], self._top_up, cap)[member.number]
-            progress.evaluated_steps += played.steps
+            measured = local.measure([member], self._top_up, cap)[member.number]
+            fitness = Fitness.of(measured.scores)
+            progress.evaluated_steps += measured.evaluation_steps
             if member.diverged:
                 break
             trial.report(fitness.mean, done * REPORTS // self._rollouts)

@@ -15,20 +15,26 @@ from evopuffer.spaces.leaves import leaves, one_of_batch, pick
 
 
 class BlockBatch:
-    """A block is built at its first reset. If any of its rows is active, all of them are stepped and written."""
+    """A block is built at its first reset on a stage. If any of its rows is active, all are stepped and written."""
 
-    def __init__(self, make: Callable[[int], Block], codecs: Codecs, cues: Cues, buffers: Buffers, rows: Rows) -> None:
-        """`rows` has a line for each block."""
+    def __init__(
+        self, make: Callable[[int, int], Block], codecs: Codecs, cues: Cues, buffers: Buffers, rows: Rows
+    ) -> None:
+        """`make` takes an index and a stage. `rows` has a line for each block."""
         self._make, self._codecs, self._cues, self._buffers = make, codecs, cues, buffers
         self._rows = rows
         self._blocks: dict[int, Block] = {}
+        self._stages: dict[int, int] = {}
 
     def reset(self) -> None:
         buffers = self._buffers
         for rows in self._active():
-            if rows.start not in self._blocks:
+            if (stage := int(buffers.stages[rows.start])) != self._stages.get(rows.start):
                 with self._running(rows, "its constructor"):
-                    self._blocks[rows.start] = self._make(int(buffers.indices[rows.start]))
+                    if rows.start in self._blocks:
+                        self._blocks.pop(rows.start).close()
+                    self._blocks[rows.start] = self._make(int(buffers.indices[rows.start]), stage)
+                self._stages[rows.start] = stage
             for row in range(rows.start, rows.stop):
                 self._cues.dictated.pop(row, None)
             with self._running(rows, "reset"):
@@ -77,11 +83,11 @@ class BlockBatch:
         buffers.rewards[rows], buffers.terminated[rows] = step.rewards, step.terminated
         buffers.truncated[rows] = step.truncated
         buffers.raw_rewards[rows], buffers.raw_ended[rows] = step.raw or (step.rewards, ended)
-        if key := buffers.shape.info_key:
+        for column, key in enumerate(buffers.shape.info_keys):
             for index, has_ended in enumerate(ended.tolist()):
                 info = step.final_info if has_ended and step.final_info is not None else step.info
                 entry = {name: info[name] for name in (key, f"_{key}") if name in info}
-                buffers.reported[rows.start + index] = reported_value(info_of(entry, index), key)
+                buffers.reported[rows.start + index, column] = reported_value(info_of(entry, index), key)
         for index in np.flatnonzero(ended).tolist():
             row = rows.start + index
             if index in step.final_observations:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from evopuffer.config.schema import EnvConfig
-from evopuffer.errors import ConfigError, suggestion
+from evopuffer.errors import ConfigError, StageError, suggestion
 from evopuffer.machine import usable_cores
 from evopuffer.sources.blocks.protocol import BlockStep, Info
 from evopuffer.sources.importing import load_module
@@ -45,6 +45,9 @@ class EnvpoolBlock:
             self.observation_space, self.action_space = spec.gymnasium_observation_space, spec.gymnasium_action_space
         limit = spec.config.max_episode_steps
         self.time_limit = limit if limit < _NO_LIMIT else None
+
+    def set_parameter(self, name: str, value: Any) -> None:
+        raise StageError(f"envpool takes '{name}' only as it builds an env; set curriculum.via to kwargs")
 
     def reset(self, seed: int) -> tuple[Any, Info]:
         self.close()

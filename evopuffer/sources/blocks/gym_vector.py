@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from evopuffer.sources.blocks.protocol import BlockStep, Info, info_of
+from evopuffer.sources.stages.setting import set_parameter, unknown_parameter
 from evopuffer.spaces.leaves import one_of_batch
 from evopuffer.spaces.masks import DICTATED_KEY, MASK_KEY, MASK_METHOD
 
@@ -26,6 +27,19 @@ class GymVectorBlock:
         )
         spec = core.call("spec")[0] if self._asks_envs else core.spec
         self.time_limit = getattr(core, "max_episode_steps", None) or (spec.max_episode_steps if spec else None)
+
+    def set_parameter(self, name: str, value: Any) -> None:
+        core = self._vector.unwrapped
+        if not hasattr(core, "set_attr"):
+            set_parameter([core], name, value)
+        elif core.call("has_wrapper_attr", f"set_{name}")[0]:
+            core.call(f"set_{name}", value)
+        elif not core.call("has_wrapper_attr", name)[0]:
+            raise unknown_parameter(name, ())
+        elif callable(core.call("get_wrapper_attr", name)[0]):
+            core.call(name, value)
+        else:
+            core.set_attr(name, [value] * self.size)
 
     def reset(self, seed: int) -> tuple[Any, Info]:
         return self._vector.reset(seed=seed)

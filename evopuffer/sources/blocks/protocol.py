@@ -37,6 +37,9 @@ class Block(Protocol):
     time_limit: int | None
     has_mask_method: bool
 
+    def set_parameter(self, name: str, value: Any) -> None:
+        """On each of its envs."""
+
     def reset(self, seed: int) -> tuple[Any, Info]: ...
 
     def send(self, actions: Any) -> None:

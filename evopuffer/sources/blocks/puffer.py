@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from evopuffer.sources.blocks.protocol import BlockStep, Info
+from evopuffer.sources.stages.setting import set_parameter
 
 
 def is_puffer_env(env: Any) -> bool:
@@ -21,6 +22,9 @@ class PufferBlock:
         self._env = env
         self.size = int(env.num_agents)
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
+
+    def set_parameter(self, name: str, value: Any) -> None:
+        set_parameter([self._env], name, value)
 
     def reset(self, seed: int) -> tuple[Any, Info]:
         # Its infos are a list of reports, which belong to no agent.

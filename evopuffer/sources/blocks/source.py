@@ -1,16 +1,17 @@
 """Blocks as a source of batches and of single Gymnasium envs."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from evopuffer import seeding
+from evopuffer.config.curriculum import Stage
 from evopuffer.config.schema import EnvConfig
-from evopuffer.errors import ConfigError
-from evopuffer.sources.batch import Buffers, Rows, failure
+from evopuffer.errors import ConfigError, StageError
+from evopuffer.sources.batch import Buffers, Lesson, Rows, failure
 from evopuffer.sources.blocks.batch import BlockBatch
 from evopuffer.sources.blocks.protocol import Block, info_of
 from evopuffer.sources.cues import Cues, find_codecs, read_mask
@@ -43,12 +44,32 @@ class BlockSource:
             raise failure(f"env {index}", "reset", error) from error
         self.codecs = find_codecs(config, sample.observation_space, sample.action_space, info, sample.has_mask_method)
 
-    def open_batch(self, buffers: Buffers, rows: Rows) -> BlockBatch:
-        cues = Cues(self.codecs, self._detects_masks, buffers)
-        return BlockBatch(self._make, self.codecs, cues, buffers, rows.reshape(-1, self.block))
+    def open_batch(self, buffers: Buffers, rows: Rows, lessons: Sequence[Lesson] = ()) -> BlockBatch:
+        def make(index: int, number: int) -> Block:
+            stage, source = lessons[number] if lessons else (None, self)
+            assert isinstance(source, BlockSource)
+            return _on_stage(source._make(index), stage)
 
-    def make_env(self, index: int = 0) -> gymnasium.Env[Any, Any]:
-        return FirstOfBlock(self._make_single(index), self.codecs)
+        cues = Cues(self.codecs, self._detects_masks, buffers)
+        return BlockBatch(make, self.codecs, cues, buffers, rows.reshape(-1, self.block))
+
+    def make_env(self, index: int = 0, stage: Stage | None = None) -> gymnasium.Env[Any, Any]:
+        return FirstOfBlock(_on_stage(self._make_single(index), stage), self.codecs)
+
+    def check_stage(self, stage: Stage, reviews: bool) -> None:
+        wanted = {"options": stage.options, "a range": stage.has_ranges, "curriculum.review_share": reviews}
+        for what in filter(wanted.get, wanted):
+            raise StageError(f"these envs come in a batch that starts its own episodes, which rules out {what}")
+
+
+def _on_stage(block: Block, stage: Stage | None) -> Block:
+    try:
+        for name, value in stage.parameters.items() if stage else ():
+            block.set_parameter(name, value)
+    except BaseException:
+        block.close()
+        raise
+    return block
 
 
 class FirstOfBlock(gymnasium.Env[Any, Any]):
@@ -62,6 +83,8 @@ class FirstOfBlock(gymnasium.Env[Any, Any]):
             self.action_masks = lambda: block.action_masks()[0]
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if options:
+            raise StageError("envs that come in a batch take no reset options")
         super().reset(seed=seed)
         if seed is not None or not self._has_reset_itself:
             self._observations, self._info = self._block.reset(int(seeding.env_seeds(self.np_random, 1)[0]))

@@ -22,6 +22,7 @@ AnyEnv = Any
 _Few = Annotated[Count, Field(le=256)]
 _Side = Annotated[Count, Field(le=4096)]
 _Size = Annotated[tuple[_Side, _Side], BeforeValidator(lambda size: size if np.ndim(size) else (size, size))]
+_Counts = Annotated[list[_Side], Field(min_length=1), BeforeValidator(lambda n: n if np.ndim(n) else [n])]
 _Keys = Annotated[list[str | int], BeforeValidator(lambda keys: keys if isinstance(keys, list | tuple) else [keys])]
 
 
@@ -93,6 +94,21 @@ def scale_observation(env: AnyEnv, low: Number = 0.0, high: Number = 1.0) -> Any
     return on_leaves(env, lambda space: _is_box(space) and spans(space).any(), "Box with finite bounds", wrap)
 
 
+def one_hot(env: AnyEnv, counts: _Counts) -> AnyEnv:
+    def holds_codes(space: Space[Any]) -> bool:
+        return (
+            _is_box(space) and np.issubdtype(space.dtype, np.integer) and len(counts) in (1, *(space.shape or ())[-1:])
+        )
+
+    def wrap(inner: AnyEnv) -> AnyEnv:
+        # Only the space changes: a MultiDiscrete is read one-hot.
+        space = spaces.MultiDiscrete(np.broadcast_to(counts, inner.observation_space.shape or (1,)))
+        return wrappers.TransformObservation(inner, lambda codes: np.reshape(codes, space.shape), space)
+
+    last_axis = f" whose last axis is {len(counts)} long" * (len(counts) > 1)
+    return on_leaves(env, holds_codes, f"Box of whole numbers{last_axis}", wrap)
+
+
 def filter_keys(env: AnyEnv, keys: _Keys) -> AnyEnv:
     space = env.observation_space
     has_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces and MASK_KEY not in keys
@@ -145,6 +161,7 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "action_repeat": action_repeat,
     "last_actions": last_actions,
     "scale_observation": scale_observation,
+    "one_hot": one_hot,
     "filter_keys": filter_keys,
     "clip_reward": clip_reward,
     "scale_reward": scale_reward,

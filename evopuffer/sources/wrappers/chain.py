@@ -21,14 +21,13 @@ _CHECKED = {name: validate_call(each) for name, each in BUILT_IN.items()}
 
 
 class WrapperChain:
-    def __init__(self, entries: Sequence[WrapperEntry]) -> None:
-        self._links = [_Link(*wrapper_parts(entry)) for entry in entries]
+    def __init__(self, entries: Sequence[WrapperEntry], scored: int = 0) -> None:
+        """The rewards that leave the first `scored` of them are the raw ones."""
+        self._links, self._scored = [_Link(*wrapper_parts(entry)) for entry in entries], scored
 
     def around(self, env: Env) -> Env:
-        if self._links:
-            env = RawRewards(env)
-        for link in self._links:
-            env = link.around(env)
+        for depth, link in enumerate(self._links):
+            env = link.around(RawRewards(env) if depth == self._scored else env)
         return env
 
 

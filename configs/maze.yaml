@@ -1,0 +1,13 @@
+# A curriculum: mazes that grow from 2 by 2 to 16 by 16. Without it, the same run learns nothing.
+env:
+  id: native/maze
+
+curriculum:
+  parameter: difficulty
+  start: 2
+  step: 2
+  max: 16
+  threshold: 0.9        # the return is 1 for arriving, so this is a success rate
+
+train:
+  total_steps: 2e6

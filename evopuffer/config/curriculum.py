@@ -1,0 +1,193 @@
+"""The `curriculum` section, and the stages that it comes to."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    SerializerFunctionWrapHandler,
+    StrictBool,
+    StrictInt,
+    model_serializer,
+    model_validator,
+)
+
+from evopuffer.config.section import Section
+from evopuffer.config.values import (
+    CodeName,
+    Count,
+    EmptyIfNull,
+    Integer,
+    Nullable,
+    Number,
+    Share,
+    Text,
+    Word,
+    Wrappers,
+    one_message,
+)
+
+MAX_STAGES = 1000
+
+
+def range_of(value: Any) -> tuple[Any, Any] | None:
+    """The ends of a value that is written `{min: a, max: b}`."""
+    return (value["min"], value["max"]) if isinstance(value, dict) and value.keys() == {"min", "max"} else None
+
+
+def _checked_ranges(value: Any) -> Any:
+    if ends := range_of(value):
+        if not all(type(end) in (int, float) and abs(end) < 2**53 for end in ends):
+            raise ValueError("a range's min and max should be finite numbers")
+        if ends[0] > ends[1]:
+            raise ValueError(f"a range's min ({ends[0]:g}) is larger than its max ({ends[1]:g})")
+    elif isinstance(value, list):
+        for each in value:
+            _checked_ranges(each)
+    return value
+
+
+_Value = Annotated[JsonValue, AfterValidator(_checked_ranges)]
+_Level = Annotated[Number | None, Nullable]
+_Steps = Annotated[Annotated[Integer, Field(ge=1, le=10**15)] | None, Nullable]
+_Amount = Annotated[StrictInt, Field(gt=-(2**53), lt=2**53)] | Number
+_Amounts = Annotated[
+    _Amount | list[_Amount] | None, one_message("should be a number, or a list with one for each parameter"), Nullable
+]
+_Names = Annotated[
+    Text | Annotated[list[Text], Field(min_length=1, max_length=64)] | None,
+    one_message("should be a name, or a list of names"),
+    Nullable,
+]
+
+
+class Stage(Section):
+    """The `env` section's env with these changes. docs/curriculum.md explains them."""
+
+    value: _Value = None
+    parameters: dict[str, _Value] = Field(default_factory=dict)
+    options: dict[str, _Value] = Field(default_factory=dict)
+    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    id: Annotated[CodeName | None, Nullable] = None
+    wrappers: Wrappers = Field(default_factory=list)
+    shaped_fitness: StrictBool = False
+    threshold: _Level = None
+    demote_below: _Level = None
+    max_steps: _Steps = None
+
+    @property
+    def has_ranges(self) -> bool:
+        return any(map(range_of, [*self.parameters.values(), *self.options.values()]))
+
+    @model_serializer(mode="wrap")
+    def _only_what_it_changes(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = type(self).model_fields
+        unset = {name for name in fields if getattr(self, name) == fields[name].get_default(call_default_factory=True)}
+        return {name: value for name, value in serialize(self).items() if name not in unset}
+
+
+class CurriculumConfig(Section):
+    parameter: _Names = None
+    """What a stage's `value` sets: a name, or several that move together. See [curriculum.md](curriculum.md)."""
+    via: Annotated[Literal["parameters", "options", "kwargs"], Word] = "parameters"
+    """How it gets there: as one of the env's `parameters` (an attribute or setter), its reset `options` or `kwargs`."""
+    stages: Annotated[list[Stage], Field(max_length=MAX_STAGES), EmptyIfNull] = Field(default_factory=list)
+    """From the easiest to the final one. With none, and no `start`, there is no curriculum."""
+    start: _Amounts = None
+    """In place of `stages`: the first value."""
+    step: _Amounts = None
+    """What each promotion adds to it. It may be negative."""
+    max: _Amounts = None
+    """The final value."""
+    threshold: _Level = None
+    """What the gate has to show for a promotion, from any stage that gives none of its own."""
+    gate: Annotated[Literal["best", "mean"], Word] = "best"
+    """Whether the gate reads the `best` member or the population's `mean`."""
+    info_key: Annotated[Text | None, Nullable] = None
+    """The gate reads the last value of this entry of `info`, such as `is_success`. `null` reads the fitness."""
+    confidence: Annotated[Number, Field(ge=0.5, lt=1)] = 0.95
+    """Of the one-sided lower bound that has to reach the threshold. At 0.5 that is the mean itself."""
+    patience: Count = 2
+    """How many generations in a row have to pass for a promotion, or to fail for a demotion."""
+    demote_below: _Level = None
+    """Go back a stage when the gate's mean stays below this. A stage may give its own."""
+    max_steps: _Steps = None
+    """Promote in any case after this many of the population's steps on a stage. A stage may give its own."""
+    review_share: Annotated[Share, Field(le=0.9)] = 0
+    """The share of training episodes that are played on earlier stages. They count toward no fitness."""
+
+    def course(self) -> list[Stage]:
+        """Each stage in full: with its `value` put where it belongs, and the section's limits where it has none."""
+        stages = self.stages if self.start is None else [Stage(value=value) for value in self._ladder()]
+        return [self._in_full(number, stage) for number, stage in enumerate(stages)]
+
+    @property
+    def _names(self) -> list[str]:
+        return [self.parameter] if isinstance(self.parameter, str) else self.parameter or []
+
+    def _one_each(self, value: Any, what: str) -> list[Any]:
+        if isinstance(self.parameter, str) or not isinstance(value, list):
+            return [value] * len(self._names)
+        if len(value) != len(self._names):
+            raise ValueError(f"{what} has {len(value)} entries for {len(self._names)} parameters")
+        return value
+
+    def _ladder(self) -> list[Any]:
+        keys = ("start", "step", "max")
+        if isinstance(self.parameter, str) and any(isinstance(getattr(self, key), list) for key in keys):
+            raise ValueError("start, step and max should be numbers, since there is one parameter")
+        climbs = [_climb(*each) for each in zip(*(self._one_each(getattr(self, k), k) for k in keys), strict=True)]
+        rungs = [[each[min(rung, len(each) - 1)] for each in climbs] for rung in range(max(map(len, climbs)))]
+        return [rung[0] if isinstance(self.parameter, str) else rung for rung in rungs]
+
+    def _in_full(self, number: int, stage: Stage) -> Stage:
+        limits = ("threshold", "demote_below", "max_steps")
+        changes = {name: getattr(self, name) for name in limits if getattr(stage, name) is None}
+        if stage.value is not None:
+            if not self._names:
+                raise ValueError(f"stage {number} has a value, but there is no curriculum.parameter for it to set")
+            values = dict(zip(self._names, self._one_each(stage.value, f"the value of stage {number}"), strict=True))
+            if self.via == "kwargs" and any(map(range_of, values.values())):
+                raise ValueError(f"stage {number} has a range, which kwargs cannot take; use a parameter or an option")
+            changes |= {"value": None, self.via: values | getattr(stage, self.via)}
+        return stage.model_copy(update=changes)
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if given := [key for key in ("start", "step", "max") if getattr(self, key) is not None]:
+            if self.stages:
+                raise ValueError(f"give stages or start, step and max, but not both stages and {given[0]}")
+            if lacking := [key for key in ("parameter", "start", "step", "max") if getattr(self, key) is None]:
+                raise ValueError(f"{given[0]} needs {' and '.join(lacking)} too")
+        elif self.stages and self.parameter and all(stage.value is None for stage in self.stages):
+            raise ValueError("no stage has a value for the parameter")
+        elif not self.stages and (idle := self.model_dump(exclude_defaults=True)):
+            raise ValueError(f"{next(iter(idle))} needs stages, or start, step and max")
+        course = self.course()
+        for number, stage in enumerate(course):
+            _check_limits(number, stage, is_final=number == len(course) - 1)
+        return self
+
+
+def _check_limits(number: int, stage: Stage, is_final: bool) -> None:
+    if stage.shaped_fitness and not stage.wrappers:
+        raise ValueError(f"stage {number} has shaped_fitness, but no wrappers")
+    if is_final:
+        return
+    if stage.threshold is None and stage.max_steps is None:
+        raise ValueError(f"stage {number} has no threshold; give it one, or set curriculum.threshold for all")
+    if number and None not in (stage.threshold, stage.demote_below) and stage.demote_below > stage.threshold:  # type: ignore[operator]
+        raise ValueError(f"stage {number} has demote_below above its threshold")
+
+
+def _climb(start: float, step: float, end: float) -> list[float]:
+    """The last rung is `end` itself, even if that is less than a step."""
+    if step == 0 or (end - start) * step < 0:
+        raise ValueError(f"steps of {step:g} never lead from {start:g} to {end:g}")
+    if (rungs := (end - start) / step - 1e-9) > MAX_STAGES - 1:
+        raise ValueError(f"steps of {step:g} from {start:g} to {end:g} make more than {MAX_STAGES:,} stages")
+    values = [*(start + rung * step for rung in range(math.ceil(rungs))), end]
+    # Rounded, so that three steps of 0.1 make 0.3.
+    return values if all(type(each) is int for each in values) else [float(f"{each:.12g}") for each in values]

@@ -1,0 +1,1 @@
+"""A curriculum's stages, on every kind of env."""

@@ -1,0 +1,78 @@
+"""Putting a stage's parameters and reset options on an env."""
+
+import copy
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from evopuffer.config.curriculum import Stage, range_of
+from evopuffer.errors import StageError, suggestion
+from evopuffer.sources.wrappers.chain import layers
+
+# Keeps the draws apart from the env's own, which start from the same seed.
+_VALUES = 1
+
+
+def drawn(values: Mapping[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    """A range of two whole numbers gives a whole number, its max included."""
+
+    def draw(value: Any) -> Any:
+        if not (ends := range_of(value)):
+            # An env may change what it is given, or pop its options.
+            return copy.deepcopy(value)
+        is_whole = all(type(end) is int for end in ends)
+        return int(rng.integers(*ends, endpoint=True)) if is_whole else float(rng.uniform(*ends))
+
+    return {name: draw(value) for name, value in values.items()}
+
+
+def set_parameter(holders: Sequence[Any], name: str, value: Any) -> None:
+    """On the first holder that has it: by `set_<name>`, by a method of that name, or as an attribute."""
+    for holder in holders:
+        if callable(setter := getattr(holder, f"set_{name}", None) or getattr(holder, name, None)):
+            setter(value)
+            return
+        if hasattr(holder, name):
+            if _is_number(getattr(holder, name)) and not isinstance(value, numbers.Real):
+                raise StageError(
+                    f"'{name}' is a number, and cannot be {value!r}; a range is written {{min: 1, max: 3}}"
+                )
+            setattr(holder, name, value)
+            return
+    raise unknown_parameter(name, (each.removeprefix("set_") for each in dir(holders[0]) if not each.startswith("_")))
+
+
+def unknown_parameter(name: str, known: Iterable[str]) -> StageError:
+    return StageError(f"the env has no parameter '{name}'.{suggestion(name, known)}")
+
+
+class StageSetter(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Sits under all of the config's wrappers, where a reset is always the start of a whole episode."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], stage: Stage) -> None:
+        super().__init__(env)
+        self.stage = stage
+        self._rng = np.random.default_rng()
+        self._holders = list(layers(env))[::-1]
+        self._spaces = self._own_spaces()
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self._rng = np.random.default_rng([seed, _VALUES])
+        for name, value in drawn(self.stage.parameters, self._rng).items():
+            set_parameter(self._holders, name, value)
+        start = self.env.reset(seed=seed, options=drawn(self.stage.options, self._rng) | (options or {}) or None)
+        for before, now in zip(self._spaces, self._own_spaces(), strict=True):
+            if now is not before and now != before:
+                raise StageError(f"it changes the env's space from {before} to {now}")
+        return start
+
+    def _own_spaces(self) -> tuple[Any, Any]:
+        return getattr(self.unwrapped, "observation_space", None), getattr(self.unwrapped, "action_space", None)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
