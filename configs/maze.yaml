@@ -10,4 +10,4 @@ curriculum:
   threshold: 0.9        # the return is 1 for arriving, so this is a success rate
 
 train:
-  total_steps: 2e6
+  total_steps: 1.5e6

@@ -25,13 +25,9 @@ def is_open(state: Any, direction: int) -> bool:
 
 @routine
 def observe(state: Any, observation: Any) -> None:
-    """Whether the way is open ahead, to the right, behind and to the left; and how far ahead and right the goal is."""
-    heading, right = int(state[HEADING]), (int(state[HEADING]) + 1) % 4
+    """Whether the way is open ahead, to the right, behind and to the left."""
     for turn in range(4):
-        observation[turn] = is_open(state, (heading + turn) % 4)
-    east, south = 1 - state[X] / (state[SIDE] - 1), 1 - state[Y] / (state[SIDE] - 1)
-    observation[4] = east * DX[heading] + south * DY[heading]
-    observation[5] = east * DX[right] + south * DY[right]
+        observation[turn] = is_open(state, (int(state[HEADING]) + turn) % 4)
 
 
 @routine
@@ -76,7 +72,7 @@ def step(state: Any, random: Any, action: Any, observation: Any, reward: Any) ->
 
 
 class Maze(NativeEnv):
-    observation_space = spaces.Box(-1, 1, (6,))
+    observation_space = spaces.Box(0, 1, (4,))
     action_space = spaces.Discrete(4)
     parameters = (Parameter("difficulty", default=LARGEST, low=2, high=LARGEST),)
     state_size = DUG_FROM + LARGEST**2
