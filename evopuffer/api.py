@@ -42,6 +42,10 @@ class Evaluation:
     """Episodes that `fitness.max_episode_steps` cut off unfinished."""
     stage: int | None
     """The curriculum's stage that they were played on."""
+    group_returns: dict[str, float]
+    """With several agents: the mean return of each group."""
+    outcomes: dict[str, int]
+    """In competition: `wins`, `draws` and `losses`."""
 
 
 def train(config: ConfigSource, *, quiet: bool = False) -> Result:
@@ -74,7 +78,7 @@ def load_policy(
     No code that the folder names is run, so a policy that trained with `network.encoder` needs that class as `encoder`.
     """
     stored = _stored_policy(Path(run_dir).expanduser(), member)
-    return Policy(stored.learner, stored.codecs, stored.env, stored.encoder_from(encoder), stored.stage)
+    return Policy(stored.learners, stored.roster, stored.env, stored.blueprints(encoder), stored.stage)
 
 
 def evaluate(
@@ -84,10 +88,12 @@ def evaluate(
     member: int | None = None,
     seed: int = 0,
     stage: int | None = None,
+    opponent: str | Callable[..., Any] | None = None,
 ) -> Evaluation:
     """Play fresh greedy episodes with the run's winner, or with one member, under the run's wrappers.
 
-    With a curriculum, they are played on `stage`, or on the one that the policy had reached.
+    With a curriculum, they are played on `stage`, or on the one that the policy had reached. In competition,
+    the policy takes each seat in turn against `opponent`, or against the run's yardstick, or against random play.
 
     This imports the env that the run's config names, so use it only on a run that you trust.
     """
@@ -98,13 +104,25 @@ def evaluate(
         raise ConfigError(f"episodes should be 1 or more, and seed 0 or more (got {episodes} and {seed})")
     folder = Path(run_dir).expanduser()
     policy, config = _stored_policy(folder, member), load_config(folder / run_folder.CONFIG)
+    if opponent is not None:
+        if not config.agents.competes:
+            raise ConfigError(f"the run '{folder}' is not competitive, so there is no opponent to choose")
+        config = load_config(config, {("agents", "yardstick"): opponent})
     course, number = config.curriculum.course(), policy.stage_number if stage is None else stage
     if number is not None and number not in range(len(course)):
         has = f"stages 0 to {len(course) - 1}" if course else "no curriculum"
         raise ConfigError(f"there is no stage {number}: the run '{folder}' has {has}")
     played = score_policy(policy, config, episodes, seed, None if number is None else course[number])
     fitness = Fitness.of(played.returns)
-    return Evaluation(played.returns, fitness.mean, fitness.standard_error, played.capped, number)
+    return Evaluation(
+        played.returns,
+        fitness.mean,
+        fitness.standard_error,
+        played.capped,
+        number,
+        played.group_returns,
+        played.outcomes,
+    )
 
 
 def _stored_policy(folder: Path, member: int | None) -> StoredPolicy:

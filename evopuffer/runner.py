@@ -24,7 +24,7 @@ from evopuffer.report.fitness_plot import plot_on_exit
 from evopuffer.report.run_log import RunLog
 from evopuffer.report.terminal import Terminal
 from evopuffer.sources.lookup import Sources, find_sources
-from evopuffer.training.assembly import fitted_to_blocks, open_trainer, seats_of
+from evopuffer.training.assembly import budget_for, fitted_to_blocks, open_trainer, seats_of
 from evopuffer.training.budget import Budget
 from evopuffer.training.events import Observer
 from evopuffer.training.pauses import Pauses
@@ -67,11 +67,9 @@ def _run(cluster: Cluster, config: Config | None, resumed: _Resumed | None, quie
     """Only the main process's config and folder count, so the others need no disk in common with it."""
     checkpoint, folder = (resumed.checkpoint, resumed.folder) if resumed else (None, None)
     config, progress = _agree(cluster, config, checkpoint)
-    sources = find_sources(
-        config.env, seats_of(cluster, len(progress.numbers)).first_index(config.env), config.curriculum
-    )
-    config = fitted_to_blocks(config, sources.training.block, cluster.is_main)
-    budget = Budget(config, (sources.training.time_limit, sources.evaluation.time_limit), progress)
+    sources = find_sources(config, seats_of(cluster, len(progress.numbers)).first_index(config.env))
+    config = fitted_to_blocks(config, sources.training, cluster.is_main)
+    budget = budget_for(config, sources, progress, cluster)
     # NumPy's products here are small: more threads would only spin, and round differently on each machine.
     with threadpool_limits(1, "blas"):
         if progress.winner is None or budget.rollouts(len(progress.numbers)):
@@ -111,10 +109,12 @@ def _train(
         if cluster.is_main:
             folder = resumed.folder if resumed else stack.enter_context(run_folder.claim(config))
             store = resumed.store if resumed else CheckpointStore(folder / run_folder.CHECKPOINTS)
-            observers.append(RunLog(folder, config, sources.training.codecs, store, start, checkpoint))
-            stack.enter_context(plot_on_exit(folder, short_name(config.env.id)))
+            observers.append(RunLog(folder, config, sources.training.roster, store, start, checkpoint))
+            stack.enter_context(plot_on_exit(folder, short_name(config.env.id), config.agents.is_rated))
             if not quiet:
-                terminal = Terminal(folder, config, start, budget.progress, resumed is not None)
+                terminal = Terminal(
+                    folder, config, sources.training.roster, start, budget.progress, resumed is not None
+                )
                 observers.append(stack.enter_context(closing(terminal)))
         try:
             trainer.run(Observer.of(observers), pauses)

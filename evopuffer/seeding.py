@@ -18,6 +18,8 @@ class Stream(IntEnum):
     SCORE = 8
     EVALUATE = 9
     TARGET = 10
+    GAMES = 11
+    FIRST_GAMES = 12
 
 
 def generator(seed: int, stream: Stream, generation: int = 0, member: int = 0, rollout: int = 0) -> np.random.Generator:

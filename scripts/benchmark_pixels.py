@@ -84,7 +84,7 @@ def print_savings(game: str) -> None:
     """Of one rollout of random play, from the middle of a game."""
     config = workload({"env.id": game})
     source = find_source(config.env)
-    stores = {name: FrameStore(source.codecs.observations.images, name) for name in COMPRESSIONS}
+    stores = {name: FrameStore(source.roster.sole.observations.images, name) for name in COMPRESSIONS}
     stacks = numbers = 0
     with random_play(source, config.env.num_envs, 60) as play:
         play.run(200)

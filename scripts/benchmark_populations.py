@@ -16,11 +16,10 @@ from evopuffer.cli.overrides import parse_overrides, split_overrides
 from evopuffer.cluster.group import Cluster
 from evopuffer.config.loading import load_config
 from evopuffer.config.schema import Config
-from evopuffer.engines.choice import choose_engine
+from evopuffer.engines.choice import open_engines
 from evopuffer.evolution.founders import founders
 from evopuffer.evolution.mutation import make_child
-from evopuffer.policy.blueprint import blueprint_for
-from evopuffer.policy.member import SOLE_GROUP
+from evopuffer.policy.blueprint import blueprints_for
 from evopuffer.sources.lookup import find_sources
 from evopuffer.training.local_members import LocalMembers
 from evopuffer.training.seating import Seats
@@ -32,14 +31,14 @@ BIRTHS = 4
 
 def rates(config: Config, rollouts: int) -> tuple[float, float]:
     """Identical, then evolved. Each is the median over rollouts with their updates, after one to warm up."""
-    sources, cluster, size = find_sources(config.env), Cluster(), config.population.size
-    blueprint = blueprint_for(config.network, sources.training.codecs)
+    sources, cluster, size = find_sources(config), Cluster(), config.population.size
+    blueprints = blueprints_for(config.network, sources.training.roster)
     with (
-        closing(choose_engine(config.train, cluster.cores, cluster, blueprint)) as engine,
+        open_engines(config.train, cluster.cores, cluster, blueprints) as engines,
         closing(Simulation(config, sources, Seats(range(size), size), cluster.cores)) as simulation,
     ):
-        local = LocalMembers(config, Progress(numbers=list(range(size))), engine, simulation, cluster)
-        members, rng, found = founders(config, sources.training.codecs, blueprint), np.random.default_rng(0), []
+        local = LocalMembers(config, Progress(numbers=list(range(size))), engines, simulation, cluster)
+        members, rng, found = founders(config, sources.training.roster, blueprints), np.random.default_rng(0), []
         for _ in ("identical", "evolved"):
             local.begin_generation(members)
             local.restart(range(size))
@@ -52,7 +51,7 @@ def rates(config: Config, rollouts: int) -> tuple[float, float]:
             members, met = local.snapshot()
             for birth in range(BIRTHS if len(found) == 1 else 0):
                 members = [
-                    make_child(each, each.number, birth, {SOLE_GROUP: met[each.number]}, config, blueprint, rng)[0]
+                    make_child(each, each.number, birth, met[each.number], config, blueprints, rng)[0]
                     for each in members
                 ]
     return found[0], found[1]

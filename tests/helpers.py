@@ -16,11 +16,12 @@ from evopuffer.cluster.group import Cluster
 from evopuffer.config.loading import load_config
 from evopuffer.engines.choice import choose_engine
 from evopuffer.evolution.founders import founders
-from evopuffer.policy.blueprint import blueprint_for
+from evopuffer.policy.blueprint import blueprints_for
 from evopuffer.policy.forward import Inputs
 from evopuffer.policy.network import NetworkSpec, new_network
 from evopuffer.sources.lookup import find_sources
 from evopuffer.spaces.head import Head
+from evopuffer.spaces.roster import SOLE_GROUP
 from evopuffer.training.cohort import Cohort
 from evopuffer.training.collection import Collector
 from evopuffer.training.learning import learn
@@ -53,9 +54,9 @@ def plain_inputs(features):
 
 
 def first_generation(config):
-    codecs = find_sources(config.env).training.codecs
-    blueprint = blueprint_for(config.network, codecs)
-    return founders(config, codecs, blueprint), blueprint
+    roster = find_sources(config).training.roster
+    blueprints = blueprints_for(config.network, roster)
+    return founders(config, roster, blueprints), blueprints
 
 
 def assert_same_tensors(actual, expected, **tolerances):
@@ -118,13 +119,13 @@ def probe(name, **kwargs):
 @contextmanager
 def loaded_population(config):
     """The founders in an engine, with their envs, as a trainer holds them."""
-    sources, size = find_sources(config.env), config.population.size
-    blueprint = blueprint_for(config.network, sources.training.codecs)
+    sources, size = find_sources(config), config.population.size
+    blueprints = blueprints_for(config.network, sources.training.roster)
     with (
-        closing(choose_engine(config.train, 2, Cluster(), blueprint)) as engine,
+        closing(choose_engine(config.train, 2, Cluster(), blueprints[SOLE_GROUP])) as engine,
         closing(Simulation(config, sources, Seats(range(size), size), 2)) as simulation,
     ):
-        yield Cohort(engine, founders(config, sources.training.codecs, blueprint)), simulation
+        yield Cohort(engine, founders(config, sources.training.roster, blueprints)), simulation
 
 
 def collect_and_learn(cohort, collector, config, rngs):

@@ -16,8 +16,9 @@ from evopuffer.evolution.cost import relative_cost
 from evopuffer.evolution.mutation import make_child
 from evopuffer.evolution.selection import Fitness, Standing, plan_generation, ranking
 from evopuffer.evolution.weights import add_noise, reset_dormant
-from evopuffer.policy.member import SOLE_GROUP
-from evopuffer.training.cohort import Cohort
+from evopuffer.policy.blueprint import Blueprint
+from evopuffer.spaces.roster import SOLE_GROUP
+from evopuffer.training.cohort import Cohort, unloaded
 from evopuffer.training.collection import Collector
 
 from helpers import (
@@ -131,7 +132,7 @@ def train_once(engine, simulation, config, member):
     cohort, collector, rngs = Cohort(engine, [member]), Collector(simulation, 1, config), [np.random.default_rng(0)]
     collector.restart({0: np.arange(config.env.num_envs)})
     experience = collect_and_learn(cohort, collector, config, rngs)
-    return cohort.unload()[0], {SOLE_GROUP: experience.inputs_sample(0, 100)}
+    return unloaded({SOLE_GROUP: cohort})[0], {SOLE_GROUP: experience.inputs_sample(0, 100)}
 
 
 def test_a_child_inherits_everything_and_its_training_leaves_the_parent_alone():
@@ -181,10 +182,10 @@ def test_a_layer_below_the_least_width_is_widened_before_anything_else():
 def test_cost_is_epochs_times_arithmetic():
     config = load_config(small_config(ppo={"epochs": 4}))
     (member, *_), blueprint = first_generation(config)
-    assert relative_cost(member, config.ppo, blueprint.spec) == 1
+    assert relative_cost(member, config.ppo, blueprint) == 1
     wide = first_generation(load_config(small_config(network={"hidden": [100]}, ppo={"epochs": 6})))[0][0]
     # With their biases: 4-16-16-2 and 4-16-16-1, against 4-100-2 and 4-100-1.
-    assert relative_cost(wide, config.ppo, blueprint.spec) == pytest.approx(6 * (4000 + 1303) / (4 * (4000 + 755)))
+    assert relative_cost(wide, config.ppo, blueprint) == pytest.approx(6 * (4000 + 1303) / (4 * (4000 + 755)))
 
 
 def test_a_convolution_costs_its_weights_at_every_place():
@@ -196,7 +197,9 @@ def test_a_convolution_costs_its_weights_at_every_place():
 
     (one, ppo), (many, _) = founder(1), founder(20)
     # A channel has 27 weights and a bias at 5 x 5 places, and 25 weights in the latent layer. 7 more lie beyond.
-    assert relative_cost(many, ppo, spec_of(one)) == pytest.approx((4007 + 20 * 725) / (4007 + 725))
+    assert relative_cost(many, ppo, {SOLE_GROUP: Blueprint(spec_of(one))}) == pytest.approx(
+        (4007 + 20 * 725) / (4007 + 725)
+    )
 
 
 def test_evolution_that_always_takes_the_dearer_child_stops_at_the_cap():
@@ -205,8 +208,8 @@ def test_evolution_that_always_takes_the_dearer_child_stops_at_the_cap():
         ((member, *_), blueprint), rng = first_generation(config), np.random.default_rng(0)
         for _ in range(60):
             child = make_child(member, 0, 0, SEEN, config, blueprint, rng)[0]
-            member = max(member, child, key=lambda each: relative_cost(each, config.ppo, blueprint.spec))
-        return relative_cost(member, config.ppo, blueprint.spec)
+            member = max(member, child, key=lambda each: relative_cost(each, config.ppo, blueprint))
+        return relative_cost(member, config.ppo, blueprint)
 
     assert 2 < dearest(2.5) <= 2.5 < 10 < dearest(None)
 

@@ -12,7 +12,7 @@ from evopuffer.config.genes import PPO_GENES, GenesConfig
 from evopuffer.config.loading import load_config
 from evopuffer.config.schema import PPOConfig
 from evopuffer.evolution.genes import mutated, value_at
-from evopuffer.policy.member import SOLE_GROUP
+from evopuffer.spaces.roster import SOLE_GROUP
 from evopuffer.training.local_members import LocalMembers
 
 from helpers import ENGINES, assert_same_tensors, first_generation, loaded_population, small_config, train_small
@@ -124,7 +124,7 @@ def test_each_gene_changes_its_members_update_and_no_others(engine, recurrent):
     with loaded_population(config) as (cohort, simulation):
 
         def weights_after(*genes):
-            local = LocalMembers(config, Progress(numbers=[0, 1]), cohort.engine, simulation, Cluster())
+            local = LocalMembers(config, Progress(numbers=[0, 1]), {SOLE_GROUP: cohort.engine}, simulation, Cluster())
             local.begin_generation([replace(each, genes=own) for each, own in zip(cohort.members, genes, strict=True)])
             local.restart([0, 1])
             local.train_rollout(0, 1)
@@ -150,7 +150,7 @@ def test_a_short_horizon_among_long_ones_learns_as_it_would_alone(recurrent):
         config = load_config(small_config(env=env, evolution=evolution, **sections))
         with loaded_population(config) as (cohort, simulation):
             local, rng = (
-                LocalMembers(config, Progress(numbers=[0]), cohort.engine, simulation, Cluster()),
+                LocalMembers(config, Progress(numbers=[0]), {SOLE_GROUP: cohort.engine}, simulation, Cluster()),
                 np.random.default_rng(0),
             )
             local._rng = lambda stream, member: rng

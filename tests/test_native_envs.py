@@ -31,7 +31,7 @@ each_env = pytest.mark.parametrize("name", ENVS)
 
 def started_batch(name, seeds):
     source = find_source(EnvConfig(id=f"native/{name}"))
-    buffers = Buffers(BufferShape.of(source.codecs, len(seeds)))
+    buffers = Buffers(BufferShape.of(source.roster, len(seeds)))
     batch = source.open_batch(buffers, np.arange(len(seeds)))
     buffers.active[:], buffers.seeds[:] = True, seeds
     batch.reset()
@@ -113,7 +113,7 @@ def test_the_single_agent_template_is_learned_under_its_mask(tmp_path):
 
 def test_each_agent_of_a_copy_has_a_row_of_its_own():
     source = find_source(EnvConfig(id=str(TEMPLATES / "multi_agent.py")))
-    buffers = Buffers(BufferShape.of(source.codecs, 6))
+    buffers = Buffers(BufferShape.of(source.roster, 6))
     batch = source.open_batch(buffers, np.arange(6))
     buffers.active[:], buffers.seeds[:] = True, np.arange(6)
     batch.reset()

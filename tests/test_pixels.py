@@ -16,6 +16,7 @@ from evopuffer.rollout.frames import FrameStore
 from evopuffer.sources.lookup import find_source
 from evopuffer.spaces.images import unpack_images
 from evopuffer.spaces.observations import ObservationCodec
+from evopuffer.spaces.roster import SOLE_GROUP
 from evopuffer.vector.random_play import random_play
 
 import pixel_envs
@@ -51,7 +52,7 @@ def test_an_image_keeps_its_dtype_and_gets_convolutions_that_fit(shape, layout, 
     assert (codec.size, codec.pixel_bytes) == (0, image.nbytes)
     np.testing.assert_allclose(unpack_images(codec.images, pixels)[0][1], to_planes(image) / high, rtol=1e-6)
     _, blueprint = first_generation(load_config(small_config(env=env, network={"latent": 2}, **ALONE)))
-    assert min(blueprint.spec.trunk.maps(0)[-1]) >= 1
+    assert min(blueprint[SOLE_GROUP].spec.trunk.maps(0)[-1]) >= 1
 
 
 @pytest.mark.parametrize(

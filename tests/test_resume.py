@@ -16,7 +16,7 @@ import evopuffer
 from evopuffer.checkpoint.population_file import read_checkpoint
 from evopuffer.checkpoint.store import CheckpointStore
 from evopuffer.config.loading import load_config
-from evopuffer.policy.member import SOLE_GROUP
+from evopuffer.spaces.roster import SOLE_GROUP
 
 from helpers import (
     ENGINES,

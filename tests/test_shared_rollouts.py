@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from evopuffer.config.loading import load_config
-from evopuffer.policy.member import SOLE_GROUP
 from evopuffer.rollout import acting, returns
 from evopuffer.rollout.trail import Trail, side_by_side
+from evopuffer.spaces.roster import SOLE_GROUP
 from evopuffer.training.borrowing import borrowed_samples
 from evopuffer.training.cohort import Cohort
 from evopuffer.training.collection import Collector

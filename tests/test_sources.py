@@ -228,7 +228,7 @@ def test_an_env_shaped_like_a_puffer_env_is_learned_at_any_number_of_workers(tmp
 
 def started(config, rows):
     source = find_source(config)
-    buffers = Buffers(BufferShape.of(source.codecs, rows))
+    buffers = Buffers(BufferShape.of(source.roster, rows))
     batch = source.open_batch(buffers, np.arange(rows))
     buffers.active[:], buffers.seeds[:], buffers.indices[:] = True, 7, np.arange(rows)
     batch.reset()

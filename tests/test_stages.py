@@ -25,7 +25,7 @@ def course(**curriculum):
 def episodes(env, curriculum, stages, count=1, workers=0, review_share=0.0):
     """On each of some stages in turn: the raw return of at least `count` episodes, and whether each was a review."""
     config = load_config(small_config(env=env, curriculum={"threshold": 1} | curriculum))
-    source, found = find_sources(config.env, curriculum=config.curriculum).training, []
+    source, found = find_sources(config).training, []
     with random_play(source, 2, 60, workers, starts=False) as play:
         buffers = play.buffers
         buffers.review_shares[:] = review_share
@@ -153,7 +153,7 @@ def test_a_stages_wrapper_teaches_its_skill_and_counts_for_fitness_only_if_asked
 
 
 def test_a_native_parameter_is_a_kwarg_too_and_an_attribute_of_the_single_env():
-    env = find_sources(load_config(small_config(env={"id": NATIVE, "kwargs": {"pay": 6}})).env).training.make_env()
+    env = find_sources(load_config(small_config(env={"id": NATIVE, "kwargs": {"pay": 6}}))).training.make_env()
     for pay in (6, 9):
         env.reset()
         env.unwrapped.pay = 9
@@ -211,7 +211,7 @@ def test_a_bad_curriculum_is_refused_before_anything_is_written(tmp_path, env, c
 @pytest.mark.parametrize("side", [2, 5, 16])
 def test_a_hand_on_the_wall_gets_through_any_maze_in_time_and_a_random_walk_through_no_large_one(side):
     config = load_config(small_config(env={"id": "native/maze", "kwargs": {"difficulty": side}}))
-    env, rng = find_sources(config.env).training.make_env(), np.random.default_rng(0)
+    env, rng = find_sources(config).training.make_env(), np.random.default_rng(0)
 
     def walk(seed, choose):
         observation, length, ended = env.reset(seed=seed)[0], 0, False

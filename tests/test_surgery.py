@@ -11,9 +11,10 @@ from evopuffer.config.loading import load_config
 from evopuffer.config.schema import ArchitectureConfig
 from evopuffer.evolution.architecture import MLP_OPERATIONS, Theatre, mutate_architecture
 from evopuffer.policy import evolvable, surgery
-from evopuffer.policy.member import SOLE_GROUP
 from evopuffer.policy.trained import Policy
 from evopuffer.sources.lookup import find_source
+from evopuffer.spaces.roster import SOLE_GROUP
+from evopuffer.training.cohort import unloaded
 from evopuffer.training.collection import Collector
 
 from helpers import (
@@ -107,7 +108,7 @@ def trained(request):
         met = []
         for _ in range(28):
             met.append(collect_and_learn(cohort, collector, config, rngs).inputs_sample(0, 200).features)
-        learner = cohort.unload()[0].learners[SOLE_GROUP]
+        learner = unloaded({SOLE_GROUP: cohort})[0].learners[SOLE_GROUP]
     return learner.network, learner.scaler(np.concatenate(met[-14:-4])), learner.scaler(np.concatenate(met[-4:]))
 
 
@@ -185,8 +186,9 @@ def test_500_mutations_stay_valid_and_bounded_and_each_saves_and_loads(tmp_path)
         assert max(np.abs(tensor).max() for tensor in network.weights.values()) < 100
 
         member = replace(member, learners={SOLE_GROUP: replace(learner, network=network)})
-        (tmp_path / "policy").write_bytes(policy_bytes(member, source.codecs, config, 0))
-        policy = Policy(*read_policy(tmp_path / "policy")[:3])
+        (tmp_path / "policy").write_bytes(policy_bytes(member, source.roster, config, 0))
+        stored = read_policy(tmp_path / "policy")
+        policy = Policy(*stored[:3], stored.blueprints(None), None)
         assert [policy.act(board) for board in boards[:4]] == outputs(network, features[:4])[:, :2].argmax(1).tolist()
     assert used == set(MLP_OPERATIONS)
 

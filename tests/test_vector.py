@@ -32,7 +32,7 @@ LANES = [np.array([0, 2, 4, 6]), np.array([1, 3, 5])]
 
 def started_stepper(env, workers):
     source = find_source(EnvConfig(**env))
-    shape, plans = BufferShape.of(source.codecs, 7), [LanePlan(source, rows) for rows in LANES]
+    shape, plans = BufferShape.of(source.roster, 7), [LanePlan(source, rows) for rows in LANES]
     stepper = WorkerPool(shape, plans, workers, 60, 2) if workers else SerialStepper(Buffers(shape), plans, 60)
     stepper.buffers.active[:], stepper.buffers.seeds[:] = True, 100 + np.arange(7)
     run_both_lanes(stepper, Command.RESET)

@@ -1,11 +1,11 @@
 """A native env with several agents, to copy and change: three of them on a line have to meet.
 
     evopuffer check envs/templates/multi_agent.py
-    evopuffer train envs/templates/multi_agent.py --env.num_envs 18 --train.total_steps 3e5
+    evopuffer train envs/templates/multi_agent.py --train.total_steps 3e5
 
 Read single_agent.py first. Here the functions still serve one copy of the env, but the observation, action and
-reward hold every agent's, one after the other. The agents act at once, share one policy and one episode, and
-each counts as an env: for `env.num_envs`, for steps, and for fitness, which is the mean of their returns.
+reward hold every agent's, one after the other. The agents act at once and share one episode. By
+default they share one network too, and fitness is the sum of their returns; the `agents` section changes both.
 """
 
 from typing import Any

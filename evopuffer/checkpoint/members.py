@@ -30,6 +30,10 @@ def tensor_bytes(tensors: Arrays, metadata: dict[str, str] | None = None) -> byt
     return safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in tensors.items()}, metadata)
 
 
+def under(tensors: Arrays, prefix: str) -> Arrays:
+    return {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
+
+
 def shaped(tensors: Arrays, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
     """The kernels check no bounds, so nothing read from a file reaches them with another shape."""
     if tensors[name].shape != shape:
@@ -42,10 +46,10 @@ def encode_shape(spec: NetworkSpec) -> dict[str, Any]:
     return {"network": replace(spec, trunk=None).describe(), "trunk": spec.trunk and asdict(spec.trunk)}
 
 
-def decode_shape(description: Mapping[str, Any], inputs: int, head: Head) -> NetworkSpec:
+def decode_shape(description: Mapping[str, Any], inputs: int, head: Head, state: int) -> NetworkSpec:
     mlps = NetworkConfig.model_validate(description["network"])
     trunk = _TRUNK.validate_python(description["trunk"]) if description.get("trunk") else None
-    return NetworkSpec(inputs, head, tuple(mlps.hidden), tuple(mlps.critic_hidden or ()), mlps.activation, trunk)
+    return NetworkSpec(inputs, head, tuple(mlps.hidden), tuple(mlps.critic_hidden or ()), mlps.activation, trunk, state)
 
 
 def encode_members(members: Sequence[Member]) -> tuple[list[dict[str, Any]], Arrays]:
@@ -55,7 +59,12 @@ def encode_members(members: Sequence[Member]) -> tuple[list[dict[str, Any]], Arr
         groups = {}
         for group, learner in member.learners.items():
             prefix, spec = f"{member.number}/{group}", learner.network.spec
-            groups[group] = {**encode_shape(spec), "inputs": spec.inputs, "head": asdict(spec.head)}
+            groups[group] = {
+                **encode_shape(spec),
+                "inputs": spec.inputs,
+                "state": spec.state,
+                "head": asdict(spec.head),
+            }
             for field in _TENSOR_SETS:
                 tensors |= {f"{prefix}/{field}/{name}": each for name, each in getattr(learner.network, field).items()}
             for field in _NORMALIZERS:
@@ -90,12 +99,11 @@ def pack_members(members: Sequence[Member], extras: Arrays | None = None) -> byt
 
 def unpack_members(message: bytes) -> tuple[list[Member], Arrays]:
     tensors = safetensors.numpy.load(message)
-    extras = {name.removeprefix("extra/"): each for name, each in tensors.items() if name.startswith("extra/")}
-    return decode_members(json.loads(tensors["header"].tobytes()), tensors), extras
+    return decode_members(json.loads(tensors["header"].tobytes()), tensors), under(tensors, "extra/")
 
 
 def _learner(description: Mapping[str, Any], tensors: Arrays, prefix: str) -> Learner:
-    spec = decode_shape(description, description["inputs"], _head(description["head"]))
+    spec = decode_shape(description, description["inputs"], _head(description["head"]), description.get("state", 0))
     weights, first, second, steps = (
         {name: shaped(tensors, f"{prefix}/{field}/{name}", shape) for name, shape in spec.shapes().items()}
         for field in _TENSOR_SETS
@@ -108,7 +116,7 @@ def _learner(description: Mapping[str, Any], tensors: Arrays, prefix: str) -> Le
         mean, variance = (shaped(tensors, f"{prefix}/{field}/{name}", (size,)) for name in ("mean", "variance"))
         return Moments(mean, variance, description[field]["count"])
 
-    return Learner(Network(spec, weights, first, second, steps), *map(moments, _NORMALIZERS, (spec.inputs, 1)))
+    return Learner(Network(spec, weights, first, second, steps), *map(moments, _NORMALIZERS, (spec.row_size, 1)))
 
 
 def _head(description: Mapping[str, Any]) -> Head:

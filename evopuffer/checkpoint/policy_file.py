@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from safetensors import safe_open
 
 from evopuffer.checkpoint.formats import DAMAGE, check_version
-from evopuffer.checkpoint.members import Arrays, decode_shape, encode_shape, shaped, tensor_bytes
+from evopuffer.checkpoint.members import Arrays, decode_shape, encode_shape, shaped, tensor_bytes, under
 from evopuffer.checkpoint.stored_spaces import decode_codecs, encode_codecs
 from evopuffer.config.curriculum import Stage
 from evopuffer.config.schema import Config, EnvConfig
 from evopuffer.errors import ConfigError, EvopufferError
-from evopuffer.policy.member import SOLE_GROUP, Learner, Member
+from evopuffer.policy.blueprint import Blueprint, Blueprints
+from evopuffer.policy.member import Learner, Member
 from evopuffer.policy.network import at_rest
 from evopuffer.policy.normalizer import Moments
 from evopuffer.spaces.codecs import Codecs
+from evopuffer.spaces.roster import SOLE_GROUP, Roster
 
 if TYPE_CHECKING:
     from evopuffer.policy.encoder import Encoder
@@ -28,16 +30,22 @@ _ENV_KEYS = {"id", "kwargs", "backend", "wrappers", "action_bounds", "action_mas
 
 
 class StoredPolicy(NamedTuple):
-    learner: Learner
-    codecs: Codecs
+    learners: Mapping[str, Learner]
+    roster: Roster
     env: EnvConfig
     encoder_kwargs: Mapping[str, Any]
     stage_number: int | None
     stage: Stage | None
     """The curriculum's, when it was saved."""
 
-    def encoder_from(self, build: Callable[..., Any] | None) -> "Encoder | None":
-        trunk = self.learner.network.spec.trunk
+    def blueprints(self, encoder: Callable[..., Any] | None) -> Blueprints:
+        return {
+            group: Blueprint(learner.network.spec, self._encoder(group, encoder))
+            for group, learner in self.learners.items()
+        }
+
+    def _encoder(self, group: str, build: Callable[..., Any] | None) -> "Encoder | None":
+        trunk = self.learners[group].network.spec.trunk
         if not (trunk and trunk.encoder):
             return None
         if build is None:
@@ -48,17 +56,17 @@ class StoredPolicy(NamedTuple):
         # Imported only now: it brings in torch.
         from evopuffer.policy.encoder import Encoder
 
-        encoder = Encoder(build, trunk.encoder.name, self.encoder_kwargs, self.codecs.observations)
+        encoder = Encoder(build, trunk.encoder.name, self.encoder_kwargs, self.roster.codecs[group].observations)
         if encoder.spec != trunk.encoder:
             raise ConfigError(f"the encoder given has other parameters or outputs than '{trunk.encoder.name}' had")
         return encoder
 
 
-def policy_bytes(member: Member, codecs: Codecs, config: Config, stage: int) -> bytes:
+def policy_bytes(member: Member, roster: Roster, config: Config, stage: int) -> bytes:
     tensors: Arrays = {}
     groups = {}
     for group, learner in member.learners.items():
-        description, own = encode_codecs(codecs)
+        description, own = encode_codecs(roster.codecs[group])
         own |= learner.network.weights
         if (moments := learner.observation_moments) is not None:
             own |= {"observations.mean": moments.mean, "observations.variance": moments.variance}
@@ -66,7 +74,7 @@ def policy_bytes(member: Member, codecs: Codecs, config: Config, stage: int) -> 
         groups[group] = {"observation_count": moments and moments.count, **description}
         tensors |= {f"{group}/{name}": tensor for name, tensor in own.items()}
     env = config.env.model_dump(mode="json", include=_ENV_KEYS)
-    header = {"format_version": FORMAT_VERSION, "env": env, "groups": groups}
+    header = {"format_version": FORMAT_VERSION, "env": env, "agents": dict(roster.agents), "groups": groups}
     if course := config.curriculum.course():
         header |= {"stage_number": stage, "stage": course[stage].model_dump(mode="json")}
     return tensor_bytes(tensors, {_HEADER_KEY: json.dumps(header)})
@@ -77,25 +85,29 @@ def read_policy(path: Path) -> StoredPolicy:
         with safe_open(path, "numpy") as file:
             header = json.loads(file.metadata()[_HEADER_KEY])
             check_version(path, "policy", header["format_version"], FORMAT_VERSION)
-            prefix, names = f"{SOLE_GROUP}/", file.keys()
-            tensors = {name.removeprefix(prefix): file.get_tensor(name) for name in names if name.startswith(prefix)}
-        group = header["groups"][SOLE_GROUP]
-        codecs = decode_codecs(group, tensors)
-        env = EnvConfig.model_validate({"image_layout": codecs.observations.layout} | header["env"])
+            names = file.keys()
+            tensors = {name: file.get_tensor(name) for name in names}
+        groups = {name: (group, under(tensors, f"{name}/")) for name, group in header["groups"].items()}
+        roster = Roster({name: decode_codecs(*group) for name, group in groups.items()}, header.get("agents", {}))
+        if set(roster.agents.values() or [SOLE_GROUP]) != set(groups):
+            raise ValueError("its agents are not those of its groups")
+        learners = {name: _learner(*group, roster.codecs[name]) for name, group in groups.items()}
+        encoder_kwargs = next(iter(header["groups"].values())).get("encoder_kwargs", {})
+        env = EnvConfig.model_validate({"image_layout": roster.sole.observations.layout} | header["env"])
         stage = (
             (int(header["stage_number"]), Stage.model_validate(header["stage"])) if "stage" in header else (None, None)
         )
-        return StoredPolicy(_learner(group, tensors, codecs), codecs, env, group.get("encoder_kwargs", {}), *stage)
+        return StoredPolicy(learners, roster, env, encoder_kwargs, *stage)
     except DAMAGE as error:
         raise EvopufferError(f"{path} is damaged or is not a policy ({type(error).__name__}: {error})") from error
 
 
 def _learner(group: Mapping[str, Any], tensors: Arrays, codecs: Codecs) -> Learner:
-    spec = decode_shape(group, codecs.observations.size, codecs.head)
+    spec = decode_shape(group, codecs.observations.size, codecs.head, codecs.state_size)
     weights = {name: shaped(tensors, name, shape) for name, shape in spec.shapes().items()}
     moments = None
     if group["observation_count"] is not None:
-        shape = (codecs.observations.box_size,)
+        shape = (codecs.state_size + codecs.observations.box_size,)
         mean, variance = (shaped(tensors, f"observations.{name}", shape) for name in ("mean", "variance"))
         moments = Moments(mean, variance, group["observation_count"])
     return Learner(at_rest(spec, weights), moments, None)

@@ -3,19 +3,19 @@
 import json
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
 
 from evopuffer.checkpoint.formats import DAMAGE, check_version
-from evopuffer.checkpoint.members import decode_members, encode_members, tensor_bytes
+from evopuffer.checkpoint.members import decode_members, encode_members, tensor_bytes, under
 from evopuffer.checkpoint.progress import Progress
-from evopuffer.checkpoint.stored_spaces import decode_codecs, encode_codecs
+from evopuffer.checkpoint.stored_spaces import decode_roster, encode_roster
 from evopuffer.errors import EvopufferError
 from evopuffer.policy.member import Member
-from evopuffer.spaces.codecs import Codecs
+from evopuffer.spaces.roster import Roster
 
 FORMAT_VERSION = 4
 STATE = "state.json"
@@ -31,21 +31,27 @@ class Checkpoint:
     config: Mapping[str, Any]
     progress: Progress
     members: Sequence[Member]
-    codecs: Codecs
+    roster: Roster
     logs: Mapping[str, str]
     """The text of each log file: the fitness history and the lineage up to this point."""
+    pool: Sequence[Member] = ()
+    """The past winners that `progress.pool` lists."""
 
 
 def checkpoint_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     members, member_tensors = encode_members(checkpoint.members)
-    spaces, space_tensors = encode_codecs(checkpoint.codecs)
-    tensors = tensor_bytes(member_tensors | space_tensors)
+    spaces, space_tensors = encode_roster(checkpoint.roster)
+    pool, pool_tensors = encode_members([replace(each, number=place) for place, each in enumerate(checkpoint.pool)])
+    tensors = tensor_bytes(
+        member_tensors | space_tensors | {f"pool/{name}": each for name, each in pool_tensors.items()}
+    )
     state = {
         "format_version": FORMAT_VERSION,
         "progress": checkpoint.progress.model_dump(),
         "config": checkpoint.config,
         "spaces": spaces,
         "members": members,
+        "pool": pool,
         "tensors_crc32": zlib.crc32(tensors),
         "logs": checkpoint.logs,
     }
@@ -61,13 +67,17 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             raise ValueError(f"{TENSORS} does not match its checksum")
         tensors = safetensors.numpy.load(content)
         progress, members = Progress.model_validate(state["progress"]), decode_members(state["members"], tensors)
-        if progress.numbers != [member.number for member in members]:
+        pool, roster = (
+            decode_members(state.get("pool", []), under(tensors, "pool/")),
+            decode_roster(state["spaces"], tensors),
+        )
+        if progress.numbers != [member.number for member in members] or len(pool) != len(progress.pool):
             raise ValueError("its members are not the ones that it lists")
-        codecs = decode_codecs(state["spaces"], tensors)
-        specs = [learner.network.spec for member in members for learner in member.learners.values()]
-        if any((spec.inputs, spec.head) != (codecs.observations.size, codecs.head) for spec in specs):
-            raise ValueError("its networks do not fit its spaces")
-        return Checkpoint(state["config"], progress, members, codecs, state["logs"])
+        fitting = {group: (each.state_size, each.observations.size, each.head) for group, each in roster.codecs.items()}
+        for member in (*members, *pool):
+            if {group: (spec.state, spec.inputs, spec.head) for group, spec in member.specs.items()} != fitting:
+                raise ValueError("its networks do not fit its spaces")
+        return Checkpoint(state["config"], progress, members, roster, state["logs"], pool)
     except DAMAGE as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         raise DamagedCheckpointError(f"the checkpoint {folder} is damaged ({cause})") from error

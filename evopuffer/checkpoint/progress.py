@@ -33,6 +33,11 @@ class GateState(BaseModel):
     """By member, or under -1 for the population: the episodes of its latest generations above the threshold."""
 
 
+class PastWinner(BaseModel):
+    generation: int
+    rating: float
+
+
 class Progress(BaseModel):
     """With the seed, these counters are also the whole random state, and the position in every schedule."""
 
@@ -52,6 +57,8 @@ class Progress(BaseModel):
     """How many of `evolution.schedule`'s changes have been made."""
     stage: int = Field(default=0, ge=0)
     gate: GateState = Field(default_factory=GateState)
+    pool: list[PastWinner] = Field(default_factory=list)
+    """In competition, oldest first."""
     confirmed: float | None = None
     """If the leader has reached the target: the lower bound of its mean that showed it."""
     fitness: dict[int, float] = Field(default_factory=dict)

@@ -5,8 +5,9 @@ from typing import Any
 
 from gymnasium import Space, spaces
 
-from evopuffer.checkpoint.members import Arrays
+from evopuffer.checkpoint.members import Arrays, under
 from evopuffer.spaces.codecs import Codecs
+from evopuffer.spaces.roster import SOLE_GROUP, Roster
 
 _OBSERVATION_SPACE, _ACTION_SPACE = "observation_space", "action_space"
 
@@ -19,6 +20,7 @@ def encode_codecs(codecs: Codecs) -> tuple[dict[str, Any], Arrays]:
         "action_bounds": codecs.actions.bounds,
         "action_mask": codecs.mask_origin,
         "image_layout": codecs.observations.layout,
+        "state_size": codecs.state_size,
     }
     return description, tensors
 
@@ -27,7 +29,24 @@ def decode_codecs(description: Mapping[str, Any], tensors: Arrays) -> Codecs:
     observations, actions = (_decode(description[name], name, tensors) for name in (_OBSERVATION_SPACE, _ACTION_SPACE))
     # Format 1 has none of these keys.
     bounds, origin = description.get("action_bounds", "rescale"), description.get("action_mask", "none")
-    return Codecs(observations, actions, bounds, origin, description.get("image_layout", "flat"))
+    layout, state_size = description.get("image_layout", "flat"), description.get("state_size", 0)
+    return Codecs(observations, actions, bounds, origin, layout, state_size)
+
+
+def encode_roster(roster: Roster) -> tuple[dict[str, Any], Arrays]:
+    groups, tensors = {}, Arrays()
+    for group, codecs in roster.codecs.items():
+        groups[group], own = encode_codecs(codecs)
+        tensors |= {f"spaces/{group}/{name}": each for name, each in own.items()}
+    return {"groups": groups, "agents": dict(roster.agents)}, tensors
+
+
+def decode_roster(description: Mapping[str, Any], tensors: Arrays) -> Roster:
+    if "groups" not in description:  # Up to checkpoint format 3.
+        return Roster({SOLE_GROUP: decode_codecs(description, tensors)})
+    groups = description["groups"].items()
+    codecs = {group: decode_codecs(own, under(tensors, f"spaces/{group}/")) for group, own in groups}
+    return Roster(codecs, description["agents"])
 
 
 def _encode(space: Space[Any], name: str, tensors: Arrays) -> dict[str, Any]:

@@ -57,7 +57,9 @@ def _seeding(trial: Trial, same_seed: Trial, other_seed: Trial) -> Finding:
 
 def _rewards(trial: Trial) -> Finding:
     low, high = min(trial.rewards), max(trial.rewards)
-    if low == high == 0:
+    if low == high == 0 and trial.has_paid:
+        return Finding("rewards", "ok", "agents are paid, and their rewards sum to 0")
+    if not trial.has_paid:
         text = f"all {len(trial.rewards):,} were 0 under random play; there is nothing to learn from until one is found"
         return Finding("rewards", "warning", text)
     text = f"{low:.3g} at every step" if low == high else f"from {low:.3g} to {high:.3g}"

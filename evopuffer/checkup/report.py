@@ -13,8 +13,9 @@ from evopuffer.checkup.trial import Trial, replay, run_trial
 from evopuffer.config.names import short_name
 from evopuffer.config.schema import Config
 from evopuffer.machine import usable_cores
-from evopuffer.policy.blueprint import blueprint_for
+from evopuffer.policy.blueprint import blueprints_for
 from evopuffer.policy.network import PARTS, NetworkSpec
+from evopuffer.report.teams import listed, roster_lines
 from evopuffer.sources.batch import EnvSource, in_whole_blocks
 from evopuffer.sources.lookup import find_sources
 from evopuffer.spaces.codecs import Codecs
@@ -22,6 +23,8 @@ from evopuffer.spaces.images import ImageField
 from evopuffer.spaces.leaves import leaves, path_name
 from evopuffer.spaces.masks import MASK_KEY, MASK_METHOD
 from evopuffer.spaces.observations import Field
+from evopuffer.spaces.roster import Roster
+from evopuffer.training.games.trial import ZERO_SUM, try_games
 from evopuffer.training.stage_trial import try_stages
 from evopuffer.vector.random_play import random_play
 
@@ -38,18 +41,12 @@ Line = tuple[str | Text, ...]
 def check_env(config: Config) -> None:
     """Raises whatever would end a run. What is only suspect is a warning."""
     console, env = Console(markup=False, highlight=False, emoji=False), config.env
-    sources = find_sources(env, curriculum=config.curriculum)
+    sources = find_sources(config)
     try_stages(config, sources)
     source = sources.training
-    console.print(short_name(env.id) + f", {source.block} envs at a time" * (source.block > 1), style="bold")
-    observations = source.codecs.observations
-    readings = [
-        *map(_image_reading, observations.image_fields),
-        *(_reading(each, config) for each in observations.fields),
-    ]
-    _section(console, "Observations", readings)
-    _section(console, "Actions", _actions(source.codecs))
-    _section(console, "Network at the start", _network(blueprint_for(config.network, source.codecs).spec))
+    block = source.block // source.roster.size
+    console.print(short_name(env.id) + f", {block} envs at a time" * (block > 1), style="bold")
+    _describe(console, config, source.roster)
 
     start = time.monotonic()
     other_seed = replay(source, env.timeout, seed=1)
@@ -59,6 +56,8 @@ def check_env(config: Config) -> None:
         (each.subject, Text(each.level, "green" if each.level == "ok" else "yellow"), each.text)
         for each in findings(trial, same_seed, other_seed, source.time_limit)
     ]
+    if source.roster.is_game and not config.agents.competes and try_games(source, config).is_zero_sum:
+        lines.append(("agents", Text("warning", "yellow"), ZERO_SUM))
     if stages := len(config.curriculum.course()):
         lines.append(("stages", Text("ok", "green"), f"all {stages} start and step; the rest is of stage 0"))
     _section(console, "Checks", lines)
@@ -67,8 +66,28 @@ def check_env(config: Config) -> None:
     envs = min(config.population.size * env.num_envs, 2 * cores if is_dear else max(_MOST_ENVS, 2 * cores))
     rates = _rates(source, envs, env.timeout, cores)
     lines = [(f"{count} workers" if count else "serial", f"{rate:,.0f}") for count, rate in rates.items()]
-    _section(console, f"Steps per second, {max(envs, source.block)} envs at random", lines)
+    _section(console, f"Steps per second, {max(envs, block)} envs at random", lines)
     _section(console, "Recommended", _advice(config, source, trial, rates))
+
+
+def _describe(console: Console, config: Config, roster: Roster) -> None:
+    for line in roster_lines(roster):
+        console.print(line)
+    blueprints, shown = blueprints_for(config.network, roster), set()
+    for group, codecs in roster.codecs.items():
+        if group in shown:
+            continue
+        alike = [other for other, theirs in roster.codecs.items() if not codecs.difference(theirs)]
+        shown.update(alike)
+        of, observations = f" of {listed(alike)}" * roster.is_game, codecs.observations
+        readings = [
+            *map(_image_reading, observations.image_fields),
+            *(_reading(each, config) for each in observations.fields),
+        ]
+        readings += [("state()", "", f"{codecs.state_size:,} inputs, for the critic")] * bool(codecs.state_size)
+        _section(console, f"Observations{of}", readings)
+        _section(console, f"Actions{of}", _actions(codecs))
+        _section(console, f"Network{of} at the start", _network(blueprints[group].spec))
 
 
 def _section(console: Console, title: str, lines: list[Line]) -> None:
@@ -109,7 +128,7 @@ def _network(spec: NetworkSpec) -> list[Line]:
         sizes = {"encoder": trunk.encoder.outputs if trunk.encoder else 0, "latent": trunk.latent, "LSTM": trunk.lstm}
         lines += [(name, f"{size:,}") for name, size in sizes.items() if size]
         lines.append(("these are", "shared" if trunk.shared else "separate for actor and critic"))
-    widths = {part: [spec.mlp_inputs, *(outputs for _, outputs in spec.layers(part))] for part in PARTS}
+    widths = {part: [spec.layers(part)[0][0], *(outputs for _, outputs in spec.layers(part))] for part in PARTS}
     lines += [(part, " > ".join(f"{width:,}" for width in each)) for part, each in widths.items()]
     return [*lines, ("in all", f"{spec.parameter_count:,} weights")]
 
@@ -137,8 +156,8 @@ def _advice(config: Config, source: EnvSource, trial: Trial, rates: dict[int, fl
         lines.append((f"--env.surplus_envs {config.env.num_envs}", "a few slow steps take much of the time"))
     if not trial.lengths and not source.time_limit:
         lines.append(("--fitness.max_episode_steps 1000", "or however long it takes to judge a policy"))
-    if config.env.num_envs % source.block:
-        lines.append((f"--env.num_envs {in_whole_blocks(config.env.num_envs, source.block)}", "whole batches"))
+    if config.env.num_envs % (block := source.block // source.roster.size):
+        lines.append((f"--env.num_envs {in_whole_blocks(config.env.num_envs, block)}", "whole batches"))
     seconds = config.train.total_steps / rates[workers]
     took = (
         f"{seconds:,.0f} s" if 1 <= seconds < 600 else "under a second" if seconds < 1 else f"{seconds / 60:,.0f} min"

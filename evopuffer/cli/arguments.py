@@ -54,6 +54,7 @@ def parser() -> argparse.ArgumentParser:
     evaluate.add_argument(
         "--stage", type=_stage, metavar="N", help="of the curriculum, or 'all'; default: the one that was reached"
     )
+    evaluate.add_argument("--opponent", metavar="NAME", help="in competition: random, or file.py:function")
     return top
 
 

@@ -38,13 +38,19 @@ def check(options: Namespace, overrides: Overrides) -> None:
 def evaluate(options: Namespace, overrides: Overrides) -> None:
     def play(stage: int | None) -> "Evaluation":
         return evopuffer.evaluate(
-            options.run_dir, options.episodes, member=options.member, seed=options.seed, stage=stage
+            options.run_dir,
+            options.episodes,
+            member=options.member,
+            seed=options.seed,
+            stage=stage,
+            opponent=options.opponent,
         )
 
     result = play(0 if options.stage == "all" else options.stage)
     from evopuffer.checkpoint.run_folder import CONFIG
     from evopuffer.config.loading import load_config
     from evopuffer.report.stages import stage_title
+    from evopuffer.report.teams import team_lines
 
     course = load_config(Path(options.run_dir).expanduser() / CONFIG).curriculum.course()
     for each in itertools.chain([result], map(play, range(1, len(course) if options.stage == "all" else 0))):
@@ -53,6 +59,8 @@ def evaluate(options: Namespace, overrides: Overrides) -> None:
         error = f" ±{each.standard_error:.3g}" if options.episodes > 1 else ""
         print(f"mean return {each.mean:.6g}{error} over {options.episodes} fresh greedy episodes")
         print(f"worst {min(each.returns):.6g}, best {max(each.returns):.6g}")
+        for line in team_lines(each.group_returns, each.outcomes):
+            print(line)
         if each.capped:
             print(f"{each.capped} of them were cut off unfinished; see fitness.max_episode_steps")
 

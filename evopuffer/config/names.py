@@ -7,6 +7,7 @@ lives. Processes that run the same script give the same names.
 import itertools
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 GIVEN = "python/"
@@ -15,12 +16,14 @@ _given: dict[str, Any] = {}
 
 
 def is_code(value: Any) -> bool:
-    """A class, a function or an env, as against a value that a file could hold."""
-    return callable(value) or hasattr(value, "step")
+    """A class, a function, a module or an env, as against a value that a file could hold."""
+    return callable(value) or hasattr(value, "step") or isinstance(value, ModuleType)
 
 
 def name_of(thing: Any) -> str:
     """A name that another process can import, if there is one."""
+    if isinstance(thing, ModuleType):
+        return thing.__name__
     module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", type(thing).__name__)
     # Importing `__main__` by its file would run the user's script again.
     if module not in (None, "__main__") and getattr(sys.modules.get(str(module)), name, None) is thing:

@@ -16,6 +16,8 @@ class ShapeChange(Section):
     operation: Annotated[str, Field(max_length=40)]
     network: Annotated[str, Field(max_length=40)]
     to: Annotated[Width | Widths, one_message("should be a size, or a list of widths")]
+    group: str | None = None
+    """In an env with several agents. Without one, the change is for every group."""
 
 
 def _valid_genes(genes: dict[str, Any]) -> dict[str, Any]:

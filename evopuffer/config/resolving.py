@@ -42,6 +42,7 @@ def for_new_run(config: Config, processes: int) -> Config:
         ("network", "encoder"): config.network.encoder and names.anchored(config.network.encoder),
         ("env", "wrappers"): _anchored(env.wrappers),
         ("env", "evaluation", "wrappers"): env.evaluation.wrappers and _anchored(env.evaluation.wrappers),
+        ("agents", "yardstick"): config.agents.yardstick and names.anchored(config.agents.yardstick),
         ("curriculum", "stages"): [
             stage.model_dump() | {"id": stage.id and names.anchored(stage.id), "wrappers": _anchored(stage.wrappers)}
             for stage in curriculum.stages
@@ -64,6 +65,7 @@ def for_resumed_run(path: Path, changes: Mapping[KeyPath, Any]) -> Config:
     saved, config = load_config(path, as_begun), load_config(path, {**as_begun, **changes})
     # A file may have moved, and a Python object has to be given again. The checkpoint still checks the spaces.
     code = {"env.id": saved.env.id, "network.encoder": saved.network.encoder or ""}
+    code["agents.yardstick"] = saved.agents.yardstick or ""
     free = [*RESUMABLE, *(key for key, name in code.items() if names.is_file(name) or name.startswith(names.GIVEN))]
     for section, keys in config.model_dump().items():
         for key, value in keys.items():

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, StrictBool, model_validator
 
+from evopuffer.config.agents import AgentsConfig
 from evopuffer.config.curriculum import CurriculumConfig
 from evopuffer.config.genes import PPO_GENES, GenesConfig
 from evopuffer.config.replay import Change
@@ -50,7 +51,7 @@ class EvaluationConfig(Section):
 
 class EnvConfig(Section):
     id: CodeName
-    """A Gymnasium id, `module:Id-v0`, `file.py:ClassOrFactory` or `native/cartpole`; see [envs.md](envs.md)."""
+    """A Gymnasium id, `module:Id-v0`, `file.py:Class`, a PettingZoo module or `native/cartpole`; [more](envs.md)."""
     kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Arguments of the env's constructor."""
     backend: Annotated[Literal["gymnasium", "envpool"], Word] = "gymnasium"
@@ -309,6 +310,7 @@ class Config(Section):
     """The settings of a run. Only `env.id` has no default."""
 
     env: EnvConfig
+    agents: AgentsConfig = AgentsConfig()
     population: PopulationConfig = PopulationConfig()
     network: NetworkConfig = NetworkConfig()
     ppo: PPOConfig = PPOConfig()
@@ -338,6 +340,27 @@ class Config(Section):
             if (default := getattr(self.ppo, name)) is not None:
                 moved[name] = getattr(genes, name).nearest(schedule_ends(default)[0])
         object.__setattr__(self, "ppo", self.ppo.with_genes(moved))
+        return self
+
+    @model_validator(mode="after")
+    def _competition_can_be_judged(self) -> Self:
+        if self.agents.competes and self.fitness.source == "training":
+            if "source" in self.fitness.model_fields_set:
+                raise ValueError(
+                    "in competition, training games say little of skill; fitness.source should be evaluation"
+                )
+            # A game that is won or lost says less than a return does.
+            more = {"evaluation_episodes": 64, "pick_episodes": 256}
+            given = self.fitness.model_dump(exclude_unset=True)
+            object.__setattr__(self, "fitness", FitnessConfig.model_validate(more | given | {"source": "evaluation"}))
+        stages = self.curriculum.course()
+        levels = {
+            "train.target_fitness": self.train.target_fitness is not None,
+            "fitness.info_key": self.fitness.info_key,
+            "a curriculum's gate": any((stage.threshold, stage.demote_below) != (None, None) for stage in stages),
+        }
+        for setting in filter(levels.get, levels) if self.agents.is_rated else ():
+            raise ValueError(f"a rating only compares members, so {setting} needs agents.yardstick, such as random")
         return self
 
     @model_validator(mode="after")

@@ -1,12 +1,26 @@
 """Which engine a config gets. Each is imported only when chosen, because torch takes seconds to load."""
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 
 from evopuffer.cluster.group import Cluster
 from evopuffer.config.schema import TrainConfig
 from evopuffer.engines.protocol import Engine
 from evopuffer.errors import ConfigError
-from evopuffer.policy.blueprint import Blueprint
+from evopuffer.policy.blueprint import Blueprint, Blueprints
+
+
+@contextmanager
+def open_engines(
+    config: TrainConfig, threads: int, cluster: Cluster, blueprints: Blueprints
+) -> Iterator[dict[str, Engine]]:
+    """One for each agent group."""
+    with ExitStack() as stack:
+        yield {
+            group: stack.enter_context(closing(choose_engine(config, threads, cluster, blueprint)))
+            for group, blueprint in blueprints.items()
+        }
 
 
 def choose_engine(config: TrainConfig, threads: int, cluster: Cluster, blueprint: Blueprint | None = None) -> Engine:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from evopuffer.config.schema import PPOConfig
+from evopuffer.policy.blueprint import Blueprints
 from evopuffer.policy.member import Genes, Member
 from evopuffer.policy.network import NetworkSpec
 
@@ -11,10 +12,9 @@ from evopuffer.policy.network import NetworkSpec
 _PER_SAMPLE = 4000
 
 
-def relative_cost(member: Member, ppo: PPOConfig, start: NetworkSpec) -> float:
-    """1 is a member with the config's epochs and network."""
-    specs = [learner.network.spec for learner in member.learners.values()]
-    return _cost(member.genes, specs, ppo) / _cost({}, [start] * len(specs), ppo)
+def relative_cost(member: Member, ppo: PPOConfig, start: Blueprints) -> float:
+    """1 is a member with the config's epochs and networks."""
+    return _cost(member.genes, member.specs.values(), ppo) / _cost({}, (each.spec for each in start.values()), ppo)
 
 
 def _cost(genes: Genes, specs: Iterable[NetworkSpec], ppo: PPOConfig) -> float:

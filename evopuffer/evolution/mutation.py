@@ -11,7 +11,7 @@ from evopuffer.evolution.architecture import Theatre, mutate_architecture
 from evopuffer.evolution.cost import relative_cost
 from evopuffer.evolution.genes import mutated, searched_genes, within_a_rollout
 from evopuffer.evolution.weights import mutate_weights
-from evopuffer.policy.blueprint import Blueprint
+from evopuffer.policy.blueprint import Blueprints
 from evopuffer.policy.forward import Inputs
 from evopuffer.policy.member import Genes, Member
 from evopuffer.policy.network import Network
@@ -37,7 +37,7 @@ def make_child(
     earlier_births: int,
     observations: Mapping[str, Inputs],
     config: Config,
-    blueprint: Blueprint,
+    blueprints: Blueprints,
     rng: np.random.Generator,
 ) -> tuple[Member, list[Record]]:
     """A mutated copy with the parent's weights, Adam state and normalizers, and what was changed in it.
@@ -47,7 +47,7 @@ def make_child(
     evolution = config.evolution
 
     def is_affordable(member: Member) -> bool:
-        own, parents = (relative_cost(each, config.ppo, blueprint.spec) for each in (member, parent))
+        own, parents = (relative_cost(each, config.ppo, blueprints) for each in (member, parent))
         return evolution.max_cost is None or own <= max(evolution.max_cost, parents)
 
     genes = _mutated_genes(parent.genes, config, rng, lambda genes: is_affordable(replace(parent, genes=genes)))
@@ -56,15 +56,19 @@ def make_child(
     rate = evolution.architecture.rate
     changes_shape = int((earlier_births + 1) * rate + 0.5) > int(earlier_births * rate + 0.5)
     for group in parent.learners:
-        theatre = theatre_for(parent, group, observations[group], config, blueprint, rng)
+        theatre = theatre_for(parent, group, observations[group], config, blueprints, rng)
         network, changes = mutate_weights(child.learners[group].network, theatre, evolution.weights)
-        child, records = with_network(child, group, network), records + changes
+        child, records = with_network(child, group, network), records + of_group(changes, group, parent)
         for _ in range(_SHAPE_ATTEMPTS * changes_shape):
             reshaped, changes = mutate_architecture(network, theatre)
             if is_affordable(candidate := with_network(child, group, reshaped)):
-                child, records = candidate, records + changes
+                child, records = candidate, records + of_group(changes, group, parent)
                 break
     return child, records
+
+
+def of_group(records: list[Record], group: str, member: Member) -> list[Record]:
+    return [record | {"group": group} for record in records] if len(member.learners) > 1 else records
 
 
 def gene_records(before: Genes, after: Genes) -> list[Record]:
@@ -76,10 +80,10 @@ def gene_records(before: Genes, after: Genes) -> list[Record]:
 
 
 def theatre_for(
-    member: Member, group: str, met: Inputs, config: Config, blueprint: Blueprint, rng: np.random.Generator
+    member: Member, group: str, met: Inputs, config: Config, blueprints: Blueprints, rng: np.random.Generator
 ) -> Theatre:
     inputs = met._replace(features=member.learners[group].scaler(met.features))
-    return Theatre(inputs, config.evolution.architecture, rng, blueprint.encoder)
+    return Theatre(inputs, config.evolution.architecture, rng, blueprints[group].encoder)
 
 
 def with_network(member: Member, group: str, network: Network) -> Member:

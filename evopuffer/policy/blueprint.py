@@ -1,6 +1,6 @@
 """The network that a config gives an env's spaces."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ from evopuffer.policy.trunk import Conv, TrunkSpec
 from evopuffer.sources.importing import Reference
 from evopuffer.spaces.codecs import Codecs
 from evopuffer.spaces.images import ImageField
+from evopuffer.spaces.roster import Roster
 
 if TYPE_CHECKING:
     from evopuffer.policy.encoder import Encoder
@@ -31,7 +32,15 @@ class Blueprint:
     """The code behind `spec.trunk.encoder`, which is never stored."""
 
 
-def blueprint_for(config: NetworkConfig, codecs: Codecs) -> Blueprint:
+Blueprints = Mapping[str, Blueprint]
+"""By agent group."""
+
+
+def blueprints_for(config: NetworkConfig, roster: Roster) -> Blueprints:
+    return {group: _blueprint(config, codecs) for group, codecs in roster.codecs.items()}
+
+
+def _blueprint(config: NetworkConfig, codecs: Codecs) -> Blueprint:
     observations, encoder = codecs.observations, None
     if config.encoder:
         # Imported only now: it brings in torch.
@@ -53,7 +62,15 @@ def blueprint_for(config: NetworkConfig, codecs: Codecs) -> Blueprint:
     actor, critic = tuple(config.hidden), tuple(config.hidden if config.critic_hidden is None else config.critic_hidden)
     if not has_trunk and not (actor and critic):
         raise ConfigError("network.hidden needs a layer, unless a CNN, an LSTM or an encoder comes before it")
-    spec = NetworkSpec(observations.size, codecs.head, actor, critic, config.activation, trunk if has_trunk else None)
+    spec = NetworkSpec(
+        observations.size,
+        codecs.head,
+        actor,
+        critic,
+        config.activation,
+        trunk if has_trunk else None,
+        codecs.state_size,
+    )
     return Blueprint(spec, encoder)
 
 

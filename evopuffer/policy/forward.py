@@ -34,15 +34,17 @@ def layer_outputs(spec: NetworkSpec, weights: Tensors, part: Part, features: Flo
 
 
 def mlp_inputs(network: Network, part: Part, inputs: Inputs, encoder: "Encoder | None") -> Floats:
-    if network.spec.trunk is None:
-        return inputs.features
-    return trunk_activations(network, 0 if part == "actor" else -1, inputs, encoder)["outputs"]
+    state, own = np.split(inputs.features, [network.spec.state], axis=1)
+    if network.spec.trunk:
+        own = trunk_activations(network, 0 if part == "actor" else -1, inputs, encoder)["outputs"]
+    return own if part == "actor" else np.hstack([state, own])
 
 
 def trunk_activations(network: Network, copy: int, inputs: Inputs, encoder: "Encoder | None") -> dict[str, Floats]:
     """Of one copy of the trunk, by layer, each with its units last; and its `outputs` and its next `memory`."""
     trunk, found = network.spec.trunk, {}
     assert trunk is not None
+    inputs = inputs._replace(features=inputs.features[:, network.spec.state :])
     owner, images, encoded = trunk.owners[copy], unpack_images(trunk.images, inputs.pixels), inputs.features
     own = {name.removeprefix(f"{owner}."): each for name, each in network.weights.items() if name.startswith(owner)}
     if encoder:

@@ -3,13 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from evopuffer.policy.network import Network
+from evopuffer.policy.network import Network, NetworkSpec
 from evopuffer.policy.normalizer import Moments, Scaler
 
 Genes = Mapping[str, float]
-
-SOLE_GROUP = "agent"
-"""The name of a single-agent env's one agent group."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +19,7 @@ class Learner:
 
     @property
     def scaler(self) -> Scaler:
-        return Scaler.of(self.observation_moments, self.network.spec.inputs)
+        return Scaler.of(self.observation_moments, self.network.spec.row_size)
 
 
 @dataclass(frozen=True)
@@ -32,3 +29,12 @@ class Member:
     genes: Genes
     learners: Mapping[str, Learner]
     diverged: bool = False
+
+    @property
+    def specs(self) -> dict[str, NetworkSpec]:
+        return {group: learner.network.spec for group, learner in self.learners.items()}
+
+    @property
+    def first_spec(self) -> NetworkSpec:
+        """For where one shape has to stand for all groups."""
+        return next(iter(self.specs.values()))

@@ -45,6 +45,12 @@ class NetworkSpec:
     critic: tuple[int, ...]
     activation: Activation
     trunk: TrunkSpec | None = None
+    state: int = 0
+    """For a central critic: the floats that come before an observation's. Only the critic's MLP reads them."""
+
+    @property
+    def row_size(self) -> int:
+        return self.state + self.inputs
 
     @property
     def mlp_inputs(self) -> int:
@@ -55,8 +61,8 @@ class NetworkSpec:
 
     def layers(self, part: Part) -> list[tuple[int, int]]:
         """Inputs and outputs of each linear layer, the output layer last."""
-        outputs = self.head.size if part == "actor" else 1
-        return list(pairwise((self.mlp_inputs, *self.hidden(part), outputs)))
+        inputs, outputs = (self.mlp_inputs, self.head.size) if part == "actor" else (self.state + self.mlp_inputs, 1)
+        return list(pairwise((inputs, *self.hidden(part), outputs)))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor's shape, in a fixed order. Weights are [outputs, inputs], as in PyTorch."""

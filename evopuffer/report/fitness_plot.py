@@ -25,18 +25,18 @@ _MOST_NAMED = 10
 
 
 @contextmanager
-def plot_on_exit(folder: Path, title: str) -> Iterator[None]:
+def plot_on_exit(folder: Path, title: str, is_rated: bool) -> Iterator[None]:
     """Also draws for a run that is stopped or fails, unless that would hide why it did."""
     try:
         yield
     except BaseException:
         with suppress(EvopufferError):
-            write_fitness_plot(folder, title)
+            write_fitness_plot(folder, title, is_rated)
         raise
-    write_fitness_plot(folder, title)
+    write_fitness_plot(folder, title, is_rated)
 
 
-def write_fitness_plot(folder: Path, title: str) -> None:
+def write_fitness_plot(folder: Path, title: str, is_rated: bool) -> None:
     """Does nothing for a run that has not finished a generation."""
     metrics = run_folder.read_rows(folder / run_folder.METRICS)
     if not metrics:
@@ -45,12 +45,17 @@ def write_fitness_plot(folder: Path, title: str) -> None:
     result = json.loads(summary.read_text()) if summary.exists() else None
     image = io.BytesIO()
     births, generations = (run_folder.read_rows(folder / name) for name in (run_folder.LINEAGE, run_folder.GENERATIONS))
-    fitness_figure(metrics, births, result, title, generations).savefig(image, dpi=130)
+    fitness_figure(metrics, births, result, title, generations, is_rated).savefig(image, dpi=130)
     write_whole(folder / run_folder.FITNESS_PLOT, image.getvalue())
 
 
 def fitness_figure(
-    metrics: list[Row], births: list[Row], summary: Row | None, title: str, generations: Sequence[Row] = ()
+    metrics: list[Row],
+    births: list[Row],
+    summary: Row | None,
+    title: str,
+    generations: Sequence[Row] = (),
+    is_rated: bool = False,
 ) -> "Figure":
     # Imported only to draw: it takes half a second, which a start or a refusal should not wait for.
     from matplotlib.figure import Figure
@@ -65,12 +70,12 @@ def fitness_figure(
     _draw_members(axes, known, births)
 
     _draw_best_and_median(axes, known)
-    if summary:
+    if summary and not is_rated:
         label = f"winner ({summary['winner']}), greedy: {summary['score']:.4g}"
         axes.plot(summary["steps"], summary["score"], "*", color="gold", mec="black", markersize=15, label=label)
 
     axes.set_title(f"{title}: fitness of the population", parse_math=False)
-    axes.set(ylabel="fitness")
+    axes.set(ylabel="fitness: Elo rating, from 0 untrained" if is_rated else "fitness")
     axes.set_xlim(left=0)
     if gated:
         draw_gate(panels[1], gated)

@@ -10,7 +10,7 @@ from evopuffer.checkpoint import run_folder
 from evopuffer.checkpoint.files import write_whole
 from evopuffer.config.loading import dump_config
 from evopuffer.config.schema import Config
-from evopuffer.policy.member import SOLE_GROUP, Member
+from evopuffer.policy.member import Member
 
 Row = dict[str, Any]
 
@@ -19,7 +19,7 @@ def write_history(folder: Path, config: Config, winner: Member, images: int) -> 
     metrics, generations, lineage = (run_folder.read_rows(folder / name) for name in run_folder.LOGS)
     founder, births = ancestry(winner.number, [birth for birth in lineage if birth["generation"] <= len(generations)])
     first = next(row for row in metrics if row["member"] == founder)
-    final = _single_agent(config, winner.genes, winner.learners[SOLE_GROUP].network.spec.describe(), images)
+    final = _single_agent(config, winner.genes, winner.first_spec.describe(), images)
     replay = _single_agent(config, first["genes"], first["network"], images)
     shares = _schedule_shares(generations)
     replay["evolution"]["schedule"] = [
@@ -54,7 +54,7 @@ def _change(birth: Row, share: float) -> Row | None:
     """Mutations of the weights are no settings, and are left out."""
     genes = {each["gene"]: each["to"] for each in birth["mutations"] if each["kind"] == "hyperparameter"}
     shape = [
-        {key: each[key] for key in ("operation", "network", "to")}
+        {key: each[key] for key in ("operation", "network", "to", "group") if key in each}
         for each in birth["mutations"]
         if each["kind"] == "architecture"
     ]

@@ -14,11 +14,12 @@ from evopuffer.checkpoint.files import write_whole, writing
 from evopuffer.checkpoint.policy_file import policy_bytes
 from evopuffer.checkpoint.population_file import Checkpoint
 from evopuffer.checkpoint.store import CheckpointStore
+from evopuffer.config.agents import RANDOM
 from evopuffer.config.schema import Config
-from evopuffer.policy.member import SOLE_GROUP, Member
+from evopuffer.policy.member import Member
 from evopuffer.report.history import write_history
 from evopuffer.report.stages import shortfall
-from evopuffer.spaces.codecs import Codecs
+from evopuffer.spaces.roster import Roster
 from evopuffer.training import events
 
 _PACKAGES = ("evopuffer", "agilerl", "gymnasium", "numba", "numpy", "torch")
@@ -29,7 +30,7 @@ class RunLog(events.Observer):
         self,
         folder: Path,
         config: Config,
-        codecs: Codecs,
+        roster: Roster,
         store: CheckpointStore,
         start: events.Start,
         resumed: Checkpoint | None,
@@ -37,7 +38,7 @@ class RunLog(events.Observer):
         """The logs are put back as they were at `resumed`, so that no row repeats."""
         self._folder = folder
         self._config = config
-        self._codecs = codecs
+        self._roster = roster
         self._store = store
         self._start = start
         self._course = config.curriculum.course()
@@ -50,7 +51,9 @@ class RunLog(events.Observer):
         progress = event.progress
         self._stage = progress.stage
         # Times stay out of the metrics, so that a repeated run gives the same file.
-        self._append(run_folder.METRICS, (_metrics_row(event, report) for report in event.members))
+        self._append(
+            run_folder.METRICS, (_metrics_row(event, report, self._roster.is_game) for report in event.members)
+        )
         row = {
             "generation": progress.generation,
             "members": len(event.members),
@@ -76,13 +79,13 @@ class RunLog(events.Observer):
             self._save_policy(run_folder.member_file(member.number), member, sync=event.progress.winner is not None)
         logs = {name: (self._folder / name).read_text(encoding="utf-8") for name in run_folder.LOGS}
         settings = self._config.model_dump(mode="json")
-        checkpoint = Checkpoint(settings, event.progress, event.members, self._codecs, logs)
+        checkpoint = Checkpoint(settings, event.progress, event.members, self._roster, logs, event.pool)
         self._store.add(checkpoint, self._config.train.keep_checkpoints)
 
     def on_finish(self, event: events.Finish) -> None:
         self._stage = event.progress.stage
         self._save_policy(run_folder.WINNER, event.winner, sync=True)
-        write_history(self._folder, self._config, event.winner, len(self._codecs.observations.images))
+        write_history(self._folder, self._config, event.winner, len(self._roster.sole.observations.images))
         summary = {
             "format_version": run_folder.FORMAT_VERSION,
             "env": self._config.env.id,
@@ -97,8 +100,12 @@ class RunLog(events.Observer):
             "score": event.score.mean,
             "score_standard_error": event.score.standard_error,
             "score_episodes": event.score.episodes,
-            "score_episodes_capped": event.capped_episodes,
-            "score_steps": event.score_steps,
+            "score_episodes_capped": event.played.capped,
+            "score_steps": event.played.steps,
+            "score_by_group": event.played.group_returns,
+            "score_outcomes": event.played.outcomes,
+            "opponent": (self._config.agents.yardstick or RANDOM) if self._config.agents.competes else None,
+            "agents": dict(self._roster.agents),
             "finalists": [{"member": number, **asdict(each)} for number, each in event.finalists.items()],
             "generations": event.progress.generation,
             "steps": event.progress.steps,
@@ -113,22 +120,28 @@ class RunLog(events.Observer):
     def _settings(self, member: Member) -> dict[str, Any]:
         """A member's genes and shape as the config sections that would give them."""
         ppo = self._config.ppo.with_genes(member.genes).model_dump()
-        return {"ppo": ppo, "network": member.learners[SOLE_GROUP].network.spec.describe()}
+        settings = {"ppo": ppo, "network": member.first_spec.describe()}
+        groups = {group: spec.describe() for group, spec in member.specs.items()}
+        return settings | {"groups": groups} if self._roster.is_game else settings
 
     def _save_policy(self, name: Path, member: Member, sync: bool) -> None:
         if member.diverged:
             return
         with writing(self._folder / name):
             (self._folder / name).parent.mkdir(exist_ok=True)
-        write_whole(self._folder / name, policy_bytes(member, self._codecs, self._config, self._stage), sync=sync)
+        write_whole(self._folder / name, policy_bytes(member, self._roster, self._config, self._stage), sync=sync)
 
     def _append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         with writing(self._folder / name), (self._folder / name).open("a", encoding="utf-8") as file:
             file.write("".join(json.dumps(_finite(row)) + "\n" for row in rows))
 
 
-def _metrics_row(event: events.Generation, report: events.MemberReport) -> dict[str, Any]:
-    member, spec = report.member, report.member.learners[SOLE_GROUP].network.spec
+def _metrics_row(event: events.Generation, report: events.MemberReport, is_game: bool) -> dict[str, Any]:
+    member = report.member
+    groups = {
+        group: {"return": report.group_returns.get(group), "network": spec.describe()}
+        for group, spec in member.specs.items()
+    }
     return {
         "generation": event.progress.generation,
         "member": member.number,
@@ -140,8 +153,9 @@ def _metrics_row(event: events.Generation, report: events.MemberReport) -> dict[
         "evaluation_episodes": report.evaluation_episodes,
         "diverged": member.diverged,
         "genes": dict(member.genes),
-        "network": spec.describe(),
-        "parameters": spec.parameter_count,
+        "network": member.first_spec.describe(),
+        **({"groups": groups} if is_game else {}),
+        "parameters": sum(spec.parameter_count for spec in member.specs.values()),
         "cost": report.cost,
         "learning_rate": report.settings.learning_rate,
         "clip_range": report.settings.clip_range,

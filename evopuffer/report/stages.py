@@ -1,7 +1,7 @@
 """A curriculum's stages and its gate, in words."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from evopuffer.config.curriculum import Stage, range_of
 from evopuffer.config.names import short_name
@@ -19,7 +19,7 @@ def stage_title(course: Sequence[Stage], number: int) -> str:
     return f"stage {number} of 0-{len(course) - 1}: {shown}"
 
 
-def _own_values(course: Sequence[Stage], stage: Stage) -> dict[str, object]:
+def _own_values(course: Sequence[Stage], stage: Stage) -> Mapping[str, object]:
     """Those that are the same on every stage tell none apart."""
     own, *every = (each.parameters | each.options | each.kwargs for each in (stage, *course))
     return {name: value for name, value in own.items() if any(each.get(name) != value for each in every)} or own

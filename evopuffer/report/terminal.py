@@ -15,12 +15,14 @@ from rich.table import Table
 
 from evopuffer.checkpoint import run_folder
 from evopuffer.checkpoint.progress import Progress as RunProgress
+from evopuffer.config.agents import RANDOM
 from evopuffer.config.names import short_name
 from evopuffer.config.schema import Config
 from evopuffer.evolution.selection import Fitness, ranking
-from evopuffer.policy.member import SOLE_GROUP
 from evopuffer.policy.network import NetworkSpec
 from evopuffer.report.stages import shortfall, stage_title
+from evopuffer.report.teams import roster_lines, team_lines
+from evopuffer.spaces.roster import Roster
 from evopuffer.training import events
 from evopuffer.training.gate import Reading
 
@@ -44,7 +46,9 @@ _MOVES = {"promote": "up to", "step_limit": "step limit: on to", "demote": "back
 
 
 class Terminal(events.Observer):
-    def __init__(self, folder: Path, config: Config, start: events.Start, progress: RunProgress, resumed: bool) -> None:
+    def __init__(
+        self, folder: Path, config: Config, roster: Roster, start: events.Start, progress: RunProgress, resumed: bool
+    ) -> None:
         self._folder = folder
         self._config = config
         self._course = config.curriculum.course()
@@ -66,6 +70,8 @@ class Terminal(events.Observer):
         self._say(
             f"{short_name(config.env.id)}: population {config.population.size}, {config.train.total_steps:,} steps"
         )
+        for line in roster_lines(roster):
+            self._say(line)
         processes = f" in each of {start.processes} processes" if start.processes > 1 else ""
         cores = f"{_counted(start.threads, 'thread')} and {_counted(start.workers, 'env worker')}"
         self._say(f"{start.engine} engine on {start.device}, {cores}{processes}")
@@ -87,18 +93,25 @@ class Terminal(events.Observer):
     def on_generation(self, event: events.Generation) -> None:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0, header_style="bold")
         shown = {name: _GENES[name] for name in _GENES if all(name in each.member.genes for each in event.members)}
-        for heading in ("#", "fitness", *(heading for heading, _ in shown.values())):
+        for heading in (
+            "#",
+            "rating" if self._config.agents.is_rated else "fitness",
+            *(heading for heading, _ in shown.values()),
+        ):
             table.add_column(heading, justify="right", no_wrap=True)
         table.add_column(" actor", overflow="fold")
         reports = {report.member.number: report for report in event.members}
-        for number in ranking({number: report.fitness for number, report in reports.items()}):
+        ranked = ranking({number: report.fitness for number, report in reports.items()})
+        for number in ranked:
             member, fitness = reports[number].member, reports[number].fitness
             genes = (_short(member.genes[name], style) for name, (_, style) in shown.items())
-            shape = _network(member.learners[SOLE_GROUP].network.spec)
+            shape = _network(member.first_spec)
             table.add_row(str(number), " " + _fitness(fitness), *genes, " " + shape)
         number, steps, seconds = event.progress.generation, event.progress.steps, event.progress.seconds
         self._say(f"\ngeneration {number}: {steps:,} steps, {seconds:.1f} s, {steps / seconds:,.0f} steps/s")
         self._console.print(table)
+        for line in team_lines(reports[ranked[0]].group_returns, {}):
+            self._say(f"the best {line}")
         if event.gate:
             self._say(f"stage {event.progress.stage}: {_gate(event.gate, self._config)}")
 
@@ -120,12 +133,15 @@ class Terminal(events.Observer):
             self._say(notice)
         measure = f" in info[{key!r}]" if (key := self._config.fitness.info_key) else ""
         self._say(f"member {event.winner.number} wins and scores {score}{measure}")
+        against = f"against {short_name(self._config.agents.yardstick or RANDOM)}, " * self._config.agents.competes
+        for line in team_lines(event.played.group_returns, event.played.outcomes):
+            self._say(against + line)
         if self._course:
             self._say(f"on {stage_title(self._course, event.progress.stage)}")
         if warning := shortfall(self._course, event.progress.stage):
             self._console.print(warning, style="bold yellow")
-        if event.capped_episodes:
-            self._say(f"{event.capped_episodes} of them were cut off unfinished; see fitness.max_episode_steps")
+        if event.played.capped:
+            self._say(f"{event.played.capped} of them were cut off unfinished; see fitness.max_episode_steps")
         self._say(f"{event.progress.steps:,} steps in {event.progress.seconds:.1f} s")
         self._say(f"plot:   {self._folder / run_folder.FITNESS_PLOT}")
         self._say(f"config: {self._folder / run_folder.WINNER_CONFIG}")

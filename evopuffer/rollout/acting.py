@@ -22,10 +22,10 @@ LOG_FOUR = math.log(4)
 @kernel
 def gather_features(row_map: Rows, observations: Floats, shift: Floats, scale: Floats, limit: Floats) -> Floats:
     """Each policy's rows through its own Scaler, as [P, n, features]."""
-    features = np.empty((row_map.shape[0], row_map.shape[1], observations.shape[1]), np.float32)
+    features = np.empty((row_map.shape[0], row_map.shape[1], shift.shape[1]), np.float32)
     for p in range(row_map.shape[0]):
         for n in range(row_map.shape[1]):
-            for i in range(observations.shape[1]):
+            for i in range(shift.shape[1]):
                 scaled = (observations[row_map[p, n], i] - shift[p, i]) * scale[p, i]
                 features[p, n, i] = min(max(scaled, -limit[p]), limit[p])
     return features

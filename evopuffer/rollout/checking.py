@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from evopuffer.errors import EnvError
 from evopuffer.jit import kernel
 from evopuffer.sources.batch import CHOSEN, Buffers, Rows
-from evopuffer.spaces.head import Head
+from evopuffer.spaces.roster import Roster
 
 _FAULTS = (
     "NaN or inf in its observation",
@@ -19,13 +19,19 @@ _FAULTS = (
 )
 
 
-def check_outputs(rows: Rows, buffers: Buffers, head: Head) -> None:
+def check_outputs(rows: Rows, buffers: Buffers, roster: Roster) -> None:
     numbers = (buffers.observations, buffers.final_observations, buffers.rewards, buffers.raw_rewards)
     row, fault = _first_not_finite(rows, numbers)
-    if row < 0 and buffers.shape.mask_size:
-        row, fault = _first_without_choice(rows, buffers.active, buffers.kinds, buffers.masks, head.starts), -1
+    for group, codecs in roster.codecs.items() if buffers.shape.mask_size else ():
+        if row < 0 and codecs.mask_size:
+            own = roster.rows_of(group, rows) if len(roster.codecs) > 1 else rows
+            row, fault = (
+                _first_without_choice(own, buffers.active, buffers.kinds, buffers.masks, codecs.head.starts),
+                -1,
+            )
     if row >= 0:
-        raise EnvError(f"env {buffers.indices[row]} returned {_FAULTS[fault]}")
+        agent = f", for agent '{list(roster.agents)[row % roster.size]}'" if roster.is_game else ""
+        raise EnvError(f"env {buffers.indices[row]} returned {_FAULTS[fault]}{agent}")
 
 
 @kernel

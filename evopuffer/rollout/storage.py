@@ -101,6 +101,16 @@ class Rollout:
         return Truncations(np.full(len(rows), time), rows, finals, planes, self._memory[rows])
 
 
+def fitted_memory(memory: NDArray[np.float32], shape: tuple[int, ...]) -> NDArray[np.float32]:
+    """A child may have made the widest LSTM wider, or have replaced it. The others keep their state."""
+    if memory.shape[1:] == shape:
+        return memory
+    fitted = np.zeros((len(memory), *shape), np.float32)
+    if units := min(memory.shape[-1], shape[-1]):
+        fitted[..., :units] = memory[..., :units]
+    return fitted
+
+
 @kernel
 def _record(time: int, rows: Rows, seen: tuple[NDArray[Any], ...], stored: tuple[NDArray[Any], ...]) -> bool:
     """Returns whether any row was truncated. Where both flags are set, termination wins."""

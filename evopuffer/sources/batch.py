@@ -7,13 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
-import gymnasium
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from evopuffer.config.curriculum import Stage
 from evopuffer.errors import EnvError
-from evopuffer.spaces.codecs import Codecs
+from evopuffer.spaces.roster import Roster
 
 Rows = NDArray[np.int64]
 
@@ -35,11 +34,14 @@ class BufferShape:
     """The entries of `info` that envs write into `reported`."""
 
     @classmethod
-    def of(cls, codecs: Codecs, rows: int, info_keys: tuple[str, ...] = ()) -> Self:
-        observations = codecs.observations
-        return cls(
-            rows, observations.size, codecs.head.action_size, codecs.mask_size, observations.pixel_bytes, info_keys
-        )
+    def of(cls, roster: Roster, rows: int, info_keys: tuple[str, ...] = ()) -> Self:
+        """As wide as the widest group. Each uses the first columns."""
+        widths = [
+            (each.row_size, each.head.action_size, each.mask_size, each.observations.pixel_bytes)
+            for each in roster.codecs.values()
+        ]
+        observation, action, mask, pixels = map(max, zip(*widths, strict=True))
+        return cls(rows, observation, action, mask, pixels, info_keys)
 
 
 class Buffers:
@@ -50,8 +52,8 @@ class Buffers:
 
     def __init__(self, shape: BufferShape, allocate: Callable[[int], Any] = bytearray) -> None:
         self.shape = shape
-        row_bytes = 8 * shape.observation_size + 4 * shape.action_size + shape.mask_size + 2 * shape.pixel_bytes + 51
-        memory = allocate(shape.rows * (row_bytes + 8 * len(shape.info_keys)) + 20 * _CACHE_LINE)
+        row_bytes = 8 * shape.observation_size + 4 * shape.action_size + shape.mask_size + 2 * shape.pixel_bytes + 52
+        memory = allocate(shape.rows * (row_bytes + 8 * len(shape.info_keys)) + 21 * _CACHE_LINE)
         offset = 0
 
         def take(dtype: DTypeLike, *columns: int) -> NDArray[Any]:
@@ -67,6 +69,8 @@ class Buffers:
         # Read at a reset: the curriculum's stage, and the share of the coming episodes to play on earlier ones.
         self.stages = take(np.int32)
         self.review_shares = take(np.float64)
+        # In competition: the agents that the fixed opponent plays.
+        self.scripted = take(np.bool_)
         self.actions = take(np.float32, shape.action_size)
         # Written by the envs, for the coming step. Where an episode ends, these already belong to the next one.
         self.observations = take(np.float32, shape.observation_size)
@@ -116,7 +120,7 @@ class BatchEnv(Protocol):
 class EnvSource(Protocol):
     """A recipe for envs. It is pickled to reach the workers."""
 
-    codecs: Codecs
+    roster: Roster
     time_limit: int | None
     compiled: bool
     """Whether a batch steps in compiled code, so that neither overlap nor workers pay."""
@@ -126,8 +130,8 @@ class EnvSource(Protocol):
 
     def open_batch(self, buffers: Buffers, rows: Rows) -> BatchEnv: ...
 
-    def make_env(self, index: int = 0) -> gymnasium.Env[Any, Any]:
-        """One ordinary Gymnasium env."""
+    def make_env(self, index: int = 0) -> Any:
+        """One ordinary Gymnasium or PettingZoo env."""
 
 
 class PlainSource(EnvSource, Protocol):
@@ -136,7 +140,7 @@ class PlainSource(EnvSource, Protocol):
     def open_batch(self, buffers: Buffers, rows: Rows, lessons: Sequence["Lesson"] = ()) -> BatchEnv:
         """`lessons` are all the stages, each with a source of this kind."""
 
-    def make_env(self, index: int = 0, stage: Stage | None = None) -> gymnasium.Env[Any, Any]: ...
+    def make_env(self, index: int = 0, stage: Stage | None = None) -> Any: ...
 
     def check_stage(self, stage: Stage, reviews: bool) -> None:
         """Raise StageError for what this kind of env cannot do. `reviews` is whether earlier stages are mixed in."""
@@ -156,6 +160,11 @@ class Wrapping(NamedTuple):
 
 def in_whole_blocks(envs: int, block: int) -> int:
     return -(-envs // block) * block
+
+
+def scalar_reward(reward: Any) -> float:
+    # Rewards computed from an action array often come as arrays of one element.
+    return float(reward.item() if hasattr(reward, "item") else reward)
 
 
 def reported_value(info: Mapping[str, Any], key: str) -> float:

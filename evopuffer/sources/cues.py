@@ -16,7 +16,12 @@ from evopuffer.spaces.masks import DICTATED_KEY, MASK_KEY, MASK_METHOD, dictated
 
 
 def find_codecs(
-    config: EnvConfig, observation_space: Space[Any], action_space: Space[Any], info: Any, has_method: bool
+    config: EnvConfig,
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    info: Any,
+    has_method: bool,
+    state_size: int = 0,
 ) -> Codecs:
     """`info` is that of a reset."""
     found: dict[MaskOrigin, bool] = {
@@ -34,7 +39,7 @@ def find_codecs(
     if not found[origin] and origin != "info":
         lacks = f"{MASK_METHOD}() method" if origin == "method" else f"'{MASK_KEY}' in its observation"
         raise ConfigError(f"env.action_mask is '{origin}', but the env has no {lacks}")
-    return Codecs(observation_space, action_space, config.action_bounds, origin, config.image_layout)
+    return Codecs(observation_space, action_space, config.action_bounds, origin, config.image_layout, state_size)
 
 
 def read_mask(
@@ -60,7 +65,7 @@ class Cues:
 
     def read(self, row: int, observation: Any, info: Mapping[str, Any], method: Callable[[], Any]) -> None:
         if self._masked:
-            self._buffers.masks[row] = read_mask(self._codecs, observation, info, method)
+            self._buffers.masks[row, : self._codecs.mask_size] = read_mask(self._codecs, observation, info, method)
         elif self._expects_no_mask and info.get(MASK_KEY) is not None:
             raise ValueError(
                 f"info has an '{MASK_KEY}' that the first reset's lacked; set env.action_mask to info, or to none"

@@ -7,6 +7,7 @@ _PACKAGES = {
     "cv2": "opencv-python-headless",
     "envpool": "envpool",
     "minigrid": "minigrid",
+    "mpe2": "mpe2",
     "mujoco": '"gymnasium[mujoco]"',
 }
 

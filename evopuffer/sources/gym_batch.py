@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from evopuffer.sources.batch import CHOSEN, Buffers, Rows, failure, reported_value
+from evopuffer.sources.batch import CHOSEN, Buffers, Rows, failure, reported_value, scalar_reward
 from evopuffer.sources.cues import Cues
-from evopuffer.sources.gym_copy import GymCopy
+from evopuffer.sources.env_copy import EnvCopy
 from evopuffer.spaces.codecs import Codecs
 from evopuffer.spaces.masks import MASK_METHOD
 
@@ -14,11 +14,11 @@ class GymBatch:
     """A plain loop over envs."""
 
     def __init__(
-        self, make: Callable[[int], GymCopy], codecs: Codecs, cues: Cues, buffers: Buffers, rows: Rows
+        self, make: Callable[[int], EnvCopy], codecs: Codecs, cues: Cues, buffers: Buffers, rows: Rows
     ) -> None:
         self._make, self._codecs, self._cues, self._buffers = make, codecs, cues, buffers
         self._rows = rows
-        self._copies: dict[int, GymCopy] = {}
+        self._copies: dict[int, EnvCopy] = {}
 
     def reset(self) -> None:
         buffers = self._buffers
@@ -46,8 +46,8 @@ class GymBatch:
             buffers.busy[row], call, copy = True, "step", self._copies[row]
             try:
                 observation, reward, terminated, truncated, info = copy.env.step(cues.dictated.pop(row, action))
-                buffers.rewards[row] = reward = reward if type(reward) is float else _scalar(reward)
-                buffers.raw_rewards[row] = copy.raw.take_reward() if copy.raw else reward
+                buffers.rewards[row] = reward = reward if type(reward) is float else scalar_reward(reward)
+                buffers.raw_rewards[row] = copy.raw.take() if copy.raw else reward
                 if info_keys:
                     buffers.reported[row] = [reported_value(info, key) for key in info_keys]
                 if copy.is_reviewing:
@@ -71,8 +71,3 @@ class GymBatch:
 
     def _read_cues(self, row: int, observation: Any, info: Any) -> None:
         self._cues.read(row, observation, info, lambda: self._copies[row].env.get_wrapper_attr(MASK_METHOD)())
-
-
-def _scalar(reward: Any) -> float:
-    # Rewards computed from an action array often come as arrays of one element.
-    return float(reward.item() if hasattr(reward, "item") else reward)

@@ -12,12 +12,14 @@ from evopuffer.config.schema import EnvConfig
 from evopuffer.errors import ConfigError
 from evopuffer.sources.batch import Buffers, Lesson, Rows, failure
 from evopuffer.sources.cues import Cues, find_codecs
+from evopuffer.sources.env_copy import Built, EnvCopy, StagedCopy
 from evopuffer.sources.gym_batch import GymBatch
-from evopuffer.sources.gym_copy import GymCopy, StagedCopy
 from evopuffer.sources.makers import Maker
 from evopuffer.sources.stages.setting import StageSetter
 from evopuffer.sources.wrappers.chain import WrapperChain, layers
+from evopuffer.sources.wrappers.raw_rewards import RawRewards
 from evopuffer.spaces.masks import MASK_METHOD
+from evopuffer.spaces.roster import Roster
 
 
 class GymSource:
@@ -39,6 +41,7 @@ class GymSource:
             raise failure(f"env {index}", "reset", error) from error
         has_method = env.has_wrapper_attr(MASK_METHOD)
         self.codecs = find_codecs(config, env.observation_space, env.action_space, info, has_method)
+        self.roster = Roster.alone(self.codecs)
         if any(isinstance(layer, NormalizeObservation) for layer in layers(env)):
             raise ConfigError(
                 "the env is wrapped in NormalizeObservation, whose statistics would be lost with it and leave the "
@@ -51,8 +54,13 @@ class GymSource:
         env = self._make(index)
         return self._chain.around(StageSetter(env, stage) if stage else env)
 
+    def build(self, index: int, stage: Stage | None) -> Built:
+        env = self.make_env(index, stage)
+        raw = next((layer for layer in layers(env) if isinstance(layer, RawRewards)), None)
+        return Built(env, raw, next((layer.draws for layer in layers(env) if isinstance(layer, StageSetter)), None))
+
     def open_batch(self, buffers: Buffers, rows: Rows, lessons: Sequence[Lesson] = ()) -> GymBatch:
-        make = partial(StagedCopy, lessons) if lessons else partial(GymCopy, self)
+        make = partial(StagedCopy, lessons) if lessons else partial(EnvCopy, self)
         return GymBatch(make, self.codecs, Cues(self.codecs, self._detects_masks, buffers), buffers, rows)
 
     def check_stage(self, stage: Stage, reviews: bool) -> None:

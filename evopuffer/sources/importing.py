@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import pkgutil
 import sys
 import traceback
 import zlib
@@ -53,7 +54,16 @@ def load_module(place: str) -> ModuleType:
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f", line {lines[-1]}" if lines else ""
-        raise ConfigError(f"cannot import '{place}'{where}: {cause_of(error)}") from error
+        raise ConfigError(f"cannot import '{place}'{where}: {cause_of(error)}{_neighbour(error)}") from error
+
+
+def _neighbour(error: BaseException) -> str:
+    """PettingZoo's modules carry their versions in their names, so the one that is asked for has often moved on."""
+    parent, _, name = str(getattr(error, "name", None)).rpartition(".")
+    if not isinstance(error, ModuleNotFoundError) or not (paths := getattr(sys.modules.get(parent), "__path__", None)):
+        return ""
+    nearest = suggestion(name, (module.name for module in pkgutil.iter_modules(paths)))
+    return nearest and "." + nearest.replace(" '", f" '{parent}.")
 
 
 def _load_file(path: Path) -> ModuleType:

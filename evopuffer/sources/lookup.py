@@ -9,8 +9,9 @@ from typing import Any
 
 import gymnasium
 
-from evopuffer.config.curriculum import CurriculumConfig, Stage
-from evopuffer.config.schema import EnvConfig
+from evopuffer.config.agents import AgentsConfig
+from evopuffer.config.curriculum import Stage
+from evopuffer.config.schema import Config, EnvConfig
 from evopuffer.config.values import wrapper_parts
 from evopuffer.errors import ConfigError, EnvError, EvopufferError
 from evopuffer.sources.batch import EnvSource, PlainSource, Wrapping
@@ -33,27 +34,50 @@ class Sources:
     """The same object, unless `env.evaluation` changes the env."""
 
 
-def find_sources(config: EnvConfig, index: int = 0, curriculum: CurriculumConfig | None = None) -> Sources:
-    course = curriculum.course() if curriculum else []
-    training = find_source(config, index, course, reviews=bool(curriculum and curriculum.review_share))
-    if config.for_evaluation() == config:
+def find_sources(config: Config, index: int = 0) -> Sources:
+    env, course = config.env, config.curriculum.course()
+    training = find_source(env, index, course, config.agents, reviews=bool(config.curriculum.review_share))
+    if training.roster.is_game:
+        _check_games_can_use(config)
+    # The fixed opponent needs a native env in PettingZoo's form.
+    singly = config.agents.competes and training.compiled
+    if env.for_evaluation() == env and not singly:
         return Sources(training, training)
     try:
-        evaluation = find_source(config.for_evaluation(), index, course)
+        evaluation = find_source(env.for_evaluation(), index, course, config.agents, singly=singly)
     except ConfigError as error:
         raise ConfigError(f"with the settings in env.evaluation, {error}") from error
-    if difference := training.codecs.difference(evaluation.codecs):
+    if difference := training.roster.difference(evaluation.roster):
         raise ConfigError("env.evaluation changes the {} from {} to {}".format(*difference))
     return Sources(training, evaluation)
 
 
-def find_source(config: EnvConfig, index: int = 0, course: Sequence[Stage] = (), reviews: bool = False) -> EnvSource:
+def find_source(
+    config: EnvConfig,
+    index: int = 0,
+    course: Sequence[Stage] = (),
+    agents: AgentsConfig | None = None,
+    reviews: bool = False,
+    singly: bool = False,
+) -> EnvSource:
     """An env that is looked at gets `index`, and is closed before this returns."""
-    find = partial(_plain_source, index)
+    agents = agents or AgentsConfig()
+
+    def find(config: EnvConfig, wrapping: Wrapping) -> PlainSource:
+        # Only in PettingZoo's form does a native env have a state() to read.
+        wrapping = wrapping._replace(singly=wrapping.singly or singly or agents.central_critic)
+        return _plain_source(config, agents, index, wrapping)
+
     return staged_source(config, course, find, reviews) if course else find(config, Wrapping())
 
 
-def _plain_source(index: int, config: EnvConfig, wrapping: Wrapping) -> PlainSource:
+def _check_games_can_use(config: Config) -> None:
+    unfit = {"env.surplus_envs": config.env.surplus_envs, "evolution.genes.horizon": len(config.horizons) > 1}
+    for setting in filter(unfit.get, unfit):
+        raise ConfigError(f"{setting} is only for envs with one agent, and '{config.env.id}' has several")
+
+
+def _plain_source(config: EnvConfig, agents: AgentsConfig, index: int, wrapping: Wrapping) -> PlainSource:
     if config.backend == "envpool":
         check_envpool_settings(config)
         make: Maker = partial(_envpool, config, config.num_envs)
@@ -62,21 +86,31 @@ def _plain_source(index: int, config: EnvConfig, wrapping: Wrapping) -> PlainSou
     with closing(Watchdog(config.timeout)) as watchdog:
         try:
             with watchdog:
-                return _source_of(config, make, index, wrapping)
+                return _source_of(config, agents, make, index, wrapping)
         except Overdue:
             raise EnvError(f"env {index} hung for {config.timeout:g} s (env.timeout) as it started") from None
 
 
-def _source_of(config: EnvConfig, make: Maker, index: int, wrapping: Wrapping) -> PlainSource:
+def _source_of(config: EnvConfig, agents: AgentsConfig, make: Maker, index: int, wrapping: Wrapping) -> PlainSource:
     sample = _built(config, make, index)
+    if _is_game(sample):
+        # Imported only now: it brings in PettingZoo.
+        from evopuffer.sources.games.source import GameSource
+
+        with closing(sample):
+            return GameSource(config, agents, make, sample, index, wrapping.scored)
     # Looked up and not imported, because it brings in Numba, which other envs do not need.
     native = sys.modules.get("evopuffer.native")
     source: PlainSource
     singly = wrapping.singly or bool(config.wrappers)
-    if native and isinstance(sample, native.NativeEnv):
+    is_native = bool(native and isinstance(sample, native.NativeEnv))
+    for setting in agents.model_dump(exclude_defaults=True) if not (is_native and sample.agents != 1) else ():
+        raise ConfigError(f"agents.{setting} is only for PettingZoo envs and native envs with several agents")
+    if is_native:
         from evopuffer.sources.native_source import NativeSource
 
-        source = NativeSource(config, make, sample)
+        source = NativeSource(config, agents, make, sample)
+        config = config.model_copy(update={"image_layout": "flat"}) if source.roster.is_game else config
     elif isinstance(sample, EnvpoolBlock):
         with closing(_envpool(config, 1, index)) as one:
             source = BlockSource(config, make, one, index, partial(_envpool, config, 1))
@@ -94,10 +128,10 @@ def _source_of(config: EnvConfig, make: Maker, index: int, wrapping: Wrapping) -
     else:
         raise ConfigError(
             f"'{config.id}' gave a {type(sample).__module__}.{type(sample).__name__}, which is not a Gymnasium env "
-            "or vector env, a PufferEnv or a native env"
+            "or vector env, a PettingZoo env, a PufferEnv or a native env"
         )
     # Wrappers need envs one at a time, which costs these two much of their speed.
-    return _source_of(config, partial(_single, source), index, wrapping) if singly else source
+    return _source_of(config, agents, partial(_single, source), index, wrapping) if singly else source
 
 
 def _built(config: EnvConfig, make: Maker, index: int) -> Any:
@@ -107,6 +141,12 @@ def _built(config: EnvConfig, make: Maker, index: int) -> Any:
         raise
     except (Exception, SystemExit) as error:
         raise ConfigError(f"cannot build env '{config.id}': {cause_of(error)}") from error
+
+
+def _is_game(env: Any) -> bool:
+    pettingzoo = sys.modules.get("pettingzoo")
+    is_subclass = bool(pettingzoo and isinstance(env, pettingzoo.AECEnv | pettingzoo.ParallelEnv))
+    return is_subclass or (hasattr(env, "possible_agents") and callable(getattr(env, "observation_space", None)))
 
 
 def _as_block(env: Any) -> Block | None:
@@ -125,10 +165,12 @@ def _envpool(config: EnvConfig, size: int, index: int) -> EnvpoolBlock:
     return EnvpoolBlock(config.id, config.kwargs, size)
 
 
-def _single(source: EnvSource, index: int) -> gymnasium.Env[Any, Any]:
+def _single(source: EnvSource, index: int) -> Any:
     env = source.make_env(index)
     # It has this limit already. The wrapper is how the limit is found again.
-    return gymnasium.wrappers.TimeLimit(env, source.time_limit) if source.time_limit else env
+    return (
+        gymnasium.wrappers.TimeLimit(env, source.time_limit) if source.time_limit and not source.roster.is_game else env
+    )
 
 
 def _with_atari_defaults(config: EnvConfig) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """From `env.id` to a function that builds the env, whatever kind of object that turns out to be."""
 
+import importlib.util
 import inspect
 import io
 import pickle
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,9 +28,9 @@ _FAMILIES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
 def find_maker(env_id: str, kwargs: Mapping[str, Any]) -> Maker:
     if env_id.lower().startswith(_NATIVE) and not names.is_file(env_id):
         env_id = _native_file(env_id)
-    place, wanted = names.split_name(env_id)
+    place, wanted = (env_id, "") if _is_module(env_id) else names.split_name(env_id)
     if place and not wanted:
-        env_id = f"{place}:{_sole_class(place)}"
+        env_id = f"{place}:{_sole_maker(place)}"
     elif not env_id.startswith(names.GIVEN) and not (place and hasattr(load_module(place), wanted)):
         return _Registered(env_id, kwargs)
     reference = Reference(env_id)
@@ -122,8 +124,18 @@ def _native_file(env_id: str) -> str:
     return str(files[env_id])
 
 
-def _sole_class(place: str) -> str:
+def _is_module(env_id: str) -> bool:
+    if env_id in gymnasium.registry or names.is_file(env_id) or not all(map(str.isidentifier, env_id.split("."))):
+        return False
+    return "." in env_id or env_id in sys.modules or importlib.util.find_spec(env_id) is not None
+
+
+def _sole_maker(place: str) -> str:
     module = load_module(place)
+    # As PettingZoo's modules name them. The parallel form takes fewer steps for the same game.
+    for name in ("parallel_env", "env"):
+        if inspect.isfunction(maker := getattr(module, name, None)) or inspect.isclass(maker):
+            return name
     found = [
         name
         for name, thing in vars(module).items()

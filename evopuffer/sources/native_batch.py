@@ -34,14 +34,19 @@ class NativeBatch:
     """A copy's agents have neighbouring rows, so a pointer to the first agent's reaches them all."""
 
     def __init__(
-        self, stages: Sequence[tuple[NativeEnv, Mapping[str, Any]]], codecs: Codecs, buffers: Buffers, rows: Rows
+        self,
+        stages: Sequence[tuple[NativeEnv, Mapping[str, Any]]],
+        codecs: Codecs,
+        buffers: Buffers,
+        rows: Rows,
+        resets: bool = True,
     ) -> None:
-        """Each stage is an env and values for its parameters."""
+        """Each stage is an env and values for its parameters. Unless it `resets`, a copy stays where it ended."""
         # Held so that the code behind the addresses lives.
         self._envs = envs = [env for env, _ in stages]
         self._codecs = codecs
         self._buffers = buffers
-        self._rows = rows
+        self._rows, self._resets = rows, resets
         self._firsts = np.ascontiguousarray(rows[:: envs[0].agents])
         self._functions = np.array([functions_of(env) for env in envs], np.int64)
         self.ranges = np.zeros((len(envs), self._functions[:, PARAMETERS].max(), 3))
@@ -70,6 +75,7 @@ class NativeBatch:
         buffers = self._buffers
         _step(
             self._envs[0].agents,
+            self._resets,
             self._firsts,
             buffers.active,
             self._copies,
@@ -78,7 +84,8 @@ class NativeBatch:
             (buffers.rewards, buffers.raw_rewards),
             (buffers.terminated, buffers.truncated, buffers.raw_ended, buffers.reviewed),
         )
-        self._write_masks()
+        if self._resets or not buffers.raw_ended.any():
+            self._write_masks()
 
     def close(self) -> None:
         """Nothing is held but arrays."""
@@ -158,6 +165,7 @@ def _mask(firsts: Rows, active: NDArray[np.bool_], copies: _Copies, masks: NDArr
 @kernel
 def _step(
     agents: int,
+    resets: bool,
     firsts: Rows,
     active: NDArray[np.bool_],
     copies: _Copies,
@@ -183,7 +191,7 @@ def _step(
         for row in range(first, first + agents):
             terminated[row], truncated[row], reviewed[row] = is_over, is_late, stage != counters[copy, _STAGE]
             raw_rewards[row], raw_ended[row] = rewards[row], is_over or is_late
-        if is_over or is_late:
+        if resets and (is_over or is_late):
             for row in range(first, first + agents):
                 for feature in range(observations.shape[1]):
                     final_observations[row, feature] = observations[row, feature]

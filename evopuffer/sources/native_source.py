@@ -4,32 +4,32 @@ from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium import spaces
 
-from evopuffer import seeding
+from evopuffer.config.agents import AgentsConfig
 from evopuffer.config.curriculum import Stage
 from evopuffer.config.schema import EnvConfig
 from evopuffer.errors import ConfigError, StageError
 from evopuffer.native import NativeEnv
-from evopuffer.sources.batch import Buffers, BufferShape, Lesson, Rows
+from evopuffer.sources.batch import Buffers, Lesson, Rows
+from evopuffer.sources.games.grouping import roster_of
 from evopuffer.sources.makers import Maker
 from evopuffer.sources.native_batch import NativeBatch
+from evopuffer.sources.native_copy import NO_OPTIONS, NativeCopy, NativeGymEnv
 from evopuffer.sources.native_stages import ranges_of
-from evopuffer.sources.stages.setting import StageSetter
+from evopuffer.sources.stages.setting import StageDraws, StageSetter
 from evopuffer.spaces.codecs import Codecs, MaskOrigin
 from evopuffer.spaces.leaves import children
-from evopuffer.spaces.masks import MASK_KEY
+from evopuffer.spaces.roster import Roster
 
 _ARGUMENTS = {"reset": 3, "step": 5, "mask": 2}
-_NO_OPTIONS = "a native env takes no reset options; give it parameters"
 
 
 class NativeSource:
     compiled = True
     has_info = False
 
-    def __init__(self, config: EnvConfig, make: Maker, sample: NativeEnv) -> None:
+    def __init__(self, config: EnvConfig, agents: AgentsConfig, make: Maker, sample: NativeEnv) -> None:
         if problem := _problem(sample):
             raise ConfigError(f"cannot build env '{config.id}': {problem}")
         ranges_of(sample, {})
@@ -40,6 +40,8 @@ class NativeSource:
         origin: MaskOrigin = "info" if sample.mask and config.action_mask != "none" else "none"
         # It writes floats, so it has no images.
         self.codecs = Codecs(sample.observation_space, sample.action_space, config.action_bounds, origin, "flat")
+        each = {f"agent_{number}": self.codecs for number in range(sample.agents)}
+        self.roster = roster_of(each, agents) if sample.agents > 1 else Roster.alone(self.codecs)
 
     def open_batch(self, buffers: Buffers, rows: Rows, lessons: Sequence[Lesson] = ()) -> NativeBatch:
         stages = []
@@ -48,15 +50,20 @@ class NativeSource:
             stages.append((source._make(0), stage.parameters))
         return NativeBatch(stages, self.codecs, buffers, rows)
 
-    def make_env(self, index: int = 0, stage: Stage | None = None) -> gymnasium.Env[Any, Any]:
-        if self.block > 1:
-            raise ConfigError("a native env with several agents has no form as a single Gymnasium env")
-        env = _SingleEnv(self, self._make(0))
-        return StageSetter(env, stage) if stage else env
+    def make_env(self, index: int = 0, stage: Stage | None = None) -> Any:
+        copy = NativeCopy(self._make(0), self.codecs)
+        if not self.roster.is_game:
+            return StageSetter(NativeGymEnv(copy), stage) if stage else NativeGymEnv(copy)
+        # Imported only now: they bring in PettingZoo.
+        from evopuffer.sources.games.native_form import NativeParallelEnv
+        from evopuffer.sources.games.wrappers import on_stage
+
+        env = NativeParallelEnv(copy, list(self.roster.agents))
+        return on_stage(env, StageDraws([env], stage)) if stage else env
 
     def check_stage(self, stage: Stage, reviews: bool) -> None:
         if stage.options:
-            raise StageError(_NO_OPTIONS)
+            raise StageError(NO_OPTIONS)
         ranges_of(self._make(0), stage.parameters)
 
 
@@ -78,40 +85,3 @@ def _problem(env: NativeEnv) -> str | None:
     if not isinstance(getattr(env, "action_space", None), gymnasium.Space) or children(env.action_space) is not None:
         return "action_space should be a Box, Discrete, MultiDiscrete or MultiBinary"
     return "a Box of actions cannot have a mask" if env.mask and isinstance(env.action_space, spaces.Box) else None
-
-
-class _SingleEnv(gymnasium.Env[Any, Any]):
-    """A batch of one. The env's parameters are its attributes, and are read at each reset."""
-
-    def __init__(self, source: NativeSource, env: NativeEnv) -> None:
-        self._env = env
-        for parameter in env.parameters:
-            setattr(self, parameter.name, parameter.default)
-        self.observation_space = source.codecs.observations.space
-        self.action_space = source.codecs.actions.space
-        self._buffers = Buffers(BufferShape.of(source.codecs, 1))
-        self._buffers.active[0] = True
-        self._batch = source.open_batch(self._buffers, np.arange(1))
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if options:
-            raise StageError(_NO_OPTIONS)
-        super().reset(seed=seed)
-        values = {each.name: getattr(self, each.name) for each in self._env.parameters}
-        self._batch.ranges[0] = ranges_of(self._env, values)
-        self._buffers.seeds[:] = seeding.env_seeds(self.np_random, 1)
-        self._batch.reset()
-        return self._shaped(self._buffers.observations), self._info()
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        buffers = self._buffers
-        self._batch.apply(np.asarray(action).reshape(1, self._buffers.shape.action_size))
-        terminated, truncated = bool(buffers.terminated[0]), bool(buffers.truncated[0])
-        seen = buffers.final_observations if terminated or truncated else buffers.observations
-        return self._shaped(seen), float(buffers.rewards[0]), terminated, truncated, self._info()
-
-    def _shaped(self, rows: Any) -> Any:
-        return rows[0].reshape(self.observation_space.shape).astype(self.observation_space.dtype)
-
-    def _info(self) -> dict[str, Any]:
-        return {MASK_KEY: self._buffers.masks[0].astype(np.int8)} if self._buffers.shape.mask_size else {}

@@ -4,7 +4,6 @@ from typing import Any, Literal
 
 from gymnasium import Space, spaces
 
-from evopuffer.errors import ConfigError
 from evopuffer.spaces.actions import ActionBounds, ActionCodec
 from evopuffer.spaces.images import ImageLayout
 from evopuffer.spaces.leaves import leaves
@@ -22,7 +21,9 @@ class Codecs:
         bounds: ActionBounds = "rescale",
         mask_origin: MaskOrigin = "none",
         layout: ImageLayout = "auto",
+        state_size: int = 0,
     ) -> None:
+        """`state_size` is for a central critic: so many floats of the env's state come before an observation's."""
         self.mask_origin = mask_origin
         # A mask seldom says more than the rest of the observation, and can be far wider.
         has_more = isinstance(observation_space, spaces.Dict) and len(observation_space) > 1
@@ -31,12 +32,7 @@ class Codecs:
         self.actions = ActionCodec(action_space, bounds)
         self.head = self.actions.head
         self.mask_size = 0 if mask_origin == "none" else self.head.logits
-
-    def check_fits(self, env: "Codecs", holder: str, env_id: str) -> None:
-        """`holder` is what was saved with these, such as "the policy"."""
-        if difference := self.difference(env):
-            what, ours, theirs = difference
-            raise ConfigError(f"{holder} is for the {what} {ours}, but '{env_id}' has {theirs}")
+        self.state_size, self.row_size = state_size, state_size + self.observations.size
 
     def difference(self, other: "Codecs") -> tuple[str, object, object] | None:
         """Why a network for these would be of no use with the other: what differs, ours and theirs."""
@@ -48,6 +44,8 @@ class Codecs:
             return "env.action_bounds", self.actions.bounds, other.actions.bounds
         if self.mask_origin != other.mask_origin:
             return "env.action_mask", self.mask_origin, other.mask_origin
+        if self.state_size != other.state_size:
+            return "central critic's state size", self.state_size, other.state_size
         ours, theirs = (
             [(each.path, each.channels_last) for each in codecs.observations.image_fields] for codecs in (self, other)
         )

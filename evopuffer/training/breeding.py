@@ -9,18 +9,18 @@ from evopuffer.config.schema import Config
 from evopuffer.evolution.mutation import Birth, make_child
 from evopuffer.evolution.replay import replayed
 from evopuffer.evolution.selection import Fitness, Plan, Standing, plan_generation
-from evopuffer.policy.blueprint import Blueprint
+from evopuffer.policy.blueprint import Blueprints
 from evopuffer.policy.forward import Inputs
-from evopuffer.policy.member import SOLE_GROUP, Member
+from evopuffer.policy.member import Member
 from evopuffer.seeding import Stream
 from evopuffer.training.budget import Budget
 from evopuffer.training.events import Selection
 
 
 class Breeder:
-    def __init__(self, config: Config, blueprint: Blueprint, budget: Budget) -> None:
+    def __init__(self, config: Config, blueprints: Blueprints, budget: Budget) -> None:
         self._config = config
-        self._blueprint = blueprint
+        self._blueprints = blueprints
         self._budget = budget
         self._progress = budget.progress
 
@@ -34,7 +34,7 @@ class Breeder:
         return Plan(progress.numbers, {number: number for number in changing}, progress.leader)
 
     def carry_out(
-        self, plan: Plan, everyone: Sequence[Member], met: Mapping[int, Inputs]
+        self, plan: Plan, everyone: Sequence[Member], met: Mapping[int, Mapping[str, Inputs]]
     ) -> tuple[list[Member], Selection]:
         config, progress = self._config, self._progress
         before = {member.number: member for member in everyone}
@@ -43,12 +43,11 @@ class Breeder:
             rng = self._rng(Stream.MUTATION, number)
             if changes := config.evolution.schedule[progress.scheduled : self._due]:
                 members[number], mutations = replayed(
-                    before[parent], changes, met[parent], config, self._blueprint, rng
+                    before[parent], changes, met[parent], config, self._blueprints, rng
                 )
             else:
-                seen = {SOLE_GROUP: met[parent]}
                 members[number], mutations = make_child(
-                    before[parent], number, count, seen, config, self._blueprint, rng
+                    before[parent], number, count, met[parent], config, self._blueprints, rng
                 )
             births.append(Birth(progress.generation + 1, number, parent, mutations))
         return list(members.values()), Selection(births, [before[n] for n in before if n not in members])

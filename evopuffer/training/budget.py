@@ -14,6 +14,8 @@ _DEFAULT_EPISODE_CAP = 10_000
 # The most of the budget that one round of evaluation may take.
 _FITNESS_SHARE = 0.05
 _PICK_SHARE = 0.05
+# In competition, the most that a generation's games may take if all run to the cap, beside its training.
+_CONTEST_SHARE = 0.4
 # The most that a generation may grow to, while it waits for episodes to end.
 _PROLONGED_SHARE = 0.12
 # A size's share of the budget goes as size ** -_TILT: the hopeless show early, and the rest takes long.
@@ -36,12 +38,14 @@ class Quota:
 
 
 class Budget:
-    def __init__(self, config: Config, time_limits: tuple[int | None, int | None], progress: Progress) -> None:
-        """`time_limits` are those of the training env and of the evaluation env."""
+    def __init__(
+        self, config: Config, time_limits: tuple[int | None, int | None], progress: Progress, seats: int = 1
+    ) -> None:
+        """`time_limits` are those of the training env and of the evaluation env. `seats` counts the teams."""
         self.total = config.train.total_steps
         self.progress = progress
         self.episode_cap, self.greedy_cap = (episode_cap(config, limit) for limit in time_limits)
-        self._config = config
+        self._config, self.seats = config, seats
         self._stages = config.curriculum.course()
         self._sizes = population_sizes(config)
         shares = size_shares(self._sizes)
@@ -54,7 +58,7 @@ class Budget:
         self._generations = round(rollouts_per_survivor / self._rollouts)
         self._spendable = max(self.total - self._reserve(self._sizes[-1]), 1)
         if progress.steps == 0 and self._affordable(config.population.size) == 0:
-            needed = config.population.size * (config.rollout_steps + 2) / (1 - _FITNESS_SHARE - _PICK_SHARE)
+            needed = config.population.size * (config.rollout_steps + 2 * seats) / (1 - _FITNESS_SHARE - _PICK_SHARE)
             raise ConfigError(
                 f"train.total_steps ({self.total:,}) is too small for one generation of population.size x "
                 f"env.num_envs x ppo.horizon steps and its evaluation; {math.ceil(needed):,} is enough"
@@ -130,7 +134,11 @@ class Budget:
         """Episodes that top up training episodes, or that are the whole fitness."""
         fitness = self._config.fitness
         if fitness.source == "evaluation":
-            return self._within(_FITNESS_SHARE, size, fitness.evaluation_episodes, self.greedy_cap)
+            episodes = fitness.evaluation_episodes
+            if self.seats > 1:
+                affordable = _CONTEST_SHARE * self._rollouts * self._config.rollout_steps / self.greedy_cap
+                episodes = min(episodes, max(int(affordable), 4 * self.seats))
+            return self._within(_FITNESS_SHARE, size, episodes, self.greedy_cap)
         return self._within(_FITNESS_SHARE, size, fitness.min_episodes, self.episode_cap)
 
     def pick(self, size: int) -> Quota:
@@ -174,9 +182,9 @@ class Budget:
         return max((self.total - self.progress.steps - self._reserve(size)) // (size * self._config.rollout_steps), 0)
 
     def _within(self, share: float, size: int, episodes: int, cap: int) -> Quota:
-        """Fewer episodes if need be, and only then a shorter one."""
-        steps = max(int(share * self.total / size), 1)
-        return Quota(min(max(steps // cap, 1), episodes), min(cap, steps))
+        """Fewer episodes if need be, and only then a shorter one. In competition, as many in every seat."""
+        steps = max(int(share * self.total / size / self.seats), 1)
+        return Quota(max(min(steps // cap, episodes // self.seats), 1) * self.seats, min(cap, steps))
 
 
 def episode_cap(config: Config, time_limit: int | None) -> int:

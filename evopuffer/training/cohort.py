@@ -1,6 +1,6 @@
 """The members while they are loaded into an engine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,11 +8,12 @@ import numpy as np
 
 from evopuffer.engines.protocol import Engine
 from evopuffer.policy.forward import Inputs
-from evopuffer.policy.member import SOLE_GROUP, Learner, Member
+from evopuffer.policy.member import Learner, Member
 from evopuffer.policy.network import Floats
 from evopuffer.policy.normalizer import Scaler
 from evopuffer.rollout import acting
 from evopuffer.sources.batch import Buffers, Rows
+from evopuffer.spaces.roster import SOLE_GROUP
 
 
 class Inference(NamedTuple):
@@ -22,13 +23,13 @@ class Inference(NamedTuple):
 
 
 class Cohort:
-    """The engine holds the networks, and this holds the rest. Members go by their position in it."""
+    """Of one agent group. The engine holds the networks, and this holds the rest. Members go by position."""
 
-    def __init__(self, engine: Engine, members: Sequence[Member]) -> None:
+    def __init__(self, engine: Engine, members: Sequence[Member], group: str = SOLE_GROUP) -> None:
         self.engine = engine
         self.members = members
         self.diverged = [member.diverged for member in members]
-        learners = [member.learners[SOLE_GROUP] for member in members]
+        learners = [member.learners[group] for member in members]
         self.observation_moments = [learner.observation_moments for learner in learners]
         self.return_moments = [learner.return_moments for learner in learners]
         self.head = learners[0].network.spec.head
@@ -36,7 +37,7 @@ class Cohort:
         self.trunk = max(trunks, key=lambda trunk: trunk.lstm, default=None)
         """The one with the most memory. They differ only in their sizes."""
         self.memory_shape = self.trunk.memory_shape if self.trunk else (0, 2, 0)
-        self._inputs = learners[0].network.spec.inputs
+        self._inputs = learners[0].network.spec.row_size
         self._refresh_scalers()
         engine.load([learner.network for learner in learners])
 
@@ -77,18 +78,30 @@ class Cohort:
         ]
         self._refresh_scalers()
 
-    def unload(self) -> list[Member]:
-        members = []
-        for p, network in enumerate(self.engine.unload()):
-            learner = Learner(network, self.observation_moments[p], self.return_moments[p])
-            finite = all(np.isfinite(tensor).all() for tensor in network.weights.values())
-            members.append(
-                replace(self.members[p], learners={SOLE_GROUP: learner}, diverged=self.diverged[p] or not finite)
-            )
-        return members
+    def learners(self) -> list[Learner]:
+        """As they now are."""
+        fields = self.engine.unload(), self.observation_moments, self.return_moments
+        return [Learner(*each) for each in zip(*fields, strict=True)]
 
     def _refresh_scalers(self) -> None:
         self.scalers = [Scaler.of(moments, self._inputs) for moments in self.observation_moments]
         self._shift = np.stack([scaler.shift for scaler in self.scalers])
         self._scale = np.stack([scaler.scale for scaler in self.scalers])
         self._limit = np.array([scaler.limit for scaler in self.scalers], np.float32)
+
+
+def cohorts_of(engines: Mapping[str, Engine], members: Sequence[Member]) -> dict[str, Cohort]:
+    return {group: Cohort(engine, members, group) for group, engine in engines.items()}
+
+
+def unloaded(cohorts: Mapping[str, Cohort]) -> list[Member]:
+    """The members as they now are. One has diverged if any of its groups has."""
+    by_group, members = {group: cohort.learners() for group, cohort in cohorts.items()}, []
+    for p, member in enumerate(next(iter(cohorts.values())).members):
+        learners = {group: own[p] for group, own in by_group.items()}
+        finite = all(
+            np.isfinite(each).all() for learner in learners.values() for each in learner.network.weights.values()
+        )
+        diverged = not finite or any(cohort.diverged[p] for cohort in cohorts.values())
+        members.append(replace(member, learners=learners, diverged=diverged))
+    return members

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from evopuffer.config.schema import Config
 from evopuffer.rollout.episodes import RecentEpisodes
 from evopuffer.rollout.frames import FrameStore
-from evopuffer.rollout.storage import Rollout
+from evopuffer.rollout.storage import Rollout, fitted_memory
 from evopuffer.sources.batch import IDLE
 from evopuffer.training.cohort import Cohort
 from evopuffer.training.experience import Experience
@@ -23,8 +23,9 @@ class Collector:
     def __init__(self, simulation: Simulation, members: int, config: Config) -> None:
         self._simulation = simulation
         self.grid = simulation.training.first(members)
+        self.episode_rows = self.grid.rows
         simulation.buffers.active[:] = False
-        frames = FrameStore(simulation.codecs.observations.images, config.train.compression)
+        frames = FrameStore(simulation.roster.sole.observations.images, config.train.compression)
         self._rollout = Rollout(config.horizons[-1], self.grid.rows.size, simulation.buffers.shape, frames)
         self._time, self._stride = self._rollout.horizon, config.horizons[0]
         self._stops = np.zeros(self.grid.rows.size, np.int64)
@@ -35,6 +36,10 @@ class Collector:
         quota = -(-config.fitness.episodes // config.env.num_envs)
         self.episodes = [RecentEpisodes(self.grid.rows.size, quota, scoring) for scoring in simulation.scorings]
         self._discounted_returns = np.zeros(self.grid.rows.shape)
+
+    def begin_generation(self) -> None:
+        for episodes in self.episodes:
+            episodes.begin_generation()
 
     def latest(self, steps: int) -> Experience:
         """The last `steps` that each env took in this rollout."""
@@ -58,7 +63,7 @@ class Collector:
         shape = (self._stride, self.grid.rows.shape[1])
         noise = np.concatenate([cohort.head.draw_noise(rng, shape) for rng in rngs], axis=1)
         if start == 0:
-            self._fit_memory(cohort.memory_shape)
+            self._memory = fitted_memory(self._memory, cohort.memory_shape)
             rollout.begin(self._simulation.buffers, self._memory)
         self.inference_seconds = 0.0
         self._stops[:] = self._time = start + self._stride
@@ -66,13 +71,6 @@ class Collector:
         if self._time == rollout.horizon:
             for episodes in self.episodes:
                 episodes.add_rollout(rollout)
-
-    def _fit_memory(self, shape: tuple[int, ...]) -> None:
-        """A child may have made the widest LSTM wider, or have replaced it. The others keep their state."""
-        if self._memory.shape[1:] != shape:
-            old, self._memory = self._memory, np.zeros((len(self._memory), *shape), np.float32)
-            if units := min(old.shape[-1], shape[-1]):
-                self._memory[..., :units] = old[..., :units]
 
     def _take_in_lockstep(self, cohort: Cohort, noise: NDArray[np.float32]) -> None:
         start = self._time - self._stride

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from statistics import fmean
 
 import numpy as np
 
 from evopuffer import seeding
+from evopuffer.rollout.episodes import Scoring
 from evopuffer.training.cohort import Cohort
 from evopuffer.training.seating import Grid
 from evopuffer.training.simulation import Simulation
@@ -20,6 +22,19 @@ class Played:
     steps: int = 0
     capped: int = 0
     """Episodes that the cap ended before the env did."""
+    groups: dict[str, list[float]] = field(default_factory=dict)
+    """With several agents: each group's return, in the episodes in which the member played it."""
+    margins: list[float] = field(default_factory=list)
+    """In competition: the member's return less the mean of the other teams'."""
+
+    @property
+    def group_returns(self) -> dict[str, float]:
+        return {group: fmean(returns) for group, returns in self.groups.items() if returns}
+
+    @property
+    def outcomes(self) -> dict[str, int]:
+        signs = np.sign(np.round(self.margins, 9)).tolist()
+        return {"wins": signs.count(1), "draws": signs.count(0), "losses": signs.count(-1)} if signs else {}
 
 
 def evaluate(
@@ -47,10 +62,7 @@ def evaluate(
         simulation.reset(grid, grid.rows[playing], seeds[playing])
         scores, lengths, ended = _play(cohort, simulation, grid, cap, round_rng, greedy)
         for scoring, own in zip(simulation.scorings, scores, strict=True):
-            own[np.isnan(own) & ~ended] = scoring.if_cut_off
-            if (unscored := np.isnan(own[grid.rows[playing]])).any():
-                cut = f"was cut off after {cap} steps; see fitness.max_episode_steps"
-                raise scoring.missing("ended" if ended[grid.rows[playing][unscored]].any() else cut)
+            own[grid.rows[playing]] = check_scored(scoring, own[grid.rows[playing]], ended[grid.rows[playing]], cap)
         for p, result in played.items():
             rows = grid.rows[p, playing[p]]
             result.returns += scores[0, rows].tolist()
@@ -58,6 +70,15 @@ def evaluate(
             result.steps += int(lengths[rows].sum())
             result.capped += int((~ended[rows]).sum())
     return played
+
+
+def check_scored(scoring: Scoring, scores: np.ndarray, ended: np.ndarray, cap: int) -> np.ndarray:
+    """Fills in, in place, what episodes that were cut off may score without a value."""
+    scores[np.isnan(scores) & ~ended] = scoring.if_cut_off
+    if (unscored := np.isnan(scores)).any():
+        cut = f"was cut off after {cap} steps; see fitness.max_episode_steps"
+        raise scoring.missing("ended" if ended[unscored].any() else cut)
+    return scores
 
 
 def _play(

@@ -9,6 +9,7 @@ from evopuffer.engines.protocol import STATISTICS, Settings
 from evopuffer.evolution.mutation import Birth
 from evopuffer.evolution.selection import Fitness
 from evopuffer.policy.member import Member
+from evopuffer.training.evaluation import Played
 from evopuffer.training.gate import Reading, Verdict
 
 Ending = Literal["steps", "time", "target"]
@@ -37,6 +38,7 @@ class MemberReport:
     """As in the generation's last update."""
     cost: float
     tally: Sequence[float]
+    group_returns: Mapping[str, float]
 
     @property
     def statistics(self) -> dict[str, float | None]:
@@ -73,6 +75,7 @@ class Save:
 
     progress: Progress
     members: Sequence[Member]
+    pool: Sequence[Member]
 
 
 @dataclass(frozen=True)
@@ -81,10 +84,13 @@ class Finish:
     ending: Ending
     winner: Member
     finalists: Mapping[int, Fitness]
-    """The greedy returns that the winner was picked by; empty if it had no rival."""
-    score: Fitness
-    score_steps: int
-    capped_episodes: int
+    """The greedy returns or ratings that the winner was picked by; empty if it had no rival."""
+    played: Played
+    """The winner's fresh greedy episodes."""
+
+    @property
+    def score(self) -> Fitness:
+        return Fitness.of(self.played.returns)
 
 
 class Observer:

@@ -10,6 +10,7 @@ from evopuffer.policy.member import Member
 from evopuffer.seeding import Stream
 from evopuffer.training import population
 from evopuffer.training.budget import FINALISTS, Budget, Quota
+from evopuffer.training.games.league import League
 from evopuffer.training.local_members import LocalMembers
 
 # In standard errors: how far below the target a fitness may lie and still be tried, since greedy play tends to beat
@@ -21,11 +22,14 @@ _ATTEMPT_SHARE = 0.1
 
 
 class Judge:
-    def __init__(self, config: Config, cluster: Cluster, budget: Budget, local: LocalMembers) -> None:
+    def __init__(
+        self, config: Config, cluster: Cluster, budget: Budget, local: LocalMembers, league: League | None
+    ) -> None:
         self._config = config
         self._cluster = cluster
         self._budget = budget
         self._local = local
+        self._league = league
 
     def try_target(self, fitness: Mapping[int, Fitness], everyone: Sequence[Member]) -> None:
         """If the best member may have reached the target, the main process plays it. Success goes into the progress."""
@@ -39,8 +43,8 @@ class Judge:
         if bound >= target:
             progress.confirmed, progress.leader = bound, best
 
-    def pick(self, own: Sequence[Member]) -> tuple[int, dict[int, Fitness]]:
-        """The winner, and the greedy returns that it was picked by, if it had rivals."""
+    def pick(self, own: Sequence[Member], everyone: Sequence[Member]) -> tuple[int, dict[int, Fitness]]:
+        """The winner, and the greedy returns or the ratings that it was picked by, if it had rivals."""
         progress, budget = self._budget.progress, self._budget
         if budget.has_reached_target:
             return progress.leader, {}
@@ -48,10 +52,16 @@ class Judge:
             return next(iter(progress.fitness), progress.leader), {}
         fittest = list(progress.fitness)[:FINALISTS]
         own = [member for member in own if member.number in fittest]
-        played = self._local.play_greedily(own, budget.pick(len(progress.numbers)), Stream.PICK) if own else {}
-        results = population.by_member(self._cluster, {n: [each.returns, each.steps] for n, each in played.items()})
-        progress.evaluated_steps += sum(steps for _, steps in results.values())
-        finalists = {number: Fitness.of(results[number][0]) for number in fittest}
+        quota = budget.pick(len(progress.numbers))
+        if self._league and self._config.agents.is_rated:
+            rated, measured = self._league.rate(everyone, own, quota, Stream.PICK)
+            progress.evaluated_steps += sum(each.evaluation_steps for each in measured.values())
+            finalists = {number: rated[number] for number in fittest}
+        else:
+            played = self._local.play_greedily(own, quota, Stream.PICK) if own else {}
+            results = population.by_member(self._cluster, {n: [each.returns, each.steps] for n, each in played.items()})
+            progress.evaluated_steps += sum(steps for _, steps in results.values())
+            finalists = {number: Fitness.of(results[number][0]) for number in fittest}
         # Of equals, max takes the first, which has the better fitness.
         return max(finalists, key=lambda number: finalists[number].mean), finalists
 
@@ -61,7 +71,9 @@ class Judge:
         spare = max(self._budget.spare_steps(len(self._budget.progress.numbers)), 0)
         returns: list[float] = []
         steps, allowed = 0, min(spare, max(int(_ATTEMPT_SHARE * self._budget.total), 2 * cap))
-        while episodes := min(wanted - len(returns), env.evaluation.num_envs or env.num_envs, (allowed - steps) // cap):
+        seats = self._budget.seats
+        wave = max(env.evaluation.num_envs or env.num_envs, seats)
+        while episodes := min(max(wanted, seats) - len(returns), wave, (allowed - steps) // cap) // seats * seats:
             played = self._local.play_greedily([member], Quota(episodes, cap), Stream.TARGET, len(returns))
             returns, steps = returns + played[member.number].returns, steps + played[member.number].steps
             if (so_far := Fitness.of(returns)).mean + so_far.standard_error < target:

@@ -1,7 +1,7 @@
 """The members that this process holds, with their envs: training them, and measuring them."""
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,16 +12,21 @@ from evopuffer.cluster.group import Cluster
 from evopuffer.config.schema import Config
 from evopuffer.engines.protocol import Engine
 from evopuffer.policy.forward import Inputs
-from evopuffer.policy.member import SOLE_GROUP, Member
+from evopuffer.policy.member import Member
+from evopuffer.rollout.episodes import RecentEpisodes
 from evopuffer.rollout.trail import Trail
 from evopuffer.seeding import Stream
+from evopuffer.sources.batch import Rows
+from evopuffer.spaces.roster import SOLE_GROUP
 from evopuffer.training.budget import Quota
-from evopuffer.training.cohort import Cohort
+from evopuffer.training.cohort import Cohort, cohorts_of, unloaded
 from evopuffer.training.collection import Collector
 from evopuffer.training.evaluation import Played, evaluate
 from evopuffer.training.experience import Experience
 from evopuffer.training.learning import learn
 from evopuffer.training.lending import exchange_trails, lender_count
+from evopuffer.training.population import Met
+from evopuffer.training.seating import Grid
 from evopuffer.training.simulation import Simulation
 
 # Observations kept for refitting a child's layers. They span the generation, because envs whose episodes are
@@ -37,38 +42,59 @@ class Measurement(NamedTuple):
     gate_scores: list[float]
     evaluation_episodes: int
     evaluation_steps: int
+    group_returns: Mapping[str, float]
+    """With several agents."""
+
+
+class Collecting(Protocol):
+    grid: Grid
+    episodes: list[RecentEpisodes]
+    """One for each scoring."""
+    episode_rows: Rows
+    """[P, envs]: their rows there."""
+    inference_seconds: float
+
+    def begin_generation(self) -> None: ...
+
+    def restart(self, seeds: Mapping[int, NDArray[np.int64]]) -> None: ...
 
 
 class LocalMembers:
-    """Nothing that a member does depends on which process holds it, or on which others that process holds."""
+    """Nothing that a member does depends on which process holds it, or on which others that process holds.
+
+    This is for envs with one agent. For several, LocalTeams overrides the methods at the end.
+    """
 
     def __init__(
-        self, config: Config, progress: Progress, engine: Engine, simulation: Simulation, cluster: Cluster
+        self,
+        config: Config,
+        progress: Progress,
+        engines: Mapping[str, Engine],
+        simulation: Simulation,
+        cluster: Cluster,
     ) -> None:
         self._cluster = cluster
         self._config = config
         self._progress = progress
-        self._engine = engine
+        self._engines = engines
         self._simulation = simulation
-        self._collector: Collector | None = None
+        self._members: Sequence[Member] = ()
 
     def begin_generation(self, members: Sequence[Member]) -> None:
-        self._cohort = Cohort(self._engine, members)
+        if len(members) != len(self._members):
+            self._collector = self._new_collector(len(members))
+        self._members, self._cohorts = members, cohorts_of(self._engines, members)
         self._ppos = [self._config.ppo.with_genes(member.genes) for member in members]
-        self._met: list[list[Inputs]] = []
-        if self._collector is None or len(self._collector.grid.rows) != len(members):
-            self._collector = Collector(self._simulation, len(members), self._config)
-        for episodes in self._collector.episodes:
-            episodes.begin_generation()
+        self._met: dict[str, list[list[Inputs]]] = {group: [] for group in self._cohorts}
+        self._collector.begin_generation()
         self._simulation.set_stage(self._progress.stage)
 
     def restart(self, numbers: Collection[int]) -> None:
         """These members get new episodes; the rest must be at the positions where they were."""
-        assert self._collector is not None
         self._collector.restart(
             {
                 p: seeding.env_seeds(self._rng(Stream.ENV_SEEDS, member.number), self._collector.grid.rows.shape[1])
-                for p, member in enumerate(self._cohort.members)
+                for p, member in enumerate(self._members)
                 if member.number in numbers
             }
         )
@@ -82,75 +108,82 @@ class LocalMembers:
 
         For each member: its gradient steps followed by its statistics' sums, and how many env steps it really took.
         """
-        assert self._collector is not None
-        members, collector, progress = self._cohort.members, self._collector, self._progress
+        members, progress = self._members, self._progress
         rngs, horizons = [self._rng(Stream.TRAINING, member.number) for member in members], self._config.horizons
         tallies = []
         for time in range(horizons[0], horizons[-1] + 1, horizons[0]):
             with progress.timing("env"):
-                collector.collect(self._cohort, rngs)
-            progress.profile["env"] -= collector.inference_seconds
-            progress.profile["inference"] += collector.inference_seconds
+                self._collect(rngs)
+            progress.profile["env"] -= self._collector.inference_seconds
+            progress.profile["inference"] += self._collector.inference_seconds
             with progress.timing("learning"):
-                tallies += [self._learn(collector.latest(each), share, rngs) for each in horizons if time % each == 0]
+                for horizon in (each for each in horizons if time % each == 0):
+                    tallies += [self._learn(*each, share, rngs) for each in self._experiences(horizon).items()]
         with progress.timing("learning"):
-            whole = collector.latest(horizons[-1])
-            # A limit on time may end the generation long before its planned rollouts.
-            spread = min(rollouts, 4 * (len(self._met) + 1))
-            count = -(-(_SURGERY_IMAGES if whole.rollout.planes.size else _SURGERY_SAMPLES) // spread)
-            self._met.append([whole.inputs_sample(p, count) for p in range(len(members))])
+            for group, whole in self._experiences(horizons[-1]).items():
+                # A limit on time may end the generation long before its planned rollouts.
+                spread = min(rollouts, 4 * (len(self._met[group]) + 1))
+                count = -(-(_SURGERY_IMAGES if whole.rollout.planes.size else _SURGERY_SAMPLES) // spread)
+                self._met[group].append([whole.inputs_sample(p, count) for p in range(len(members))])
         totals = np.sum(tallies, axis=0)
-        return {member.number: (totals[p], int(whole.real_steps(p).sum())) for p, member in enumerate(members)}
+        return {member.number: (totals[p], self._steps_taken(p)) for p, member in enumerate(members)}
 
     def awaits_episodes(self, longest: int) -> bool:
         """Whether some member has no training episodes to be judged on, and may yet get them."""
-        assert self._collector is not None
-        episodes = self._collector.episodes[0]
+        episodes, diverged = self._collector.episodes[0], np.any([each.diverged for each in self._cohorts.values()], 0)
         return any(
-            not (diverged or episodes.has_overlong(rows, longest) or episodes.sample(rows, longest))
-            for rows, diverged in zip(self._collector.grid.rows, self._cohort.diverged, strict=True)
+            not (diverged[p] or episodes.has_overlong(rows, longest) or episodes.sample(rows, longest))
+            for p, rows in enumerate(self._collector.episode_rows)
         )
 
-    def snapshot(self) -> tuple[list[Member], dict[int, Inputs]]:
+    def snapshot(self) -> tuple[list[Member], Met]:
         """The members as they now are, and observations that each has met in this generation."""
-        members = self._cohort.unload()
-        met = [Inputs._make(map(np.concatenate, zip(*own, strict=True))) for own in zip(*self._met, strict=True)]
-        return members, {member.number: own for member, own in zip(members, met, strict=True)}
+
+        def joined(p: int, rollouts: list[list[Inputs]]) -> Inputs:
+            return Inputs._make(map(np.concatenate, zip(*(each[p] for each in rollouts), strict=True)))
+
+        return unloaded(self._cohorts), {
+            member.number: {group: joined(p, rollouts) for group, rollouts in self._met.items()}
+            for p, member in enumerate(self._members)
+        }
 
     def measure(self, members: Sequence[Member], quota: Quota, longest: int) -> dict[int, Measurement]:
         """For each member of a snapshot: its training episodes, topped up or replaced by evaluation episodes."""
-        assert self._collector is not None
         collector, simulation, greedy = self._collector, self._simulation, self._config.fitness.source == "evaluation"
         trained = {
-            p: [[] if greedy else episodes.sample(collector.grid.rows[p], longest) for episodes in collector.episodes]
+            p: [[] if greedy else each.sample(collector.episode_rows[p], longest) for each in collector.episodes]
             for p, member in enumerate(members)
             if not member.diverged
         }
         missing = {p: max(quota.episodes - len(own[0]), 0) for p, own in trained.items()}
         # A top-up is sampled, like the training episodes that it stands beside.
         grid = simulation.evaluation if greedy else simulation.top_up
-        played = evaluate(self._cohort, simulation, grid, missing, quota.cap, self._rng(Stream.TOP_UP), greedy)
-        return {member.number: Measurement([], [], 0, 0) for member in members} | {
-            members[p].number: Measurement(
-                trained[p][0] + each.returns, trained[p][-1] + each.gate_scores, len(each.returns), each.steps
+        played = self._evaluate(self._cohorts, grid, missing, quota.cap, self._rng(Stream.TOP_UP), greedy)
+        results = {member.number: Measurement([], [], 0, 0, {}) for member in members}
+        for p, each in played.items():
+            scores = trained[p][0] + each.returns, trained[p][-1] + each.gate_scores
+            results[members[p].number] = Measurement(
+                *scores, len(each.returns), each.steps, self._group_returns(p, longest, each)
             )
-            for p, each in played.items()
-        }
+        return results
 
     def play_greedily(
         self, members: Sequence[Member], quota: Quota, stream: Stream, wave: int = 0
     ) -> dict[int, Played]:
         """Each `wave` of a stream has seeds of its own."""
-        cohort, episodes = Cohort(self._engine, members), dict.fromkeys(range(len(members)), quota.episodes)
-        simulation, rng = self._simulation, self._rng(stream, wave)
-        played = evaluate(cohort, simulation, simulation.evaluation, episodes, quota.cap, rng, greedy=True)
+        cohorts, episodes = cohorts_of(self._engines, members), dict.fromkeys(range(len(members)), quota.episodes)
+        played = self._evaluate(
+            cohorts, self._simulation.evaluation, episodes, quota.cap, self._rng(stream, wave), True
+        )
         return {members[p].number: each for p, each in played.items()}
 
-    def _learn(self, experience: Experience, share: float, rngs: Sequence[np.random.Generator]) -> NDArray[np.float64]:
+    def _learn(
+        self, group: str, experience: Experience, share: float, rngs: Sequence[np.random.Generator]
+    ) -> NDArray[np.float64]:
         """Update the members whose horizon the experience has."""
-        cohort, rollout, size = self._cohort, experience.rollout, len(self._progress.numbers)
+        cohort, rollout, size = self._cohorts[group], experience.rollout, len(self._progress.numbers)
         lent: list[Trail] = []
-        if lenders := lender_count(self._config, cohort.members[0].learners[SOLE_GROUP].network.spec, size):
+        if lenders := lender_count(self._config, self._members[0].specs[group], size):
             own = [Trail.of(rollout, experience.columns(p)) for p in range(len(cohort))]
             lent = exchange_trails(self._cluster, own, size, lenders)
         due = [ppo if ppo.horizon == rollout.horizon else None for ppo in self._ppos]
@@ -162,3 +195,30 @@ class LocalMembers:
         unfinished = self._progress.unfinished
         rollout = unfinished.done if unfinished else 0
         return seeding.generator(self._config.train.seed, stream, self._progress.generation, member, rollout)
+
+    def _new_collector(self, members: int) -> Collecting:
+        self._singles = Collector(self._simulation, members, self._config)
+        return self._singles
+
+    def _collect(self, rngs: Sequence[np.random.Generator]) -> None:
+        self._singles.collect(self._cohorts[SOLE_GROUP], rngs)
+
+    def _experiences(self, steps: int) -> dict[str, Experience]:
+        return {SOLE_GROUP: self._singles.latest(steps)}
+
+    def _steps_taken(self, position: int) -> int:
+        return int(self._singles.latest(self._config.horizons[-1]).real_steps(position).sum())
+
+    def _group_returns(self, position: int, longest: int, played: Played) -> dict[str, float]:
+        return {}
+
+    def _evaluate(
+        self,
+        cohorts: Mapping[str, Cohort],
+        grid: Grid,
+        episodes: Mapping[int, int],
+        cap: int,
+        rng: np.random.Generator,
+        greedy: bool,
+    ) -> dict[int, Played]:
+        return evaluate(cohorts[SOLE_GROUP], self._simulation, grid, episodes, cap, rng, greedy)

@@ -13,6 +13,7 @@ from evopuffer.errors import ConfigError
 from evopuffer.evolution.architecture import largest_spec
 from evopuffer.evolution.founders import shaped_by
 from evopuffer.machine import usable_memory
+from evopuffer.policy.blueprint import Blueprints
 from evopuffer.policy.network import PARTS, NetworkSpec
 from evopuffer.rollout.frames import Compression, FrameStore
 from evopuffer.sources.batch import EnvSource
@@ -43,8 +44,9 @@ class MemoryNeed:
 
 
 class MemoryPlanner:
-    def __init__(self, spec: NetworkSpec, source: EnvSource, processes: int, threads: int, index: int) -> None:
-        self._spec, self._source, self._processes, self._threads = spec, source, processes, threads
+    def __init__(self, blueprints: Blueprints, source: EnvSource, processes: int, threads: int, index: int) -> None:
+        self._specs = {group: blueprint.spec for group, blueprint in blueprints.items()}
+        self._source, self._processes, self._threads = source, processes, threads
         self._index = index
         self._sampled_bytes: Callable[[Compression, float], float] = cache(self._sample_frames)
 
@@ -65,7 +67,11 @@ class MemoryPlanner:
         for sampled in (False, True):
             if not shortfall(need := need_with({}, sampled)):
                 return need
-        options = _remedies(config, self._spec, lambda changes: not shortfall(need_with(changes)))
+        options = _remedies(
+            config,
+            any(spec.trunk and spec.trunk.images for spec in self._specs.values()),
+            lambda changes: not shortfall(need_with(changes)),
+        )
         flags = [" ".join(f"--{key} {value}" for key, value in each.items()) for each in options]
         advice = (
             f"it would fit with {', or with '.join(flags)}" if flags else "it needs a smaller network or smaller images"
@@ -73,33 +79,41 @@ class MemoryPlanner:
         raise ConfigError(f"this run can need {shortfall(need)}; {advice}")
 
     def need(self, config: Config, on_cpu: bool, sampled: bool) -> MemoryNeed:
+        needs = [
+            self._need_of(group, config, on_cpu, sampled and not self._source.roster.is_game) for group in self._specs
+        ]
+        return MemoryNeed(_BASE_BYTES + sum(each.host for each in needs), sum(each.device for each in needs))
+
+    def _need_of(self, group: str, config: Config, on_cpu: bool, sampled: bool) -> MemoryNeed:
         evolution, size = config.evolution, config.population.size
         genes = evolution.genes.searched() if evolution.strategy != "none" and size > 1 else {}
         largest = {name: gene.largest for name, gene in genes.items()}
-        spec = max(self._spec, shaped_by(largest, self._spec), key=lambda each: each.parameter_count)
+        spec = max(self._specs[group], shaped_by(largest, self._specs[group]), key=lambda each: each.parameter_count)
         mutates = evolution.strategy == "tournament" and size > 1 and evolution.architecture.rate
         if mutates or any(change.shape for change in evolution.schedule):
             spec = largest_spec(spec, evolution.architecture)
         epochs, batch = (max(getattr(config.ppo, name), largest.get(name, 0)) for name in ("epochs", "minibatch_size"))
-        members, codecs = -(-size // self._processes), self._source.codecs
-        rows = members * (config.env.num_envs + config.env.surplus_envs)
+        members, codecs = -(-size // self._processes), self._source.roster.codecs[group]
+        rows = members * (config.env.num_envs + config.env.surplus_envs) * int(self._source.roster.is_in(group).sum())
         samples, pixel_bytes = rows * (config.horizons[-1] + 1), codecs.observations.pixel_bytes
         # A borrowed sample is held as one's own is.
         samples *= 1 + lender_count(config, spec, size)
 
         memory = math.prod(spec.trunk.memory_shape) if spec.trunk else 0
         # A dozen scalars go with each sample. It is held as collected, as learned from, and as the engine lays it out.
-        sample_bytes = 4 * (spec.inputs + memory + codecs.head.action_size + codecs.mask_size + 12)
+        sample_bytes = 4 * (spec.row_size + memory + codecs.head.action_size + codecs.mask_size + 12)
         frame_bytes = (
             self._sampled_bytes(config.train.compression, config.env.timeout)
             if sampled and pixel_bytes
             else pixel_bytes
         )
         weights = spec.parameter_count
-        device: float = members * weights * _ENGINE_BYTES + samples * (sample_bytes + 12 * epochs)
+        # In competition, everyone is also loaded as an opponent.
+        rivals = (size + config.agents.pool_size) * config.agents.competes
+        device: float = (members + rivals) * weights * _ENGINE_BYTES + samples * (sample_bytes + 12 * epochs)
         device += self._activation_bytes(config, spec, members, min(batch, config.rollout_steps), on_cpu)
-        host = _BASE_BYTES + size * weights * _MEMBER_BYTES * _COPIES_ON_MAIN + device * on_cpu
-        host += samples * (2 * sample_bytes + frame_bytes + 8 * epochs) + 6 * rows * (4 * spec.inputs + pixel_bytes)
+        host = max(size, rivals) * weights * _MEMBER_BYTES * _COPIES_ON_MAIN + device * on_cpu
+        host += samples * (2 * sample_bytes + frame_bytes + 8 * epochs) + 6 * rows * (4 * spec.row_size + pixel_bytes)
         return MemoryNeed(host, device)
 
     def _activation_bytes(self, config: Config, spec: NetworkSpec, members: int, batch: int, on_cpu: bool) -> float:
@@ -117,7 +131,7 @@ class MemoryPlanner:
 
     def _sample_frames(self, compression: Compression, timeout: float) -> float:
         """Bytes for a step's images."""
-        observations = self._source.codecs.observations
+        observations = self._source.roster.sole.observations
         store = FrameStore(observations.images, compression)
         with random_play(self._source, 1, timeout, first_index=self._index) as play:
             for _ in range(_SAMPLED_STEPS):
@@ -126,12 +140,10 @@ class MemoryPlanner:
         return min(_SAMPLE_MARGIN * store.nbytes / _SAMPLED_STEPS, observations.pixel_bytes)
 
 
-def _remedies(config: Config, spec: NetworkSpec, fits: Callable[[Changes], bool]) -> list[Changes]:
+def _remedies(config: Config, has_images: bool, fits: Callable[[Changes], bool]) -> list[Changes]:
     """Each setting that would do by itself, at the nearest value that does; failing that, several together."""
     ladders: dict[str, list[Any]] = {
-        "train.compression": ["zstd"]
-        if spec.trunk and spec.trunk.images and config.train.compression != "zstd"
-        else [],
+        "train.compression": ["zstd"] if has_images and config.train.compression != "zstd" else [],
         "env.num_envs": list(_halves(config.env.num_envs, 1)),
         "ppo.horizon": list(_halves(config.ppo.horizon, 16)) if len(config.horizons) == 1 else [],
         "evolution.architecture.rate": [0] if config.evolution.architecture.rate else [],

@@ -8,6 +8,9 @@ from evopuffer.cluster.group import MAIN, Cluster
 from evopuffer.policy.forward import Inputs
 from evopuffer.policy.member import Member
 
+Met = dict[int, dict[str, Inputs]]
+"""By member and agent group, observations that it has lately met."""
+
 
 def deal(cluster: Cluster, everyone: Sequence[Member]) -> list[Member]:
     """This process's members. `everyone` is read only on the main process."""
@@ -18,13 +21,24 @@ def deal(cluster: Cluster, everyone: Sequence[Member]) -> list[Member]:
     return list(everyone[cluster.positions(MAIN, len(everyone))])
 
 
-def gather(
-    cluster: Cluster, own: Sequence[Member], observations: Mapping[int, Inputs]
-) -> tuple[list[Member], dict[int, Inputs]]:
+def broadcast(cluster: Cluster, everyone: Sequence[Member]) -> list[Member]:
+    """The main process's members, on every process."""
+    if not cluster.is_main:
+        return unpack_members(cluster.receive(MAIN))[0]
+    message = pack_members(everyone) if cluster.others else b""
+    for rank in cluster.others:
+        cluster.send(rank, message)
+    return list(everyone)
+
+
+def gather(cluster: Cluster, own: Sequence[Member], observations: Met) -> tuple[list[Member], Met]:
     """On the main process, every member with its observations; on the others, nothing."""
     if not cluster.is_main:
         arrays = {
-            f"{number}/{name}": each for number, met in observations.items() for name, each in met._asdict().items()
+            f"{number}/{group}/{name}": each
+            for number, groups in observations.items()
+            for group, met in groups.items()
+            for name, each in met._asdict().items()
         }
         cluster.send(MAIN, pack_members(own, arrays))
         return [], {}
@@ -32,8 +46,11 @@ def gather(
     for rank in cluster.others:
         theirs, arrays = unpack_members(cluster.receive(rank))
         members += theirs
-        numbers = {int(name.partition("/")[0]) for name in arrays}
-        met |= {number: Inputs._make(arrays[f"{number}/{name}"] for name in Inputs._fields) for number in numbers}
+        for member in theirs if arrays else ():
+            met[member.number] = {
+                group: Inputs._make(arrays[f"{member.number}/{group}/{name}"] for name in Inputs._fields)
+                for group in member.learners
+            }
     return members, met
 
 

@@ -26,7 +26,7 @@ class Lane:
 
 @dataclass(frozen=True)
 class Grid:
-    """Rows as [members, envs], and the same rows cut into lanes."""
+    """Rows as [members, envs and their agents], and the same rows cut into lanes."""
 
     rows: Rows
     lanes: Sequence[Lane]
@@ -61,11 +61,12 @@ class Seating:
         self.evaluation = self.top_up if same else self._grid(sources.evaluation, spare)
 
     def _grid(self, source: EnvSource, envs: int, workers_with_own_lanes: int = 0) -> Grid:
-        blocks, held = -(-envs // source.block), self._seats.held
+        size = source.roster.size
+        blocks, held = -(-envs * size // source.block), self._seats.held
         width = blocks * source.block
         rows = np.arange(len(held) * width).reshape(len(held), blocks, source.block)
-        self.indices = np.append(self.indices, self._indices_used + held.start * width + rows)
-        self._indices_used += self._seats.population * width
+        self.indices = np.append(self.indices, self._indices_used + (held.start * width + rows) // size)
+        self._indices_used += self._seats.population * width // size
         rows += len(self.indices) - rows.size
 
         # Unless envs are surplus, lanes must not depend on the workers, or rounding in the stacked engine would too.

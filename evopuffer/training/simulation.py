@@ -19,13 +19,13 @@ from evopuffer.vector.stepper import Command, SerialStepper, Stepper
 
 class Simulation:
     def __init__(self, config: Config, sources: Sources, seats: Seats, cores: int) -> None:
-        env, self.codecs = config.env, sources.training.codecs
+        env, self.roster = config.env, sources.training.roster
         self.scorings = scorings_of(config)
         self.workers = _worker_count(config, sources.training, seats, cores)
         seating = Seating(env, sources, seats, self.workers)
         self.training, self.top_up, self.evaluation = seating.training, seating.top_up, seating.evaluation
         shape = BufferShape.of(
-            self.codecs, len(seating.indices), tuple(s.info_key for s in self.scorings if s.info_key)
+            self.roster, len(seating.indices), tuple(s.info_key for s in self.scorings if s.info_key)
         )
         self._stepper: Stepper = (
             WorkerPool(shape, seating.plans, self.workers, env.timeout, cores, env.restarts)
@@ -62,7 +62,7 @@ class Simulation:
     def wait(self, lane: Lane) -> Rows | None:
         """In the order in which the lanes were stepped. Returns any rows whose episodes were lost with a worker."""
         dropped = self._stepper.wait(lane.number)
-        check_outputs(lane.rows, self.buffers, self.codecs.head)
+        check_outputs(lane.rows, self.buffers, self.roster)
         return None if dropped is None else np.intersect1d(dropped, lane.rows)
 
     def ready_lanes(self) -> list[int]:
@@ -76,7 +76,8 @@ class Simulation:
 
 def _worker_count(config: Config, source: EnvSource, seats: Seats, cores: int) -> int:
     env, members = config.env, len(seats.held)
-    blocks = (env.num_envs + env.surplus_envs) // source.block
+    envs_a_block = source.block // source.roster.size
+    blocks = (env.num_envs + env.surplus_envs) // envs_a_block
     # No more than have something to do. With surplus envs, each has whole columns of the grid.
     most = blocks if env.surplus_envs else members * (blocks if source.compiled else -(-blocks // 2))
     if not members:
@@ -91,6 +92,6 @@ def _worker_count(config: Config, source: EnvSource, seats: Seats, cores: int) -
     sizes = population_sizes(config)
     narrowing = statistics.harmonic_mean(sizes, size_shares(sizes).tolist()) / config.population.size
     together = round(max(members * narrowing, 1) * blocks)
-    steps = config.train.total_steps * members // config.population.size // source.block
+    steps = config.train.total_steps * members // config.population.size // envs_a_block
     seconds = measure_step_seconds(source, env.timeout, seats.first_index(env))
     return min(best_worker_count(seconds, together, steps, cores), most)

@@ -54,10 +54,10 @@ def _play(play: RandomPlay, lesson: Lesson, scorings: list[Scoring]) -> None:
     """One step, or as much of an episode as it takes to see each entry of `info`."""
     buffers, rows = play.buffers, np.arange(play.buffers.shape.rows)
     for _ in range(_MOST_STEPS):
-        check_outputs(rows, buffers, lesson.source.codecs.head)
-        is_real = buffers.kinds[0] < IDLE
+        check_outputs(rows, buffers, lesson.source.roster)
+        is_real, own = (buffers.kinds < IDLE).any(), slice(lesson.source.roster.size)
         play.run(1)
-        scorings = [each for each in scorings if not is_real or np.isnan(buffers.reported[0, each.column])]
+        scorings = [each for each in scorings if not is_real or np.isnan(buffers.reported[own, each.column]).all()]
         if not scorings:
             return
         if buffers.raw_ended[0]:

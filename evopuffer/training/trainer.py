@@ -6,6 +6,7 @@ members of the others between generations.
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,13 +16,13 @@ from evopuffer.config.schema import Config
 from evopuffer.errors import EvopufferError, Stopped
 from evopuffer.evolution.cost import relative_cost
 from evopuffer.evolution.selection import Fitness, ranking
-from evopuffer.policy.blueprint import Blueprint
-from evopuffer.policy.forward import Inputs
+from evopuffer.policy.blueprint import Blueprints
 from evopuffer.policy.member import Member
 from evopuffer.seeding import Stream
 from evopuffer.training import events, population
 from evopuffer.training.breeding import Breeder
 from evopuffer.training.budget import Budget, Quota
+from evopuffer.training.games.league import League
 from evopuffer.training.gate import Gate, Verdict
 from evopuffer.training.judging import Judge
 from evopuffer.training.learning import settings_at
@@ -33,23 +34,25 @@ class Trainer:
     def __init__(
         self,
         config: Config,
-        blueprint: Blueprint,
+        blueprints: Blueprints,
         cluster: Cluster,
         budget: Budget,
         members: Sequence[Member],
         local: LocalMembers,
+        league: League | None,
     ) -> None:
         self._config = config
-        self._blueprint = blueprint
+        self._blueprints = blueprints
         self._cluster = cluster
         self._budget = budget
         self._progress: Progress = budget.progress
         self._everyone = list(members)
         self._local = local
-        self._breeder = Breeder(config, blueprint, budget)
-        self._judge = Judge(config, cluster, budget, local)
+        self._league = league
+        self._breeder = Breeder(config, blueprints, budget)
+        self._judge = Judge(config, cluster, budget, local, league)
         self._gate = Gate(config.curriculum, budget.progress)
-        self._met: dict[int, Inputs] = {}
+        self._met: population.Met = {}
         self._earlier_restarts = self._progress.worker_restarts
         # The run's clock has yet to start.
         profile = dict(self._progress.profile)
@@ -82,6 +85,8 @@ class Trainer:
             self._own = population.deal(self._cluster, self._everyone)
             if self._own:
                 self._local.begin_generation(self._own)
+            if self._league:
+                self._league.open_generation(self._everyone, bool(self._own))
         if self._own:
             with self._progress.timing("env"):
                 self._local.restart(restart)
@@ -124,17 +129,16 @@ class Trainer:
         progress, budget = self._progress, self._budget
         with progress.timing("evolution"):
             own, met = self._snapshot()
+            self._everyone, self._met = population.gather(self._cluster, own, met)
         with progress.timing("evaluation"):
-            quota = budget.for_fitness(len(progress.numbers))
-            results = self._local.measure(own, quota, budget.episode_cap) if own else {}
-        measured = {number: Measurement(*each) for number, each in population.by_member(self._cluster, results).items()}
-        fitness = {number: Fitness.of(each.scores) for number, each in measured.items()}
+            fitness, measured = self._measure(own)
         progress.generation, progress.unfinished = progress.generation + 1, None
         progress.evaluated_steps += sum(each.evaluation_steps for each in measured.values())
         progress.fitness = {number: fitness[number].mean for number in ranking(fitness) if fitness[number].known}
         with progress.timing("evolution"):
             self._share_tallies(unfinished)
-            self._everyone, self._met = population.gather(self._cluster, own, met)
+            if self._league and progress.fitness:
+                self._league.admit(fitness, self._everyone)
         # Given back only now, so that when a checkpoint happens to fall changes no schedule.
         progress.trained_steps -= sum(unfinished.unspent.values())
         progress.worker_restarts = self._earlier_restarts + sum(self._cluster.exchange(self._local.worker_restarts))
@@ -145,8 +149,9 @@ class Trainer:
                 fitness[member.number],
                 measured[member.number].evaluation_episodes,
                 settings_at(self._config.ppo.with_genes(member.genes), share),
-                relative_cost(member, self._config.ppo, self._blueprint.spec),
+                relative_cost(member, self._config.ppo, self._blueprints),
                 unfinished.tallies[member.number],
+                measured[member.number].group_returns,
             )
             for member in self._everyone
         ]
@@ -160,6 +165,14 @@ class Trainer:
                 "lower ppo.learning_rate, or turn normalization on"
             )
         return fitness, reading.verdict if reading else "stay"
+
+    def _measure(self, own: Sequence[Member]) -> tuple[dict[int, Fitness], dict[int, Measurement]]:
+        quota = self._budget.for_fitness(len(self._progress.numbers))
+        if self._league and self._config.agents.is_rated:
+            return self._league.rate(self._everyone, own, quota, Stream.TOP_UP)
+        results = self._local.measure(own, quota, self._budget.episode_cap) if own else {}
+        measured = {number: Measurement(*each) for number, each in population.by_member(self._cluster, results).items()}
+        return {number: Fitness.of(each.scores) for number, each in measured.items()}, measured
 
     def _select(self, fitness: dict[int, Fitness], size: int, verdict: Verdict) -> list[int]:
         """Returns the members that start on new episodes."""
@@ -182,7 +195,7 @@ class Trainer:
         restarts_counted = self._local.worker_restarts
         ending: events.Ending = "target" if budget.has_reached_target else "time" if budget.is_out_of_time else "steps"
         with progress.timing("evaluation"):
-            progress.winner, finalists = self._judge.pick(self._own)
+            progress.winner, finalists = self._judge.pick(self._own, self._everyone)
         if not self._cluster.is_main:
             return None
 
@@ -191,12 +204,10 @@ class Trainer:
         with progress.timing("evaluation"):
             score = self._local.play_greedily([winner], quota, Stream.SCORE)[winner.number]
         progress.worker_restarts += self._local.worker_restarts - restarts_counted
-        finish = events.Finish(
-            self._copy_of_progress(), ending, winner, finalists, Fitness.of(score.returns), score.steps, score.capped
-        )
+        finish = events.Finish(self._copy_of_progress(), ending, winner, finalists, score)
         self._observer.on_finish(finish)
         # Last, so that a checkpoint with a winner means that the results are on disk.
-        self._observer.on_save(events.Save(finish.progress, self._everyone))
+        self._observer.on_save(replace(self._state(self._everyone), progress=finish.progress))
         return finish
 
     def _take(self, pause: Pause) -> None:
@@ -208,7 +219,7 @@ class Trainer:
         if pause.signal:
             raise Stopped(pause.signal, agreed=True)
 
-    def _snapshot(self) -> tuple[list[Member], dict[int, Inputs]]:
+    def _snapshot(self) -> tuple[list[Member], population.Met]:
         return self._local.snapshot() if self._own else ([], {})
 
     def _share_tallies(self, unfinished: Unfinished) -> None:
@@ -218,7 +229,7 @@ class Trainer:
         unfinished.unspent = {number: steps for number, (_, steps) in shared.items()}
 
     def _state(self, members: Sequence[Member]) -> events.Save:
-        return events.Save(self._copy_of_progress(), members)
+        return events.Save(self._copy_of_progress(), members, list(self._league.pool) if self._league else [])
 
     def _copy_of_progress(self) -> Progress:
         return self._progress.model_copy(update={"seconds": self._seconds}, deep=True)

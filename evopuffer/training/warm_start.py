@@ -10,21 +10,25 @@ from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 from evopuffer.evolution.founders import founders
 from evopuffer.evolution.genes import within_a_rollout
-from evopuffer.policy.blueprint import Blueprint
-from evopuffer.policy.member import SOLE_GROUP, Member
+from evopuffer.policy.blueprint import Blueprints
+from evopuffer.policy.member import Learner, Member
+from evopuffer.policy.network import NetworkSpec
 from evopuffer.policy.trunk import TrunkSpec
 from evopuffer.spaces.codecs import Codecs
+from evopuffer.spaces.roster import Roster
 
 
-def starting_members(config: Config, codecs: Codecs, blueprint: Blueprint, resumed: Checkpoint | None) -> list[Member]:
+def starting_members(
+    config: Config, roster: Roster, blueprints: Blueprints, resumed: Checkpoint | None
+) -> list[Member]:
     if resumed:
-        _check_fits(resumed, config, codecs, blueprint)
+        _check_fits(resumed, config, roster, blueprints)
         return list(resumed.members)
-    fresh = founders(config, codecs, blueprint)
+    fresh = founders(config, roster, blueprints)
     if config.train.warm_start is None:
         return fresh
     checkpoint = _find_checkpoint(Path(config.train.warm_start))
-    _check_fits(checkpoint, config, codecs, blueprint)
+    _check_fits(checkpoint, config, roster, blueprints)
     donors = _best_first(checkpoint)[: 1 if config.train.warm_start_from == "winner" else None]
 
     members = []
@@ -40,16 +44,20 @@ def starting_members(config: Config, codecs: Codecs, blueprint: Blueprint, resum
     return members
 
 
-def _check_fits(checkpoint: Checkpoint, config: Config, codecs: Codecs, blueprint: Blueprint) -> None:
-    checkpoint.codecs.check_fits(codecs, "the checkpoint", config.env.id)
-    learner = checkpoint.members[0].learners[SOLE_GROUP]
-    stored, wanted = _kind(learner.network.spec.trunk), _kind(blueprint.spec.trunk)
+def _check_fits(checkpoint: Checkpoint, config: Config, roster: Roster, blueprints: Blueprints) -> None:
+    checkpoint.roster.check_fits(roster, "the checkpoint", config.env.id)
+    for group, learner in checkpoint.members[0].learners.items():
+        _check_learner(learner, config, roster.codecs[group], blueprints[group].spec)
+
+
+def _check_learner(learner: Learner, config: Config, codecs: Codecs, spec: NetworkSpec) -> None:
+    stored, wanted = _kind(learner.network.spec.trunk), _kind(spec.trunk)
     for name in stored:
         if stored[name] != wanted[name]:
             raise ConfigError(f"network.{name} is not as it was when the checkpoint was saved")
     # A network that was trained behind a normalizer is of no use without it, nor the other way round.
     trained_with = {"normalize_rewards": learner.return_moments is not None}
-    if codecs.observations.box_size:
+    if codecs.state_size or codecs.observations.box_size:
         trained_with["normalize_observations"] = learner.observation_moments is not None
     for name, value in trained_with.items():
         if getattr(config.ppo, name) != value:

@@ -18,11 +18,16 @@ _NOISE_STEPS = 211
 class RandomPlay:
     def __init__(self, source: EnvSource, stepper: Stepper, lanes: list[Rows], seed: int) -> None:
         self.buffers, self.steps = stepper.buffers, 0
-        self._stepper, self._lanes, self._head = stepper, lanes, source.codecs.head
+        self._stepper, self._lanes, self._roster = stepper, lanes, source.roster
         rng, rows = np.random.default_rng(seed), self.buffers.shape.rows
         self.buffers.active[:], self.buffers.seeds[:] = True, seeding.env_seeds(rng, rows)
-        self._noise = rng.uniform(-1, 1, (_NOISE_STEPS, rows, self._head.size)).astype(np.float32)
-        self._unmasked = [self._head.most_likely(noise, None) for noise in self._noise]
+        heads = [codecs.head for codecs in source.roster.codecs.values()]
+        self._noise = rng.uniform(-1, 1, (_NOISE_STEPS, rows, max(head.size for head in heads))).astype(np.float32)
+        self._unmasked = np.zeros((_NOISE_STEPS, *self.buffers.actions.shape), np.float32)
+        for group, head in zip(source.roster.codecs, heads, strict=True):
+            own = source.roster.rows_of(group, np.arange(rows))
+            for actions, noise in zip(self._unmasked, self._noise, strict=True):
+                actions[own, : head.action_size] = head.most_likely(noise[own, : head.size], None)
 
     def start(self, stage: int = 0) -> None:
         self.buffers.stages[:] = stage
@@ -50,13 +55,16 @@ class RandomPlay:
         while (spent := time.perf_counter() - start) < seconds:
             done = self.steps - before
             self.run(int(min(done, (seconds - spent) / max(spent, 1e-9) * done)) + 1)
-        return (self.steps - before) * self.buffers.shape.rows / spent
+        return (self.steps - before) * self.buffers.shape.rows / self._roster.size / spent
 
     def _act(self, rows: slice, moment: int) -> None:
-        if self.buffers.shape.mask_size:
-            self.buffers.actions[rows] = self._head.most_likely(self._noise[moment, rows], self.buffers.masks[rows])
-        else:
-            self.buffers.actions[rows] = self._unmasked[moment][rows]
+        buffers = self.buffers
+        buffers.actions[rows] = self._unmasked[moment, rows]
+        for group, codecs in self._roster.codecs.items():
+            if codecs.mask_size:
+                own, head = self._roster.rows_of(group, np.arange(rows.start, rows.stop)), codecs.head
+                noise, masks = self._noise[moment, own, : head.size], buffers.masks[own, : codecs.mask_size]
+                buffers.actions[own, : head.action_size] = head.most_likely(noise, masks)
 
 
 @contextmanager
@@ -72,14 +80,14 @@ def random_play(
     starts: bool = True,
 ) -> Iterator[RandomPlay]:
     """At least `envs` of them, in whole blocks."""
-    blocks = np.arange(in_whole_blocks(envs, source.block)).reshape(-1, source.block)
+    blocks = np.arange(in_whole_blocks(envs * source.roster.size, source.block)).reshape(-1, source.block)
     lanes = [part.ravel() for part in np.array_split(blocks, min(2, len(blocks)) if workers else 1)]
-    shape, plans = BufferShape.of(source.codecs, blocks.size, info_keys), [LanePlan(source, rows) for rows in lanes]
+    shape, plans = BufferShape.of(source.roster, blocks.size, info_keys), [LanePlan(source, rows) for rows in lanes]
     stepper: Stepper = (
         WorkerPool(shape, plans, workers, timeout, cores) if workers else SerialStepper(Buffers(shape), plans, timeout)
     )
     with closing(stepper):
-        stepper.buffers.indices[:] = first_index + blocks.ravel()
+        stepper.buffers.indices[:] = first_index + blocks.ravel() // source.roster.size
         play = RandomPlay(source, stepper, lanes, seed)
         if starts:
             play.start()

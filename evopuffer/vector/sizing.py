@@ -15,7 +15,7 @@ _ROUND_TRIP = 80e-6
 def measure_step_seconds(source: EnvSource, timeout: float, index: int = 0) -> float:
     """The mean cost of a block's step, resets included, on a copy that training never sees."""
     with random_play(source, 1, timeout, first_index=index) as play:
-        return source.block / play.steps_per_second(_MEASURE_SECONDS)
+        return source.block / source.roster.size / play.steps_per_second(_MEASURE_SECONDS)
 
 
 def best_worker_count(step_seconds: float, envs: int, total_steps: int, cores: int) -> int:

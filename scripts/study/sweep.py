@@ -17,11 +17,11 @@ from evopuffer.cluster.group import Cluster
 from evopuffer.config.genes import Gene
 from evopuffer.config.loading import load_config
 from evopuffer.config.schema import Config
-from evopuffer.engines.choice import choose_engine
+from evopuffer.engines.choice import open_engines
 from evopuffer.evolution.founders import founders
 from evopuffer.evolution.genes import configured_genes, searched_genes
 from evopuffer.evolution.selection import Fitness
-from evopuffer.policy.blueprint import blueprint_for
+from evopuffer.policy.blueprint import blueprints_for
 from evopuffer.policy.member import Member
 from evopuffer.seeding import Stream
 from evopuffer.sources.lookup import find_sources
@@ -107,16 +107,16 @@ class Sweep:
 def sweep(config: Config) -> tuple[float, int]:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     config = load_config(config, {("population",): {"size": 1}, ("evolution", "strategy"): "random_search"})
-    sources, cluster, progress = find_sources(config.env), Cluster(), Progress(numbers=[0])
-    blueprint = blueprint_for(config.network, sources.training.codecs)
+    sources, cluster, progress = find_sources(config), Cluster(), Progress(numbers=[0])
+    blueprints = blueprints_for(config.network, sources.training.roster)
     budget = Budget(config, (sources.training.time_limit, sources.evaluation.time_limit), progress)
     with (
         threadpool_limits(1, "blas"),
-        closing(choose_engine(config.train, 1, cluster, blueprint)) as engine,
+        open_engines(config.train, 1, cluster, blueprints) as engines,
         closing(Simulation(config, sources, Seats(range(1), 1), 1)) as simulation,
     ):
-        (founder,) = founders(config, sources.training.codecs, blueprint)
-        return Sweep(config, LocalMembers(config, progress, engine, simulation, cluster), budget, founder).run()
+        (founder,) = founders(config, sources.training.roster, blueprints)
+        return Sweep(config, LocalMembers(config, progress, engines, simulation, cluster), budget, founder).run()
 
 
 def _suggest(trial: optuna.Trial, name: str, gene: Gene) -> Any:

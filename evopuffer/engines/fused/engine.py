@@ -112,7 +112,8 @@ def _tables(specs: Sequence[NetworkSpec], part: Part) -> mlp.Table:
     """Every member's table of layers for one part, padded to the deepest."""
     tables = np.zeros((len(specs), max(len(spec.layers(part)) for spec in specs), 5), np.int64)
     for table, spec in zip(tables, specs, strict=True):
-        starts, row = _starts(spec), 0
+        # An actor starts below the state, so that its layers lie where they leave the critic's inputs alone.
+        starts, row = _starts(spec), spec.state if part == "actor" else 0
         for layer, (inputs, outputs) in enumerate(spec.layers(part)):
             hidden = mlp.TANH if spec.activation == "tanh" else mlp.RELU
             activation = hidden if layer < len(spec.hidden(part)) else mlp.LINEAR

@@ -16,7 +16,7 @@ class DeviceSamples:
     """Images stay on the host, perhaps compressed, and cross a micro-batch at a time. The rest crosses once."""
 
     def __init__(self, batches: Sequence[Batch | None], spec: NetworkSpec, link: Link) -> None:
-        self._batches, self._link, self._inputs = batches, link, spec.inputs
+        self._batches, self._link, self._inputs = batches, link, spec.row_size
         self._pixel_bytes = sum(image.nbytes for image in spec.trunk.images) if spec.trunk else 0
         first = next(batch for batch in batches if batch)
         self._context = first.context if spec.trunk and spec.trunk.lstm else None

@@ -65,8 +65,10 @@ class Stack:
 
     def trunk_outputs(self, tensors: Mapping[str, Tensor], inputs: StackInputs) -> tuple[list[Tensor], Tensor | None]:
         """What the actor's and the critic's MLP read, and the next memory."""
-        outputs, memory = self._trunk.forward(tensors, inputs) if self._trunk else ([inputs.features], None)
-        return [outputs[0], outputs[-1]], memory
+        size = self._padded.state
+        own = inputs._replace(features=inputs.features[:, size:]) if size else inputs
+        outputs, memory = self._trunk.forward(tensors, own) if self._trunk else ([own.features], None)
+        return [outputs[0], torch.cat([inputs.features[:, :size], outputs[-1]], 1) if size else outputs[-1]], memory
 
     def forward(self, tensors: Mapping[str, Tensor], part: Part, features: Tensor) -> Tensor:
         depth = len(self._padded.hidden(part))

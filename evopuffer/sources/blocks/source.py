@@ -18,6 +18,7 @@ from evopuffer.sources.cues import Cues, find_codecs, read_mask
 from evopuffer.spaces.codecs import Codecs
 from evopuffer.spaces.leaves import batch_of, one_of_batch
 from evopuffer.spaces.masks import dictated_action
+from evopuffer.spaces.roster import Roster
 
 
 class BlockSource:
@@ -43,6 +44,7 @@ class BlockSource:
         except (Exception, SystemExit) as error:
             raise failure(f"env {index}", "reset", error) from error
         self.codecs = find_codecs(config, sample.observation_space, sample.action_space, info, sample.has_mask_method)
+        self.roster = Roster.alone(self.codecs)
 
     def open_batch(self, buffers: Buffers, rows: Rows, lessons: Sequence[Lesson] = ()) -> BlockBatch:
         def make(index: int, number: int) -> Block:

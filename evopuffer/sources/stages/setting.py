@@ -49,22 +49,31 @@ def unknown_parameter(name: str, known: Iterable[str]) -> StageError:
     return StageError(f"the env has no parameter '{name}'.{suggestion(name, known)}")
 
 
+class StageDraws:
+    """For one env. `holders` are the env itself and then its wrappers."""
+
+    def __init__(self, holders: Sequence[Any], stage: Stage) -> None:
+        self.stage, self._holders, self._rng = stage, holders, np.random.default_rng()
+
+    def apply(self, seed: int | None, options: Mapping[str, Any] | None) -> dict[str, Any] | None:
+        """Set the parameters for the episode that is about to start, and return the options for its reset."""
+        if seed is not None:
+            self._rng = np.random.default_rng([seed, _VALUES])
+        for name, value in drawn(self.stage.parameters, self._rng).items():
+            set_parameter(self._holders, name, value)
+        return {**drawn(self.stage.options, self._rng), **(options or {})} or None
+
+
 class StageSetter(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Sits under all of the config's wrappers, where a reset is always the start of a whole episode."""
 
     def __init__(self, env: gymnasium.Env[Any, Any], stage: Stage) -> None:
         super().__init__(env)
-        self.stage = stage
-        self._rng = np.random.default_rng()
-        self._holders = list(layers(env))[::-1]
+        self.draws = StageDraws(list(layers(env))[::-1], stage)
         self._spaces = self._own_spaces()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        if seed is not None:
-            self._rng = np.random.default_rng([seed, _VALUES])
-        for name, value in drawn(self.stage.parameters, self._rng).items():
-            set_parameter(self._holders, name, value)
-        start = self.env.reset(seed=seed, options=drawn(self.stage.options, self._rng) | (options or {}) or None)
+        start = self.env.reset(seed=seed, options=self.draws.apply(seed, options))
         for before, now in zip(self._spaces, self._own_spaces(), strict=True):
             if now is not before and now != before:
                 raise StageError(f"it changes the env's space from {before} to {now}")

@@ -13,8 +13,8 @@ from evopuffer.sources.batch import BatchEnv, Buffers, EnvSource, Lesson, PlainS
 class StagedSource:
     def __init__(self, lessons: Sequence[Lesson]) -> None:
         self.lessons, first = lessons, lessons[0].source
-        self.codecs, self.compiled, self.has_info, self.block = (
-            first.codecs,
+        self.roster, self.compiled, self.has_info, self.block = (
+            first.roster,
             first.compiled,
             first.has_info,
             first.block,
@@ -39,7 +39,7 @@ def staged_source(
     first = lessons[0].source
     for number, (stage, source) in enumerate(lessons):
         with in_stage(number):
-            if difference := first.codecs.difference(source.codecs):
+            if difference := first.roster.difference(source.roster):
                 raise StageError("it changes the {} from {} to {}".format(*difference))
             if source.block != first.block:
                 raise StageError(f"its envs come {source.block} at a time, and those of stage 0 {first.block}")

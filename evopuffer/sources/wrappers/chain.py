@@ -1,7 +1,7 @@
 """`env.wrappers`, checked and put around an env."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -21,13 +21,14 @@ _CHECKED = {name: validate_call(each) for name, each in BUILT_IN.items()}
 
 
 class WrapperChain:
-    def __init__(self, entries: Sequence[WrapperEntry], scored: int = 0) -> None:
+    def __init__(self, entries: Sequence[WrapperEntry], scored: int = 0, for_games: bool = False) -> None:
         """The rewards that leave the first `scored` of them are the raw ones."""
-        self._links, self._scored = [_Link(*wrapper_parts(entry)) for entry in entries], scored
+        self._links, self._scored = [_Link(*wrapper_parts(entry), for_games) for entry in entries], scored
+        self.hides_rewards = scored < len(entries)
 
-    def around(self, env: Env) -> Env:
+    def around(self, env: Any, tap: Callable[[Any], Any] = RawRewards) -> Any:
         for depth, link in enumerate(self._links):
-            env = link.around(RawRewards(env) if depth == self._scored else env)
+            env = link.around(tap(env) if depth == self._scored else env)
         return env
 
 
@@ -40,9 +41,14 @@ def layers(env: Env) -> Iterator[Env]:
 
 
 class _Link:
-    def __init__(self, name: str, arguments: Any) -> None:
-        self._name, self._arguments = name, arguments
+    def __init__(self, name: str, arguments: Any, for_games: bool) -> None:
+        self._name, self._arguments, self._for_games = name, arguments, for_games
         self._reference = None
+        if name in BUILT_IN and for_games:
+            raise ConfigError(
+                f"env.wrappers: {name} is for one agent; for several, give a PettingZoo wrapper, "
+                "as in supersuit.frame_stack_v2 or file.py:Name"
+            )
         if name in BUILT_IN:
             if not isinstance(arguments, Mapping | None):
                 self._arguments = {self._parameters()[0]: arguments} if self._parameters() else arguments
@@ -67,8 +73,9 @@ class _Link:
             is_ours = isinstance(error, ValidationError) and not self._reference
             cause = self._explain(error) if is_ours else cause_of(error).removeprefix("ValueError: ")
             raise ConfigError(f"env.wrappers: {self._name}: {cause}") from error
-        if not isinstance(wrapped, gymnasium.Env):
-            raise ConfigError(f"env.wrappers: {self._name} gave a {type(wrapped).__name__}, not a Gymnasium env")
+        if not (hasattr(wrapped, "possible_agents") if self._for_games else isinstance(wrapped, gymnasium.Env)):
+            kind = "PettingZoo" if self._for_games else "Gymnasium"
+            raise ConfigError(f"env.wrappers: {self._name} gave a {type(wrapped).__name__}, not a {kind} env")
         return wrapped
 
     def _parameters(self) -> list[str]:

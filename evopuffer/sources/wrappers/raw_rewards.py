@@ -23,7 +23,7 @@ class RawRewards(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._reward += np.asarray(outcome[1], np.float64).item()
         return outcome
 
-    def take_reward(self) -> float:
+    def take(self) -> float:
         """The sum since this was last called."""
         reward, self._reward = self._reward, 0.0
         return reward

@@ -1,0 +1,1 @@
+"""Envs with several agents: PettingZoo's two kinds, and native ones in their form."""

@@ -1,0 +1,1 @@
+"""Training and evaluation on envs with several agents."""
