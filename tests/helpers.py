@@ -105,6 +105,25 @@ def play(policy, episodes, first_seed=0):
     return np.array(returns)
 
 
+def play_game(policy, episodes):
+    """The same for several agents: the sums of their returns."""
+    env, returns = policy.make_env(), []
+    for seed in range(episodes):
+        start, total = env.reset(seed=seed), 0.0
+        policy.reset()
+        while env.agents and start:
+            observations, infos = start
+            actions = policy.act({agent: observations[agent] for agent in env.agents}, info=infos)
+            observations, rewards, _, _, infos = env.step(actions)
+            start, total = (observations, infos), total + sum(rewards.values())
+        while env.agents:
+            observation, reward, terminated, truncated, _ = env.last()
+            agent, total = env.agent_selection, total + reward
+            env.step(None if terminated or truncated else policy.act({agent: observation})[agent])
+        returns.append(total)
+    return returns
+
+
 def train_small(run_dir, env="native/cartpole", **sections):
     """Train quietly, and return the result and the rows of metrics.jsonl."""
     result = evopuffer.train(small_config(run_dir, env, **sections), quiet=True)

@@ -15,7 +15,7 @@ import pytest
 import evopuffer
 from evopuffer.config.loading import load_config
 
-from helpers import ROOT, play, read_rows, run_command
+from helpers import ROOT, play, play_game, read_rows, run_command
 
 QUICK = ["--train.total_steps", "4e4", "--fitness.score_episodes", "4"]
 
@@ -51,6 +51,10 @@ def test_every_bundled_config_runs_through_a_mutation_and_a_resume(tmp_path, con
     assert "architecture" in {each["kind"] for each in read_rows(tmp_path / "lineage.jsonl")[0]["mutations"]}
 
     policy = evopuffer.load_policy(tmp_path)
+    if "groups" in read_rows(tmp_path / "metrics.jsonl")[0]:
+        # PettingZoo's own wrappers fail on an action that is out of bounds or out of turn.
+        assert len(play_game(policy, 1)) == 1
+        return
     with policy.make_env() as env:
         observation, info = env.reset(seed=0)
         assert env.action_space.contains(policy.act(observation, info=info))

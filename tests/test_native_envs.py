@@ -127,8 +127,8 @@ def test_the_multi_agent_template_is_learned_at_any_number_of_workers(tmp_path):
     env = {"id": str(TEMPLATES / "multi_agent.py"), "num_envs": 6}
     (result, metrics), (_, again) = (train_small(tmp_path / str(n), env | {"workers": n}, **ALONE) for n in (0, 2))
     assert metrics == again
-    # Random play returns -10, and walking straight to the centre about -1.
-    assert evopuffer.evaluate(result.run_dir, 60).mean > -2
+    # For each of the three, random play returns -10, and walking straight to the centre about -1.
+    assert evopuffer.evaluate(result.run_dir, 60).mean > 3 * -2
 
 
 @pytest.mark.parametrize(

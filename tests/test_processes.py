@@ -100,6 +100,20 @@ def test_two_processes_go_through_a_curriculum_as_one_does(tmp_path):
     assert_same_run(tmp_path / "two", tmp_path / "one")
 
 
+@pytest.mark.parametrize(
+    ("processes", "env", "agents"),
+    [(3, "game_envs:Nim", {"mode": "competitive", "pool_size": 3}), (2, "game_envs:Signal", {})],
+)
+def test_several_processes_train_teams_and_rate_them_as_one_does(tmp_path, processes, env, agents):
+    evolution = EAGER | {"architecture": {"rate": 0}, "weights": {"dormant": 0.9}}
+    config = small_config(tmp_path / "one", env, agents=agents, evolution=evolution, population={"final_size": 2})
+    evopuffer.train(config, quiet=True)
+    path = write_config(tmp_path / "config.yaml", config)
+    finished(torchrun(processes, "--config", path, "--train.run_dir", tmp_path / "several"))
+    assert_same_run(tmp_path / "several", tmp_path / "one")
+    assert read_rows(tmp_path / "one/lineage.jsonl")
+
+
 def test_two_processes_give_the_same_metrics_as_one_on_the_fused_engine(tmp_path):
     env = {"id": "Pendulum-v1", "kwargs": {"max_episode_steps": 50}}
     sections = {"population": {"size": 5, "final_size": 3}, "evolution": EAGER | {"generations": 20}}
