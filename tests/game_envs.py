@@ -1,4 +1,4 @@
-"""Tiny PettingZoo envs whose every step can be worked by hand. They fail if an agent that is not live is given an action."""
+"""Tiny PettingZoo envs whose every step can be worked by hand. They fail on an action for an agent that is away."""
 
 import numpy as np
 from gymnasium import spaces

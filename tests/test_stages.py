@@ -184,6 +184,7 @@ def two(second, **curriculum):
         (NATIVE, two({}, info_key="won"), "curriculum.info_key is 'won', but a native env gives no info"),
         (NATIVE, two({"parameters": {"pay": 1001}}), "stage 1: 'pay' should be a whole number from 0 to 1000"),
         (NATIVE, two({"parameters": {"pay": {"min": 0.5, "max": 2}}}), "should be a whole number"),
+        (NATIVE, two({"options": {"tip": 1}, "wrappers": ["clip_reward"]}), "stage 1: .* takes no reset options"),
         (NATIVE, two({"options": {"tip": 1}}), "a native env takes no reset options"),
         ({"id": NATIVE, "kwargs": {"pay": -1}}, {}, "'pay' should be a whole number from 0 to 1000, not -1"),
         ({"id": NATIVE, "kwargs": {"pey": 1}}, {}, "unknown argument 'pey'; it takes max_episode_steps, pay, bonus"),

@@ -9,7 +9,7 @@ from gymnasium.wrappers import NormalizeObservation, TimeLimit
 
 from evopuffer.config.curriculum import Stage
 from evopuffer.config.schema import EnvConfig
-from evopuffer.errors import ConfigError
+from evopuffer.errors import ConfigError, StageError
 from evopuffer.sources.batch import Buffers, Lesson, Rows, failure
 from evopuffer.sources.cues import Cues, find_codecs
 from evopuffer.sources.env_copy import Built, EnvCopy, StagedCopy
@@ -25,6 +25,7 @@ from evopuffer.spaces.roster import Roster
 class GymSource:
     compiled = False
     has_info = True
+    takes_options = True
     block = 1
 
     def __init__(
@@ -64,4 +65,5 @@ class GymSource:
         return GymBatch(make, self.codecs, Cues(self.codecs, self._detects_masks, buffers), buffers, rows)
 
     def check_stage(self, stage: Stage, reviews: bool) -> None:
-        """Every kind of change can be made."""
+        if stage.options and not self.takes_options:
+            raise StageError("this kind of env takes no reset options")

@@ -130,8 +130,12 @@ def _source_of(config: EnvConfig, agents: AgentsConfig, make: Maker, index: int,
             f"'{config.id}' gave a {type(sample).__module__}.{type(sample).__name__}, which is not a Gymnasium env "
             "or vector env, a PettingZoo env, a PufferEnv or a native env"
         )
+    if not singly:
+        return source
     # Wrappers need envs one at a time, which costs these two much of their speed.
-    return _source_of(config, agents, partial(_single, source), index, wrapping) if singly else source
+    one_by_one: Any = _source_of(config, agents, partial(_single, source), index, wrapping)
+    one_by_one.has_info, one_by_one.takes_options = source.has_info or bool(config.wrappers), False
+    return one_by_one
 
 
 def _built(config: EnvConfig, make: Maker, index: int) -> Any:

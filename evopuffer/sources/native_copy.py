@@ -6,7 +6,6 @@ import gymnasium
 import numpy as np
 
 from evopuffer import seeding
-from evopuffer.errors import StageError
 from evopuffer.native import NativeEnv
 from evopuffer.sources.batch import Buffers, BufferShape
 from evopuffer.sources.native_batch import NativeBatch
@@ -14,8 +13,6 @@ from evopuffer.sources.native_stages import ranges_of
 from evopuffer.spaces.codecs import Codecs
 from evopuffer.spaces.masks import MASK_KEY
 from evopuffer.spaces.roster import Roster
-
-NO_OPTIONS = "a native env takes no reset options; give it parameters"
 
 
 class NativeCopy:
@@ -31,10 +28,8 @@ class NativeCopy:
         for parameter in self.env.parameters:
             setattr(holder, parameter.name, parameter.default)
 
-    def reset(self, rng: np.random.Generator, holder: object, options: Any) -> list[Any]:
+    def reset(self, rng: np.random.Generator, holder: object) -> list[Any]:
         """The parameters' values are `holder`'s attributes."""
-        if options:
-            raise StageError(NO_OPTIONS)
         self._batch.ranges[0] = ranges_of(
             self.env, {each.name: getattr(holder, each.name) for each in self.env.parameters}
         )
@@ -72,7 +67,7 @@ class NativeGymEnv(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        return self._copy.reset(self.np_random, self, options)[0], self._copy.infos()[0]
+        return self._copy.reset(self.np_random, self)[0], self._copy.infos()[0]
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         (observation,), (reward,), (terminated,), (truncated,) = self._copy.step([action])

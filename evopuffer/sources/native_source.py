@@ -15,7 +15,7 @@ from evopuffer.sources.batch import Buffers, Lesson, Rows
 from evopuffer.sources.games.grouping import roster_of
 from evopuffer.sources.makers import Maker
 from evopuffer.sources.native_batch import NativeBatch
-from evopuffer.sources.native_copy import NO_OPTIONS, NativeCopy, NativeGymEnv
+from evopuffer.sources.native_copy import NativeCopy, NativeGymEnv
 from evopuffer.sources.native_stages import ranges_of
 from evopuffer.sources.stages.setting import StageDraws, StageSetter
 from evopuffer.spaces.codecs import Codecs, MaskOrigin
@@ -63,7 +63,7 @@ class NativeSource:
 
     def check_stage(self, stage: Stage, reviews: bool) -> None:
         if stage.options:
-            raise StageError(NO_OPTIONS)
+            raise StageError("a native env takes no reset options; give it parameters")
         ranges_of(self._make(0), stage.parameters)
 
 

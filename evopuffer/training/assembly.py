@@ -44,9 +44,12 @@ def fitted_to_blocks(config: Config, source: EnvSource, says_so: bool) -> Config
 
 
 def budget_for(config: Config, sources: Sources, progress: Progress, cluster: Cluster) -> Budget:
+    """The envs are tried first, since the length of a game may have to be found by playing it."""
+    index = seats_of(cluster, len(progress.numbers)).first_index(config.env)
+    try_stages(config, sources, index)
     limits, roster = (sources.training.time_limit, sources.evaluation.time_limit), sources.training.roster
     if roster.is_game:
-        trial = try_games(sources.training, config, seats_of(cluster, len(progress.numbers)).first_index(config.env))
+        trial = try_games(sources.training, config, index)
         if config.agents.competes:
             limits = limits[0] or trial.time_limit, limits[1] or trial.time_limit
         elif trial.is_zero_sum and cluster.is_main:
@@ -64,7 +67,6 @@ def open_trainer(
     """
     progress, roster = budget.progress, sources.training.roster
     size, blueprints = len(progress.numbers), blueprints_for(config.network, roster)
-    try_stages(config, sources, seats_of(cluster, size).first_index(config.env))
     for concern in budget.concerns() if cluster.is_main else ():
         warn(concern)
     if cluster.is_main and size < cluster.size:

@@ -85,8 +85,6 @@ class FirstOfBlock(gymnasium.Env[Any, Any]):
             self.action_masks = lambda: block.action_masks()[0]
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if options:
-            raise StageError("envs that come in a batch take no reset options")
         super().reset(seed=seed)
         if seed is not None or not self._has_reset_itself:
             self._observations, self._info = self._block.reset(int(seeding.env_seeds(self.np_random, 1)[0]))

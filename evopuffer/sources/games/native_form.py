@@ -30,7 +30,7 @@ class NativeParallelEnv(ParallelEnv):  # type: ignore[misc]
         if seed is not None:
             self._rng = np.random.default_rng(seed)
         self.agents = list(self.possible_agents)
-        return tuple(map(self._by_agent, (self._copy.reset(self._rng, self, options), self._copy.infos())))
+        return tuple(map(self._by_agent, (self._copy.reset(self._rng, self), self._copy.infos())))
 
     def step(self, actions: dict[str, Any]) -> tuple[dict[str, Any], ...]:
         outcome = self._copy.step([actions[agent] for agent in self.possible_agents])

@@ -9,7 +9,7 @@ import numpy as np
 from evopuffer.config.agents import RANDOM, AgentsConfig
 from evopuffer.config.curriculum import Stage
 from evopuffer.config.schema import EnvConfig
-from evopuffer.errors import ConfigError
+from evopuffer.errors import ConfigError, StageError
 from evopuffer.sources.batch import Buffers, Lesson, Rows, failure
 from evopuffer.sources.cues import find_codecs
 from evopuffer.sources.env_copy import Built, EnvCopy, StagedCopy
@@ -32,6 +32,7 @@ _LARGEST_STATE = 65_536
 class GameSource:
     compiled = False
     has_info = True
+    takes_options = True
 
     def __init__(
         self, config: EnvConfig, agents: AgentsConfig, make: Maker, sample: Any, index: int, scored: int
@@ -44,12 +45,13 @@ class GameSource:
         env = self._chain.around(sample, RewardTap().around)
         possible = _possible_agents(env, config.id)
         try:
-            _, infos = game_of(env).reset(seed=0)
+            game = game_of(env)
+            _, infos = game.reset(seed=0)
             # An agent that is not there yet, or whose turn it is not, may have no mask to show.
             info = {MASK_KEY: None} if any(MASK_KEY in (each or {}) for each in infos.values()) else {}
         except (Exception, SystemExit) as error:
             raise failure(f"env {index}", "reset", error) from error
-        state_size = _state_size(env) if agents.central_critic else 0
+        state_size = _state_size(game.env) if agents.central_critic else 0
         self.roster = roster_of({str(each): _codecs(config, env, each, info, state_size) for each in possible}, agents)
         self.block = len(possible)
         cycles = getattr(getattr(env, "unwrapped", env), "max_cycles", None)
@@ -73,7 +75,8 @@ class GameSource:
         return GameBatch(make, self.roster, self._detects_masks, self._opponent, buffers, rows)
 
     def check_stage(self, stage: Stage, reviews: bool) -> None:
-        """Every kind of change can be made."""
+        if stage.options and not self.takes_options:
+            raise StageError("this kind of env takes no reset options")
 
 
 def _draws(env: Any, stage: Stage) -> StageDraws:
