@@ -3,5 +3,12 @@
 env:
   id: mpe2.simple_speaker_listener_v4
 
+ppo:
+  gamma: 0.9            # a move pays within a few steps, and an episode has 25
+
+evolution:
+  genes:
+    gamma: {min: 0.8, max: 0.99}
+
 train:
-  total_steps: 2e5
+  total_steps: 1.5e5

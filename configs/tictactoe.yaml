@@ -1,9 +1,17 @@
 # Members play themselves, one another and past winners, and are ranked by a rating.
 env:
   id: pettingzoo.classic.tictactoe_v3
+  num_envs: 16
 
 agents:
   mode: competitive
 
+ppo:
+  entropy_coef: 0.05    # keeps unusual positions in play
+
+evolution:
+  genes:
+    entropy_coef: frozen  # ratings come from sampled moves, which would favour less of it
+
 train:
-  total_steps: 5e5
+  total_steps: 4e5

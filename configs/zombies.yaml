@@ -3,4 +3,4 @@ env:
   id: pettingzoo.butterfly.knights_archers_zombies_v10
 
 train:
-  total_steps: 3e5
+  total_steps: 3.5e5

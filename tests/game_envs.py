@@ -150,6 +150,34 @@ def cheat(observation):
     return 5
 
 
+class Long(Turns):
+    """Pays both on the last move. With `grows`, a game is one move longer than the one before it."""
+
+    def __init__(self, grows=False):
+        self.max_cycles, self.moves, self.grows, self.choices = None, 3, grows, 2
+
+    def action_space(self, agent):
+        return spaces.Discrete(self.choices)
+
+    def reset(self, seed=None, options=None):
+        super().reset()
+        self.moves += self.grows and self.moves < 80
+
+    def judge(self, action):
+        is_over = self.time == (2 * self.max_cycles if self.max_cycles else self.moves)
+        return int(is_over), int(is_over), is_over
+
+
+class Misfiled(Comings):
+    def reset(self, seed=None, options=None):
+        return dict(enumerate(super().reset()[0].values())), {}
+
+
+class OldStyle(Comings):
+    def reset(self, seed=None, options=None):
+        return super().reset()[0]
+
+
 class Nameless(Comings):
     possible_agents = ()
 

@@ -21,6 +21,7 @@ class Ladder(Probe):
 
     def __init__(self, base=0, log=None, features=1, length=5):
         self.pay, self._bonus, self.base, self.log, self.length = 1, 0, base, log, length
+        self.bonus = 0.0
         self.observation_space = spaces.Box(0, 9, (features,))
 
     def set_bonus(self, bonus):

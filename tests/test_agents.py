@@ -272,6 +272,12 @@ def test_a_curriculum_sets_parameters_and_options_and_reviews_count_for_nothing(
     assert play_game(evopuffer.load_policy(tmp_path), 1) == [2 * (45 + 13)]
 
 
+def test_a_stage_may_lengthen_the_time_limit(tmp_path):
+    curriculum = {"parameter": "max_cycles", "stages": [{"value": 2, "threshold": 1}, {"value": 20}]}
+    result, _ = train_small(tmp_path, "game_envs:Long", curriculum=curriculum)
+    assert (result.stage, result.score, evopuffer.evaluate(tmp_path, 2).capped) == (1, 2, 0)
+
+
 def test_the_native_example_is_learned_and_is_a_pettingzoo_env_too(tmp_path):
     train = {"total_steps": 60_000}
     result, _ = train_small(tmp_path, {"id": "native/cover", "num_envs": 16}, population={"size": 1}, train=train)
@@ -297,6 +303,11 @@ def test_the_native_example_is_learned_and_is_a_pettingzoo_env_too(tmp_path):
         ({"id": SIGNAL, "wrappers": ["clip_reward"]}, {}, "clip_reward is for one agent"),
         ({"id": SIGNAL, "surplus_envs": 1, "workers": 2}, {}, "env.surplus_envs is only for envs with one agent"),
         (COMINGS, {"curriculum": {"stages": [{"parameters": {"pey": 2}}]}}, "no parameter 'pey'. Did you mean 'pay'"),
+        (
+            "game_envs:Long",
+            {"curriculum": {"stages": [{"parameters": {"choices": 7}}]}},
+            "changes an agent or its spaces",
+        ),
         ("CartPole-v1", {"agents": {"mode": "competitive"}}, "agents.mode is only for PettingZoo envs"),
         ("mpe2.simple_spread_v1", {}, "Did you mean 'mpe2.simple_spread_v4'"),
     ],
@@ -309,7 +320,12 @@ def test_bad_agents_are_refused_by_name_before_anything_is_written(tmp_path, env
 
 @pytest.mark.parametrize(
     ("env", "message"),
-    [("Gatecrasher", "the agent 'a_2' is not one of possible_agents"), ("Stuck", "allows no action, for agent 'seer'")],
+    [
+        ("Gatecrasher", "the agent 'a_2' is not one of possible_agents"),
+        ("Misfiled", r"none of its agents \(\['a_0', 'a_1', 'a_3'\]\) has an observation"),
+        ("OldStyle", r"reset should return \(observations, infos\)"),
+        ("Stuck", "allows no action, for agent 'seer'"),
+    ],
 )
 def test_a_fault_of_one_agent_names_it(tmp_path, env, message):
     with pytest.raises(evopuffer.EvopufferError, match=message):

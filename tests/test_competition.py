@@ -147,6 +147,14 @@ def test_teams_of_several_and_more_than_two_teams_can_compete(tmp_path, env, sec
     assert sum(evopuffer.evaluate(tmp_path, 6).outcomes.values()) == 6
 
 
+def test_the_cap_on_games_grows_when_they_outlast_the_random_ones(tmp_path):
+    env, agents = {"id": "game_envs:Long", "kwargs": {"grows": True}}, COMPETITIVE | {"yardstick": "random"}
+    sections = {"population": {"size": 1}, "train": {"total_steps": 40_000}, "evolution": {"generations": 20}}
+    result, metrics = train_small(tmp_path, env | {"evaluation": {"num_envs": 1}}, agents=agents, **sections)
+    assert min(row["fitness"] for row in metrics) < 1 == metrics[-1]["fitness"] == result.score
+    assert result.steps <= 40_000
+
+
 def test_only_a_zero_sum_game_under_cooperative_fitness_gets_a_warning(tmp_path, capsys):
     for name, (env, agents) in enumerate([(NIM, {}), (NIM, COMPETITIVE), ("game_envs:FifthWins", {})]):
         train_small(tmp_path / str(name), env, agents=agents, train={"total_steps": 1000})

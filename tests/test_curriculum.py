@@ -4,6 +4,7 @@ import json
 import shutil
 from itertools import pairwise
 
+import numpy as np
 import pytest
 from scipy import stats
 
@@ -14,6 +15,7 @@ from evopuffer.cli.main import main
 from evopuffer.config.curriculum import CurriculumConfig
 from evopuffer.errors import ConfigError
 from evopuffer.report.fitness_plot import fitness_figure
+from evopuffer.rollout.episodes import RecentEpisodes, Scoring
 from evopuffer.training.gate import Gate
 
 from helpers import checkpoints, play, read_rows, small_config, train_small
@@ -40,7 +42,7 @@ def test_the_bound_is_wilsons_for_successes_and_students_otherwise_and_allows_fo
     wilson = stats.binomtest(18, 20).proportion_ci(0.9, "wilson").low
     assert gate_on()[0].read({0: successes}).lower_bound == pytest.approx(wilson)
     student = 5.5 - stats.t.ppf(1 - 0.05 / 2, 7) * stats.sem(returns)
-    assert gate_on()[0].read({0: returns, 1: [-1.0, -2], 2: []}).lower_bound == pytest.approx(student, abs=0.01)
+    assert gate_on()[0].read({0: returns, 1: [-1.0, -2]}).lower_bound == pytest.approx(student, abs=0.01)
     assert gate_on(confidence=0.5)[0].read({0: returns, 1: [-1.0]}).lower_bound == 5.5
 
 
@@ -51,6 +53,17 @@ def test_one_lucky_generation_or_a_few_lucky_episodes_promote_nobody():
     # By Wilson's bound, 11 successes in a row are the fewest that show a rate of 0.8.
     assert verdicts(gate_on(patience=1)[0], *[[[1.0] * 3]] * 4) == ["stay", "stay", "stay", "promote"]
     assert verdicts(gate_on(threshold=1)[0], [[1.0] * 9], [[1.0] * 9]) == ["stay", "promote"]
+
+
+def test_the_gate_is_given_no_episode_twice_and_waits_until_every_member_has_some():
+    episodes, rows, kinds = RecentEpisodes(2, 4, Scoring()), np.arange(2), np.zeros((1, 2), np.uint8)
+    taken = []
+    for ended in ([1, 1], [1, 0], [1, 0], [0, 1], [0, 0]):
+        episodes.add(np.full((1, 2), 10.0 ** len(taken)), np.array([ended], bool), kinds)
+        taken.append(episodes.take_unread(rows))
+    assert taken == [[1, 1], [], [], [100, 1110], []]
+    good = [1.0] * 64
+    assert verdicts(gate_on()[0], [good, good], [[], [0.0]], [good, []]) == ["stay", "stay", "promote"]
 
 
 def test_a_child_inherits_no_evidence():

@@ -117,7 +117,7 @@ def test_kwargs_and_ids_rebuild_native_and_envpool_envs():
 
 @pytest.mark.parametrize("env", [LADDER, NATIVE])
 def test_a_range_is_drawn_for_each_episode_and_repeats_with_the_seed(env):
-    stages = [{"parameters": {"pay": {"min": 2, "max": 5}}}, {"parameters": {"bonus": {"min": 1.0, "max": 3}}}]
+    stages = [{"parameters": {"pay": {"min": 2, "max": 5}}}, {"parameters": {"bonus": {"min": 1, "max": 3}}}]
     whole, real, again = episodes(env, {"stages": stages}, [0, 1, 0], count=800)
     counts = Counter(total for total, _ in whole)
     assert sorted(counts) == [2, 3, 4, 5]
@@ -196,6 +196,8 @@ def two(second, **curriculum):
         (LADDER, two({"treshold": 1}), "in stage 1, unknown key .* Did you mean 'threshold'"),
         (LADDER, two({"value": {"min": 2, "max": 1}}, parameter="pay"), r"min \(2\) is larger than its max"),
         (LADDER, two({"value": {"min": 1, "max": 2}}, parameter="base", via="kwargs"), "which kwargs cannot take"),
+        (LADDER, two({"kwargs": {"base": {"min": 1, "max": 2}}}), "which kwargs cannot take"),
+        (LADDER, two({"options": {"tip": [{"min": 1, "max": 2}]}}), "a range inside 'tip'"),
         (LADDER, two({"value": [1]}, parameter=["pay", "bonus"]), "has 1 entries for 2 parameters"),
         (LADDER, {"parameter": "pay", "start": 1, "max": 3}, "start needs step too"),
         (LADDER, {"parameter": "pay", "start": 1, "step": -1, "max": 3}, "never lead from 1 to 3"),

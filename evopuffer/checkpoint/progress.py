@@ -29,6 +29,8 @@ class GateState(BaseModel):
     """The run's steps when the stage began."""
     passes: int = 0
     failures: int = 0
+    unread: dict[int, list[float]] = Field(default_factory=dict)
+    """By member: its episodes that wait until every member has some."""
     evidence: dict[int, list[float]] = Field(default_factory=dict)
     """By member, or under -1 for the population: the episodes of its latest generations above the threshold."""
 
@@ -59,6 +61,8 @@ class Progress(BaseModel):
     gate: GateState = Field(default_factory=GateState)
     pool: list[PastWinner] = Field(default_factory=list)
     """In competition, oldest first."""
+    game_cap: int | None = None
+    """In competition on an env with no known time limit: where games for fitness are cut off."""
     confirmed: float | None = None
     """If the leader has reached the target: the lower bound of its mean that showed it."""
     fitness: dict[int, float] = Field(default_factory=dict)

@@ -81,6 +81,14 @@ class Stage(Section):
     def has_ranges(self) -> bool:
         return any(map(range_of, [*self.parameters.values(), *self.options.values()]))
 
+    def at_end(self, end: int) -> Self:
+        """With every range at its min (0) or its max (1)."""
+
+        def fixed(values: dict[str, Any]) -> dict[str, Any]:
+            return {name: (range_of(value) or (value, value))[end] for name, value in values.items()}
+
+        return self.model_copy(update={"parameters": fixed(self.parameters), "options": fixed(self.options)})
+
     @model_serializer(mode="wrap")
     def _only_what_it_changes(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         fields = type(self).model_fields
@@ -149,8 +157,6 @@ class CurriculumConfig(Section):
             if not self._names:
                 raise ValueError(f"stage {number} has a value, but there is no curriculum.parameter for it to set")
             values = dict(zip(self._names, self._one_each(stage.value, f"the value of stage {number}"), strict=True))
-            if self.via == "kwargs" and any(map(range_of, values.values())):
-                raise ValueError(f"stage {number} has a range, which kwargs cannot take; use a parameter or an option")
             changes |= {"value": None, self.via: values | getattr(stage, self.via)}
         return stage.model_copy(update=changes)
 
@@ -174,12 +180,22 @@ class CurriculumConfig(Section):
 def _check_limits(number: int, stage: Stage, is_final: bool) -> None:
     if stage.shaped_fitness and not stage.wrappers:
         raise ValueError(f"stage {number} has shaped_fitness, but no wrappers")
+    if any(map(_holds_range, stage.kwargs.values())):
+        raise ValueError(f"stage {number} has a range, which kwargs cannot take; use a parameter or an option")
+    for name, value in (stage.parameters | stage.options).items():
+        if _holds_range(value) and not range_of(value):
+            raise ValueError(f"stage {number} has a range inside '{name}', and only a whole value can be one")
     if is_final:
         return
     if stage.threshold is None and stage.max_steps is None:
         raise ValueError(f"stage {number} has no threshold; give it one, or set curriculum.threshold for all")
     if number and None not in (stage.threshold, stage.demote_below) and stage.demote_below > stage.threshold:  # type: ignore[operator]
         raise ValueError(f"stage {number} has demote_below above its threshold")
+
+
+def _holds_range(value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return bool(range_of(value)) or any(map(_holds_range, parts))
 
 
 def _climb(start: float, step: float, end: float) -> list[float]:

@@ -166,6 +166,8 @@ def _ending_notice(event: events.Finish, config: Config) -> str:
 
 def _gate(reading: Reading, config: Config) -> str:
     curriculum = config.curriculum
+    if not reading.episodes:
+        return "waiting for every env to end another episode"
     text = f"{curriculum.gate} {'rate ' * bool(curriculum.info_key)}{reading.mean:.3g}"
     if reading.threshold is not None:
         bound = f", lower bound {reading.lower_bound:.3g}" if math.isfinite(reading.lower_bound) else ""

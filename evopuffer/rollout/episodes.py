@@ -56,6 +56,7 @@ class RecentEpisodes:
         self._scores = np.zeros((rows, quota))
         self._counts = np.zeros(rows, np.int64)
         self._counts_before = np.zeros(rows, np.int64)
+        self._counts_read = np.zeros(rows, np.int64)
         self._score_so_far = np.full(rows, np.nan)
         self._length_so_far = np.zeros(rows, np.int64)
 
@@ -71,7 +72,7 @@ class RecentEpisodes:
             raise self._scoring.missing("ended")
 
     def forget(self, rows: Rows) -> None:
-        self._counts[rows] = self._counts_before[rows] = self._length_so_far[rows] = 0
+        self._counts[rows] = self._counts_before[rows] = self._counts_read[rows] = self._length_so_far[rows] = 0
         self._score_so_far[rows] = np.nan
 
     def begin_generation(self) -> None:
@@ -83,14 +84,24 @@ class RecentEpisodes:
         Taking whatever has ended would favour short episodes, which end more often and sooner. There are none
         if no episode ended in this generation, or if one has outrun `longest`: the rest are then stale.
         """
-        fresh, quota = self._counts[rows] - self._counts_before[rows], self._scores.shape[1]
+        fresh = self._counts[rows] - self._counts_before[rows]
         if not fresh.any() or self.has_overlong(rows, longest):
             return []
-        back = np.arange(1, min(self._counts[rows].min(), max(fresh.min(), 1), quota) + 1)
-        return self._scores[rows[:, None], (self._counts[rows, None] - back) % quota].ravel().tolist()
+        return self._latest(rows, min(self._counts[rows].min(), max(fresh.min(), 1)))
+
+    def take_unread(self, rows: Rows) -> list[float]:
+        """The same, but never an episode twice, so there are none until each of the rows has ended another."""
+        if count := (self._counts[rows] - self._counts_read[rows]).min():
+            self._counts_read[rows] = self._counts[rows]
+        return self._latest(rows, count)
 
     def has_overlong(self, rows: Rows, longest: int) -> bool:
         return bool(self._length_so_far[rows].max() > longest)
+
+    def _latest(self, rows: Rows, count: int) -> list[float]:
+        quota = self._scores.shape[1]
+        back = np.arange(1, min(count, quota) + 1)
+        return self._scores[rows[:, None], (self._counts[rows, None] - back) % quota].ravel().tolist()
 
 
 @kernel

@@ -142,8 +142,11 @@ class PlainSource(EnvSource, Protocol):
 
     def make_env(self, index: int = 0, stage: Stage | None = None) -> Any: ...
 
-    def check_stage(self, stage: Stage, reviews: bool) -> None:
-        """Raise StageError for what this kind of env cannot do. `reviews` is whether earlier stages are mixed in."""
+    def check_stage(self, stage: Stage, reviews: bool) -> int | None:
+        """Raise StageError for what this kind of env cannot do, and return the stage's time limit.
+
+        `reviews` is whether earlier stages are mixed in.
+        """
 
 
 class Lesson(NamedTuple):

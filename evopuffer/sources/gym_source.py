@@ -64,6 +64,7 @@ class GymSource:
         make = partial(StagedCopy, lessons) if lessons else partial(EnvCopy, self)
         return GymBatch(make, self.codecs, Cues(self.codecs, self._detects_masks, buffers), buffers, rows)
 
-    def check_stage(self, stage: Stage, reviews: bool) -> None:
+    def check_stage(self, stage: Stage, reviews: bool) -> int | None:
         if stage.options and not self.takes_options:
             raise StageError("this kind of env takes no reset options")
+        return self.time_limit

@@ -26,7 +26,7 @@ class NativeCopy:
 
     def lend_parameters(self, holder: object) -> None:
         for parameter in self.env.parameters:
-            setattr(holder, parameter.name, parameter.default)
+            setattr(holder, parameter.name, type(parameter.low + parameter.high)(parameter.default))
 
     def reset(self, rng: np.random.Generator, holder: object) -> list[Any]:
         """The parameters' values are `holder`'s attributes."""

@@ -61,10 +61,11 @@ class NativeSource:
         env = NativeParallelEnv(copy, list(self.roster.agents))
         return on_stage(env, StageDraws([env], stage)) if stage else env
 
-    def check_stage(self, stage: Stage, reviews: bool) -> None:
+    def check_stage(self, stage: Stage, reviews: bool) -> int | None:
         if stage.options:
             raise StageError("a native env takes no reset options; give it parameters")
         ranges_of(self._make(0), stage.parameters)
+        return self.time_limit
 
 
 def _problem(env: NativeEnv) -> str | None:

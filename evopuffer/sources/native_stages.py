@@ -35,5 +35,5 @@ def ranges_of(env: NativeEnv, values: Mapping[str, Any]) -> NDArray[np.float64]:
         ):
             kind = "a whole number" if is_whole else "a number"
             raise StageError(f"'{name}' should be {kind} from {low:g} to {high:g}, not {value!r}")
-        lines.append([*ends, is_whole or all(type(end) is int for end in ends)])
+        lines.append([*ends, is_whole])
     return np.array(lines, np.float64).reshape(-1, 3)

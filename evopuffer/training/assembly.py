@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 from evopuffer.checkpoint.population_file import Checkpoint
 from evopuffer.checkpoint.progress import Progress
-from evopuffer.cluster.group import Cluster
+from evopuffer.cluster.group import MAIN, Cluster
 from evopuffer.config.loading import load_config
 from evopuffer.config.schema import Config
 from evopuffer.engines.choice import open_engines
@@ -18,7 +18,7 @@ from evopuffer.training import events
 from evopuffer.training.budget import Budget
 from evopuffer.training.games.league import League
 from evopuffer.training.games.local_teams import LocalTeams
-from evopuffer.training.games.trial import ZERO_SUM, try_games
+from evopuffer.training.games.trial import ZERO_SUM, game_cap, try_games
 from evopuffer.training.local_members import LocalMembers
 from evopuffer.training.memory import MemoryPlanner
 from evopuffer.training.seating import Seats
@@ -48,12 +48,17 @@ def budget_for(config: Config, sources: Sources, progress: Progress, cluster: Cl
     index = seats_of(cluster, len(progress.numbers)).first_index(config.env)
     try_stages(config, sources, index)
     limits, roster = (sources.training.time_limit, sources.evaluation.time_limit), sources.training.roster
-    if roster.is_game:
-        trial = try_games(sources.training, config, index)
-        if config.agents.competes:
-            limits = limits[0] or trial.time_limit, limits[1] or trial.time_limit
-        elif trial.is_zero_sum and cluster.is_main:
-            warn(ZERO_SUM)
+    if (
+        roster.is_game
+        and not roster.teams
+        and cluster.is_main
+        and try_games(sources.training, config, index).is_zero_sum
+    ):
+        warn(ZERO_SUM)
+    if roster.teams and not (all(limits) or config.fitness.max_episode_steps or progress.game_cap):
+        # One process decides, since an env need not play the same games on each.
+        measured = game_cap(sources.training, config, index) if cluster.is_main else None
+        progress.game_cap = cluster.exchange(measured)[MAIN]
     return Budget(config, limits, progress, roster.seats)
 
 

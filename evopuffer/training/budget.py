@@ -44,7 +44,7 @@ class Budget:
         """`time_limits` are those of the training env and of the evaluation env. `seats` counts the teams."""
         self.total = config.train.total_steps
         self.progress = progress
-        self.episode_cap, self.greedy_cap = (episode_cap(config, limit) for limit in time_limits)
+        self.episode_cap, self.score_cap = (episode_cap(config, limit) for limit in time_limits)
         self._config, self.seats = config, seats
         self._stages = config.curriculum.course()
         self._sizes = population_sizes(config)
@@ -56,7 +56,6 @@ class Budget:
         rollouts_per_survivor = self.total * float(own_shares.sum()) / config.rollout_steps
         self._rollouts = max(round(rollouts_per_survivor / config.evolution.generations), 1)
         self._generations = round(rollouts_per_survivor / self._rollouts)
-        self._spendable = max(self.total - self._reserve(self._sizes[-1]), 1)
         if progress.steps == 0 and self._affordable(config.population.size) == 0:
             needed = config.population.size * (config.rollout_steps + 2 * seats) / (1 - _FITNESS_SHARE - _PICK_SHARE)
             raise ConfigError(
@@ -79,8 +78,22 @@ class Budget:
                 f"the final stage takes at least {needed} generations to reach, and this run has about "
                 f"{self._generations}; raise train.total_steps or evolution.generations"
             )
+        cap = self.for_fitness(size).cap
+        if self._config.curriculum.info_key and cap < self.episode_cap != _DEFAULT_EPISODE_CAP:
+            yield f"evaluation episodes end after {cap:,} steps, and the gate fails those cut off; {remedy}"
         if train.target_fitness is not None and self.total < 10 * self.greedy_cap:
             yield f"episodes of up to {self.greedy_cap:,} steps leave little room to confirm the target; {remedy}"
+
+    @property
+    def greedy_cap(self) -> int:
+        return min(self.progress.game_cap or self.score_cap, self.score_cap)
+
+    def allow_longer_games(self) -> None:
+        """After some were cut off. The steps that are held back grow too, so not at the very end."""
+        if cap := self.progress.game_cap:
+            self.progress.game_cap = min(2 * cap, self.score_cap)
+            if not self._affordable(len(self.progress.numbers)):
+                self.progress.game_cap = cap
 
     @property
     def schedule_share(self) -> float:
@@ -149,6 +162,10 @@ class Budget:
     def spare_steps(self, size: int) -> int:
         """What is left after a generation, besides the final pick."""
         return self.total - self.progress.steps - self._pick_steps(size)
+
+    @property
+    def _spendable(self) -> int:
+        return max(self.total - self._reserve(self._sizes[-1]), 1)
 
     @property
     def _spent(self) -> float:

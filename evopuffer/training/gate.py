@@ -42,20 +42,22 @@ class Gate:
         return self._progress.stage >= len(self._course) - 1
 
     def read(self, scores: Mapping[int, Sequence[float]]) -> Reading | None:
-        """`scores` are each member's episodes in the generation; a diverged one has none."""
-        groups = {number: list(own) for number, own in scores.items() if own}
-        if not (self._course and groups):
+        """`scores` are the new episodes of each member that has not diverged. Nothing is judged until all have some."""
+        if not (self._course and scores):
             return None
-        if self._config.gate == "mean":
-            fewest = min(map(len, groups.values()))
-            groups = {_POPULATION: [score for own in groups.values() for score in own[:fewest]]}
         state, stage = self._progress.gate, self._course[self._progress.stage]
         threshold = None if self.is_at_final_stage else stage.threshold
-        bound, episodes = self._best_bound(groups, math.inf if threshold is None else threshold)
-        mean = max(map(fmean, groups.values()))
-        collapsed = self._progress.stage > 0 and stage.demote_below is not None and mean < stage.demote_below
-        state.passes = state.passes + 1 if threshold is not None and bound >= threshold else 0
-        state.failures = state.failures + 1 if collapsed else 0
+        state.unread = {n: [*state.unread.get(n, []), *own][-_MOST_EVIDENCE:] for n, own in scores.items()}
+        mean, bound, episodes = math.nan, math.nan, 0
+        if all((groups := state.unread).values()):
+            if self._config.gate == "mean":
+                fewest = min(map(len, groups.values()))
+                groups = {_POPULATION: [score for own in groups.values() for score in own[:fewest]]}
+            bound, episodes = self._best_bound(groups, math.inf if threshold is None else threshold)
+            mean, state.unread = max(map(fmean, groups.values())), {}
+            collapsed = self._progress.stage > 0 and stage.demote_below is not None and mean < stage.demote_below
+            state.passes = state.passes + 1 if threshold is not None and bound >= threshold else 0
+            state.failures = state.failures + 1 if collapsed else 0
         steps = self._progress.steps - state.entered
         verdict: Verdict = "stay"
         if state.passes >= self._config.patience:
@@ -70,6 +72,7 @@ class Gate:
         """A child is never judged on the episodes of the member that it replaced."""
         for number in members:
             self._progress.gate.evidence.pop(number, None)
+            self._progress.gate.unread.pop(number, None)
 
     def move(self, verdict: Verdict) -> bool:
         """Nothing that was measured on one stage is carried to another."""

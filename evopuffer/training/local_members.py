@@ -40,8 +40,10 @@ class Measurement(NamedTuple):
 
     scores: list[float]
     gate_scores: list[float]
+    """Only of episodes that the gate has not been given before."""
     evaluation_episodes: int
     evaluation_steps: int
+    capped: int
     group_returns: Mapping[str, float]
     """With several agents."""
 
@@ -151,19 +153,20 @@ class LocalMembers:
         """For each member of a snapshot: its training episodes, topped up or replaced by evaluation episodes."""
         collector, simulation, greedy = self._collector, self._simulation, self._config.fitness.source == "evaluation"
         trained = {
-            p: [[] if greedy else each.sample(collector.episode_rows[p], longest) for each in collector.episodes]
+            p: [] if greedy else collector.episodes[0].sample(collector.episode_rows[p], longest)
             for p, member in enumerate(members)
             if not member.diverged
         }
-        missing = {p: max(quota.episodes - len(own[0]), 0) for p, own in trained.items()}
+        missing = {p: max(quota.episodes - len(own), 0) for p, own in trained.items()}
         # A top-up is sampled, like the training episodes that it stands beside.
         grid = simulation.evaluation if greedy else simulation.top_up
         played = self._evaluate(self._cohorts, grid, missing, quota.cap, self._rng(Stream.TOP_UP), greedy)
-        results = {member.number: Measurement([], [], 0, 0, {}) for member in members}
+        results = {member.number: Measurement([], [], 0, 0, 0, {}) for member in members}
         for p, each in played.items():
-            scores = trained[p][0] + each.returns, trained[p][-1] + each.gate_scores
+            unread = collector.episodes[-1].take_unread(collector.episode_rows[p]) if trained[p] else []
+            scores = trained[p] + each.returns, unread + each.gate_scores
             results[members[p].number] = Measurement(
-                *scores, len(each.returns), each.steps, self._group_returns(p, longest, each)
+                *scores, len(each.returns), each.steps, each.capped, self._group_returns(p, longest, each)
             )
         return results
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from evopuffer.config.curriculum import Stage, range_of
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 from evopuffer.rollout.checking import check_outputs
@@ -30,7 +29,7 @@ def try_stages(config: Config, sources: Sources, index: int = 0) -> None:
         numbers, lessons = zip(*_extremes(source), strict=True)
         seen = set()
         with random_play(
-            StagedSource(lessons), 1, config.env.timeout, first_index=index, info_keys=keys, starts=False
+            StagedSource(lessons, None), 1, config.env.timeout, first_index=index, info_keys=keys, starts=False
         ) as play:
             for place, (number, lesson) in enumerate(zip(numbers, lessons, strict=True)):
                 with in_stage(number):
@@ -40,14 +39,9 @@ def try_stages(config: Config, sources: Sources, index: int = 0) -> None:
 
 
 def _extremes(source: StagedSource) -> Iterator[tuple[int, Lesson]]:
-    def at(stage: Stage, end: int) -> Stage:
-        parts = {name: getattr(stage, name).items() for name in ("parameters", "options")}
-        fixed = {name: {key: (range_of(v) or (v, v))[end] for key, v in items} for name, items in parts.items()}
-        return stage.model_copy(update=fixed)
-
     for number, lesson in enumerate(source.lessons):
         for end in (0, 1) if lesson.stage.has_ranges else (0,):
-            yield number, lesson._replace(stage=at(lesson.stage, end))
+            yield number, lesson._replace(stage=lesson.stage.at_end(end))
 
 
 def _play(play: RandomPlay, lesson: Lesson, scorings: list[Scoring]) -> None:

@@ -155,7 +155,9 @@ class Trainer:
             )
             for member in self._everyone
         ]
-        reading = self._gate.read({number: each.gate_scores for number, each in measured.items()})
+        reading = self._gate.read({number: each.gate_scores for number, each in measured.items() if each.scores})
+        if any(each.capped for each in measured.values()):
+            budget.allow_longer_games()
         self._observer.on_generation(
             events.Generation(self._copy_of_progress(), budget.schedule_share, reports, reading)
         )
@@ -200,7 +202,7 @@ class Trainer:
             return None
 
         winner = self._everyone[progress.numbers.index(progress.winner)]
-        quota = Quota(self._config.fitness.score_episodes, budget.greedy_cap)
+        quota = Quota(self._config.fitness.score_episodes, budget.score_cap)
         with progress.timing("evaluation"):
             score = self._local.play_greedily([winner], quota, Stream.SCORE)[winner.number]
         progress.worker_restarts += self._local.worker_restarts - restarts_counted

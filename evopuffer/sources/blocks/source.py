@@ -58,10 +58,11 @@ class BlockSource:
     def make_env(self, index: int = 0, stage: Stage | None = None) -> gymnasium.Env[Any, Any]:
         return FirstOfBlock(_on_stage(self._make_single(index), stage), self.codecs)
 
-    def check_stage(self, stage: Stage, reviews: bool) -> None:
+    def check_stage(self, stage: Stage, reviews: bool) -> int | None:
         wanted = {"options": stage.options, "a range": stage.has_ranges, "curriculum.review_share": reviews}
         for what in filter(wanted.get, wanted):
             raise StageError(f"these envs come in a batch that starts its own episodes, which rules out {what}")
+        return self.time_limit
 
 
 def _on_stage(block: Block, stage: Stage | None) -> Block:

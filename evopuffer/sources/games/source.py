@@ -1,7 +1,9 @@
 """PettingZoo envs, with the config's wrappers, as a source."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -54,10 +56,7 @@ class GameSource:
         state_size = _state_size(game.env) if agents.central_critic else 0
         self.roster = roster_of({str(each): _codecs(config, env, each, info, state_size) for each in possible}, agents)
         self.block = len(possible)
-        cycles = getattr(getattr(env, "unwrapped", env), "max_cycles", None)
-        self.time_limit = (
-            cycles * (self.block if is_turn_based(env) else 1) if type(cycles) is int and cycles > 0 else None
-        )
+        self.time_limit, self._index = _time_limit(env), index
 
     def make_env(self, index: int = 0, stage: Stage | None = None) -> Any:
         env = self._make(index)
@@ -74,9 +73,35 @@ class GameSource:
         make = partial(StagedCopy, lessons) if lessons else partial(EnvCopy, self)
         return GameBatch(make, self.roster, self._detects_masks, self._opponent, buffers, rows)
 
-    def check_stage(self, stage: Stage, reviews: bool) -> None:
+    def check_stage(self, stage: Stage, reviews: bool) -> int | None:
         if stage.options and not self.takes_options:
             raise StageError("this kind of env takes no reset options")
+        limits = [self._try(stage.at_end(end)) for end in ((0, 1) if stage.has_ranges else (0,)) if stage.parameters]
+        return max(filter(None, limits), default=self.time_limit)
+
+    def _try(self, stage: Stage) -> int | None:
+        """A parameter may change the spaces, or the time limit."""
+        with closing(self.build(self._index, stage).env) as game:
+            before = _spaces(game.env)
+            try:
+                game.reset(seed=0)
+            except (Exception, SystemExit) as error:
+                raise failure(f"env {self._index}", "reset", error) from error
+            for old, new in zip_longest(before, _spaces(game.env)):
+                if old != new:
+                    raise StageError(f"it changes an agent or its spaces from {old} to {new}")
+            return _time_limit(game.env)
+
+
+def _spaces(env: Any) -> list[tuple[Any, ...]]:
+    return [(agent, env.observation_space(agent), env.action_space(agent)) for agent in env.possible_agents]
+
+
+def _time_limit(env: Any) -> int | None:
+    cycles = getattr(getattr(env, "unwrapped", env), "max_cycles", None)
+    if type(cycles) is not int or cycles < 1:
+        return None
+    return cycles * len(env.possible_agents) if is_turn_based(env) else cycles
 
 
 def _draws(env: Any, stage: Stage) -> StageDraws:

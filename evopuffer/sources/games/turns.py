@@ -1,5 +1,6 @@
 """PettingZoo's parallel and turn-based envs, played in one way: those whose move it is act, and all may be paid."""
 
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -32,8 +33,8 @@ class Game(ABC):
     def reset(self, seed: int | None = None) -> tuple[Observations, Infos]:
         options = self._draws.apply(seed, None) if self._draws else None
         acting, infos = self._reset({"seed": seed} | ({"options": options} if options else {}))
-        if not self.env.agents:
-            raise ValueError("there are no agents after the reset")
+        if not acting:
+            raise ValueError(f"after the reset, none of its agents ({list(self.env.agents)}) has an observation")
         return acting, infos
 
     def close(self) -> None:
@@ -78,10 +79,10 @@ class _Parallel(Game):
         return Turn(self._acting(observations), infos, rewards, terminated, truncated, is_over)
 
     def _step(self, actions: dict[Agent, Any]) -> tuple[Any, ...]:
-        return self.env.step(actions)
+        return _by_agent(self.env.step(actions), "step", "observations, rewards, terminations, truncations, infos")
 
     def _reset(self, arguments: dict[str, Any]) -> tuple[Observations, Infos]:
-        observations, infos = self.env.reset(**arguments)
+        observations, infos = _by_agent(self.env.reset(**arguments), "reset", "observations, infos")
         return self._acting(observations), infos
 
     def _acting(self, observations: Observations) -> Observations:
@@ -133,6 +134,13 @@ class _TurnBased(Game):
 
     def _acting(self) -> Observations:
         return {self.env.agent_selection: self.env.observe(self.env.agent_selection)} if self.env.agents else {}
+
+
+def _by_agent(outcome: Any, call: str, parts: str) -> tuple[Any, ...]:
+    has_parts = isinstance(outcome, tuple | list) and len(outcome) == parts.count(",") + 1
+    if not (has_parts and all(isinstance(part, dict | Mapping) for part in outcome)):
+        raise ValueError(f"{call} should return ({parts}), each a dict by agent, not {reprlib.repr(outcome)}")
+    return tuple(outcome)
 
 
 def _has_ended(env: Any, agent: Agent) -> bool:

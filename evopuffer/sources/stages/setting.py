@@ -16,17 +16,13 @@ from evopuffer.sources.wrappers.chain import layers
 _VALUES = 1
 
 
-def drawn(values: Mapping[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-    """A range of two whole numbers gives a whole number, its max included."""
-
-    def draw(value: Any) -> Any:
-        if not (ends := range_of(value)):
-            # An env may change what it is given, or pop its options.
-            return copy.deepcopy(value)
-        is_whole = all(type(end) is int for end in ends)
-        return int(rng.integers(*ends, endpoint=True)) if is_whole else float(rng.uniform(*ends))
-
-    return {name: draw(value) for name, value in values.items()}
+def _drawn(value: Any, rng: np.random.Generator, is_real: bool = False) -> Any:
+    """A range of two whole numbers gives a whole number, its max included, unless the value `is_real`."""
+    if not (ends := range_of(value)):
+        # An env may change what it is given, or pop its options.
+        return copy.deepcopy(value)
+    is_whole = not is_real and all(type(end) is int for end in ends)
+    return int(rng.integers(*ends, endpoint=True)) if is_whole else float(rng.uniform(*ends))
 
 
 def set_parameter(holders: Sequence[Any], name: str, value: Any) -> None:
@@ -54,14 +50,19 @@ class StageDraws:
 
     def __init__(self, holders: Sequence[Any], stage: Stage) -> None:
         self.stage, self._holders, self._rng = stage, holders, np.random.default_rng()
+        self._was_float: dict[str, bool] = {}
 
     def apply(self, seed: int | None, options: Mapping[str, Any] | None) -> dict[str, Any] | None:
         """Set the parameters for the episode that is about to start, and return the options for its reset."""
         if seed is not None:
             self._rng = np.random.default_rng([seed, _VALUES])
-        for name, value in drawn(self.stage.parameters, self._rng).items():
-            set_parameter(self._holders, name, value)
-        return {**drawn(self.stage.options, self._rng), **(options or {})} or None
+        for name, value in self.stage.parameters.items():
+            if name not in self._was_float:
+                own = (getattr(holder, name, None) for holder in self._holders)
+                self._was_float[name] = any(isinstance(each, float | np.floating) for each in own)
+            set_parameter(self._holders, name, _drawn(value, self._rng, self._was_float[name]))
+        drawn = {name: _drawn(value, self._rng) for name, value in self.stage.options.items()}
+        return {**drawn, **(options or {})} or None
 
 
 class StageSetter(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -11,7 +11,7 @@ from evopuffer.sources.batch import BatchEnv, Buffers, EnvSource, Lesson, PlainS
 
 
 class StagedSource:
-    def __init__(self, lessons: Sequence[Lesson]) -> None:
+    def __init__(self, lessons: Sequence[Lesson], time_limit: int | None) -> None:
         self.lessons, first = lessons, lessons[0].source
         self.roster, self.compiled, self.has_info, self.block = (
             first.roster,
@@ -19,8 +19,7 @@ class StagedSource:
             first.has_info,
             first.block,
         )
-        limits = [lesson.source.time_limit for lesson in lessons]
-        self.time_limit = max(filter(None, limits)) if all(limits) else None
+        self.time_limit = time_limit
 
     def open_batch(self, buffers: Buffers, rows: Rows) -> BatchEnv:
         return self.lessons[0].source.open_batch(buffers, rows, self.lessons)
@@ -36,15 +35,15 @@ def staged_source(
     lessons = _lessons(config, course, find, singly=any(stage.wrappers for stage in course))
     if len({type(lesson.source) for lesson in lessons}) > 1:
         lessons = _lessons(config, course, find, singly=True)
-    first = lessons[0].source
+    first, limits = lessons[0].source, []
     for number, (stage, source) in enumerate(lessons):
         with in_stage(number):
             if difference := first.roster.difference(source.roster):
                 raise StageError("it changes the {} from {} to {}".format(*difference))
             if source.block != first.block:
                 raise StageError(f"its envs come {source.block} at a time, and those of stage 0 {first.block}")
-            source.check_stage(stage, reviews)
-    return StagedSource(lessons)
+            limits.append(source.check_stage(stage, reviews))
+    return StagedSource(lessons, max(filter(None, limits)) if all(limits) else None)
 
 
 @contextmanager

@@ -54,7 +54,7 @@ class League:
         for (number, places), games in zip(opponents, played, strict=True):
             outcomes = (np.sign(np.reshape(games.margins, (-1, self._seats)).sum(axis=1).round(9)) + 1) / 2
             measured = Measurement(
-                games.returns, games.gate_scores, len(games.returns), games.steps, games.group_returns
+                games.returns, games.gate_scores, len(games.returns), games.steps, games.capped, games.group_returns
             )
             results[number] = [measured, [(field.place(number), *each) for each in zip(places, outcomes, strict=True)]]
         shared = population.by_member(self._cluster, results)

@@ -34,19 +34,20 @@ class GameTrial:
     def is_zero_sum(self) -> bool:
         return self.may_be_zero_sum and any(each.any() for each in self.returns)
 
-    @property
-    def time_limit(self) -> int | None:
-        return _LENGTH_MARGIN * max(self.lengths) if self.lengths else None
+
+def game_cap(source: EnvSource, config: Config, index: int) -> int | None:
+    """A first guess at the length of the longest game, from the first and the final stage."""
+    stages = {0, max(len(config.curriculum.course()) - 1, 0)}
+    lengths = [length for stage in stages for length in try_games(source, config, index, stage, True).lengths]
+    return _LENGTH_MARGIN * max(lengths) if lengths else None
 
 
-def try_games(source: EnvSource, config: Config, index: int = 0, thorough: bool = False) -> GameTrial:
-    """The same on every process. Unless it is to be `thorough`, it ends as soon as it has nothing more to tell."""
+def try_games(source: EnvSource, config: Config, index: int = 0, stage: int = 0, thorough: bool = False) -> GameTrial:
+    """Unless it is to be `thorough`, it ends at the first game that is not zero-sum."""
     trial, rows, totals, length = GameTrial(), np.arange(source.block), np.zeros(source.block), 0
-    needs_length = config.agents.competes and not (source.time_limit or config.fitness.max_episode_steps)
-    with random_play(source, 1, config.env.timeout, first_index=index) as play:
-        while play.steps < _MOST_STEPS and len(trial.lengths) < _MOST_GAMES:
-            if not (thorough or needs_length or (trial.may_be_zero_sum and not config.agents.competes)):
-                break
+    with random_play(source, 1, config.env.timeout, first_index=index, starts=False) as play:
+        play.start(stage)
+        while play.steps < _MOST_STEPS and len(trial.lengths) < _MOST_GAMES and (thorough or trial.may_be_zero_sum):
             check_outputs(rows, play.buffers, source.roster)
             play.run(1)
             totals, length = totals + play.buffers.raw_rewards, length + 1
