@@ -4,31 +4,44 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from evopuffer.api import Evaluation, Result, evaluate, load_policy, resume, train
+    from evopuffer.api import Evaluation, Plots, evaluate, load_policy, plot, resume, train
+    from evopuffer.callbacks import Callback
     from evopuffer.config.schema import Config
     from evopuffer.errors import EvopufferError
     from evopuffer.policy.trained import Policy
+    from evopuffer.trainer import Result, Trainer
 
-__all__ = ["Config", "Evaluation", "EvopufferError", "Policy", "Result", "evaluate", "load_policy", "resume", "train"]
+__all__ = [
+    "Callback",
+    "Config",
+    "Evaluation",
+    "EvopufferError",
+    "Plots",
+    "Policy",
+    "Result",
+    "Trainer",
+    "evaluate",
+    "load_policy",
+    "plot",
+    "resume",
+    "train",
+]
 
-# Imported on first use, so that env workers and `--help` start at once.
+# Imported on first use, so that env workers and `--help` start at once. The rest are in `api`.
 _HOMES = {
-    "Config": "evopuffer.config.schema",
-    "Evaluation": "evopuffer.api",
-    "EvopufferError": "evopuffer.errors",
-    "Policy": "evopuffer.policy.trained",
-    "Result": "evopuffer.api",
-    "evaluate": "evopuffer.api",
-    "load_policy": "evopuffer.api",
-    "resume": "evopuffer.api",
-    "train": "evopuffer.api",
+    "Callback": "callbacks",
+    "Config": "config.schema",
+    "EvopufferError": "errors",
+    "Policy": "policy.trained",
+    "Result": "trainer",
+    "Trainer": "trainer",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'evopuffer' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"evopuffer.{_HOMES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,43 +1,40 @@
-"""The Python API: `train`, `resume`, `load_policy` and `evaluate`."""
+"""The functions of the Python API. docs/api.md is the guide. Imports are late, so that each pays only for its own."""
 
+import math
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
+from evopuffer.callbacks import Callback
 from evopuffer.checkpoint import run_folder
-from evopuffer.checkpoint.policy_file import StoredPolicy, read_policy
+from evopuffer.checkpoint.policy_file import stored_policy
 from evopuffer.config.loading import ConfigSource, load_config
-from evopuffer.config.names import is_code, name_of
-from evopuffer.errors import ConfigError, EvopufferError
+from evopuffer.errors import ConfigError, EvopufferError, warn
 from evopuffer.policy.trained import Policy
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-@dataclass(frozen=True)
-class Result:
-    """What `train` and `resume` return. The run folder's summary.json holds the rest."""
+    from evopuffer.trainer import Result
 
-    run_dir: Path
-    winner: int
-    score: float
-    """The winner's mean return, or mean `fitness.info_key`, over fresh greedy episodes."""
-    steps: int
-    seconds: float
-    stage: int | None
-    """The curriculum's stage that the score is from."""
-    is_final_stage: bool
-    """False if the run ended before the curriculum did."""
+Folder = str | os.PathLike[str]
+_MOST_EPISODES = 1_000_000
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What `evaluate` returns."""
+    """What `evaluate` returns. With one episode, the spread and the interval are not finite."""
 
-    returns: list[float]
+    returns: list[float] = field(repr=False)
     """Of whole episodes, as the env paid them before any wrapper."""
     mean: float
+    standard_deviation: float
     standard_error: float
+    interval: tuple[float, float]
+    """Student's 95% interval of the mean."""
     capped: int
     """Episodes that `fitness.max_episode_steps` cut off unfinished."""
     stage: int | None
@@ -48,97 +45,122 @@ class Evaluation:
     """In competition: `wins`, `draws` and `losses`."""
 
 
-def train(config: ConfigSource, *, quiet: bool = False) -> Result:
+@dataclass(frozen=True)
+class Plots:
+    """What `plot` returns."""
+
+    report: Path
+    """The HTML file. The images lie beside it."""
+    figures: dict[str, "Figure"]
+
+
+def train(config: ConfigSource, *, callbacks: Sequence[Callback] = (), quiet: bool = False) -> "Result":
     """Evolve a population. `config` is the path or name of a YAML file, a dict of sections, or a Config."""
     config = load_config(config)
-    # Imported here and below, so that a bad config is refused and a policy is loaded without waiting for it.
-    from evopuffer.runner import run_new
+    from evopuffer.runner import open_new
+    from evopuffer.trainer import run_to_the_end
 
-    return _result(*run_new(config, quiet))
+    return run_to_the_end(open_new(config, quiet, steered=bool(callbacks)), callbacks)
 
 
-def resume(run_dir: str | os.PathLike[str], changes: Mapping[str, Any] | None = None, *, quiet: bool = False) -> Result:
+def resume(
+    run_dir: Folder,
+    changes: Mapping[str, Any] | None = None,
+    *,
+    callbacks: Sequence[Callback] = (),
+    quiet: bool = False,
+) -> "Result":
     """Continue a run from its newest checkpoint. `changes` has dotted keys, as in `{"train.total_steps": 2e6}`.
 
     This imports the env that the run's config names, so use it only on a run that you trust.
     """
-    from evopuffer.runner import run_resumed
+    from evopuffer.trainer import open_again, run_to_the_end
 
-    by_path = {tuple(key.split(".")): value for key, value in (changes or {}).items()}
-    # Named here, since every process has to know a Python object and only the main one reads the changes.
-    by_path = {key: name_of(value) if is_code(value) else value for key, value in by_path.items()}
-    return _result(*run_resumed(Path(run_dir).expanduser(), by_path, quiet))
+    return run_to_the_end(open_again(run_dir, changes, quiet, steered=bool(callbacks)), callbacks)
 
 
-def load_policy(
-    run_dir: str | os.PathLike[str], member: int | None = None, *, encoder: Callable[..., Any] | None = None
-) -> Policy:
+def load_policy(run_dir: Folder, member: int | None = None, *, encoder: Callable[..., Any] | None = None) -> Policy:
     """The run's winner, or the member with that number as last saved.
 
     No code that the folder names is run, so a policy that trained with `network.encoder` needs that class as `encoder`.
     """
-    stored = _stored_policy(Path(run_dir).expanduser(), member)
+    stored = stored_policy(Path(run_dir).expanduser(), member)
     return Policy(stored.learners, stored.roster, stored.env, stored.blueprints(encoder), stored.stage)
 
 
 def evaluate(
-    run_dir: str | os.PathLike[str],
+    run_dir: Folder,
     episodes: int = 100,
     *,
     member: int | None = None,
     seed: int = 0,
+    deterministic: bool = True,
     stage: int | None = None,
     opponent: str | Callable[..., Any] | None = None,
+    render: bool = False,
+    video: Folder | None = None,
+    dataset: str | None = None,
 ) -> Evaluation:
-    """Play fresh greedy episodes with the run's winner, or with one member, under the run's wrappers.
+    """Play fresh episodes with the run's winner, or with one member, under the run's wrappers.
 
     With a curriculum, they are played on `stage`, or on the one that the policy had reached. In competition,
     the policy takes each seat in turn against `opponent`, or against the run's yardstick, or against random play.
+    `render` and `video` show up to three episodes, and `dataset` keeps all of them under that Minari id.
 
     This imports the env that the run's config names, so use it only on a run that you trust.
     """
-    from evopuffer.evolution.selection import Fitness
-    from evopuffer.training.scoring import score_policy
+    from evopuffer.interop.recording import Recorder
+    from evopuffer.training.scoring import Subject
 
-    if episodes < 1 or seed < 0:
-        raise ConfigError(f"episodes should be 1 or more, and seed 0 or more (got {episodes} and {seed})")
-    folder = Path(run_dir).expanduser()
-    policy, config = _stored_policy(folder, member), load_config(folder / run_folder.CONFIG)
-    if opponent is not None:
-        if not config.agents.competes:
-            raise ConfigError(f"the run '{folder}' is not competitive, so there is no opponent to choose")
-        config = load_config(config, {("agents", "yardstick"): opponent})
-    course, number = config.curriculum.course(), policy.stage_number if stage is None else stage
-    if number is not None and number not in range(len(course)):
-        has = f"stages 0 to {len(course) - 1}" if course else "no curriculum"
-        raise ConfigError(f"there is no stage {number}: the run '{folder}' has {has}")
-    played = score_policy(policy, config, episodes, seed, None if number is None else course[number])
-    fitness = Fitness.of(played.returns)
+    if not 1 <= episodes <= _MOST_EPISODES or not 0 <= seed < 2**63:
+        raise ConfigError(f"episodes should be 1 to {_MOST_EPISODES:,}, and seed 0 or more (got {episodes} and {seed})")
+    subject = Subject(Path(run_dir).expanduser(), member, stage, opponent)
+    played = None
+    if render or video or dataset:
+        recorder = Recorder(subject.policy(), subject.roster, subject.config, episodes, seed, deterministic)
+        if video:
+            recorder.film(Path(video).expanduser())
+        played = recorder.collect(dataset) if dataset else None
+        if render:
+            recorder.render()
+    played = played or subject.score(episodes, seed, deterministic)
+    returns = played.returns
     return Evaluation(
-        played.returns,
-        fitness.mean,
-        fitness.standard_error,
-        played.capped,
-        number,
-        played.group_returns,
-        played.outcomes,
+        returns, *_spread(returns), played.capped, subject.stage_number, played.group_returns, played.outcomes
     )
 
 
-def _stored_policy(folder: Path, member: int | None) -> StoredPolicy:
-    path = folder / (run_folder.WINNER if member is None else run_folder.member_file(member))
-    if path.is_file():
-        return read_policy(path)
-    run_folder.check_is_run(folder)
-    saved = sorted(
-        int(file.stem) for file in (folder / run_folder.MEMBERS).glob("*.safetensors") if file.stem.isdigit()
-    )
-    missing = "no winner, because it has not finished" if member is None else f"no member {member}"
-    raise EvopufferError(
-        f"the run '{folder}' has {missing}; its saved members are: {', '.join(map(str, saved)) or 'none'}"
-    )
+def plot(
+    run_dirs: Folder | Sequence[Folder], out: Folder | None = None, *, by: Literal["steps", "seconds"] = "steps"
+) -> Plots:
+    """Draw one run, finished or not, or compare several. `out` is the run's `plots` folder, or for several, ./plots."""
+    from evopuffer.report.plots.files import REPORT, figures_of, write_plots
+    from evopuffer.report.record import RunRecord
+
+    given = [run_dirs] if isinstance(run_dirs, str | os.PathLike) else run_dirs
+    folders = list(dict.fromkeys(Path(each).expanduser() for each in given))
+    if not folders or by not in ("steps", "seconds"):
+        raise ConfigError(f"plot needs a run folder, and `by` should be steps or seconds (got {folders} and {by!r})")
+    runs = [RunRecord.read(folder) for folder in folders]
+    for run in runs:
+        for name in (name for name in run_folder.LOGS if run_folder.ends_in_mid_line(run.folder / name)):
+            warn(f"the last line of {run.folder / name} is half written, and is left out")
+        if not run.metrics:
+            raise EvopufferError(
+                f"the run '{run.folder}' has not finished a generation yet, so there is nothing to plot"
+            )
+    target = Path(out).expanduser() if out else (folders[0] if len(folders) == 1 else Path()) / run_folder.PLOTS
+    write_plots(runs, figures := figures_of(runs, by), target)
+    return Plots(target / REPORT, figures)
 
 
-def _result(folder: Path, summary: Mapping[str, Any]) -> Result:
-    stage = summary.get("stage"), summary.get("stage") == summary.get("final_stage")
-    return Result(folder, summary["winner"], summary["score"], summary["steps"], summary["seconds"], *stage)
+def _spread(returns: Sequence[float]) -> tuple[float, float, float, tuple[float, float]]:
+    from scipy.special import stdtrit
+
+    mean = statistics.fmean(returns)
+    if len(returns) < 2:
+        return mean, math.inf, math.inf, (-math.inf, math.inf)
+    deviation = statistics.stdev(returns)
+    error = deviation / math.sqrt(len(returns))
+    reach = float(stdtrit(len(returns) - 1, 0.975)) * error
+    return mean, deviation, error, (mean - reach, mean + reach)

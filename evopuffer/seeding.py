@@ -20,6 +20,7 @@ class Stream(IntEnum):
     TARGET = 10
     GAMES = 11
     FIRST_GAMES = 12
+    RECORD = 13
 
 
 def generator(seed: int, stream: Stream, generation: int = 0, member: int = 0, rollout: int = 0) -> np.random.Generator:

@@ -35,9 +35,11 @@ CONTINUOUS = Head(dimensions=2)
 MIXED = Head(choices=(4, 2, 3), dimensions=3, squashed=(0, 2))
 
 
-def random_network(rng, head=DISCRETE, actor=(16, 16), critic=None, activation="tanh", inputs=5, trunk=None):
+def random_network(rng, head=DISCRETE, actor=(16, 16), critic=None, activation="tanh", inputs=5, trunk=None, state=0):
     """A network with no zero or tiny tensor, in which a wrong gradient could hide."""
-    network = new_network(NetworkSpec(inputs, head, tuple(actor), tuple(critic or actor), activation, trunk), rng)
+    network = new_network(
+        NetworkSpec(inputs, head, tuple(actor), tuple(critic or actor), activation, trunk, state), rng
+    )
     weights = {
         name: tensor
         + (

@@ -1,10 +1,9 @@
 """The command line, as a user types it."""
 
-import contextlib
 import ctypes.util
 import json
 import os
-import pty
+import re
 import subprocess
 import sys
 import zipfile
@@ -60,23 +59,6 @@ def test_every_bundled_config_runs_through_a_mutation_and_a_resume(tmp_path, con
         assert env.action_space.contains(policy.act(observation, info=info))
 
 
-def test_a_terminal_gets_a_progress_bar_and_names_stay_text(tmp_path):
-    ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "evopuffer", "train", "CartPole-v1", *QUICK, "--train.run_dir", "[/red]:smile:"]
-    with subprocess.Popen(
-        command, cwd=tmp_path, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
-    ) as run:
-        os.close(theirs)
-        screen = b""
-        with contextlib.suppress(OSError):
-            while chunk := os.read(ours, 4096):
-                screen += chunk
-    os.close(ours)
-    assert run.returncode == 0
-    assert b" of 40,000 steps" in screen
-    assert b"writing to [/red]:smile:" in screen
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -129,16 +111,35 @@ def test_help_imports_nothing_heavy(tmp_path):
     assert not imported & {"numpy", "pydantic", "torch"}
 
 
-def test_the_wheel_holds_the_configs_and_envs(tmp_path):
+# Starts the command as if none of the extras were installed.
+WITHOUT_EXTRAS = """
+import sys
+sys.modules |= dict.fromkeys("ale_py Box2D cv2 envpool minigrid mujoco onnx peft tensorboard transformers".split())
+import evopuffer.cli.main
+assert evopuffer.__file__.startswith(sys.argv[1])
+for name in sys.argv[2:]:
+    brief = "--population.size 1 --population.final_size 1 --env.workers 0 --env.num_envs 1 --ppo.horizon 8 "
+    brief += "--train.total_steps 60 --fitness.max_episode_steps 4 --fitness.score_episodes 1"
+    code = evopuffer.cli.main.main(["train", *name.split(), *brief.split()])
+    print(f"{name}: {code}", file=sys.stderr)
+"""
+
+
+def test_the_wheel_runs_what_needs_no_extra_and_names_what_the_rest_needs(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     site = tmp_path / "site"
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"evopuffer"}
 
-    script = (
-        "import evopuffer.config.loading as loading, evopuffer.sources.lookup as lookup;"
-        "print(loading.find_config(loading.Path('reference.yaml')),"
-        " lookup.find_source(loading.load_config('reference.yaml').env).make_env().action_space)"
+    jobs = [f"--config {path.name}" for path in (ROOT / "configs").glob("*.yaml")]
+    jobs += [f"native/{path.stem}" for path in (ROOT / "envs").glob("*.py")]
+    command, options = (
+        [sys.executable, "-c", WITHOUT_EXTRAS, site, *jobs],
+        {"env": os.environ | {"PYTHONPATH": str(site)}},
     )
-    printed = subprocess.check_output([sys.executable, "-c", script], cwd=site, text=True)
-    assert printed == f"{site}/evopuffer/data/configs/reference.yaml Discrete(2)\n"
+    errors = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True, **options).stderr
+    refused = dict(each[::-1] for each in re.findall(r"run: pip install (.*)\n--config (\w+)\.yaml: 2", errors))
+    assert refused.keys() == {"coinrun", "fighting", "hopper", "hopper_envpool", "minigrid", "multi_room", "pong"}, (
+        errors
+    )
+    assert errors.count(": 0\n") == len(jobs) - len(refused), errors

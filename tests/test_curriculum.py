@@ -14,7 +14,8 @@ from evopuffer.checkpoint.progress import Progress
 from evopuffer.cli.main import main
 from evopuffer.config.curriculum import CurriculumConfig
 from evopuffer.errors import ConfigError
-from evopuffer.report.fitness_plot import fitness_figure
+from evopuffer.report.plots.fitness import fitness_figure
+from evopuffer.report.record import RunRecord
 from evopuffer.rollout.episodes import RecentEpisodes, Scoring
 from evopuffer.training.gate import Gate
 
@@ -173,8 +174,8 @@ def test_a_resume_in_mid_curriculum_equals_the_unbroken_run(maze_run, tmp_path):
 
 
 def test_the_plot_shades_the_stages_and_joins_no_line_across_them(maze_run):
-    metrics, lineage, rows = (read_rows(maze_run / f"{name}.jsonl") for name in ("metrics", "lineage", "generations"))
-    fitness, gate = fitness_figure(metrics, lineage, None, "maze", rows).axes
+    rows = read_rows(maze_run / "generations.jsonl")
+    fitness, gate = fitness_figure(RunRecord.read(maze_run)).axes
     stage_at = {row["steps"]: row["stage"] for row in rows}
     for line in (line for line in fitness.lines if line.get_linestyle() != "None"):
         stages = [stage_at.get(steps) for steps in line.get_xdata()]

@@ -114,6 +114,52 @@ def test_several_processes_train_teams_and_rate_them_as_one_does(tmp_path, proce
     assert read_rows(tmp_path / "one/lineage.jsonl")
 
 
+STEERED = """
+import sys
+import evopuffer
+
+class Steer(evopuffer.Callback):
+    episodes = 0
+
+    def on_episode(self, episode, control):
+        self.episodes += episode.member == 3
+
+    def fitness(self, member):
+        return member.number + self.episodes / 1000
+
+    def on_generation(self, generation, control):
+        control.set_genes(3, epochs=generation.number)
+        if generation.number == 3:
+            control.stop()
+
+evopuffer.train(sys.argv[1], callbacks=[Steer()], quiet=True)
+"""
+
+
+def test_callbacks_steer_two_processes_as_they_do_one_and_a_tracker_gets_one_run(tmp_path):
+    (tmp_path / "steered.py").write_text(STEERED)
+    flags = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        2,
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        free_port(),
+    ]
+    for name, launcher, trackers in (("one", [], []), ("two", flags, ["tensorboard"])):
+        log = {"trackers": trackers, "timeout": 300}
+        config = small_config(tmp_path / name, evolution={"architecture": {"rate": 0}}, log=log)
+        finished(
+            background(*launcher, tmp_path / "steered.py", write_config(tmp_path / "config.yaml", config), env=CPU_ONLY)
+        )
+    assert_same_run(tmp_path / "two", tmp_path / "one")
+    assert (summary(tmp_path / "two")["ending"], summary(tmp_path / "two")["winner"]) == ("stopped", 3)
+    assert len(list(tmp_path.glob("two/trackers/tensorboard/**/events.*"))) == 1
+    assert json.loads((tmp_path / "two/trackers/tensorboard.json").read_text())["generations"] == 3
+
+
 def test_two_processes_give_the_same_metrics_as_one_on_the_fused_engine(tmp_path):
     env = {"id": "Pendulum-v1", "kwargs": {"max_episode_steps": 50}}
     sections = {"population": {"size": 5, "final_size": 3}, "evolution": EAGER | {"generations": 20}}

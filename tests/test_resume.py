@@ -285,14 +285,14 @@ def test_a_signal_saves_in_mid_generation_and_gives_the_command_to_resume(tmp_pa
 def test_a_repeatable_run_stopped_by_a_signal_still_equals_the_unbroken_one(tmp_path, unbroken, monkeypatch):
     from evopuffer.training.local_members import LocalMembers
 
-    train_rollout, calls = LocalMembers.train_rollout, iter(range(1000))
+    update, calls = LocalMembers.update, iter(range(1000))
 
     def interrupted(*arguments):
         if next(calls) == 7:
             signal.raise_signal(signal.SIGINT)
-        return train_rollout(*arguments)
+        return update(*arguments)
 
-    monkeypatch.setattr(LocalMembers, "train_rollout", interrupted)
+    monkeypatch.setattr(LocalMembers, "update", interrupted)
     with pytest.raises(KeyboardInterrupt):
         evopuffer.train(repeatable(tmp_path, checkpoint_every=100), quiet=True)
     assert signal.getsignal(signal.SIGINT) in (signal.default_int_handler, signal.SIG_IGN)

@@ -10,7 +10,8 @@ from matplotlib.image import imread
 
 import evopuffer
 from evopuffer.config.loading import load_config
-from evopuffer.report.fitness_plot import fitness_figure
+from evopuffer.report.plots.fitness import fitness_figure
+from evopuffer.report.record import RunRecord
 
 from helpers import ENGINES, read_rows, small_config, train_small
 
@@ -79,7 +80,7 @@ def test_the_plot_shows_the_logged_fitness(run):
     result, metrics, lineage = run
     assert imread(result.run_dir / "fitness.png").std() > 0.05
     lines = {
-        line.get_label(): line.get_xydata() for line in fitness_figure(metrics, lineage, None, "$x^$").axes[0].lines
+        line.get_label(): line.get_xydata() for line in fitness_figure(RunRecord.read(result.run_dir)).axes[0].lines
     }
     by_steps = defaultdict(list)
     for row in metrics:

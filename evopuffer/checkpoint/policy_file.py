@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from safetensors import safe_open
 
+from evopuffer.checkpoint import run_folder
 from evopuffer.checkpoint.formats import DAMAGE, check_version
 from evopuffer.checkpoint.members import Arrays, decode_shape, encode_shape, shaped, tensor_bytes, under
 from evopuffer.checkpoint.stored_spaces import decode_codecs, encode_codecs
@@ -78,6 +79,21 @@ def policy_bytes(member: Member, roster: Roster, config: Config, stage: int) -> 
     if course := config.curriculum.course():
         header |= {"stage_number": stage, "stage": course[stage].model_dump(mode="json")}
     return tensor_bytes(tensors, {_HEADER_KEY: json.dumps(header)})
+
+
+def stored_policy(folder: Path, member: int | None) -> StoredPolicy:
+    """A run's winner, or one of its members."""
+    path = folder / (run_folder.WINNER if member is None else run_folder.member_file(member))
+    if path.is_file():
+        return read_policy(path)
+    run_folder.check_is_run(folder)
+    saved = sorted(
+        int(file.stem) for file in (folder / run_folder.MEMBERS).glob("*.safetensors") if file.stem.isdigit()
+    )
+    missing = "no winner, because it has not finished" if member is None else f"no member {member}"
+    raise EvopufferError(
+        f"the run '{folder}' has {missing}; its saved members are: {', '.join(map(str, saved)) or 'none'}"
+    )
 
 
 def read_policy(path: Path) -> StoredPolicy:

@@ -67,6 +67,8 @@ class Progress(BaseModel):
     """If the leader has reached the target: the lower bound of its mean that showed it."""
     fitness: dict[int, float] = Field(default_factory=dict)
     """From the last finished generation, best first. A newborn or diverged member has none, nor any on a new stage."""
+    is_supplied: bool = False
+    """Whether a program gave that fitness. Greedy episodes then have no say in the winner."""
     winner: int | None = None
     """Set once the run has ended."""
     seconds: float = 0

@@ -13,11 +13,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from evopuffer.checkpoint.files import PARTIAL, write_whole
-from evopuffer.checkpoint.formats import check_version
+from evopuffer.checkpoint.formats import DAMAGE, check_version
 from evopuffer.config.loading import dump_config
 from evopuffer.config.names import short_name
 from evopuffer.config.schema import Config
-from evopuffer.errors import ConfigError
+from evopuffer.errors import ConfigError, EvopufferError
 
 FORMAT_VERSION = 1
 _FORMAT_LINE = "# evopuffer run format "
@@ -34,6 +34,8 @@ WINNER_CONFIG = Path("best", "config.yaml")
 WINNER_REPLAY = Path("best", "replay.yaml")
 MEMBERS = Path("members")
 CHECKPOINTS = Path("checkpoints")
+TRACKERS = Path("trackers")
+PLOTS = Path("plots")
 _LOCK = ".lock"
 
 
@@ -99,8 +101,17 @@ def write_config(folder: Path, config: Config) -> None:
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
     """Of a log. A last line that is still being written is left out."""
-    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("\n")]
+    rows = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        try:
+            rows += [dict(json.loads(line))] if line.strip() else []
+        except DAMAGE:
+            raise EvopufferError(f"{path} is damaged at line {number}") from None
+    return rows
+
+
+def ends_in_mid_line(path: Path) -> bool:
+    return path.exists() and path.read_bytes()[-1:] not in (b"", b"\n")
 
 
 def _new_subfolder(parent: Path, env_id: str) -> Path:

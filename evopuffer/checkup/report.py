@@ -16,6 +16,7 @@ from evopuffer.machine import usable_cores
 from evopuffer.policy.blueprint import blueprints_for
 from evopuffer.policy.network import PARTS, NetworkSpec
 from evopuffer.report.teams import listed, roster_lines
+from evopuffer.report.terminal import text_console
 from evopuffer.sources.batch import EnvSource, in_whole_blocks
 from evopuffer.sources.lookup import find_sources
 from evopuffer.spaces.codecs import Codecs
@@ -40,7 +41,7 @@ Line = tuple[str | Text, ...]
 
 def check_env(config: Config) -> None:
     """Raises whatever would end a run. What is only suspect is a warning."""
-    console, env = Console(markup=False, highlight=False, emoji=False), config.env
+    console, env = text_console(), config.env
     sources = find_sources(config)
     try_stages(config, sources)
     source = sources.training

@@ -6,7 +6,7 @@ from typing import Any
 FLAGS = ("--help", "--config", "--resume", "--profile")
 """Of `train` and `check`, whose other long options are settings."""
 
-_ENV_HELP = "a Gymnasium id, module:Id-v0, file.py:ClassOrFactory or native/cartpole"
+_ENV_HELP = "a Gymnasium id, module:Id-v0, file.py:ClassOrFactory, a PettingZoo module or native/cartpole"
 _CONFIG_HELP = "a YAML file: as given, in ./configs, or bundled"
 _TRAIN_USAGE = """%(prog)s [ENV_ID] [--config FILE] [--section.key VALUE ...] [--profile]
        %(prog)s --resume RUN_DIR [--train.total_steps N]"""
@@ -46,16 +46,42 @@ def parser() -> argparse.ArgumentParser:
     train.add_argument("--resume", metavar="RUN_DIR", help="continue a run from its newest checkpoint")
     train.add_argument("--profile", action="store_true", help="at the end, show what the time went to")
 
-    evaluate = command("evaluate", "score a run's policy on fresh greedy episodes")
-    evaluate.add_argument("run_dir", metavar="RUN_DIR")
-    evaluate.add_argument("--episodes", type=int, default=100, metavar="N", help="default: 100")
-    evaluate.add_argument("--member", type=int, metavar="N", help="in place of the winner")
-    evaluate.add_argument("--seed", type=int, default=0, metavar="N", help="of the episodes")
-    evaluate.add_argument(
-        "--stage", type=_stage, metavar="N", help="of the curriculum, or 'all'; default: the one that was reached"
-    )
-    evaluate.add_argument("--opponent", metavar="NAME", help="in competition: random, or file.py:function")
+    _add_evaluate(command("evaluate", "score a run's policy on fresh episodes, and show or record them"))
+    _add_plot(command("plot", "draw a run, finished or not, or compare several"))
+    _add_export(command("export", "write a run's policy for another program"))
     return top
+
+
+def _add_policy(command: argparse.ArgumentParser) -> None:
+    command.add_argument("run_dir", metavar="RUN_DIR")
+    command.add_argument("--member", type=int, metavar="N", help="in place of the winner")
+
+
+def _add_evaluate(command: argparse.ArgumentParser) -> None:
+    _add_policy(command)
+    add = command.add_argument
+    add("--episodes", type=int, default=100, metavar="N", help="default: 100")
+    add("--seed", type=int, default=0, metavar="N", help="of the episodes")
+    add("--sampled", action="store_true", help="draw the actions, as in training; default: greedy")
+    add("--stage", type=_stage, metavar="N", help="of the curriculum, or 'all'; default: the one that was reached")
+    add("--opponent", metavar="NAME", help="in competition: random, or file.py:function")
+    add("--json", action="store_true", help="print the results as JSON")
+    add("--render", action="store_true", help="show up to three episodes in a window")
+    add("--video", metavar="FILE", help="film up to three episodes, as .mp4, .webm or .gif")
+    add("--dataset", metavar="ID", help="keep the episodes as a Minari dataset, such as cartpole/winner-v0")
+
+
+def _add_plot(command: argparse.ArgumentParser) -> None:
+    command.add_argument("run_dirs", nargs="+", metavar="RUN_DIR")
+    command.add_argument("--out", metavar="FOLDER", help="default: RUN_DIR/plots, or for several runs, ./plots")
+    command.add_argument("--by", choices=["steps", "seconds"], default="steps", help="what runs are compared by")
+
+
+def _add_export(command: argparse.ArgumentParser) -> None:
+    _add_policy(command)
+    command.add_argument("--format", choices=["onnx", "agilerl"], required=True)
+    command.add_argument("--out", metavar="FILE", required=True)
+    command.add_argument("--group", metavar="NAME", help="which agents' network, if there are several")
 
 
 def _stage(text: str) -> int | str:

@@ -1,6 +1,5 @@
 """What each command does. Imports are late, so that `--help` is answered at once."""
 
-import itertools
 import json
 from argparse import Namespace
 from pathlib import Path
@@ -11,7 +10,7 @@ from evopuffer.cli.overrides import parse_overrides
 from evopuffer.errors import ConfigError
 
 if TYPE_CHECKING:
-    from evopuffer.api import Evaluation, Result
+    from evopuffer.trainer import Result
 
 Overrides = list[tuple[str, str]]
 
@@ -36,33 +35,22 @@ def check(options: Namespace, overrides: Overrides) -> None:
 
 
 def evaluate(options: Namespace, overrides: Overrides) -> None:
-    def play(stage: int | None) -> "Evaluation":
-        return evopuffer.evaluate(
-            options.run_dir,
-            options.episodes,
-            member=options.member,
-            seed=options.seed,
-            stage=stage,
-            opponent=options.opponent,
-        )
+    from evopuffer.cli.evaluation import print_evaluation
 
-    result = play(0 if options.stage == "all" else options.stage)
-    from evopuffer.checkpoint.run_folder import CONFIG
-    from evopuffer.config.loading import load_config
-    from evopuffer.report.stages import stage_title
-    from evopuffer.report.teams import team_lines
+    print_evaluation(options)
 
-    course = load_config(Path(options.run_dir).expanduser() / CONFIG).curriculum.course()
-    for each in itertools.chain([result], map(play, range(1, len(course) if options.stage == "all" else 0))):
-        if each.stage is not None:
-            print(("\n" if each is not result else "") + stage_title(course, each.stage))
-        error = f" ±{each.standard_error:.3g}" if options.episodes > 1 else ""
-        print(f"mean return {each.mean:.6g}{error} over {options.episodes} fresh greedy episodes")
-        print(f"worst {min(each.returns):.6g}, best {max(each.returns):.6g}")
-        for line in team_lines(each.group_returns, each.outcomes):
-            print(line)
-        if each.capped:
-            print(f"{each.capped} of them were cut off unfinished; see fitness.max_episode_steps")
+
+def plot(options: Namespace, overrides: Overrides) -> None:
+    plots = evopuffer.plot(options.run_dirs, options.out, by=options.by)
+    print(f"report: {plots.report}\nbeside it, as PNG and SVG: {', '.join(plots.figures)}")
+
+
+def export(options: Namespace, overrides: Overrides) -> None:
+    from evopuffer.interop.exporting import export_policy
+
+    folder, out = Path(options.run_dir).expanduser(), Path(options.out).expanduser()
+    export_policy(folder, options.format, out, options.member, options.group)
+    print(f"wrote {out}")
 
 
 def _config(options: Namespace, overrides: Overrides) -> "evopuffer.Config":

@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # As under `python -m`, so that `module:Id` finds a module in the current folder.
     sys.path.append(str(Path.cwd()))
     try:
-        takes_settings = arguments[:1] != ["evaluate"]
+        takes_settings = arguments[:1] not in (["evaluate"], ["plot"], ["export"])
         rest, overrides = split_overrides(arguments, FLAGS) if takes_settings else (arguments, [])
         options = parser().parse_args(rest)
         getattr(commands, options.command)(options, overrides)

@@ -10,10 +10,12 @@ from pydantic import ValidationError
 
 from evopuffer import bundled
 from evopuffer.config import yaml_reader
+from evopuffer.config.agilerl_forms import is_agilerl
+from evopuffer.config.agilerl_translation import translated
 from evopuffer.config.problems import describe_problems
 from evopuffer.config.schema import Config
 from evopuffer.config.yaml_reader import KeyPath
-from evopuffer.errors import ConfigError, suggestion
+from evopuffer.errors import ConfigError, suggestion, warn
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
@@ -33,6 +35,10 @@ def load_config(source: ConfigSource, overrides: Mapping[KeyPath, Any] | None = 
         if not isinstance(data, dict):
             raise ConfigError(f"{path} should hold sections such as 'env:' and 'ppo:'")
         places = {key: f"{path}, line {line}" for key, line in document.lines.items()}
+    if is_agilerl(data):
+        (data, unequalled), places = translated(data), {}
+        for setting in unequalled:
+            warn(f"AgileRL's {setting} has no equal here, and is left out")
     for key, value in (overrides or {}).items():
         data = _with_value(data, key, value)
         places[key] = "command line"

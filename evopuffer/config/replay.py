@@ -20,7 +20,7 @@ class ShapeChange(Section):
     """In an env with several agents. Without one, the change is for every group."""
 
 
-def _valid_genes(genes: dict[str, Any]) -> dict[str, Any]:
+def valid_genes(genes: dict[str, Any]) -> dict[str, Any]:
     for name in genes.keys() - set(PPO_GENES):
         if name in SHAPE_GENES:
             raise ValueError(f"{name} shapes only the founders; a schedule changes a network under `shape`")
@@ -35,7 +35,7 @@ def _valid_genes(genes: dict[str, Any]) -> dict[str, Any]:
 
 class Change(Section):
     at: Share
-    genes: Annotated[dict[str, Any], AfterValidator(_valid_genes)] = Field(default_factory=dict)
+    genes: Annotated[dict[str, Any], AfterValidator(valid_genes)] = Field(default_factory=dict)
     shape: Annotated[list[ShapeChange], Field(max_length=64)] = Field(default_factory=list)
 
     @model_validator(mode="after")

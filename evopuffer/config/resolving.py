@@ -28,6 +28,10 @@ RESUMABLE = (
     "env.workers",
     "env.timeout",
     "env.restarts",
+    "log.trackers",
+    "log.project",
+    "log.options",
+    "log.timeout",
 )
 _LATER_SETTINGS = {"shared_rollouts": 0, "max_cost": None}
 # A run has this many times the generations in which it could at best pass all its stages.

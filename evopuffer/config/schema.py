@@ -9,6 +9,7 @@ from pydantic import Field, JsonValue, StrictBool, model_validator
 from evopuffer.config.agents import AgentsConfig
 from evopuffer.config.curriculum import CurriculumConfig
 from evopuffer.config.genes import PPO_GENES, GenesConfig
+from evopuffer.config.log import LogConfig
 from evopuffer.config.replay import Change
 from evopuffer.config.section import Section
 from evopuffer.config.values import (
@@ -318,6 +319,7 @@ class Config(Section):
     fitness: FitnessConfig = FitnessConfig()
     curriculum: CurriculumConfig = CurriculumConfig()
     train: TrainConfig = TrainConfig()
+    log: LogConfig = LogConfig()
 
     @property
     def horizons(self) -> list[int]:

@@ -51,9 +51,7 @@ class RunLog(events.Observer):
         progress = event.progress
         self._stage = progress.stage
         # Times stay out of the metrics, so that a repeated run gives the same file.
-        self._append(
-            run_folder.METRICS, (_metrics_row(event, report, self._roster.is_game) for report in event.members)
-        )
+        self._append(run_folder.METRICS, (metrics_row(event, report, self._roster.is_game) for report in event.members))
         row = {
             "generation": progress.generation,
             "members": len(event.members),
@@ -115,7 +113,7 @@ class RunLog(events.Observer):
             **asdict(self._start),
             "versions": {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES},
         }
-        write_whole(self._folder / run_folder.SUMMARY, (json.dumps(_finite(summary), indent=2) + "\n").encode())
+        write_whole(self._folder / run_folder.SUMMARY, (json.dumps(finite(summary), indent=2) + "\n").encode())
 
     def _settings(self, member: Member) -> dict[str, Any]:
         """A member's genes and shape as the config sections that would give them."""
@@ -133,10 +131,10 @@ class RunLog(events.Observer):
 
     def _append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         with writing(self._folder / name), (self._folder / name).open("a", encoding="utf-8") as file:
-            file.write("".join(json.dumps(_finite(row)) + "\n" for row in rows))
+            file.write("".join(json.dumps(finite(row)) + "\n" for row in rows))
 
 
-def _metrics_row(event: events.Generation, report: events.MemberReport, is_game: bool) -> dict[str, Any]:
+def metrics_row(event: events.Generation, report: events.MemberReport, is_game: bool) -> dict[str, Any]:
     member = report.member
     groups = {
         group: {"return": report.group_returns.get(group), "network": spec.describe()}
@@ -164,10 +162,10 @@ def _metrics_row(event: events.Generation, report: events.MemberReport, is_game:
     }
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
     """JSON has no NaN or inf, so they become null."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,11 +1,13 @@
 """A curriculum's stages and its gate, in words."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 
-from evopuffer.config.curriculum import Stage, range_of
+from evopuffer.config.curriculum import CurriculumConfig, Stage, range_of
 from evopuffer.config.names import short_name
 from evopuffer.config.values import wrapper_parts
+from evopuffer.training.gate import Reading
 
 _LONGEST = 44
 
@@ -33,3 +35,14 @@ def shortfall(course: Sequence[Stage], number: int) -> str | None:
     if number >= len(course) - 1:
         return None
     return f"the curriculum is NOT finished: the score is from stage {number}, and the final is {len(course) - 1}"
+
+
+def gate_line(reading: Reading, curriculum: CurriculumConfig) -> str:
+    if not reading.episodes:
+        return "waiting for every env to end another episode"
+    text = f"{curriculum.gate} {'rate ' * bool(curriculum.info_key)}{reading.mean:.3g}"
+    if reading.threshold is not None:
+        bound = f", lower bound {reading.lower_bound:.3g}" if math.isfinite(reading.lower_bound) else ""
+        text += f"{bound}, threshold {reading.threshold:g}"
+    streaks = {"passed": reading.passes, "collapsed": reading.failures}
+    return text + "".join(f"; {name} {count} of {curriculum.patience}" for name, count in streaks.items() if count)

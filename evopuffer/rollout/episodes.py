@@ -67,9 +67,16 @@ class RecentEpisodes:
 
     def add(self, values: NDArray[np.float64], ended: NDArray[np.bool_], kinds: NDArray[np.uint8]) -> None:
         state = self._scores, self._counts, self._score_so_far, self._length_so_far
-        _add(values, ended, kinds, self._scoring.replaces, *state)
+        self._finished = np.full((2, *values.shape), np.nan)
+        _add(values, ended, kinds, self._scoring.replaces, *state, self._finished)
         if np.isnan(self._scores).any():
             raise self._scoring.missing("ended")
+
+    def just_ended(self, rows: Rows) -> list[tuple[float, int]]:
+        """The score and length of each episode that the last `add` brought to its end, earliest first."""
+        scores, lengths = self._finished[:, :, rows].reshape(2, -1)
+        has_ended = lengths > 0
+        return list(zip(scores[has_ended].tolist(), lengths[has_ended].astype(int).tolist(), strict=True))
 
     def forget(self, rows: Rows) -> None:
         self._counts[rows] = self._counts_before[rows] = self._counts_read[rows] = self._length_so_far[rows] = 0
@@ -114,6 +121,7 @@ def _add(
     counts: NDArray[np.int64],
     score_so_far: NDArray[np.float64],
     length_so_far: NDArray[np.int64],
+    finished: NDArray[np.float64],
 ) -> None:
     for t in range(len(values)):
         for row in range(len(counts)):
@@ -127,5 +135,6 @@ def _add(
             length_so_far[row] += 1
             if ended[t, row]:
                 scores[row, counts[row] % scores.shape[1]] = score_so_far[row]
+                finished[0, t, row], finished[1, t, row] = score_so_far[row], length_so_far[row]
                 counts[row] += 1
                 score_so_far[row], length_so_far[row] = math.nan, 0

@@ -17,50 +17,50 @@ ActionBounds = Literal["rescale", "clip", "tanh"]
 _LARGEST_INTEGER = 2.0**53
 
 
-class _Choices:
+class Choices:
     def __init__(self, space: Space[Any], categories: Categories, start: int) -> None:
-        self.space, self._firsts = space, categories.firsts
-        self._columns = slice(start, start + len(categories.counts))
+        self.space, self.firsts = space, categories.firsts
+        self.columns = slice(start, start + len(categories.counts))
 
     def decode(self, raw: NDArray[np.float32]) -> NDArray[Any]:
-        return raw[:, self._columns].astype(np.int64) + self._firsts
+        return raw[:, self.columns].astype(np.int64) + self.firsts
 
 
-class _Dimensions:
+class Dimensions:
     """A Box. Only a dimension with two finite bounds can be rescaled or squashed; any other is at most clipped."""
 
     def __init__(self, space: spaces.Box, bounds: ActionBounds, start: int) -> None:
         self.space = space
-        self._low, self._high = (each.astype(np.float64).ravel() for each in (space.low, space.high))
-        self._columns = slice(start, start + len(self._low))
-        self._whole = not np.issubdtype(space.dtype, np.floating)
-        if self._whole:
-            self._low, self._high = np.clip([self._low, self._high], -_LARGEST_INTEGER, _LARGEST_INTEGER)
+        self.low, self.high = (each.astype(np.float64).ravel() for each in (space.low, space.high))
+        self.columns = slice(start, start + len(self.low))
+        self.is_whole = not np.issubdtype(space.dtype, np.floating)
+        if self.is_whole:
+            self.low, self.high = np.clip([self.low, self.high], -_LARGEST_INTEGER, _LARGEST_INTEGER)
         mapped = has_both_bounds(space).ravel() & (bounds != "clip")
         # Half a unit more, so that rounding gives the two ends as wide a share as the numbers between.
-        margin = 0.5 * self._whole
-        low, high = np.where(mapped, self._low - margin, -1), np.where(mapped, self._high + margin, 1)
-        self._centre, self._reach = (high + low) / 2, (high - low) / 2
+        margin = 0.5 * self.is_whole
+        low, high = np.where(mapped, self.low - margin, -1), np.where(mapped, self.high + margin, 1)
+        self.centre, self.reach = (high + low) / 2, (high - low) / 2
         self.squashed = mapped & (bounds == "tanh")
         self._squashes = bool(self.squashed.any())
 
     def decode(self, raw: NDArray[np.float32]) -> NDArray[Any]:
-        values = raw[:, self._columns]
+        values = raw[:, self.columns]
         if self._squashes:
             values = np.where(self.squashed, np.tanh(values), values)
-        bounded = np.minimum(np.maximum(self._centre + self._reach * values, self._low), self._high)
-        return np.rint(bounded) if self._whole else bounded
+        bounded = np.minimum(np.maximum(self.centre + self.reach * values, self.low), self.high)
+        return np.rint(bounded) if self.is_whole else bounded
 
 
 class ActionCodec:
     def __init__(self, space: Space[Any], bounds: ActionBounds = "rescale") -> None:
         self.space, self.bounds = space, bounds
-        self._parts: dict[LeafPath, _Choices | _Dimensions] = {}
+        self.parts: dict[LeafPath, Choices | Dimensions] = {}
         choices: list[int] = []
         squashed: list[bool] = []
         for path, leaf in leaves(space):
             if categories := categories_of(leaf):
-                self._parts[path] = _Choices(leaf, categories, len(choices))
+                self.parts[path] = Choices(leaf, categories, len(choices))
                 choices += categories.counts.tolist()
             elif not isinstance(leaf, spaces.Box):
                 raise ConfigError(
@@ -69,7 +69,7 @@ class ActionCodec:
                 )
         for path, leaf in leaves(space):
             if isinstance(leaf, spaces.Box):
-                self._parts[path] = part = _Dimensions(leaf, bounds, len(choices) + len(squashed))
+                self.parts[path] = part = Dimensions(leaf, bounds, len(choices) + len(squashed))
                 squashed += part.squashed.tolist()
         self.head = Head(tuple(choices), len(squashed), tuple(np.flatnonzero(squashed).tolist()))
         if not self.head.size:
@@ -82,7 +82,7 @@ class ActionCodec:
     def for_env(self, raw: NDArray[np.float32]) -> list[Any]:
         """The same, one action at a time, in the types that Gymnasium envs expect."""
         singles = {}
-        for path, part in self._parts.items():
+        for path, part in self.parts.items():
             batch = self._batch(path, raw)
             # Indexing with an ellipsis keeps an action of shape () an array.
             is_number = isinstance(part.space, spaces.Discrete)
@@ -95,5 +95,5 @@ class ActionCodec:
         ]
 
     def _batch(self, path: LeafPath, raw: NDArray[np.float32]) -> NDArray[Any]:
-        part = self._parts[path]
+        part = self.parts[path]
         return part.decode(raw).astype(part.space.dtype, copy=False).reshape(len(raw), *(part.space.shape or ()))

@@ -1,4 +1,4 @@
-"""Putting a trainer together on one process."""
+"""Putting the generation loop together on one process."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -20,11 +20,11 @@ from evopuffer.training.games.league import League
 from evopuffer.training.games.local_teams import LocalTeams
 from evopuffer.training.games.trial import ZERO_SUM, game_cap, try_games
 from evopuffer.training.local_members import LocalMembers
+from evopuffer.training.loop import Loop
 from evopuffer.training.memory import MemoryPlanner
 from evopuffer.training.seating import Seats
 from evopuffer.training.simulation import Simulation
 from evopuffer.training.stage_trial import try_stages
-from evopuffer.training.trainer import Trainer
 from evopuffer.training.warm_start import starting_members
 
 
@@ -63,9 +63,9 @@ def budget_for(config: Config, sources: Sources, progress: Progress, cluster: Cl
 
 
 @contextmanager
-def open_trainer(
+def open_loop(
     config: Config, sources: Sources, cluster: Cluster, budget: Budget, checkpoint: Checkpoint | None
-) -> Iterator[tuple[Trainer, events.Start]]:
+) -> Iterator[tuple[Loop, events.Start]]:
     """Whatever can be wrong with the network, the device, memory or an env's start is raised here, before training.
 
     Only the main process has the checkpoint.
@@ -99,4 +99,4 @@ def open_trainer(
         start = events.Start(
             engine.name, engine.device, cluster.size, threads, simulation.workers, round(need.host / 1e9, 1)
         )
-        yield Trainer(config, blueprints, cluster, budget, members, local, league), start
+        yield Loop(config, blueprints, cluster, budget, members, local, league), start

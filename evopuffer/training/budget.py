@@ -44,6 +44,8 @@ class Budget:
         """`time_limits` are those of the training env and of the evaluation env. `seats` counts the teams."""
         self.total = config.train.total_steps
         self.progress = progress
+        self.is_stopped = False
+        """By a program, for this sitting."""
         self.episode_cap, self.score_cap = (episode_cap(config, limit) for limit in time_limits)
         self._config, self.seats = config, seats
         self._stages = config.curriculum.course()
@@ -111,7 +113,7 @@ class Budget:
 
     def rollouts(self, size: int) -> int:
         """For each member in the next generation; 0 when the run is to end."""
-        if self.has_reached_target or self.is_out_of_time:
+        if self.has_reached_target or self.is_out_of_time or self.is_stopped:
             return 0
         affordable = self._affordable(size)
         # A stub of a last generation would give its children no time to prove anything.
@@ -131,12 +133,12 @@ class Budget:
         """Whether a generation has had its share of the steps, or of the time."""
         share = generation.rollouts * size * self._config.rollout_steps / self.total
         by_time = self._time_share(self.progress.seconds - generation.began) >= share or self.is_out_of_time
-        return generation.done >= generation.rollouts or by_time
+        return generation.done >= generation.rollouts or by_time or self.is_stopped
 
     def can_prolong(self, generation: Unfinished, size: int) -> bool:
         by_steps = generation.done * size * self._config.rollout_steps / self.total
         share = max(by_steps, self._time_share(self.progress.seconds - generation.began))
-        return share < _PROLONGED_SHARE and self._affordable(size) > 0 and not self.is_out_of_time
+        return share < _PROLONGED_SHARE and self._affordable(size) > 0 and not (self.is_out_of_time or self.is_stopped)
 
     def next_size(self, size: int) -> int:
         """One step smaller once this size has had its share, so that every size gets a generation."""

@@ -7,12 +7,12 @@ from typing import Literal
 from evopuffer.checkpoint.progress import Progress
 from evopuffer.engines.protocol import STATISTICS, Settings
 from evopuffer.evolution.mutation import Birth
-from evopuffer.evolution.selection import Fitness
+from evopuffer.evolution.selection import Fitness, ranking
 from evopuffer.policy.member import Member
 from evopuffer.training.evaluation import Played
 from evopuffer.training.gate import Reading, Verdict
 
-Ending = Literal["steps", "time", "target"]
+Ending = Literal["steps", "time", "target", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,19 @@ class MemberReport:
 
     @property
     def statistics(self) -> dict[str, float | None]:
-        """The generation's gradient steps, and means over them."""
-        steps, *totals = self.tally
-        means = {name: total / steps if steps else None for name, total in zip(STATISTICS, totals, strict=True)}
-        return {"gradient_steps": int(steps), **means}
+        return statistics_of(self.tally)
+
+
+def statistics_of(tally: Sequence[float]) -> dict[str, float | None]:
+    """Gradient steps, and means over them."""
+    steps, *totals = tally
+    means = {name: total / steps if steps else None for name, total in zip(STATISTICS, totals, strict=True)}
+    return {"gradient_steps": int(steps), **means}
+
+
+def ranked(reports: Sequence[MemberReport]) -> list[MemberReport]:
+    by_number = {report.member.number: report for report in reports}
+    return [by_number[number] for number in ranking({number: each.fitness for number, each in by_number.items()})]
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Judge:
         progress, budget = self._budget.progress, self._budget
         if budget.has_reached_target:
             return progress.leader, {}
-        if len(progress.fitness) < 2:
+        if len(progress.fitness) < 2 or progress.is_supplied:
             return next(iter(progress.fitness), progress.leader), {}
         fittest = list(progress.fitness)[:FINALISTS]
         own = [member for member in own if member.number in fittest]
@@ -58,7 +58,7 @@ class Judge:
             progress.evaluated_steps += sum(each.evaluation_steps for each in measured.values())
             finalists = {number: rated[number] for number in fittest}
         else:
-            played = self._local.play_greedily(own, quota, Stream.PICK) if own else {}
+            played = self._local.play(own, quota, Stream.PICK) if own else {}
             results = population.by_member(self._cluster, {n: [each.returns, each.steps] for n, each in played.items()})
             progress.evaluated_steps += sum(steps for _, steps in results.values())
             finalists = {number: Fitness.of(results[number][0]) for number in fittest}
@@ -74,7 +74,7 @@ class Judge:
         seats = self._budget.seats
         wave = max(env.evaluation.num_envs or env.num_envs, seats)
         while episodes := min(max(wanted, seats) - len(returns), wave, (allowed - steps) // cap) // seats * seats:
-            played = self._local.play_greedily([member], Quota(episodes, cap), Stream.TARGET, len(returns))
+            played = self._local.play([member], Quota(episodes, cap), Stream.TARGET, len(returns))
             returns, steps = returns + played[member.number].returns, steps + played[member.number].steps
             if (so_far := Fitness.of(returns)).mean + so_far.standard_error < target:
                 break

@@ -106,28 +106,41 @@ class LocalMembers:
         return self._simulation.restarts
 
     def train_rollout(self, share: float, rollouts: int) -> dict[int, tuple[NDArray[np.float64], int]]:
-        """One of about `rollouts` in the generation, at that share of the schedules.
+        self.collect(share)
+        return self.update(share, rollouts)
+
+    def collect(self, share: float) -> None:
+        """One rollout, at that share of the schedules. Members with a shorter horizon learn as it goes."""
+        progress, horizons = self._progress, self._config.horizons
+        self._rngs = [self._rng(Stream.TRAINING, member.number) for member in self._members]
+        self._tallies: list[NDArray[np.float64]] = []
+        for time in range(horizons[0], horizons[-1] + 1, horizons[0]):
+            with progress.timing("env"):
+                self._collect(self._rngs)
+            progress.profile["env"] -= self._collector.inference_seconds
+            progress.profile["inference"] += self._collector.inference_seconds
+            if time < horizons[-1]:
+                self._learn_what_is_due(time, share)
+
+    def episodes(self) -> dict[int, list[tuple[float, int]]]:
+        """By member, the scores and lengths of those that ended in the rollout."""
+        rows = zip(self._members, self._collector.episode_rows, strict=True)
+        return {member.number: self._collector.episodes[0].just_ended(own) for member, own in rows}
+
+    def update(self, share: float, rollouts: int) -> dict[int, tuple[NDArray[np.float64], int]]:
+        """Learn from the rollout, which is one of about `rollouts` in the generation.
 
         For each member: its gradient steps followed by its statistics' sums, and how many env steps it really took.
         """
-        members, progress = self._members, self._progress
-        rngs, horizons = [self._rng(Stream.TRAINING, member.number) for member in members], self._config.horizons
-        tallies = []
-        for time in range(horizons[0], horizons[-1] + 1, horizons[0]):
-            with progress.timing("env"):
-                self._collect(rngs)
-            progress.profile["env"] -= self._collector.inference_seconds
-            progress.profile["inference"] += self._collector.inference_seconds
-            with progress.timing("learning"):
-                for horizon in (each for each in horizons if time % each == 0):
-                    tallies += [self._learn(*each, share, rngs) for each in self._experiences(horizon).items()]
-        with progress.timing("learning"):
+        members, horizons = self._members, self._config.horizons
+        self._learn_what_is_due(horizons[-1], share)
+        with self._progress.timing("learning"):
             for group, whole in self._experiences(horizons[-1]).items():
                 # A limit on time may end the generation long before its planned rollouts.
                 spread = min(rollouts, 4 * (len(self._met[group]) + 1))
                 count = -(-(_SURGERY_IMAGES if whole.rollout.planes.size else _SURGERY_SAMPLES) // spread)
                 self._met[group].append([whole.inputs_sample(p, count) for p in range(len(members))])
-        totals = np.sum(tallies, axis=0)
+        totals = np.sum(self._tallies, axis=0)
         return {member.number: (totals[p], self._steps_taken(p)) for p, member in enumerate(members)}
 
     def awaits_episodes(self, longest: int) -> bool:
@@ -170,15 +183,20 @@ class LocalMembers:
             )
         return results
 
-    def play_greedily(
-        self, members: Sequence[Member], quota: Quota, stream: Stream, wave: int = 0
+    def play(
+        self, members: Sequence[Member], quota: Quota, stream: Stream, wave: int = 0, greedy: bool = True
     ) -> dict[int, Played]:
         """Each `wave` of a stream has seeds of its own."""
         cohorts, episodes = cohorts_of(self._engines, members), dict.fromkeys(range(len(members)), quota.episodes)
         played = self._evaluate(
-            cohorts, self._simulation.evaluation, episodes, quota.cap, self._rng(stream, wave), True
+            cohorts, self._simulation.evaluation, episodes, quota.cap, self._rng(stream, wave), greedy
         )
         return {members[p].number: each for p, each in played.items()}
+
+    def _learn_what_is_due(self, time: int, share: float) -> None:
+        with self._progress.timing("learning"):
+            for horizon in (each for each in self._config.horizons if time % each == 0):
+                self._tallies += [self._learn(*each, share, self._rngs) for each in self._experiences(horizon).items()]
 
     def _learn(
         self, group: str, experience: Experience, share: float, rngs: Sequence[np.random.Generator]

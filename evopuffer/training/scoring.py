@@ -1,18 +1,22 @@
 """A saved policy played on fresh episodes, just as a run scores its winner."""
 
 from contextlib import closing
+from functools import cached_property
+from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from evopuffer.checkpoint.policy_file import StoredPolicy
+from evopuffer.checkpoint import run_folder
+from evopuffer.checkpoint.policy_file import stored_policy
 from evopuffer.checkpoint.progress import Progress
 from evopuffer.cluster.group import Cluster
-from evopuffer.config.curriculum import Stage
 from evopuffer.config.loading import load_config
-from evopuffer.config.schema import Config
 from evopuffer.engines.choice import open_engines
+from evopuffer.errors import ConfigError
 from evopuffer.policy.member import Member
+from evopuffer.policy.trained import Policy
 from evopuffer.seeding import Stream
+from evopuffer.sources.batch import EnvSource
 from evopuffer.sources.importing import Reference
 from evopuffer.sources.lookup import Sources, find_source
 from evopuffer.training.budget import Quota, episode_cap
@@ -23,21 +27,47 @@ from evopuffer.training.seating import Seats
 from evopuffer.training.simulation import Simulation
 
 
-def score_policy(policy: StoredPolicy, config: Config, episodes: int, seed: int, stage: Stage | None) -> Played:
-    agents, cluster, course = config.agents, Cluster(), [stage] if stage else []
-    source = find_source(config.env.for_evaluation(), course=course, agents=agents, singly=agents.competes)
-    policy.roster.check_fits(source.roster, "the policy", config.env.id)
-    blueprints = policy.blueprints(Reference(config.network.encoder).load() if config.network.encoder else None)
-    cap = episode_cap(config, source.time_limit)
-    # What `workers: auto` is to plan for. The run's own count suited its population and its machine.
-    train = {"total_steps": min(episodes * cap, 10**15), "precision": "float32", "seed": seed}
-    env = config.env.model_dump() | {"workers": "auto", "surplus_envs": 0}
-    config = load_config({"env": env, "agents": agents.model_dump(), "population": {"size": 1}, "train": train})
-    with (
-        threadpool_limits(1, "blas"),
-        open_engines(config.train, cluster.cores, cluster, blueprints) as engines,
-        closing(Simulation(config, Sources(source, source), Seats(range(1), 1), cluster.cores)) as simulation,
-    ):
-        parts = config, Progress(numbers=[0]), engines, simulation, cluster
-        local = LocalTeams(*parts, {}) if source.roster.is_game else LocalMembers(*parts)
-        return local.play_greedily([Member(0, {}, policy.learners)], Quota(episodes, cap), Stream.EVALUATE)[0]
+class Subject:
+    """One of a run's policies, on a stage and against an opponent. None stands for the run's own choice of each."""
+
+    def __init__(self, folder: Path, member: int | None, stage: int | None, opponent: object) -> None:
+        self._stored, config = stored_policy(folder, member), load_config(folder / run_folder.CONFIG)
+        if opponent is not None and not config.agents.competes:
+            raise ConfigError(f"the run '{folder}' is not competitive, so there is no opponent to choose")
+        self.config = config if opponent is None else load_config(config, {("agents", "yardstick"): opponent})
+        course, number = config.curriculum.course(), self._stored.stage_number if stage is None else stage
+        if number is not None and number not in range(len(course)):
+            has = f"stages 0 to {len(course) - 1}" if course else "no curriculum"
+            raise ConfigError(f"there is no stage {number}: the run '{folder}' has {has}")
+        self.stage_number, self._stage = number, None if number is None else course[number]
+        self.roster = self._source.roster
+        self._stored.roster.check_fits(self.roster, "the policy", config.env.id)
+        self._blueprints = self._stored.blueprints(
+            Reference(config.network.encoder).load() if config.network.encoder else None
+        )
+
+    def policy(self) -> Policy:
+        return Policy(self._stored.learners, self.roster, self.config.env, self._blueprints, self._stage)
+
+    def score(self, episodes: int, seed: int, greedy: bool) -> Played:
+        source, cluster, cap = self._source, Cluster(), episode_cap(self.config, self._source.time_limit)
+        # What `workers: auto` is to plan for. The run's own count suited its population and its machine.
+        train = {"total_steps": min(episodes * cap, 10**15), "precision": "float32", "seed": seed}
+        env = self.config.env.model_dump() | {"workers": "auto", "surplus_envs": 0}
+        config = load_config(
+            {"env": env, "agents": self.config.agents.model_dump(), "population": {"size": 1}, "train": train}
+        )
+        with (
+            threadpool_limits(1, "blas"),
+            open_engines(config.train, cluster.cores, cluster, self._blueprints) as engines,
+            closing(Simulation(config, Sources(source, source), Seats(range(1), 1), cluster.cores)) as simulation,
+        ):
+            parts = config, Progress(numbers=[0]), engines, simulation, cluster
+            local = LocalTeams(*parts, {}) if self.roster.is_game else LocalMembers(*parts)
+            members = [Member(0, {}, self._stored.learners)]
+            return local.play(members, Quota(episodes, cap), Stream.EVALUATE, greedy=greedy)[0]
+
+    @cached_property
+    def _source(self) -> EnvSource:
+        agents, course = self.config.agents, [self._stage] if self._stage else []
+        return find_source(self.config.env.for_evaluation(), course=course, agents=agents, singly=agents.competes)

@@ -97,10 +97,10 @@ class Sweep:
 
     def _score(self, finalists: list[Member]) -> tuple[float, int]:
         local, budget = self._local, self._budget
-        picks = [local.play_greedily([each], budget.pick(FINALISTS), Stream.PICK)[each.number] for each in finalists]
+        picks = [local.play([each], budget.pick(FINALISTS), Stream.PICK)[each.number] for each in finalists]
         winner = finalists[max(range(len(picks)), key=lambda place: Fitness.of(picks[place].returns).mean)]
         quota = Quota(self._config.fitness.score_episodes, budget.greedy_cap)
-        score = Fitness.of(local.play_greedily([winner], quota, Stream.SCORE)[winner.number].returns).mean
+        score = Fitness.of(local.play([winner], quota, Stream.SCORE)[winner.number].returns).mean
         return score, self._progress.steps + sum(each.steps for each in picks)
 
 

@@ -2,19 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from matplotlib.axes import Axes
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from evopuffer.report.record import Row
 
-Row = dict[str, Any]
 # Of the plot's width, for each digit of a stage's label.
 _DIGIT = 0.012
 
 
-def mark_stages(panels: Sequence["Axes"], generations: Sequence[Row]) -> None:
+def mark_stages(panels: Sequence[Axes], generations: Sequence[Row]) -> None:
     """Every other stay on a stage is shaded, and each is numbered where there is room."""
     last_label, width = -np.inf, generations[-1]["steps"]
     for count, (start, rows) in enumerate(_stays(generations)):
@@ -28,7 +26,7 @@ def mark_stages(panels: Sequence["Axes"], generations: Sequence[Row]) -> None:
     panels[-1].text(1.01, 1.02, "stage", transform=panels[-1].transAxes, va="bottom", fontsize="small")
 
 
-def draw_gate(axes: "Axes", generations: Sequence[Row]) -> None:
+def draw_gate(axes: Axes, generations: Sequence[Row]) -> None:
     for count, (start, rows) in enumerate(_stays(generations)):
         steps, named = [row["steps"] for row in rows], "" if count == 0 else "_"
         means, bounds = (np.array([row["gate"][key] for row in rows], float) for key in ("mean", "lower_bound"))

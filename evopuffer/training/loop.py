@@ -28,9 +28,12 @@ from evopuffer.training.judging import Judge
 from evopuffer.training.learning import settings_at
 from evopuffer.training.local_members import LocalMembers, Measurement
 from evopuffer.training.pauses import Pause, Pauses
+from evopuffer.training.steering import Steering
 
 
-class Trainer:
+class Loop:
+    """Driven from outside: `advance`, and while it `is_running`: `collect`, `update`, `conclude_rollout`, `advance`."""
+
     def __init__(
         self,
         config: Config,
@@ -42,10 +45,10 @@ class Trainer:
         league: League | None,
     ) -> None:
         self._config = config
-        self._blueprints = blueprints
+        self.blueprints = blueprints
         self._cluster = cluster
         self._budget = budget
-        self._progress: Progress = budget.progress
+        self.progress: Progress = budget.progress
         self._everyone = list(members)
         self._local = local
         self._league = league
@@ -53,85 +56,119 @@ class Trainer:
         self._judge = Judge(config, cluster, budget, local, league)
         self._gate = Gate(config.curriculum, budget.progress)
         self._met: population.Met = {}
-        self._earlier_restarts = self._progress.worker_restarts
+        self._earlier_restarts = self.progress.worker_restarts
         # The run's clock has yet to start.
-        profile = dict(self._progress.profile)
-        self._begin_generation(restart=self._progress.numbers)
-        self._progress.profile = profile
+        profile = dict(self.progress.profile)
+        self._begin_generation(restart=self.progress.numbers)
+        self.progress.profile = profile
 
-    def run(self, observer: events.Observer, pauses: Pauses) -> events.Finish | None:
-        """The result, on the main process."""
-        self._observer, self._pauses = observer, pauses
-        self._started = time.monotonic() - self._progress.seconds
+    def start(self, observer: events.Observer, pauses: Pauses, steering: Steering) -> None:
+        self._observer, self._pauses, self.steering = observer, pauses, steering
+        self._started = time.monotonic() - self.progress.seconds
         self._unsaved: events.Save | None = None
-        progress, budget = self._progress, self._budget
-        while progress.unfinished or budget.rollouts(len(progress.numbers)):
-            progress.winner = None
-            fitness, verdict = self._train_generation()
-            if self._gate.is_at_final_stage:
-                with progress.timing("evaluation"):
-                    self._judge.try_target(fitness, self._everyone)
-            with progress.timing("evolution"):
-                size = budget.next_size(len(progress.numbers))
-                restart = self._select(fitness, size, verdict) if budget.rollouts(size) else []
-            self._unsaved = self._state(self._everyone)
-            pause = pauses.after_generation(progress.generation)
-            self._take(Pause(pause.save or not budget.rollouts(len(progress.numbers)), pause.signal))
-            self._begin_generation(progress.numbers if self._config.env.reset_each_generation else restart)
-        return self._finish()
+        self._measured: tuple[dict[int, Fitness], Verdict] | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.progress.unfinished or self._budget.rollouts(len(self.progress.numbers)))
+
+    def collect(self) -> None:
+        progress, budget = self.progress, self._budget
+        if progress.unfinished is None:
+            progress.unfinished = Unfinished(rollouts=budget.rollouts(len(progress.numbers)), began=progress.seconds)
+        progress.winner, self._share = None, budget.schedule_share
+        if self._own:
+            self._local.collect(self._share)
+
+    def episodes(self) -> list[tuple[int, float, int]]:
+        """The member, score and length of each that ended in the rollout. None unless a program is watching."""
+        if not self.steering.is_on:
+            return []
+        ended = population.by_member(self._cluster, self._local.episodes() if self._own else {})
+        return [(number, score, length) for number, own in ended.items() for score, length in own]
+
+    def update(self) -> dict[int, list[float]]:
+        """Returns each member's tally, if a program is watching."""
+        progress, unfinished, steps = self.progress, self.progress.unfinished, self._config.rollout_steps
+        assert unfinished is not None
+        trained = self._local.update(self._share, unfinished.rollouts) if self._own else {}
+        for number, (tally, taken) in trained.items():
+            unfinished.tallies[number] = np.add(tally, unfinished.tallies.get(number, 0)).tolist()
+            unfinished.unspent[number] = unfinished.unspent.get(number, 0) + steps - taken
+        unfinished.done += 1
+        progress.trained_steps += len(progress.numbers) * steps
+        if not self.steering.is_on:
+            return {}
+        return population.by_member(self._cluster, {number: tally.tolist() for number, (tally, _) in trained.items()})
+
+    def conclude_rollout(self) -> events.Generation | None:
+        """Returns the generation if this was its last rollout. Only on the main process does that have members."""
+        progress, budget, unfinished = self.progress, self._budget, self.progress.unfinished
+        assert unfinished is not None
+        self._observer.on_progress(progress.steps, self._seconds)
+        pause = self._pauses.after_rollout(self._seconds)
+        progress.seconds, budget.is_stopped = pause.seconds or progress.seconds, self.steering.agree_to_stop()
+        if budget.is_served(unfinished, len(progress.numbers)) and not self._waits_for_episodes(unfinished):
+            return self._end_generation(unfinished, self._share)
+        if pause.save:
+            # A repeatable run is saved only at a generation's edge, where no episode is in flight.
+            if not self._config.env.reset_each_generation:
+                with progress.timing("saving"):
+                    self._share_tallies(unfinished)
+                    everyone, _ = population.gather(self._cluster, self._snapshot()[0], {})
+                self._unsaved = self._state(everyone)
+            self._take(pause)
+        return None
+
+    def advance(self) -> events.StageChange | None:
+        """From a generation that has been measured to the next. It does nothing at any other time."""
+        if self._measured is None:
+            return None
+        (fitness, verdict), self._measured = self._measured, None
+        progress, budget, stage = self.progress, self._budget, self.progress.stage
+        # A run that is over in any case has not been stopped.
+        budget.is_stopped = False
+        budget.is_stopped = self.steering.agree_to_stop() and self.is_running
+        if self._gate.is_at_final_stage:
+            with progress.timing("evaluation"):
+                self._judge.try_target(fitness, self._everyone)
+        with progress.timing("evolution"):
+            size = budget.next_size(len(progress.numbers))
+            restart = self._select(fitness, size, verdict) if budget.rollouts(size) else []
+        self._unsaved = self._state(self._everyone)
+        pause = self._pauses.after_generation(progress.generation)
+        self._take(Pause(pause.save or not budget.rollouts(len(progress.numbers)), pause.signal))
+        self._begin_generation(progress.numbers if self._config.env.reset_each_generation else restart)
+        return events.StageChange(progress.stage, verdict) if progress.stage != stage else None
 
     def _begin_generation(self, restart: Sequence[int]) -> None:
-        with self._progress.timing("evolution"):
+        with self.progress.timing("evolution"):
             self._own = population.deal(self._cluster, self._everyone)
             if self._own:
                 self._local.begin_generation(self._own)
             if self._league:
                 self._league.open_generation(self._everyone, bool(self._own))
         if self._own:
-            with self._progress.timing("env"):
+            with self.progress.timing("env"):
                 self._local.restart(restart)
-
-    def _train_generation(self) -> tuple[dict[int, Fitness], Verdict]:
-        progress, budget, size = self._progress, self._budget, len(self._progress.numbers)
-        unfinished = progress.unfinished or Unfinished(rollouts=budget.rollouts(size), began=progress.seconds)
-        progress.unfinished = unfinished
-        while True:
-            share = budget.schedule_share
-            trained = self._local.train_rollout(share, unfinished.rollouts) if self._own else {}
-            for number, (tally, steps) in trained.items():
-                unfinished.tallies[number] = np.add(tally, unfinished.tallies.get(number, 0)).tolist()
-                unfinished.unspent[number] = unfinished.unspent.get(number, 0) + self._config.rollout_steps - steps
-            unfinished.done += 1
-            progress.trained_steps += size * self._config.rollout_steps
-            self._observer.on_progress(progress.steps, self._seconds)
-            pause = self._pauses.after_rollout(self._seconds)
-            progress.seconds = pause.seconds or progress.seconds
-            if budget.is_served(unfinished, size) and not self._waits_for_episodes(unfinished):
-                return self._end_generation(unfinished, share)
-            if pause.save:
-                # A repeatable run is saved only at a generation's edge, where no episode is in flight.
-                if not self._config.env.reset_each_generation:
-                    with progress.timing("saving"):
-                        self._share_tallies(unfinished)
-                        everyone, _ = population.gather(self._cluster, self._snapshot()[0], {})
-                    self._unsaved = self._state(everyone)
-                self._take(pause)
 
     def _waits_for_episodes(self, unfinished: Unfinished) -> bool:
         """Training on until every env has ended one costs the same steps as evaluating, and learns from them."""
         if self._config.fitness.source != "training" or self._config.evolution.schedule:
             return False
-        if not self._budget.can_prolong(unfinished, len(self._progress.numbers)):
+        if not self._budget.can_prolong(unfinished, len(self.progress.numbers)):
             return False
         return any(self._cluster.exchange(bool(self._own) and self._local.awaits_episodes(self._budget.episode_cap)))
 
-    def _end_generation(self, unfinished: Unfinished, share: float) -> tuple[dict[int, Fitness], Verdict]:
-        progress, budget = self._progress, self._budget
+    def _end_generation(self, unfinished: Unfinished, share: float) -> events.Generation:
+        progress, budget = self.progress, self._budget
         with progress.timing("evolution"):
             own, met = self._snapshot()
             self._everyone, self._met = population.gather(self._cluster, own, met)
         with progress.timing("evaluation"):
             fitness, measured = self._measure(own)
+            supplied = self.steering.supplied(self._everyone, fitness)
+        fitness, progress.is_supplied = fitness | supplied, bool(supplied)
         progress.generation, progress.unfinished = progress.generation + 1, None
         progress.evaluated_steps += sum(each.evaluation_steps for each in measured.values())
         progress.fitness = {number: fitness[number].mean for number in ranking(fitness) if fitness[number].known}
@@ -149,7 +186,7 @@ class Trainer:
                 fitness[member.number],
                 measured[member.number].evaluation_episodes,
                 settings_at(self._config.ppo.with_genes(member.genes), share),
-                relative_cost(member, self._config.ppo, self._blueprints),
+                relative_cost(member, self._config.ppo, self.blueprints),
                 unfinished.tallies[member.number],
                 measured[member.number].group_returns,
             )
@@ -158,18 +195,18 @@ class Trainer:
         reading = self._gate.read({number: each.gate_scores for number, each in measured.items() if each.scores})
         if any(each.capped for each in measured.values()):
             budget.allow_longer_games()
-        self._observer.on_generation(
-            events.Generation(self._copy_of_progress(), budget.schedule_share, reports, reading)
-        )
+        event = events.Generation(self._copy_of_progress(), budget.schedule_share, reports, reading)
+        self._observer.on_generation(event)
         if not progress.fitness:
             raise EvopufferError(
                 f"every member diverged in generation {progress.generation} (NaN or inf in its update); "
                 "lower ppo.learning_rate, or turn normalization on"
             )
-        return fitness, reading.verdict if reading else "stay"
+        self._measured = fitness, reading.verdict if reading else "stay"
+        return event
 
     def _measure(self, own: Sequence[Member]) -> tuple[dict[int, Fitness], dict[int, Measurement]]:
-        quota = self._budget.for_fitness(len(self._progress.numbers))
+        quota = self._budget.for_fitness(len(self.progress.numbers))
         if self._league and self._config.agents.is_rated:
             return self._league.rate(self._everyone, own, quota, Stream.TOP_UP)
         results = self._local.measure(own, quota, self._budget.episode_cap) if own else {}
@@ -178,24 +215,26 @@ class Trainer:
 
     def _select(self, fitness: dict[int, Fitness], size: int, verdict: Verdict) -> list[int]:
         """Returns the members that start on new episodes."""
-        plan, narrowed = self._breeder.plan(fitness, size), size < len(self._progress.numbers)
+        plan, narrowed = self._breeder.plan(fitness, size), size < len(self.progress.numbers)
         if self._cluster.is_main:
-            self._everyone, selection = self._breeder.carry_out(plan, self._everyone, self._met)
+            bred = self._breeder.carry_out(plan, self._everyone, self._met)
+            self._everyone, selection = self.steering.set_genes(*bred, self.progress.generation + 1, self._config)
             self._observer.on_selection(selection)
         self._breeder.record(plan)
         self._gate.forget(plan.parents)
         if self._gate.move(verdict):
-            self._observer.on_stage(events.StageChange(self._progress.stage, verdict))
+            self._observer.on_stage(events.StageChange(self.progress.stage, verdict))
             return plan.survivors
         # Narrowing deals the members out anew, and live envs do not travel; so that one process gives the same
         # results as several, its envs restart too. A child restarts so that all of its fitness is its own.
         return plan.survivors if narrowed else list(plan.parents)
 
-    def _finish(self) -> events.Finish | None:
+    def finish(self) -> events.Finish | None:
         """Pick the winner by greedy episodes, then score it on other seeds, free of the luck that picked it."""
-        progress, budget = self._progress, self._budget
+        progress, budget = self.progress, self._budget
         restarts_counted = self._local.worker_restarts
         ending: events.Ending = "target" if budget.has_reached_target else "time" if budget.is_out_of_time else "steps"
+        ending = "stopped" if ending == "steps" and budget.is_stopped else ending
         with progress.timing("evaluation"):
             progress.winner, finalists = self._judge.pick(self._own, self._everyone)
         if not self._cluster.is_main:
@@ -204,7 +243,7 @@ class Trainer:
         winner = self._everyone[progress.numbers.index(progress.winner)]
         quota = Quota(self._config.fitness.score_episodes, budget.score_cap)
         with progress.timing("evaluation"):
-            score = self._local.play_greedily([winner], quota, Stream.SCORE)[winner.number]
+            score = self._local.play([winner], quota, Stream.SCORE)[winner.number]
         progress.worker_restarts += self._local.worker_restarts - restarts_counted
         finish = events.Finish(self._copy_of_progress(), ending, winner, finalists, score)
         self._observer.on_finish(finish)
@@ -214,7 +253,7 @@ class Trainer:
 
     def _take(self, pause: Pause) -> None:
         if pause.save and self._unsaved:
-            with self._progress.timing("saving"):
+            with self.progress.timing("saving"):
                 self._observer.on_save(self._unsaved)
             self._unsaved = None
             self._pauses.note_saved()
@@ -234,7 +273,7 @@ class Trainer:
         return events.Save(self._copy_of_progress(), members, list(self._league.pool) if self._league else [])
 
     def _copy_of_progress(self) -> Progress:
-        return self._progress.model_copy(update={"seconds": self._seconds}, deep=True)
+        return self.progress.model_copy(update={"seconds": self._seconds}, deep=True)
 
     @property
     def _seconds(self) -> float:

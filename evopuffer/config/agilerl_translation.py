@@ -1,0 +1,130 @@
+"""From AgileRL's PPO and IPPO settings to ours. docs/agilerl.md has the table."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from evopuffer.config.agilerl_forms import Settings
+from evopuffer.config.genes import GenesConfig
+from evopuffer.errors import ConfigError
+
+Section = dict[str, Any]
+
+# Our name and its default, by its name.
+_PPO = {
+    "lr": ("learning_rate", 1e-4),
+    "batch_size": ("minibatch_size", 64),
+    "gamma": ("gamma", 0.99),
+    "gae_lambda": ("gae_lambda", 0.95),
+    "clip_coef": ("clip_range", 0.2),
+    "ent_coef": ("entropy_coef", 0.01),
+    "vf_coef": ("value_coef", 0.5),
+    "max_grad_norm": ("max_grad_norm", 0.5),
+    "target_kl": ("target_kl", None),
+    "update_epochs": ("epochs", 4),
+}
+_OLD_MPE = "pettingzoo.mpe."
+
+
+def translated(data: Mapping[str, Any]) -> tuple[dict[str, Section], list[str]]:
+    """Our sections, and the settings that have no equal."""
+    given = Settings(data)
+    name = str(given.take("algorithm.name", "PPO"))
+    if name.upper().replace(" ", "") not in ("PPO", "IPPO", "RECURRENTPPO"):
+        raise ConfigError(f"this is an AgileRL config for {name[:40]}, and evopuffer trains only PPO and IPPO")
+    env, size, steps = _env(given), given.count("training.pop_size", 1), given.count("training.max_steps", 1_000_000)
+    ppo = {ours: given.take(f"algorithm.{theirs}", default) for theirs, (ours, default) in _PPO.items()}
+    ppo["horizon"] = -(-given.count("algorithm.learn_step", 2048) // env["num_envs"])
+    sections = {
+        "env": env,
+        "agents": {"reduce": "sum" if given.take_if("training.sum_scores", True) else None},
+        # It does not narrow, so that each member gets its max_steps.
+        "population": {"size": size, "final_size": size},
+        "network": _network(given, bool(given.take("algorithm.recurrent")) or "RECURRENT" in name.upper()),
+        "ppo": {"sequence_length": given.take("algorithm.max_seq_len")},
+        "evolution": _evolution(given, steps),
+        "fitness": {"max_episode_steps": given.take("training.eval_steps")},
+        "train": {
+            "total_steps": size * steps,
+            "target_fitness": given.take("training.target_score"),
+            "max_seconds": given.take("training.max_wall_seconds"),
+            "seed": given.take("mutation.rand_seed"),
+        },
+        "log": {"trackers": ["wandb"] if given.take("algorithm.wandb") else None},
+    }
+    config = {name: _without_gaps(section) for name, section in sections.items()}
+    config["ppo"] |= ppo
+    return config, given.left()
+
+
+def _env(given: Settings) -> Section:
+    env_id = given.take("environment.name")
+    if entrypoint := given.take("environment.entrypoint"):
+        module, _, maker = str(entrypoint).rpartition(":")
+        folder = given.take("environment.path")
+        env_id = f"{folder}/{module.replace('.', '/')}.py:{maker}" if folder and module else entrypoint
+    if env_id is None:
+        raise ConfigError("this AgileRL config names no env; give environment.name, or INIT_HP.ENV_NAME")
+    if str(env_id).startswith(_OLD_MPE):
+        env_id = "mpe2." + env_id.removeprefix(_OLD_MPE)
+    wrappers = [
+        {str(each[0]): each[1]} if isinstance(each, list | tuple) and len(each) == 2 else each
+        for each in given.sizes("environment.env_wrappers")
+    ]
+    # Which way round an image lies is found from its shape.
+    given.take("algorithm.channels_last")
+    kwargs = given.take("environment.env_config")
+    return {"id": env_id, "num_envs": given.count("environment.num_envs", 16), "kwargs": kwargs, "wrappers": wrappers}
+
+
+def _network(given: Settings, is_recurrent: bool) -> Section:
+    """Its encoder, latent layer and head are one MLP here, unless the encoder is a CNN or an LSTM."""
+    encoder, head = "network.encoder_config.", "network.head_config."
+    network: Section = {"recurrent": "lstm" if is_recurrent else None}
+    convolutions = [given.sizes(encoder + key) for key in ("channel_size", "kernel_size", "stride_size")]
+    hidden = given.sizes(head + "hidden_size")
+    if all(convolutions):
+        network |= {"convolutions": [list(each) for each in zip(*convolutions, strict=False)]}
+        network |= {"latent": given.take("network.latent_dim"), "shared": given.take("algorithm.share_encoders")}
+    elif not is_recurrent:
+        hidden = given.sizes(encoder + "hidden_size") + given.sizes("network.latent_dim") + hidden
+        given.take_if("algorithm.share_encoders", False)
+    if is_recurrent:
+        network["lstm_size"] = given.take(encoder + "hidden_state_size")
+    for part in (head, encoder):
+        # One activation serves all layers: the head's, if it can be.
+        allowed = [network["activation"]] if network.get("activation") else ["Tanh", "ReLU"]
+        network["activation"] = given.take_if(part + "activation", *allowed) or network.get("activation")
+        given.take_if(part + "layer_norm", False)
+    given.take_if("network.squash_output", False)
+    return network | {"hidden": hidden or None}
+
+
+def _evolution(given: Settings, steps: int) -> Section:
+    """Only the genes that it lists are searched."""
+    genes: Section = dict.fromkeys(GenesConfig().searched(), "frozen")
+    listed = given.take("mutation.rl_hp_selection")
+    for theirs, (ours, _) in _PPO.items():
+        ends = _without_gaps({end: given.take(f"mutation.rl_hp_selection.{theirs}.{end}") for end in ("min", "max")})
+        if theirs in listed if isinstance(listed, list) else ends:
+            genes[ours] = ends
+    if given.take_if("mutation.probabilities.rl_hp_mut", 0) is not None:
+        genes = dict.fromkeys(genes, "frozen")
+    head, elitism = "network.head_config.", given.take("selection_strategy.elitism")
+    architecture = {
+        "rate": given.take("mutation.probabilities.arch_mut"),
+        "min_width": given.take(head + "min_mlp_nodes"),
+        "max_width": given.take(head + "max_mlp_nodes"),
+    }
+    given.take_if("selection_strategy.strategy", "tournament")
+    return {
+        "strategy": "none" if given.take("training.hpo") is False else None,
+        "generations": max(round(steps / given.count("training.evo_steps", max(steps // 20, 1))), 1),
+        "tournament_size": given.take("selection_strategy.tournament_size"),
+        "elites": None if elitism is None else int(bool(elitism)),
+        "genes": genes,
+        "architecture": _without_gaps(architecture),
+    }
+
+
+def _without_gaps(section: Section) -> Section:
+    return {key: value for key, value in section.items() if value is not None}

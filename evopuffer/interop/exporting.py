@@ -1,0 +1,46 @@
+"""`evopuffer export`."""
+
+import importlib.util
+from pathlib import Path
+from typing import Literal
+
+from evopuffer.checkpoint import run_folder
+from evopuffer.checkpoint.files import PARTIAL, write_whole, writing
+from evopuffer.checkpoint.policy_file import stored_policy
+from evopuffer.errors import ConfigError, suggestion
+from evopuffer.report.record import RunRecord
+
+Format = Literal["onnx", "agilerl"]
+_PACKAGES = {"onnx": ("onnx",), "agilerl": ("peft", "transformers")}
+
+
+def export_policy(folder: Path, kind: Format, out: Path, member: int | None, group: str | None) -> None:
+    policy = stored_policy(folder, member)
+    groups = list(policy.learners)
+    if group not in groups and (group is not None or len(groups) > 1):
+        asked = "the policy has several groups" if group is None else f"there is no group '{group}'"
+        raise ConfigError(f"{asked}; give one of {', '.join(groups)} as --group.{suggestion(group or '', groups)}")
+    if out.is_dir() or out.resolve() in {
+        each.resolve() for each in (folder / run_folder.WINNER, folder / run_folder.CONFIG)
+    }:
+        raise ConfigError(f"--out should be a file for the export, and '{out}' is a folder or a part of the run")
+    if missing := [name for name in _PACKAGES[kind] if importlib.util.find_spec(name) is None]:
+        raise ConfigError(f"--format {kind} needs more packages; run: pip install {' '.join(missing)}")
+    learner, codecs = policy.learners[group or groups[0]], policy.roster.codecs[group or groups[0]]
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+    # Imported only now: each takes seconds.
+    if kind == "onnx":
+        from evopuffer.interop.onnx_policy import onnx_bytes
+
+        write_whole(out, onnx_bytes(learner, codecs))
+        return
+    from evopuffer.interop.agilerl_agent import save_agent
+
+    run, partial = RunRecord.read(folder), out.with_name(out.name + PARTIAL)
+    genes = [row["genes"] for row in run.metrics if row["member"] == (run.favourite if member is None else member)]
+    with writing(out):
+        save_agent(
+            learner, codecs, run.config.ppo.with_genes(genes[-1] if genes else {}), run.config.env.num_envs, partial
+        )
+        partial.replace(out)

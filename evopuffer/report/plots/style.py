@@ -1,0 +1,21 @@
+"""What all the figures have in common. A bare Figure needs no display, and leaves the user's pyplot state alone."""
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+STEPS = "env steps, summed over the population"
+FAVOURITE = "#d1495b"
+
+
+def new_figure(title: str, height: float) -> Figure:
+    figure = Figure(figsize=(9, height), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    return figure
+
+
+def tidy(axes: Axes, grid: bool = True) -> None:
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.set_xlim(left=0)
+    axes.grid(alpha=0.25, axis="both" if grid else "y")
+    axes.spines[["top", "right"]].set_visible(False)

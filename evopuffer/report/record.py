@@ -1,0 +1,88 @@
+"""A run as its folder tells it, whether it has finished or is still going."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from evopuffer.checkpoint import run_folder
+from evopuffer.checkpoint.formats import DAMAGE
+from evopuffer.config.loading import load_config
+from evopuffer.config.names import short_name
+from evopuffer.config.schema import Config
+from evopuffer.errors import EvopufferError
+from evopuffer.report.history import ancestry
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    folder: Path
+    config: Config
+    metrics: list[Row]
+    generations: list[Row]
+    births: list[Row]
+    summary: Row | None
+    """Only if the run has not gone on since."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Of whole generations. Their file is written last, so it is read first."""
+        run_folder.check_is_run(folder)
+        generations = run_folder.read_rows(folder / run_folder.GENERATIONS)
+        metrics, births = (run_folder.read_rows(folder / name) for name in (run_folder.METRICS, run_folder.LINEAGE))
+        try:
+            metrics, births = (
+                [row for row in rows if row["generation"] <= len(generations)] for rows in (metrics, births)
+            )
+            path = folder / run_folder.SUMMARY
+            summary = json.loads(path.read_bytes()) if path.exists() else None
+            is_current = summary and summary["generations"] == len(generations)
+        except DAMAGE as error:
+            raise EvopufferError(f"the logs in '{folder}' are damaged ({type(error).__name__}: {error})") from error
+        config = load_config(folder / run_folder.CONFIG)
+        return cls(folder, config, metrics, generations, births, summary if is_current else None)
+
+    @property
+    def title(self) -> str:
+        return short_name(self.config.env.id)
+
+    @property
+    def fitness_label(self) -> str:
+        return "fitness: Elo rating, from 0 untrained" if self.config.agents.is_rated else "fitness"
+
+    @property
+    def favourite(self) -> int:
+        """The winner, or until there is one, the latest generation's fittest."""
+        if self.summary:
+            return int(self.summary["winner"])
+        latest = [row for row in self.metrics if row["generation"] == self.metrics[-1]["generation"]]
+        return int(max(latest, key=lambda row: (row["fitness"] is not None, row["fitness"] or 0))["member"])
+
+    @property
+    def favourite_label(self) -> str:
+        return f"{'winner' if self.summary else 'leader'} ({self.favourite}) and its ancestors"
+
+    def favourite_line(self) -> list[Row]:
+        """Its ancestor's row in each generation."""
+        member, births = ancestry(self.favourite, self.births)
+        heirs, line = {birth["generation"]: birth["member"] for birth in births}, []
+        for row in self.metrics:
+            if row["member"] == (member := heirs.get(row["generation"], member)):
+                line.append(row)
+        return line
+
+    def lives(self) -> list[list[Row]]:
+        """The rows of each member, from a birth to the next. A child's begin with its parent's last."""
+        parents = {(birth["member"], birth["generation"]): birth["parent"] for birth in self.births}
+        rows = {(row["member"], row["generation"]): row for row in self.metrics}
+        lives: list[list[Row]] = []
+        current: dict[int, list[Row]] = {}
+        for (member, generation), row in rows.items():
+            if member not in current or (member, generation) in parents:
+                before = rows.get((parents.get((member, generation)), generation - 1))
+                current[member] = [before] if before else []
+                lives.append(current[member])
+            current[member].append(row)
+        return lives

@@ -1,0 +1,1 @@
+"""Weights & Biases, TensorBoard and the rest of Accelerate's trackers."""

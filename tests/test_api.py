@@ -1,0 +1,151 @@
+"""The Trainer, and callbacks."""
+
+import json
+
+import numpy as np
+import pytest
+
+import evopuffer
+from evopuffer import Callback, EvopufferError, Trainer
+
+from helpers import play, probe, read_rows, small_config, train_small
+
+FIXED_SHAPE = {"architecture": {"rate": 0}}
+
+
+class Diary(Callback):
+    def __init__(self):
+        self.episodes, self.updates, self.generations, self.stages = [], [], [], []
+
+    def on_episode(self, episode, control):
+        self.episodes.append(episode)
+
+    def on_update(self, update, control):
+        self.updates.append(update)
+
+    def on_generation(self, generation, control):
+        self.generations.append(generation)
+
+    def on_stage(self, change, control):
+        self.stages.append((change.stage, change.reason))
+
+
+def test_every_way_to_drive_a_run_gives_the_same_run(tmp_path):
+    evolution = {"noise_gate": 0, **FIXED_SHAPE}
+    plain, metrics = train_small(tmp_path / "plain", evolution=evolution)
+    with Trainer(small_config(tmp_path / "generations", evolution=evolution), quiet=True) as trainer:
+        seen = [row for generation in trainer.generations() for _, row in sorted(generation.metrics.items())]
+        assert trainer.finish().score == plain.score
+    assert [row["fitness"] for row in seen] == [row["fitness"] for row in metrics]
+    with Trainer(small_config(tmp_path / "steps", evolution=evolution), quiet=True) as trainer:
+        while trainer.running:
+            trainer.collect()
+            trainer.update()
+            trainer.log()
+        assert trainer.finish() is trainer.finish()
+    for name in ("generations", "steps"):
+        assert read_rows(tmp_path / name / "metrics.jsonl") == metrics
+        assert json.loads((tmp_path / name / "summary.json").read_text())["ending"] == "steps"
+
+
+def test_callbacks_hear_of_every_episode_update_generation_and_stage(tmp_path):
+    diary, curriculum = Diary(), {"parameter": "pay", "stages": [{"value": 9, "threshold": 1}, {"value": 4}]}
+    sections = {
+        "curriculum": curriculum,
+        "ppo": {"horizon": 10},
+        "population": {"size": 2},
+        "train": {"total_steps": 2000},
+    }
+    evopuffer.train(small_config(tmp_path, "stage_envs:buried", **sections), callbacks=[diary], quiet=True)
+    metrics = read_rows(tmp_path / "metrics.jsonl")
+    # A rollout is 10 steps of 4 envs for each of 2 members, and an episode is 5 steps.
+    assert len(diary.episodes) == 16 * len(diary.updates) > 0
+    assert {(each.member, each.score, each.length) for each in diary.episodes} == {
+        (m, s, 5) for m in (0, 1) for s in (9, 4)
+    }
+    steps = sum(each.statistics[1]["gradient_steps"] for each in diary.updates)
+    assert steps == sum(row["gradient_steps"] for row in metrics if row["member"] == 1)
+    assert [each.number for each in diary.generations] == list(range(1, metrics[-1]["generation"] + 1))
+    assert diary.stages == [(1, "promote")]
+    assert play(diary.generations[0].members[0].policy(), 1).tolist() == [9]
+
+
+def test_genes_that_are_set_are_used_logged_and_replayable(tmp_path):
+    class Setter(Callback):
+        def on_generation(self, generation, control):
+            if generation.number == 1:
+                control.set_genes(0, epochs=1, minibatch_size=128, max_grad_norm=3)
+
+    config = small_config(tmp_path, population={"size": 1}, evolution={"strategy": "none"}, ppo={"minibatch_size": 64})
+    evopuffer.train(config, callbacks=[Setter()], quiet=True)
+    first, second, *_ = read_rows(tmp_path / "metrics.jsonl")
+    assert (second["genes"]["max_grad_norm"], first["gradient_steps"] / second["gradient_steps"]) == (3, 6 * 2)
+    (birth,) = read_rows(tmp_path / "lineage.jsonl")
+    assert (birth["generation"], {each["gene"] for each in birth["mutations"]}) == (
+        2,
+        {"epochs", "minibatch_size", "max_grad_norm"},
+    )
+    assert "max_grad_norm: 3" in (tmp_path / "best/replay.yaml").read_text().partition("schedule:")[2]
+
+
+def test_a_supplied_fitness_decides_selection_and_the_winner(tmp_path):
+    class Perverse(Callback):
+        def fitness(self, member):
+            return [member.number, member.number + 0.01]
+
+    result = evopuffer.train(small_config(tmp_path, evolution=FIXED_SHAPE), callbacks=[Perverse()], quiet=True)
+    assert all(row["fitness"] == pytest.approx(row["member"] + 0.005) for row in read_rows(tmp_path / "metrics.jsonl"))
+    assert result.winner == 3
+    assert {birth["parent"] for birth in read_rows(tmp_path / "lineage.jsonl")} == {3}
+
+
+def test_a_run_that_a_program_stops_has_a_winner_and_can_be_resumed(tmp_path):
+    class Stopper(Callback):
+        def on_update(self, update, control):
+            if update.steps > 1000:
+                control.stop()
+
+    config = small_config(
+        tmp_path / "a", probe("Constant", length=4, max_episode_steps=4), evolution={"generations": 1}
+    )
+    result = evopuffer.train(config, callbacks=[Stopper()], quiet=True)
+    assert (read_rows(tmp_path / "a/generations.jsonl")[-1]["steps"], result.score) == (2 * 4 * 4 * 32, 4)
+    assert json.loads((tmp_path / "a/summary.json").read_text())["ending"] == "stopped"
+    with Trainer.resume(tmp_path / "a", quiet=True) as trainer:
+        assert next(trainer.generations()).number == 2
+        trainer.finish()
+    assert len(read_rows(tmp_path / "a/generations.jsonl")) == 2
+    assert evopuffer.resume(tmp_path / "a", quiet=True).steps > 9000
+
+
+def test_misuse_is_named_and_leaves_the_trainer_usable(tmp_path):
+    with Trainer(small_config(tmp_path), quiet=True) as trainer:
+        for call, message in [
+            (trainer.update, r"collect\(\) comes next, not update\(\)"),
+            (lambda: trainer.set_genes(9, gamma=0.9), "there is no member 9"),
+            (lambda: trainer.set_genes(0, gama=0.9), "Did you mean 'gamma'"),
+            (lambda: trainer.set_genes(0, gamma=1.5), "gamma"),
+            (lambda: trainer.set_genes(0, horizon=7), "horizon can only be"),
+        ]:
+            with pytest.raises(EvopufferError, match=message):
+                call()
+        trainer.collect()
+        assert trainer.finish().steps > 0
+    with pytest.raises(EvopufferError, match="the run is over"):
+        trainer.collect()
+    with pytest.raises(EvopufferError, match="should be an instance"):
+        evopuffer.train(small_config(tmp_path / "never"), callbacks=[Diary])
+    assert not (tmp_path / "never").exists()
+
+
+def test_a_callback_that_fails_ends_the_run_and_frees_its_folder(tmp_path):
+    class Broken(Callback):
+        calls = 0
+
+        def fitness(self, member):
+            self.calls += 1
+            return np.nan if self.calls > 4 else None
+
+    with pytest.raises(EvopufferError, match=r"Broken\.fitness should give finite numbers"):
+        evopuffer.train(small_config(tmp_path), callbacks=[Broken()], quiet=True)
+    assert evopuffer.resume(tmp_path, quiet=True).steps > 5000

@@ -1,0 +1,89 @@
+"""The manual's examples, run as written but for their budgets."""
+
+import re
+import shlex
+import shutil
+import sys
+from unittest import mock
+
+import pytest
+
+import evopuffer.runner
+from evopuffer.cli.main import main
+from evopuffer.config.loading import load_config
+from evopuffer.config.yaml_reader import read_text
+from evopuffer.native import Parameter
+
+from helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BRIEF = {
+    "population.size": 2,
+    "population.final_size": 2,
+    "env.num_envs": 2,
+    "env.workers": 0,
+    "train.total_steps": 700,
+}
+BRIEF |= {
+    "fitness.max_episode_steps": 8,
+    "fitness.score_episodes": 2,
+    "evolution.architecture.rate": 0,
+    "log.timeout": 0.01,
+}
+# What the examples take for granted.
+MY_ENV = "from gymnasium.envs.classic_control import CartPoleEnv\n\n\nclass MyEnv(CartPoleEnv):\n    pass\n"
+MY_GAME = "from game_envs import Comings as MyGame\n"
+RUNS = {"resuming.md": "Pendulum-v1", "multi_agent.md": "game_envs:Comings"}
+
+
+def examples(page):
+    return re.findall(r"^```(sh|python|yaml)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def briefly(config, processes, resolve=evopuffer.runner.for_new_run):
+    return load_config(resolve(config, processes), {tuple(key.split(".")): value for key, value in BRIEF.items()})
+
+
+def run_line(line):
+    """Launchers have tests of their own in test_processes.py, and `scripts/` is what runs these tests."""
+    line = re.sub(
+        r"^(python train_population\.py|scripts/train\.sh)", "evopuffer train", line.replace("<your run>", "example")
+    )
+    program, *arguments = shlex.split(re.sub(r"total_steps 5e6", "total_steps 1500", line), comments=True) or [""]
+    if program == "cp":
+        shutil.copy(ROOT / arguments[0], arguments[1])
+    elif program == "evopuffer":
+        assert main(arguments) == 0, line
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"MINARI_DATASETS_PATH": tmp_path, "SDL_VIDEODRIVER": "dummy", "WANDB_MODE": "offline"}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(evopuffer.runner, "for_new_run", briefly)
+    (tmp_path / "my_game.py").write_text(MY_GAME)
+    (tmp_path / "my_env.py").write_text(MY_ENV)
+    for name in ("other", "example"):
+        evopuffer.train(
+            {"env": {"id": RUNS.get(page.name, "CartPole-v1")}, "train": {"run_dir": f"runs/{name}"}}, quiet=True
+        )
+    for language, text in examples(page):
+        if language == "yaml":
+            load_config({"env": {"id": "CartPole-v1"}} | read_text(text, page.name).data)
+        elif language == "python":
+            names = {"policy": evopuffer.load_policy("runs/example"), "Parameter": Parameter}
+            exec(text.replace("<your run>", "example"), names)
+        else:
+            with mock.patch("sys.path", list(sys.path)):
+                for line in text.replace("\\\n", "").splitlines():
+                    run_line(line)
+
+
+def test_every_link_between_pages_leads_to_a_page_and_a_heading():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]

@@ -1,0 +1,104 @@
+"""The real clients of TensorBoard and, offline, of Weights & Biases."""
+
+import json
+import re
+import struct
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from wandb.proto.wandb_internal_pb2 import Record
+
+import evopuffer
+from evopuffer.errors import ConfigError
+
+from helpers import read_rows, small_config, train_small
+
+KEY = "0123456789abcdef" * 2 + "deadbeef"
+BLOCK, HEADER = 32_768, 7
+
+
+@pytest.fixture(autouse=True)
+def offline(tmp_path, monkeypatch):
+    settings = {"MODE": "offline", "API_KEY": KEY, "ERROR_REPORTING": "false"}
+    for name, value in (
+        settings | {f"{each}_DIR": tmp_path / "wandb-home" for each in ("CONFIG", "CACHE", "DATA")}
+    ).items():
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+
+
+def wandb_records(path):
+    """The file is a LevelDB log: blocks of pieces, each with a checksum, a length and whether it is the last."""
+    content, at, pieces = path.read_bytes(), HEADER, b""
+    while at + HEADER <= len(content):
+        if BLOCK - at % BLOCK < HEADER:
+            at += BLOCK - at % BLOCK
+            continue
+        _, length, kind = struct.unpack_from("<IHB", content, at)
+        pieces, at = pieces + content[at + HEADER :][:length], at + HEADER + length
+        if kind in (1, 4):
+            yield Record.FromString(pieces)
+            pieces = b""
+
+
+def test_both_get_every_generation_once_under_one_id_across_a_resume(tmp_path):
+    folder = tmp_path / "run"
+    train_small(folder, log={"trackers": "wandb, TensorBoard", "timeout": 300}, evolution={"architecture": {"rate": 0}})
+    result = evopuffer.resume(folder, {"train.total_steps": 14_000}, quiet=True)
+    own = [
+        (row["steps"], row["fitness"]) for row in read_rows(folder / "metrics.jsonl") if row["member"] == result.winner
+    ]
+
+    board = EventAccumulator(str(folder / "trackers/tensorboard/evopuffer")).Reload()
+    logged = board.Scalars(f"member_{result.winner}/fitness")
+    assert [(each.step, each.value) for each in logged] == [(steps, pytest.approx(fitness)) for steps, fitness in own]
+    assert board.Scalars("winner/score")[-1].value == pytest.approx(result.score)
+    assert {"plots/fitness", "plots/family"} <= set(board.Tags()["images"])
+    assert b"native/cartpole" in board.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
+
+    files = sorted(folder.glob("trackers/wandb/offline-run-*/*.wandb"))
+    records = [record for path in files for record in wandb_records(path)]
+    assert (len(files), len({record.run.run_id for record in records if record.HasField("run")})) == (2, 1)
+    rows = [
+        {each.key or each.nested_key[0]: json.loads(each.value_json) for each in record.history.item}
+        for record in records
+    ]
+    assert [(row["steps"], row[f"member_{result.winner}/fitness"]) for row in rows if "population/best" in row] == own
+    assert any(record.metric.glob_name == "*" and record.metric.step_metric == "steps" for record in records)
+    assert any("plots/genes" in row for row in rows)
+    assert any(entry.path == "policy.safetensors" for record in records for entry in record.artifact.manifest.contents)
+    assert not [path for path in folder.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("code", "warning"),
+    [
+        (
+            "import os; raise OSError('refused ' + os.environ['WANDB_API_KEY'])",
+            "failed, .* OSError: refused \\$WANDB_API_KEY",
+        ),
+        ("import time; time.sleep(600)", "has not caught up"),
+    ],
+)
+def test_a_tracker_that_fails_or_stalls_costs_a_warning_and_nothing_more(tmp_path, monkeypatch, capsys, code, warning):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/wandb.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    _, metrics = train_small(tmp_path / "run", log={"trackers": ["wandb"], "timeout": 1 if "sleep" in code else 300})
+    assert metrics == train_small(tmp_path / "alone")[1]
+    assert re.search(f"warning: the tracker wandb {warning}", capsys.readouterr().err)
+    assert json.loads((tmp_path / "run/trackers/wandb.json").read_text())["generations"] == 0
+
+
+@pytest.mark.parametrize(
+    ("log", "message"),
+    [
+        ({"trackers": ["swanlab"]}, "swanlab, which is not installed; run: pip install swanlab"),
+        ({"trackers": ["neptune"]}, "should be 'wandb', 'tensorboard'"),
+        ({"options": {"wandb": {"settings": {"api_key": KEY}}}}, "'api_key' would be saved with the run"),
+    ],
+)
+def test_a_missing_tracker_or_a_key_in_the_config_is_refused_at_the_start(tmp_path, log, message):
+    with pytest.raises(ConfigError, match=message) as refusal:
+        evopuffer.train(small_config(tmp_path / "run", log=log))
+    assert KEY not in str(refusal.value)
+    assert not (tmp_path / "run").exists()
