@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from evopuffer.config.genes import PPO_GENES
 from evopuffer.report.plots.style import FAVOURITE, STEPS, new_figure, tidy
@@ -94,6 +94,7 @@ def _draw_trait(axes: Axes, run: RunRecord, trait: Callable[[Row], float | None]
     low, high = np.nanmin(everyone[:, 1]), np.nanmax(everyone[:, 1])
     if low > 0 and high > 20 * low:
         axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 1000 * low else (1,)))
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
     tidy(axes)
