@@ -139,7 +139,5 @@ def test_the_wheel_runs_what_needs_no_extra_and_names_what_the_rest_needs(tmp_pa
     )
     errors = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True, **options).stderr
     refused = dict(each[::-1] for each in re.findall(r"run: pip install (.*)\n--config (\w+)\.yaml: 2", errors))
-    assert refused.keys() == {"coinrun", "hopper", "hopper_envpool", "minigrid", "multi_room", "pong"}, (
-        errors
-    )
+    assert refused.keys() == {"coinrun", "hopper", "hopper_envpool", "minigrid", "multi_room", "pong"}, errors
     assert errors.count(": 0\n") == len(jobs) - len(refused), errors

@@ -341,6 +341,29 @@ def test_a_warm_start_that_does_not_fit_is_refused(tmp_path, unbroken, env, ppo,
     assert not (tmp_path / "new").exists()
 
 
+def test_a_curriculum_stored_in_format_4_still_plays_and_resumes_on_its_stage(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "stored" / "format-4-curriculum", tmp_path / "run")
+    policy = evopuffer.load_policy(folder)
+    env = policy.make_env()
+    env.reset()
+    assert env.unwrapped.difficulty == 4
+    assert play(policy, 20).mean() > 0.5
+    assert evopuffer.resume(folder, {"train.total_steps": 33_000}, quiet=True).stage == 2
+    assert_no_row_repeats_or_is_missing(folder)
+
+
+def test_a_competition_stored_in_format_4_still_plays_and_resumes_with_its_pool(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "stored" / "format-4-games", tmp_path / "run")
+    assert evopuffer.evaluate(folder, 2, opponent="game_envs:perfect_nim").returns == [1, -1]
+    before = read_checkpoint(checkpoints(folder)[-1])
+    evopuffer.resume(folder, {"train.total_steps": 34_000}, quiet=True)
+    after = read_checkpoint(checkpoints(folder)[-1])
+    assert after.progress.pool[-1].generation > before.progress.generation
+    for group, learner in before.pool[0].learners.items():
+        assert_same_tensors(after.pool[0].learners[group].network.weights, learner.network.weights)
+    assert_no_row_repeats_or_is_missing(folder)
+
+
 def test_a_run_stored_in_format_3_still_plays_resumes_and_replays(tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "stored" / "format-3", tmp_path / "run")
     # It ended at a target of 200 on CartPole, with the horizon as a gene and the clip range frozen.

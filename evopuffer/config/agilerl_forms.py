@@ -1,11 +1,15 @@
 """AgileRL's two forms of YAML, as one table of settings under the names of its manifest."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field, TypeAdapter, ValidationError
+
+from evopuffer.config.values import Integer
 from evopuffer.errors import ConfigError
 
 _OLD_SECTIONS = {"INIT_HP": "algorithm", "MUTATION_PARAMS": "mutation", "NET_CONFIG": "network"}
+_COUNT = TypeAdapter[int](Annotated[Integer, Field(ge=1, le=10**15)])
 # Keys whose values are handed on whole.
 _WHOLE = ("env_config", "config")
 # Where its manifest has what the older form, or an alias, names otherwise.
@@ -59,9 +63,10 @@ class Settings:
 
     def count(self, name: str, default: int) -> int:
         typed, value = self._left.pop(name, ("", default))
-        if type(value) not in (int, float) or not 1 <= value < 1e15 or value % 1:
-            raise ConfigError(f"{typed} should be a whole number above 0, not {value!r}")
-        return int(value)
+        try:
+            return _COUNT.validate_python(value)
+        except ValidationError:
+            raise ConfigError(f"{typed} should be a whole number above 0, not {value!r}") from None
 
     def sizes(self, name: str) -> list[Any]:
         value = self.take(name, [])
