@@ -112,8 +112,9 @@ def evaluate(
     from evopuffer.interop.recording import Recorder
     from evopuffer.training.scoring import Subject
 
-    if not 1 <= episodes <= _MOST_EPISODES or not 0 <= seed < 2**63:
+    if not 1 <= episodes <= _MOST_EPISODES or episodes % 1 or not 0 <= seed < 2**63:
         raise ConfigError(f"episodes should be 1 to {_MOST_EPISODES:,}, and seed 0 or more (got {episodes} and {seed})")
+    episodes = int(episodes)
     subject = Subject(Path(run_dir).expanduser(), member, stage, opponent)
     played = None
     if render or video or dataset:

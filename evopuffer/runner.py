@@ -54,6 +54,7 @@ class Run:
     ) -> None:
         """There is no `loop` if the run had already finished, and no `folder` but on the main process."""
         self.config, self.roster, self.loop, self.is_main = config, roster, loop, cluster.is_main
+        self.is_alone = cluster.size == 1
         self._cluster, self._folder = cluster, folder
 
     def finish(self) -> None:

@@ -2,8 +2,9 @@
 
 import math
 import os
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -69,9 +70,12 @@ class Trainer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: Any) -> None:
-        self._is_open = False
-        self._stack.__exit__(*exception)
+    def __exit__(self, kind: type[BaseException] | None, *exception: Any) -> None:
+        # Saving takes every process, and an exception may have reached only this one.
+        if self._is_open and self._run.loop and (kind is None or self._run.is_alone):
+            with self._guarded() as loop:
+                loop.park()
+        self._release(kind, *exception)
 
     @property
     def running(self) -> bool:
@@ -136,7 +140,7 @@ class Trainer:
                 raise ValueError(f"horizon can only be one of evolution.genes.horizon's values, {horizons}")
         except ValueError as error:
             raise ConfigError(f"set_genes: {error}") from None
-        self._loop.steering.genes.setdefault(member, {}).update(checked)
+        self._loop.progress.wished_genes.setdefault(member, {}).update(checked)
 
     def stop(self) -> None:
         """End after the rollout under way, with a winner. The run can still be resumed."""
@@ -151,13 +155,14 @@ class Trainer:
                     pass
             if not self._is_open:
                 raise EvopufferError("the trainer is closed; go on with Trainer.resume")
-            with self:
+            with self._guarded() if self._run.loop else nullcontext():
                 self._run.finish()
+            self._release(None, None, None)
             self._result = result_of(self._run)
         return self._result
 
     def close(self) -> None:
-        """Without picking a winner. The run can be resumed from its last checkpoint."""
+        """Without picking a winner. The run can be resumed from its last whole generation."""
         self.__exit__(None, None, None)
 
     def _open(self, opening: AbstractContextManager[Run], callbacks: Sequence[Callback]) -> None:
@@ -170,7 +175,12 @@ class Trainer:
         self._course = self._run.config.curriculum.course()
         self._is_open, self._next = True, _ORDER[0]
         if self._run.loop:
-            self._run.loop.steering.judge = self._judge
+            # Weakly, so that a trainer that is dropped frees its folder at once.
+            self._run.loop.steering.judge = partial(Trainer._judge, weakref.proxy(self))
+
+    def _release(self, *exception: Any) -> None:
+        self._is_open = False
+        self._stack.__exit__(*exception)
 
     @property
     def _loop(self) -> "Loop":
@@ -183,9 +193,10 @@ class Trainer:
         """After a failure the loop's state is unknown, so the run is closed, with its last checkpoint whole."""
         loop = self._loop
         try:
-            yield loop
+            with loop.on_the_clock():
+                yield loop
         except BaseException as error:
-            self.__exit__(type(error), error, error.__traceback__)
+            self._release(type(error), error, error.__traceback__)
             raise
 
     @contextmanager

@@ -71,6 +71,16 @@ def test_max_steps_counts_for_each_member(load, tmp_path):
     assert {row["members"] for row in read_rows(tmp_path / "run/generations.jsonl")} == {3}
 
 
+def test_the_budget_follows_a_population_size_from_the_command_line(tmp_path):
+    (tmp_path / "theirs.yaml").write_text(OLD.replace("ARCH_MUT: 0", "ARCH_MUT: 0.2, NO_MUT: 0.6"))
+    config = load_config(tmp_path / "theirs.yaml", {("population", "size"): 2})
+    assert (config.population.final_size, config.train.total_steps, config.evolution.architecture.rate) == (
+        2,
+        4000,
+        0.25,
+    )
+
+
 def test_ippo_a_cnn_and_an_lstm_carry_over(load):
     ippo = load(
         OLD.replace("ALGO: PPO", "ALGO: IPPO").replace("CartPole-v1", "pettingzoo.mpe.simple_speaker_listener_v4")

@@ -1,6 +1,9 @@
 """The Trainer, and callbacks."""
 
 import json
+import signal
+from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -116,6 +119,40 @@ def test_a_run_that_a_program_stops_has_a_winner_and_can_be_resumed(tmp_path):
         trainer.finish()
     assert len(read_rows(tmp_path / "a/generations.jsonl")) == 2
     assert evopuffer.resume(tmp_path / "a", quiet=True).steps > 9000
+
+
+def test_leaving_a_loop_early_loses_no_generation_and_no_gene(tmp_path, capsys):
+    config = small_config(tmp_path, population={"size": 1}, train={"checkpoint_every": 99})
+    with suppress(ZeroDivisionError), Trainer(config, quiet=True) as trainer:
+        next(trainer.generations()).number / 0
+    with Trainer.resume(tmp_path, quiet=True) as trainer:
+        assert next(trainer.generations()).number == 2
+        trainer.set_genes(0, entropy_coef=0.123)
+        trainer.finish()
+    with Trainer.resume(tmp_path, quiet=True) as trainer:
+        assert [each.members[0].genes["entropy_coef"] for each in islice(trainer.generations(), 2)][-1] == 0.123
+    evopuffer.load_policy(tmp_path)
+    assert "has trained on since this winner was picked" in capsys.readouterr().err
+
+
+def test_trainers_may_be_closed_in_any_order_or_dropped(tmp_path):
+    before = signal.getsignal(signal.SIGINT)
+    first, second = (Trainer(small_config(tmp_path / name), quiet=True) for name in "ab")
+    first.close()
+    assert signal.getsignal(signal.SIGINT) != before
+    del second
+    assert signal.getsignal(signal.SIGINT) == before
+    assert evopuffer.resume(tmp_path / "b", quiet=True).steps > 5000
+
+
+def test_a_target_is_judged_on_the_envs_return_whatever_fitness_is_supplied(tmp_path):
+    class Belittle(Callback):
+        def fitness(self, member):
+            return member.fitness / 1000
+
+    config = small_config(tmp_path, probe("Constant", length=4, max_episode_steps=4), train={"target_fitness": 3})
+    evopuffer.train(config, callbacks=[Belittle()], quiet=True)
+    assert json.loads((tmp_path / "summary.json").read_text())["ending"] == "target"
 
 
 def test_misuse_is_named_and_leaves_the_trainer_usable(tmp_path):

@@ -101,6 +101,7 @@ def test_a_game_can_be_filmed_and_exported_and_what_cannot_be_is_refused(tmp_pat
         (export, "give one of player_1, player_2 as --group"),
         (["evaluate", str(tmp_path / "game"), "--dataset", "a-v0"], "holds one agent's episodes"),
         (["evaluate", str(tmp_path / "native"), "--video", str(tmp_path / "a.mp4")], "the env cannot be rendered"),
+        ([*export[:-1], str(tmp_path / "game/members/0.safetensors"), "--group", "player_1"], "a part of the run"),
         (["export", str(tmp_path), *export[2:]], "is not a run folder"),
     ]:
         assert main(command) == 2

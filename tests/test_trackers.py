@@ -93,6 +93,7 @@ def test_a_tracker_that_fails_or_stalls_costs_a_warning_and_nothing_more(tmp_pat
     ("log", "message"),
     [
         ({"trackers": ["swanlab"]}, "swanlab, which is not installed; run: pip install swanlab"),
+        ({"options": {"mlflow": {"uris": [f"https://me:{KEY}@localhost"]}}}, "would be saved with the run"),
         ({"trackers": ["neptune"]}, "should be 'wandb', 'tensorboard'"),
         ({"options": {"wandb": {"settings": {"api_key": KEY}}}}, "'api_key' would be saved with the run"),
     ],

@@ -13,9 +13,9 @@ from evopuffer.checkpoint.members import Arrays, decode_shape, encode_shape, sha
 from evopuffer.checkpoint.stored_spaces import decode_codecs, encode_codecs
 from evopuffer.config.curriculum import Stage
 from evopuffer.config.schema import Config, EnvConfig
-from evopuffer.errors import ConfigError, EvopufferError
+from evopuffer.errors import ConfigError, EvopufferError, warn
 from evopuffer.policy.blueprint import Blueprint, Blueprints
-from evopuffer.policy.member import Learner, Member
+from evopuffer.policy.member import Genes, Learner, Member
 from evopuffer.policy.network import at_rest
 from evopuffer.policy.normalizer import Moments
 from evopuffer.spaces.codecs import Codecs
@@ -35,6 +35,7 @@ class StoredPolicy(NamedTuple):
     roster: Roster
     env: EnvConfig
     encoder_kwargs: Mapping[str, Any]
+    genes: Genes
     stage_number: int | None
     stage: Stage | None
     """The curriculum's, when it was saved."""
@@ -76,6 +77,7 @@ def policy_bytes(member: Member, roster: Roster, config: Config, stage: int) -> 
         tensors |= {f"{group}/{name}": tensor for name, tensor in own.items()}
     env = config.env.model_dump(mode="json", include=_ENV_KEYS)
     header = {"format_version": FORMAT_VERSION, "env": env, "agents": dict(roster.agents), "groups": groups}
+    header["genes"] = dict(member.genes)
     if course := config.curriculum.course():
         header |= {"stage_number": stage, "stage": course[stage].model_dump(mode="json")}
     return tensor_bytes(tensors, {_HEADER_KEY: json.dumps(header)})
@@ -85,6 +87,8 @@ def stored_policy(folder: Path, member: int | None) -> StoredPolicy:
     """A run's winner, or one of its members."""
     path = folder / (run_folder.WINNER if member is None else run_folder.member_file(member))
     if path.is_file():
+        if member is None and run_folder.has_gone_on(folder):
+            warn(f"the run '{folder}' has trained on since this winner was picked; its members are newer")
         return read_policy(path)
     run_folder.check_is_run(folder)
     saved = sorted(
@@ -113,7 +117,7 @@ def read_policy(path: Path) -> StoredPolicy:
         stage = (
             (int(header["stage_number"]), Stage.model_validate(header["stage"])) if "stage" in header else (None, None)
         )
-        return StoredPolicy(learners, roster, env, encoder_kwargs, *stage)
+        return StoredPolicy(learners, roster, env, encoder_kwargs, header.get("genes", {}), *stage)
     except DAMAGE as error:
         raise EvopufferError(f"{path} is damaged or is not a policy ({type(error).__name__}: {error})") from error
 

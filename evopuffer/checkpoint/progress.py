@@ -69,6 +69,8 @@ class Progress(BaseModel):
     """From the last finished generation, best first. A newborn or diverged member has none, nor any on a new stage."""
     is_supplied: bool = False
     """Whether a program gave that fitness. Greedy episodes then have no say in the winner."""
+    wished_genes: dict[int, dict[str, int | float]] = Field(default_factory=dict)
+    """By member, what a program has set for the next generation. Only the main process's count."""
     winner: int | None = None
     """Set once the run has ended."""
     seconds: float = 0

@@ -43,6 +43,33 @@ def member_file(number: int) -> Path:
     return MEMBERS / f"{number}.safetensors"
 
 
+def owns(folder: Path, path: Path) -> bool:
+    """Whether the path is one of the run's own files, or lies among them."""
+    own = (
+        CONFIG,
+        *LOGS,
+        SUMMARY,
+        FITNESS_PLOT,
+        WINNER,
+        WINNER_CONFIG,
+        WINNER_REPLAY,
+        MEMBERS,
+        CHECKPOINTS,
+        TRACKERS,
+        _LOCK,
+    )
+    return any(path.resolve().is_relative_to((folder / name).resolve()) for name in own)
+
+
+def has_gone_on(folder: Path) -> bool:
+    """Since its winner was picked."""
+    with contextlib.suppress(*DAMAGE):
+        return (folder / GENERATIONS).read_bytes().count(b"\n") > json.loads((folder / SUMMARY).read_bytes())[
+            "generations"
+        ]
+    return False
+
+
 def check_is_run(folder: Path) -> None:
     try:
         with (folder / CONFIG).open(encoding="utf-8-sig", errors="replace") as file:

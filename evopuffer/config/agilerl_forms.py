@@ -24,7 +24,10 @@ _MOVED = {
         f"algorithm.{key}": f"training.{key}"
         for key in ("pop_size", "max_steps", "evo_steps", "eval_steps", "target_score")
     },
-    **{f"mutation.{key}": f"mutation.probabilities.{key}" for key in ("arch_mut", "rl_hp_mut")},
+    **{
+        f"mutation.{key}": f"mutation.probabilities.{key}"
+        for key in ("no_mut", "arch_mut", "params_mut", "act_mut", "rl_hp_mut")
+    },
     **{
         f"mutation.{end}_{gene}": f"mutation.rl_hp_selection.{gene}.{end}"
         for gene in ("lr", "batch_size", "ent_coef", "gamma", "gae_lambda", "clip_coef", "vf_coef", "update_epochs")
@@ -37,7 +40,9 @@ _MOVED = {
 
 
 def is_agilerl(data: Mapping[str, Any]) -> bool:
-    return "INIT_HP" in data or ("env" not in data and ("algorithm" in data or "environment" in data))
+    environment = data.get("environment")
+    has_its_env = isinstance(environment, Mapping) and ("name" in environment or "entrypoint" in environment)
+    return "INIT_HP" in data or ("env" not in data and ("algorithm" in data or has_its_env))
 
 
 class Settings:
@@ -50,6 +55,9 @@ class Settings:
             name = ".".join([section, *path[1:]]).lower()
             if value is not None:
                 self._left[_MOVED.get(name, name)] = ".".join(path), value
+
+    def put(self, name: str, value: Any, typed: str) -> None:
+        self._left[name] = typed, value
 
     def peek(self, name: str, default: Any = None) -> Any:
         return self._left.get(name, ("", default))[1]

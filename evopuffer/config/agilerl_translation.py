@@ -22,24 +22,36 @@ _PPO = {
     "target_kl": ("target_kl", None),
     "update_epochs": ("epochs", 4),
 }
+# Overrides that other settings are worked out from.
+_BUILT_ON = {
+    ("env", "id"): "environment.name",
+    ("env", "num_envs"): "environment.num_envs",
+    ("population", "size"): "training.pop_size",
+}
 _OLD_MPE = "pettingzoo.mpe."
 
 
-def translated(data: Mapping[str, Any]) -> tuple[dict[str, Section], list[str]]:
+def translated(
+    data: Mapping[str, Any], overrides: Mapping[tuple[str, ...], Any]
+) -> tuple[dict[str, Section], list[str]]:
     """Our sections, and the settings that have no equal."""
     given = Settings(data)
+    for ours, theirs in _BUILT_ON.items():
+        if ours in overrides:
+            given.put(theirs, overrides[ours], ".".join(ours))
     name = str(given.take("algorithm.name", "PPO"))
     if name.upper().replace(" ", "") not in ("PPO", "IPPO", "RECURRENTPPO"):
         raise ConfigError(f"this is an AgileRL config for {name[:40]}, and evopuffer trains only PPO and IPPO")
     env, size, steps = _env(given), given.count("training.pop_size", 1), given.count("training.max_steps", 1_000_000)
     ppo = {ours: given.take(f"algorithm.{theirs}", default) for theirs, (ours, default) in _PPO.items()}
-    ppo["horizon"] = -(-given.count("algorithm.learn_step", 2048) // env["num_envs"])
+    is_recurrent = bool(given.take("algorithm.recurrent")) or "RECURRENT" in name.upper()
+    ppo["horizon"] = -(-given.count("algorithm.learn_step", 4096) // env["num_envs"])
     sections = {
         "env": env,
         "agents": {"reduce": "sum" if given.take_if("training.sum_scores", True) else None},
         # It does not narrow, so that each member gets its max_steps.
         "population": {"size": size, "final_size": size},
-        "network": _network(given, bool(given.take("algorithm.recurrent")) or "RECURRENT" in name.upper()),
+        "network": _network(given, is_recurrent),
         "ppo": {"sequence_length": given.take("algorithm.max_seq_len")},
         "evolution": _evolution(given, steps),
         "fitness": {"max_episode_steps": given.take("training.eval_steps")},
@@ -73,7 +85,7 @@ def _env(given: Settings) -> Section:
     # Which way round an image lies is found from its shape.
     given.take("algorithm.channels_last")
     kwargs = given.take("environment.env_config")
-    return {"id": env_id, "num_envs": given.count("environment.num_envs", 16), "kwargs": kwargs, "wrappers": wrappers}
+    return {"id": env_id, "num_envs": given.count("environment.num_envs", 32), "kwargs": kwargs, "wrappers": wrappers}
 
 
 def _network(given: Settings, is_recurrent: bool) -> Section:
@@ -82,10 +94,12 @@ def _network(given: Settings, is_recurrent: bool) -> Section:
     network: Section = {"recurrent": "lstm" if is_recurrent else None}
     convolutions = [given.sizes(encoder + key) for key in ("channel_size", "kernel_size", "stride_size")]
     hidden = given.sizes(head + "hidden_size")
+    if len(set(map(len, convolutions))) > 1:
+        raise ConfigError("the encoder's channel_size, kernel_size and stride_size should be equally long")
     if all(convolutions):
-        network |= {"convolutions": [list(each) for each in zip(*convolutions, strict=False)]}
+        network |= {"convolutions": [list(each) for each in zip(*convolutions, strict=True)]}
         network |= {"latent": given.take("network.latent_dim"), "shared": given.take("algorithm.share_encoders")}
-    elif not is_recurrent:
+    elif not is_recurrent and (hidden or given.peek(encoder + "hidden_size")):
         hidden = given.sizes(encoder + "hidden_size") + given.sizes("network.latent_dim") + hidden
         given.take_if("algorithm.share_encoders", False)
     if is_recurrent:
@@ -109,9 +123,13 @@ def _evolution(given: Settings, steps: int) -> Section:
             genes[ours] = ends
     if given.take_if("mutation.probabilities.rl_hp_mut", 0) is not None:
         genes = dict.fromkeys(genes, "frozen")
+    weights = [given.peek(f"mutation.probabilities.{kind}_mut", 0) for kind in ("no", "arch", "params", "act", "rl_hp")]
+    rate = given.take("mutation.probabilities.arch_mut")
+    if rate and all(type(each) in (int, float) and each >= 0 for each in weights):
+        rate /= sum(weights)
     head, elitism = "network.head_config.", given.take("selection_strategy.elitism")
     architecture = {
-        "rate": given.take("mutation.probabilities.arch_mut"),
+        "rate": rate,
         "min_width": given.take(head + "min_mlp_nodes"),
         "max_width": given.take(head + "max_mlp_nodes"),
     }

@@ -36,7 +36,7 @@ def load_config(source: ConfigSource, overrides: Mapping[KeyPath, Any] | None = 
             raise ConfigError(f"{path} should hold sections such as 'env:' and 'ppo:'")
         places = {key: f"{path}, line {line}" for key, line in document.lines.items()}
     if is_agilerl(data):
-        (data, unequalled), places = translated(data), {}
+        (data, unequalled), places = translated(data, overrides or {}), {}
         for setting in unequalled:
             warn(f"AgileRL's {setting} has no equal here, and is left out")
     for key, value in (overrides or {}).items():

@@ -8,7 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 from evopuffer.config.section import Section
 from evopuffer.config.values import Positive, Text, Word
 
-SECRET = re.compile(r"api.?key|token|password|secret", re.IGNORECASE)
+SECRET = re.compile(r"(^|api.?|_)key$|token|password|secret|^auth$|authorization|credential", re.IGNORECASE)
+_LOGIN_IN_A_URL = re.compile(r"://[^/@]*@")
 
 _Tracker = Annotated[
     Literal["wandb", "tensorboard", "aim", "clearml", "comet_ml", "dvclive", "mlflow", "swanlab", "trackio"], Word
@@ -20,9 +21,12 @@ def _listed(value: Any) -> Any:
 
 
 def _without_secrets(options: Any) -> Any:
-    for key, value in options.items() if isinstance(options, dict) else ():
-        if SECRET.search(str(key)):
-            raise ValueError(f"'{key}' would be saved with the run; log in with the tracker's own tool or variable")
+    advice = "would be saved with the run; log in with the tracker's own tool or variable"
+    for key, value in (
+        options.items() if isinstance(options, dict) else enumerate(options) if isinstance(options, list) else ()
+    ):
+        if SECRET.search(str(key)) or (isinstance(value, str) and _LOGIN_IN_A_URL.search(value)):
+            raise ValueError(f"'{key}' {advice}")
         _without_secrets(value)
     return options
 

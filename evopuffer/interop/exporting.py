@@ -7,8 +7,8 @@ from typing import Literal
 from evopuffer.checkpoint import run_folder
 from evopuffer.checkpoint.files import PARTIAL, write_whole, writing
 from evopuffer.checkpoint.policy_file import stored_policy
-from evopuffer.errors import ConfigError, suggestion
-from evopuffer.report.record import RunRecord
+from evopuffer.config.loading import load_config
+from evopuffer.errors import ConfigError, suggestion, warn
 
 Format = Literal["onnx", "agilerl"]
 _PACKAGES = {"onnx": ("onnx",), "agilerl": ("peft", "transformers")}
@@ -20,9 +20,7 @@ def export_policy(folder: Path, kind: Format, out: Path, member: int | None, gro
     if group not in groups and (group is not None or len(groups) > 1):
         asked = "the policy has several groups" if group is None else f"there is no group '{group}'"
         raise ConfigError(f"{asked}; give one of {', '.join(groups)} as --group.{suggestion(group or '', groups)}")
-    if out.is_dir() or out.resolve() in {
-        each.resolve() for each in (folder / run_folder.WINNER, folder / run_folder.CONFIG)
-    }:
+    if out.is_dir() or run_folder.owns(folder, out):
         raise ConfigError(f"--out should be a file for the export, and '{out}' is a folder or a part of the run")
     if missing := [name for name in _PACKAGES[kind] if importlib.util.find_spec(name) is None]:
         raise ConfigError(f"--format {kind} needs more packages; run: pip install {' '.join(missing)}")
@@ -37,10 +35,9 @@ def export_policy(folder: Path, kind: Format, out: Path, member: int | None, gro
         return
     from evopuffer.interop.agilerl_agent import save_agent
 
-    run, partial = RunRecord.read(folder), out.with_name(out.name + PARTIAL)
-    genes = [row["genes"] for row in run.metrics if row["member"] == (run.favourite if member is None else member)]
+    config, partial = load_config(folder / run_folder.CONFIG), out.with_name(out.name + PARTIAL)
     with writing(out):
-        save_agent(
-            learner, codecs, run.config.ppo.with_genes(genes[-1] if genes else {}), run.config.env.num_envs, partial
-        )
+        save_agent(learner, codecs, config.ppo.with_genes(policy.genes), config.env.num_envs, partial)
         partial.replace(out)
+    if codecs.mask_size:
+        warn("this policy trained with an action mask; pass it to the agent's get_action as action_mask")

@@ -5,7 +5,8 @@ members of the others between generations.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -28,7 +29,7 @@ from evopuffer.training.judging import Judge
 from evopuffer.training.learning import settings_at
 from evopuffer.training.local_members import LocalMembers, Measurement
 from evopuffer.training.pauses import Pause, Pauses
-from evopuffer.training.steering import Steering
+from evopuffer.training.steering import Steering, with_wished_genes
 
 
 class Loop:
@@ -65,8 +66,24 @@ class Loop:
     def start(self, observer: events.Observer, pauses: Pauses, steering: Steering) -> None:
         self._observer, self._pauses, self.steering = observer, pauses, steering
         self._started = time.monotonic() - self.progress.seconds
+        self._idle_since: float | None = time.monotonic()
         self._unsaved: events.Save | None = None
         self._measured: tuple[dict[int, Fitness], Verdict] | None = None
+
+    @contextmanager
+    def on_the_clock(self) -> Iterator[None]:
+        """The time between such blocks is the caller's, and not the run's."""
+        if (since := self._idle_since) is not None:
+            self._started, self._idle_since = self._started + time.monotonic() - since, None
+        try:
+            yield
+        finally:
+            self._idle_since = None if since is None else time.monotonic()
+
+    def park(self) -> None:
+        """Save the last whole generation, if that has not been done."""
+        self.advance()
+        self._take(Pause(save=True))
 
     @property
     def is_running(self) -> bool:
@@ -131,7 +148,7 @@ class Loop:
         budget.is_stopped = self.steering.agree_to_stop() and self.is_running
         if self._gate.is_at_final_stage:
             with progress.timing("evaluation"):
-                self._judge.try_target(fitness, self._everyone)
+                self._judge.try_target(self._unsupplied, self._everyone)
         with progress.timing("evolution"):
             size = budget.next_size(len(progress.numbers))
             restart = self._select(fitness, size, verdict) if budget.rollouts(size) else []
@@ -168,7 +185,7 @@ class Loop:
         with progress.timing("evaluation"):
             fitness, measured = self._measure(own)
             supplied = self.steering.supplied(self._everyone, fitness)
-        fitness, progress.is_supplied = fitness | supplied, bool(supplied)
+        self._unsupplied, fitness, progress.is_supplied = fitness, fitness | supplied, bool(supplied)
         progress.generation, progress.unfinished = progress.generation + 1, None
         progress.evaluated_steps += sum(each.evaluation_steps for each in measured.values())
         progress.fitness = {number: fitness[number].mean for number in ranking(fitness) if fitness[number].known}
@@ -218,7 +235,7 @@ class Loop:
         plan, narrowed = self._breeder.plan(fitness, size), size < len(self.progress.numbers)
         if self._cluster.is_main:
             bred = self._breeder.carry_out(plan, self._everyone, self._met)
-            self._everyone, selection = self.steering.set_genes(*bred, self.progress.generation + 1, self._config)
+            self._everyone, selection = with_wished_genes(*bred, self.progress, self._config)
             self._observer.on_selection(selection)
         self._breeder.record(plan)
         self._gate.forget(plan.parents)
@@ -248,6 +265,7 @@ class Loop:
         finish = events.Finish(self._copy_of_progress(), ending, winner, finalists, score)
         self._observer.on_finish(finish)
         # Last, so that a checkpoint with a winner means that the results are on disk.
+        self._unsaved = None
         self._observer.on_save(replace(self._state(self._everyone), progress=finish.progress))
         return finish
 

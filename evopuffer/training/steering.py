@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, replace
 
+from evopuffer.checkpoint.progress import Progress
 from evopuffer.cluster.group import MAIN, Cluster
 from evopuffer.config.schema import Config
 from evopuffer.evolution.genes import within_a_rollout
@@ -18,7 +19,6 @@ class Steering:
         self._cluster = cluster
         self.is_on: bool = cluster.exchange(is_on)[MAIN]
         self.wants_stop = False
-        self.genes: dict[int, dict[str, float]] = {}
         self.judge: Callable[[Member, Fitness], Fitness | None] = lambda member, measured: None
 
     def agree_to_stop(self) -> bool:
@@ -31,17 +31,18 @@ class Steering:
         own = [(number, astuple(fitness)) for number, fitness in judged.items() if fitness]
         return {number: Fitness(*fitness) for number, fitness in self._cluster.exchange(own)[MAIN]}
 
-    def set_genes(
-        self, everyone: Sequence[Member], selection: Selection, generation: int, config: Config
-    ) -> tuple[list[Member], Selection]:
-        """The lineage gets each change, as part of a birth or as a member becoming a child of itself."""
-        members, births = [], {birth.member: birth for birth in selection.births}
-        for member in everyone:
-            genes = within_a_rollout({**member.genes, **self.genes.get(member.number, {})}, config)
-            if member.number in self.genes and (records := gene_records(member.genes, genes)):
-                birth = births.get(member.number, Birth(generation, member.number, member.number, []))
-                births[member.number] = replace(birth, mutations=birth.mutations + records)
-                member = replace(member, genes=genes)
-            members.append(member)
-        self.genes = {}
-        return members, replace(selection, births=list(births.values()))
+
+def with_wished_genes(
+    everyone: Sequence[Member], selection: Selection, progress: Progress, config: Config
+) -> tuple[list[Member], Selection]:
+    """The lineage gets each change, as part of a birth or as a member becoming a child of itself."""
+    members, births = [], {birth.member: birth for birth in selection.births}
+    for member in everyone:
+        genes = within_a_rollout({**member.genes, **progress.wished_genes.get(member.number, {})}, config)
+        if member.number in progress.wished_genes and (records := gene_records(member.genes, genes)):
+            birth = births.get(member.number, Birth(progress.generation + 1, member.number, member.number, []))
+            births[member.number] = replace(birth, mutations=birth.mutations + records)
+            member = replace(member, genes=genes)
+        members.append(member)
+    progress.wished_genes = {}
+    return members, replace(selection, births=list(births.values()))

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 from evopuffer.errors import Stopped
 
@@ -38,15 +39,30 @@ class StopRequest:
             self._deadline.cancel()
 
 
+# A program may have several runs open, and close them in any order.
+_requests: list[StopRequest] = []
+_previous_handlers: dict[signal.Signals, Any] = {}
+
+
+def _tell_all(number: int, frame: FrameType | None) -> None:
+    for request in _requests:
+        request.on_signal(number, frame)
+
+
 @contextmanager
 def stop_requests() -> Iterator[StopRequest]:
     """Only Python's main thread can take signals; in any other the request never comes."""
-    request, previous = StopRequest(), {}
-    if threading.current_thread() is threading.main_thread():
-        previous = {number: signal.signal(number, request.on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+    request = StopRequest()
+    if threading.current_thread() is not threading.main_thread():
+        yield request
+        return
+    for number in () if _requests else (signal.SIGINT, signal.SIGTERM):
+        _previous_handlers[number] = signal.signal(number, _tell_all)
+    _requests.append(request)
     try:
         yield request
     finally:
         request.withdraw()
-        for number, handler in previous.items():
+        _requests.remove(request)
+        for number, handler in () if _requests else _previous_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -51,6 +51,7 @@ class Trackers(events.Observer):
     def __init__(self, folder: Path, config: LogConfig, generation: int, quiet: bool) -> None:
         """`generation` is the one that the logs have been put back to."""
         self._folder, self._timeout, self._quiet, self._has_finished = folder, config.timeout, quiet, False
+        self._generation = generation
         environment = {key: value for key, value in os.environ.items() if not key.startswith(_LAUNCHER)}
         environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
         self._running: dict[str, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
@@ -89,6 +90,9 @@ class Trackers(events.Observer):
         with output, process:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+                # What it had been given may not have left it.
+                _rewind(state_file(self._folder, name), self._generation)
                 warn(f"the tracker {name} has not caught up, and is ended; see log.timeout")
             elif process.returncode:
                 output.seek(0)
