@@ -5,15 +5,18 @@ env:
 
 agents:
   mode: competitive
-  self_play: 0.25       # more games against others, which play other lines
+  self_play: 0.3
+  pool_size: 3          # the untrained founder is then met often, and brings up positions that good play never does
+
+network:
+  hidden: [128, 128]
+  activation: relu
 
 ppo:
-  entropy_coef: 0.05    # keeps unusual positions in play
-  gamma: 0.9            # a quick win counts for more
+  entropy_coef: 0.02
 
 evolution:
   genes:
-    gamma: {min: 0.8, max: 0.97}
     entropy_coef: frozen  # ratings come from sampled moves, which would favour less of it
 
 train:
