@@ -204,7 +204,7 @@ def damage_all(folder):
     [
         (damage_all, {}, "every checkpoint .* is damaged"),
         (
-            lambda folder: replace_in(checkpoints(folder)[-1] / "state.json", 'version": 3', 'version": 7'),
+            lambda folder: replace_in(checkpoints(folder)[-1] / "state.json", 'version": 4', 'version": 7'),
             {},
             "checkpoint format 7",
         ),
