@@ -5,19 +5,20 @@ env:
 
 agents:
   mode: competitive
-  self_play: 0.3
-  pool_size: 3          # the untrained founder is then met often, and brings up positions that good play never does
+  self_play: 0.1
+  yardstick: random     # members are selected by their return against it, and never train against it
+  pool_size: 2          # the untrained founder is then met often, and brings up positions that good play never does
 
 network:
   hidden: [128, 128]
   activation: relu
 
 ppo:
-  entropy_coef: 0.02
+  entropy_coef: 0.01
 
 evolution:
   genes:
-    entropy_coef: frozen  # ratings come from sampled moves, which would favour less of it
+    entropy_coef: frozen
 
 train:
   total_steps: 6e5

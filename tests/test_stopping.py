@@ -56,7 +56,7 @@ def test_a_small_budget_confirms_on_the_episodes_that_a_tenth_of_it_holds(tmp_pa
 
 def test_a_limit_on_time_narrows_and_anneals_within_it(tmp_path, monkeypatch, capsys):
     ticks = count()
-    clock = type("Clock", (), {"monotonic": staticmethod(lambda: next(ticks) / 100)})
+    clock = type("Clock", (), {"monotonic": staticmethod(lambda: next(ticks) / 400)})
     monkeypatch.setattr("evopuffer.training.loop.time", clock)
     train = {"total_steps": 1e12, "max_seconds": 5}
     evopuffer.train(small_config(tmp_path, population={"size": 8}, evolution=FIXED_SHAPE, train=train))
