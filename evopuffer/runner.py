@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from evopuffer.config.resolving import for_new_run, for_resumed_run
 from evopuffer.config.schema import Config
 from evopuffer.config.yaml_reader import KeyPath
 from evopuffer.errors import Stopped
+from evopuffer.jit import announcing_compilation
 from evopuffer.report.live_view import LiveView
 from evopuffer.report.plots.files import plot_on_exit
 from evopuffer.report.run_log import RunLog
@@ -68,7 +69,7 @@ class Run:
 @contextmanager
 def open_new(config: Config, quiet: bool, steered: bool) -> Iterator[Run]:
     """`steered` is whether a program will watch the run and may step in."""
-    with join_cluster() as cluster:
+    with _joined(quiet) as cluster:
         if cluster.is_main and config.train.run_dir:
             # Early, before the slow part of starting up; claiming the folder has the last word.
             run_folder.check_is_free(Path(config.train.run_dir).expanduser())
@@ -78,7 +79,7 @@ def open_new(config: Config, quiet: bool, steered: bool) -> Iterator[Run]:
 
 @contextmanager
 def open_resumed(folder: Path, changes: Mapping[KeyPath, Any], quiet: bool, steered: bool) -> Iterator[Run]:
-    with join_cluster() as cluster, ExitStack() as stack:
+    with _joined(quiet) as cluster, ExitStack() as stack:
         config, resumed = None, None
         if cluster.is_main:
             run_folder.check_is_run(folder)
@@ -89,6 +90,12 @@ def open_resumed(folder: Path, changes: Mapping[KeyPath, Any], quiet: bool, stee
             )
             resumed = _Resumed(folder, store, store.newest())
         yield stack.enter_context(_open(cluster, config, resumed, quiet, steered))
+
+
+@contextmanager
+def _joined(quiet: bool) -> Iterator[Cluster]:
+    with join_cluster() as cluster, announcing_compilation() if cluster.is_main and not quiet else nullcontext():
+        yield cluster
 
 
 @contextmanager

@@ -1,92 +1,105 @@
-"""Steps per second on the reference workload, beside Stable-Baselines3 in the same run.
+"""Steps per second on the reference workload, beside other libraries and the limits, all in the same run.
 
-Both sides get two cores, and neither is timed while it starts up. Run it on an idle machine.
+All get two cores, and none is timed while it starts up. Run it on an idle machine.
 """
 
 import argparse
-import json
 import multiprocessing
 import statistics
 import tempfile
-import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import peers
+from workload import CONFIG, CORES, flops_per_step, steady_rate
+
 import evopuffer
 from evopuffer.config.loading import load_config
+from evopuffer.policy.blueprint import blueprints_for
+from evopuffer.sources.lookup import find_sources
 
-CORES = 2
-WORKLOAD = "reference.yaml"
-# About ten seconds of work for each.
-STEPS = {"sb3": 200_000, "fused": 4_000_000, "stacked": 1_200_000}
-
-
-def steady_rate(run_dir: Path) -> float:
-    """Of a whole run, so fitness, logs and checkpoints are timed too. The first generation is the warm-up."""
-    first, *_, last = map(json.loads, (run_dir / "generations.jsonl").read_text().splitlines())
-    # Steps that were only played, to top up a fitness, cost time here but are not counted.
-    trained = (last["steps"] - last["evaluation_steps"]) - (first["steps"] - first["evaluation_steps"])
-    return trained / (last["seconds"] - first["seconds"])
+from benchmark_envs import plain_loop
 
 
-def evopuffer_rate(engine: str, steps: int) -> float:
+def _workload(env_id: str, engine: str, steps: int, folder: str) -> evopuffer.Config:
+    train = {"engine": engine, "device": "cpu", "threads": CORES, "total_steps": steps, "run_dir": folder}
+    return load_config(CONFIG, {("env", "id"): env_id} | {("train", key): value for key, value in train.items()})
+
+
+def in_a_fresh_process(measure: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, *arguments).result()
+
+
+def native(engine: str, steps: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        train = {"engine": engine, "device": "cpu", "threads": CORES, "total_steps": steps, "run_dir": folder}
-        config = load_config(WORKLOAD, {("train", key): value for key, value in train.items()})
-        return steady_rate(evopuffer.train(config, quiet=True).run_dir)
+        return steady_rate(evopuffer.train(_workload("native/cartpole", engine, steps, folder), quiet=True).run_dir)
 
 
-def sb3_rate(steps: int, seed: int, barrier: Any) -> float:
-    import torch
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.env_util import make_vec_env
+def beside_the_raw_env(env_id: str) -> tuple[float, float]:
+    """The second generation of the workload, and plain loops over as many envs on both cores.
 
-    torch.set_num_threads(1)
-    config = load_config(WORKLOAD)
-    model = PPO(
-        "MlpPolicy",
-        make_vec_env("CartPole-v1", config.env.num_envs, seed),
-        n_steps=config.ppo.horizon,
-        batch_size=config.ppo.minibatch_size,
-        n_epochs=config.ppo.epochs,
-        policy_kwargs={"net_arch": {"pi": config.network.hidden, "vf": config.network.hidden}},
-        device="cpu",
-        seed=seed,
-    )
-    model.learn(config.rollout_steps)
-    barrier.wait()
-    before, start = model.num_timesteps, time.perf_counter()
-    model.learn(steps, reset_num_timesteps=False)
-    return (model.num_timesteps - before) / (time.perf_counter() - start)
+    A shared machine's speed drifts within seconds, so the two take turns, a rollout at a time.
+    """
+    raw: list[float] = []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool,
+    ):
+        config = _workload(env_id, "fused", load_config(CONFIG).train.total_steps, folder)
+        loop = partial(plain_loop, env_id, 0.3, config.population.size * config.env.num_envs // CORES)
+        with evopuffer.Trainer(config, quiet=True) as trainer:
+            next(trainer.generations())
+            while not raw or not trainer.log():
+                raw.append(sum(job.result() for job in [pool.submit(loop) for _ in range(CORES)]))
+                trainer.collect()
+                trainer.update()
+        return steady_rate(Path(folder)), statistics.harmonic_mean(raw[1:])
 
 
-def measure(name: str, steps: int) -> float:
-    """In fresh processes, so that no contender inherits another's threads or memory."""
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(CORES, context) as pool, context.Manager() as manager:
-        if name != "sb3":
-            return pool.submit(evopuffer_rate, name, steps).result()
-        barrier = manager.Barrier(CORES)
-        futures = [pool.submit(sb3_rate, steps // CORES, seed, barrier) for seed in range(CORES)]
-        return sum(future.result() for future in futures)
+def sgemm_limit() -> float:
+    config = load_config(CONFIG)
+    (blueprint,) = blueprints_for(config.network, find_sources(config).training.roster).values()
+    return peers.on_every_core(peers.sgemm_flops, 100) / flops_per_step(blueprint.spec, config.ppo.epochs)
+
+
+def cartpole() -> dict[str, float]:
+    return {
+        "Stable-Baselines3": peers.on_every_core(peers.sb3, "CartPole-v1", 80_000),
+        "fused engine": in_a_fresh_process(native, "fused", 4_000_000),
+        "stacked engine": in_a_fresh_process(native, "stacked", 800_000),
+        "AgileRL": peers.on_every_core(peers.agilerl, "CartPole-v1", 40_960),
+        "sgemm limit": sgemm_limit(),
+    }
+
+
+def acrobot() -> dict[str, float]:
+    theirs = peers.on_every_core(peers.sb3, "Acrobot-v1", 40_000)
+    ours, raw = in_a_fresh_process(beside_the_raw_env, "Acrobot-v1")
+    return {"Stable-Baselines3": theirs, "fused engine": ours, "the env alone": raw}
+
+
+# A round of each, with about ten seconds of work for every contender. Ratios are to the first, and shares of the last.
+CONTESTS = {"cartpole": cartpole, "acrobot": acrobot}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("contests", nargs="*", help=f"some of: {', '.join(CONTESTS)}")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the steps of every measurement")
     options = parser.parse_args()
-
-    rates: dict[str, list[float]] = {name: [] for name in STEPS}
-    for number in range(1, options.rounds + 1):
-        for name, steps in STEPS.items():
-            rates[name].append(measure(name, int(steps * options.scale)))
-        print(f"round {number}:", ", ".join(f"{name} {each[-1]:,.0f}" for name, each in rates.items()), flush=True)
-    print(f"\n{'median':8} {'steps/s':>9} {'ratio':>6}")
-    for name, each in rates.items():
-        ratio = statistics.median(ours / theirs for ours, theirs in zip(each, rates["sb3"], strict=True))
-        print(f"{name:8} {statistics.median(each):9,.0f} {ratio:6.1f}")
+    for title in options.contests or CONTESTS:
+        rounds = [CONTESTS[title]() for _ in range(options.rounds)]
+        first, *_, last = rounds[0]
+        print(f"\n{title:18} {'steps/s':>9} {'ratio':>6} {'share':>6}  ratio and share in each round")
+        for name in rounds[0]:
+            figures = [(rates[name], rates[name] / rates[first], rates[name] / rates[last]) for rates in rounds]
+            rate, ratio, share = map(statistics.median, zip(*figures, strict=True))
+            each = ", ".join(f"{ratio:.2f} {share:.0%}" for _, ratio, share in figures)
+            print(f"{name:18} {rate:9,.0f} {ratio:6.2f} {share:6.0%}  {each}", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,18 +11,18 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import gymnasium
 import numpy as np
+from workload import CORES
 
 import evopuffer
 from evopuffer.config.schema import EnvConfig
 from evopuffer.sources.lookup import find_source
 from evopuffer.vector.random_play import random_play
 
-CORES = 2
 ENVS = 128
 # Gymnasium's async vector takes a process for each env, and is at its best with few.
 ASYNC_ENVS = 8
@@ -55,18 +55,23 @@ def timed(sweep: Callable[[int], object], envs: int, seconds: float) -> float:
     return sweeps * envs / spent
 
 
-def plain_loop(env_id: str, seconds: float) -> float:
-    envs = [gymnasium.make(env_id, disable_env_checker=True) for _ in range(ENVS)]
-    actions = [[int(env.action_space.sample()) for env in envs] for _ in range(211)]
+@cache
+def _plain_envs(env_id: str, count: int) -> tuple[list[gymnasium.Env[Any, Any]], list[list[int]]]:
+    envs = [gymnasium.make(env_id, disable_env_checker=True) for _ in range(count)]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
+    return envs, [[int(env.action_space.sample()) for env in envs] for _ in range(211)]
+
+
+def plain_loop(env_id: str, seconds: float, count: int = ENVS) -> float:
+    envs, actions = _plain_envs(env_id, count)
 
     def sweep(number: int) -> None:
         for env, action in zip(envs, actions[number % len(actions)], strict=True):
             if any(env.step(action)[2:4]):
                 env.reset()
 
-    return timed(sweep, ENVS, seconds)
+    return timed(sweep, count, seconds)
 
 
 def gymnasium_vector(env_id: str, mode: str, envs: int, seconds: float) -> float:

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import numpy as np
-from benchmark import CORES, steady_rate
+from workload import CORES, steady_rate
 
 import evopuffer
 from evopuffer.config.loading import load_config

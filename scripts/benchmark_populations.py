@@ -1,15 +1,17 @@
-"""Steps per second by population size, with identical members and with members as unlike as evolution makes them.
+"""What unlike members cost each engine, beside the arithmetic that they ask for. Run it on an idle machine.
 
-With `--device cuda` this is the GPU benchmark. Other arguments override the settings of the workload.
+Each round times identical members, and then a new population that is as unlike as evolution makes one. With
+`--device cuda --engines stacked` this is the GPU benchmark. Other arguments override the settings of the workload.
 """
 
 import argparse
 import statistics
 import time
+from collections.abc import Sequence
 from contextlib import closing
 
 import numpy as np
-from benchmark import WORKLOAD
+from workload import CONFIG, flops_per_step
 
 from evopuffer.checkpoint.progress import Progress
 from evopuffer.cli.overrides import parse_overrides, split_overrides
@@ -20,6 +22,7 @@ from evopuffer.engines.choice import open_engines
 from evopuffer.evolution.founders import founders
 from evopuffer.evolution.mutation import make_child
 from evopuffer.policy.blueprint import blueprints_for
+from evopuffer.policy.member import Member
 from evopuffer.sources.lookup import find_sources
 from evopuffer.training.local_members import LocalMembers
 from evopuffer.training.seating import Seats
@@ -29,49 +32,60 @@ BIRTHS = 4
 """In the line of each evolved member. Every second one changes the shape."""
 
 
-def rates(config: Config, rollouts: int) -> tuple[float, float]:
-    """Identical, then evolved. Each is the median over rollouts with their updates, after one to warm up."""
+def rate(local: LocalMembers, members: Sequence[Member], config: Config, rollouts: int) -> float:
+    """The median over rollouts with their updates, after one to warm up."""
+    local.begin_generation(members)
+    local.restart(range(len(members)))
+    seconds = []
+    for _ in range(rollouts + 1):
+        start = time.perf_counter()
+        local.train_rollout(0, rollouts + 1)
+        seconds.append(time.perf_counter() - start)
+    return len(members) * config.rollout_steps / statistics.median(seconds[1:])
+
+
+def one_round(config: Config, rollouts: int, seed: int) -> tuple[float, float, float]:
+    """The rates of identical and of evolved members, and how many times the arithmetic the evolved ones ask for."""
     sources, cluster, size = find_sources(config), Cluster(), config.population.size
-    blueprints = blueprints_for(config.network, sources.training.roster)
+    blueprints, rng = blueprints_for(config.network, sources.training.roster), np.random.default_rng(seed)
+
+    def flops(members: Sequence[Member]) -> float:
+        return sum(flops_per_step(each.first_spec, int(each.genes["epochs"])) for each in members)
+
     with (
         open_engines(config.train, cluster.cores, cluster, blueprints) as engines,
         closing(Simulation(config, sources, Seats(range(size), size), cluster.cores)) as simulation,
     ):
         local = LocalMembers(config, Progress(numbers=list(range(size))), engines, simulation, cluster)
-        members, rng, found = founders(config, sources.training.roster, blueprints), np.random.default_rng(0), []
-        for _ in ("identical", "evolved"):
-            local.begin_generation(members)
-            local.restart(range(size))
-            seconds = []
-            for _ in range(rollouts + 1):
-                start = time.perf_counter()
-                local.train_rollout(0, rollouts + 1)
-                seconds.append(time.perf_counter() - start)
-            found.append(size * config.rollout_steps / statistics.median(seconds[1:]))
-            members, met = local.snapshot()
-            for birth in range(BIRTHS if len(found) == 1 else 0):
-                members = [
-                    make_child(each, each.number, birth, met[each.number], config, blueprints, rng)[0]
-                    for each in members
-                ]
-    return found[0], found[1]
+        alike = founders(config, sources.training.roster, blueprints)
+        identical = rate(local, alike, config, rollouts)
+        members, met = local.snapshot()
+        for birth in range(BIRTHS):
+            members = [
+                make_child(each, each.number, birth, met[each.number], config, blueprints, rng)[0] for each in members
+            ]
+        return identical, rate(local, members, config, rollouts), flops(members) / flops(alike)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--config", default=WORKLOAD)
+    parser.add_argument("--config", default=CONFIG)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--sizes", type=int, nargs="+", default=[1, 8, 64])
+    parser.add_argument("--engines", nargs="+", default=["fused", "stacked"])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[8])
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--rollouts", type=int, default=5)
     options, arguments = parser.parse_known_args()
     changes = parse_overrides(split_overrides(arguments)[1]) | {("train", "device"): options.device}
     changes |= {("evolution", "strategy"): "none", ("evolution", "max_cost"): None, ("population", "final_size"): 1}
-    print(f"{'members':>7} {'identical':>10} {'evolved':>10}")
-    for size in options.sizes:
-        identical, evolved = rates(
-            load_config(options.config, changes | {("population", "size"): size}), options.rollouts
-        )
-        print(f"{size:7} {identical:10,.0f} {evolved:10,.0f}", flush=True)
+    print(f"{'engine':8} {'members':>7} {'identical':>10} {'evolved':>10} {'arithmetic':>10}  time over arithmetic")
+    for engine in options.engines:
+        for size in options.sizes:
+            config = load_config(options.config, changes | {("population", "size"): size, ("train", "engine"): engine})
+            rounds = np.array([one_round(config, options.rollouts, seed) for seed in range(options.rounds)])
+            (identical, evolved, share), excess = np.median(rounds, axis=0), rounds[:, 0] / rounds[:, 1] / rounds[:, 2]
+            line = f"{engine:8} {size:7} {identical:10,.0f} {evolved:10,.0f} {share:10.2f}  {np.median(excess):.2f}"
+            print(f"{line} ({', '.join(f'{each:.2f}' for each in excess)})", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmark import WORKLOAD, steady_rate
+from workload import CONFIG, steady_rate
 
 ROOT = Path(__file__).resolve().parents[1]
 TWO_PROCESSES = ["-m", "accelerate.commands.launch", "--config_file", str(ROOT / "configs/accelerate/cpu.yaml")]
@@ -18,7 +18,7 @@ TWO_PROCESSES = ["-m", "accelerate.commands.launch", "--config_file", str(ROOT /
 
 def measure(launcher: list[str], arguments: list[str]) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        settings = ["--config", WORKLOAD, "--train.threads=1", "--train.device=cpu", f"--train.run_dir={folder}"]
+        settings = ["--config", CONFIG, "--train.threads=1", "--train.device=cpu", f"--train.run_dir={folder}"]
         command = [sys.executable, *launcher, str(ROOT / "train_population.py"), *settings, *arguments]
         subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
         return steady_rate(Path(folder))

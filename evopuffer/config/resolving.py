@@ -36,6 +36,8 @@ RESUMABLE = (
 _LATER_SETTINGS = {"shared_rollouts": 0, "max_cost": None}
 # A run has this many times the generations in which it could at best pass all its stages.
 _GATE_CHANCES = 5
+# A run with a target often ends before it has narrowed, so the founders' steps have to count for all of them.
+_LENDERS_TOWARD_A_TARGET = 7
 
 
 def for_new_run(config: Config, processes: int) -> Config:
@@ -55,6 +57,8 @@ def for_new_run(config: Config, processes: int) -> Config:
     if "generations" not in config.evolution.model_fields_set:
         needed = _GATE_CHANCES * curriculum.patience * len(curriculum.course())
         resolved["evolution", "generations"] = min(max(config.evolution.generations, needed), 1_000_000)
+    if "shared_rollouts" not in config.evolution.model_fields_set and config.train.target_fitness is not None:
+        resolved["evolution", "shared_rollouts"] = _LENDERS_TOWARD_A_TARGET
     if "final_size" not in population.model_fields_set:
         resolved["population", "final_size"] = max(population.final_size, min(processes, population.size))
     if config.train.warm_start:

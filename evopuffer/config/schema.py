@@ -264,7 +264,7 @@ class FitnessConfig(Section):
     """Under `source: evaluation`, the episodes of each member after each generation."""
     pick_episodes: Count = 16
     """Greedy episodes for each finalist, on shared seeds, that pick the winner."""
-    target_episodes: Annotated[Count, Field(ge=2)] = 32
+    target_episodes: Annotated[Count, Field(ge=2)] = 64
     """Fresh greedy episodes that confirm `train.target_fitness`, or as many as a tenth of the budget holds."""
     score_episodes: Count = 100
     """Greedy episodes on other seeds that give the winner's reported score."""

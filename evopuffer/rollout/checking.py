@@ -20,13 +20,12 @@ _FAULTS = (
 
 
 def check_outputs(rows: Rows, buffers: Buffers, roster: Roster) -> None:
-    numbers = (buffers.observations, buffers.final_observations, buffers.rewards, buffers.raw_rewards)
-    row, fault = _first_not_finite(rows, numbers)
+    row, fault = first_not_finite(rows, numbers_of(buffers))
     for group, codecs in roster.codecs.items() if buffers.shape.mask_size else ():
         if row < 0 and codecs.mask_size:
             own = roster.rows_of(group, rows) if len(roster.codecs) > 1 else rows
             row, fault = (
-                _first_without_choice(own, buffers.active, buffers.kinds, buffers.masks, codecs.head.starts),
+                first_without_choice(own, buffers.active, buffers.kinds, buffers.masks, codecs.head.starts),
                 -1,
             )
     if row >= 0:
@@ -34,8 +33,12 @@ def check_outputs(rows: Rows, buffers: Buffers, roster: Roster) -> None:
         raise EnvError(f"env {buffers.indices[row]} returned {_FAULTS[fault]}{agent}")
 
 
+def numbers_of(buffers: Buffers) -> tuple[NDArray[Any], ...]:
+    return buffers.observations, buffers.final_observations, buffers.rewards, buffers.raw_rewards
+
+
 @kernel
-def _first_not_finite(rows: Rows, numbers: tuple[NDArray[Any], ...]) -> tuple[int, int]:
+def first_not_finite(rows: Rows, numbers: tuple[NDArray[Any], ...]) -> tuple[int, int]:
     """The row and the index in _FAULTS, or a row of -1."""
     observations, final_observations, rewards, raw_rewards = numbers
     for row in rows:
@@ -50,7 +53,7 @@ def _first_not_finite(rows: Rows, numbers: tuple[NDArray[Any], ...]) -> tuple[in
 
 
 @kernel
-def _first_without_choice(
+def first_without_choice(
     rows: Rows, active: NDArray[np.bool_], kinds: NDArray[np.uint8], masks: NDArray[np.bool_], starts: NDArray[np.int64]
 ) -> int:
     for row in rows:

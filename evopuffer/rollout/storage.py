@@ -54,12 +54,12 @@ class Rollout:
             self.memory = np.zeros((self.horizon + 1, *memory.shape), np.float32)
         self.memory[0] = memory
         self._truncations = [self._cut(0, np.zeros(0, np.int64))]
-        self._seen = (
+        self.seen = (
             *(buffers.observations, buffers.masks, buffers.kinds, buffers.actions, buffers.rewards),
             *(buffers.terminated, buffers.truncated, buffers.raw_rewards, buffers.raw_ended),
             *(buffers.reported, buffers.reviewed),
         )
-        self._stored = (
+        self.stored = (
             *(self.observations, self.masks, self.kinds, self.actions, self.rewards),
             *(self.terminated, self.ended, self.raw_rewards, self.raw_ended),
             *(self.reported, self.reviewed),
@@ -68,7 +68,7 @@ class Rollout:
     def record(self, time: int, rows: Rows, dropped: Rows | None) -> None:
         """Copy out what step `time` did in `rows`, and clear the memory of those that start afresh."""
         buffers = self._buffers
-        if _record(time, rows, self._seen, self._stored):
+        if record(time, rows, self.seen, self.stored):
             self._truncations.append(self._cut(time, rows[buffers.truncated[rows] & ~buffers.terminated[rows]]))
         if dropped is not None:
             self.kinds[time, dropped] = DROPPED
@@ -77,6 +77,11 @@ class Rollout:
         if self._memory.size:
             self._memory[rows[self.breaks(time, rows)]] = 0
             self.memory[time + 1, rows] = self._memory[rows]
+
+    def add_truncations(self, times: NDArray[np.int64], rows: Rows, observations: NDArray[np.float32]) -> None:
+        """Of steps that compiled code has recorded, which have no images and no memory."""
+        planes = np.zeros((len(rows), 0), np.int32)
+        self._truncations.append(Truncations(times, rows, observations, planes, self._memory[rows]))
 
     def part(self, start: int, stop: int) -> Self:
         """A view of some of its steps, to be learned from."""
@@ -112,7 +117,7 @@ def fitted_memory(memory: NDArray[np.float32], shape: tuple[int, ...]) -> NDArra
 
 
 @kernel
-def _record(time: int, rows: Rows, seen: tuple[NDArray[Any], ...], stored: tuple[NDArray[Any], ...]) -> bool:
+def record(time: int, rows: Rows, seen: tuple[NDArray[Any], ...], stored: tuple[NDArray[Any], ...]) -> bool:
     """Returns whether any row was truncated. Where both flags are set, termination wins."""
     observations, masks, kinds, actions, rewards, terminated, truncated, raw_rewards, raw_ended, reported, reviewed = (
         seen

@@ -167,7 +167,7 @@ def in_whole_blocks(envs: int, block: int) -> int:
 
 def scalar_reward(reward: Any) -> float:
     # Rewards computed from an action array often come as arrays of one element.
-    return float(reward.item() if hasattr(reward, "item") else reward)
+    return float(reward.item() if hasattr(reward, "item") and not isinstance(reward, float) else reward)
 
 
 def reported_value(info: Mapping[str, Any], key: str) -> float:

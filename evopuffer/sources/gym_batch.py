@@ -42,12 +42,17 @@ class GymBatch:
         rows = self._rows[buffers.active[self._rows]]
         buffers.kinds[rows] = CHOSEN
         buffers.terminated[rows] = buffers.truncated[rows] = buffers.raw_ended[rows] = buffers.reviewed[rows] = False
+        # Setting one element of a memoryview takes a third of the time that NumPy needs.
+        views: list[Any] = [buffers.busy.data, buffers.rewards.data, buffers.raw_rewards.data]
+        busy, rewards, raw_rewards = views
+        write, copies, dictated = codecs.observations.write, self._copies, cues.dictated
         for row, action in zip(rows.tolist(), codecs.actions.for_env(buffers.actions[rows]), strict=True):
-            buffers.busy[row], call, copy = True, "step", self._copies[row]
+            busy[row], call, copy = True, "step", copies[row]
             try:
-                observation, reward, terminated, truncated, info = copy.env.step(cues.dictated.pop(row, action))
-                buffers.rewards[row] = reward = reward if type(reward) is float else scalar_reward(reward)
-                buffers.raw_rewards[row] = copy.raw.take() if copy.raw else reward
+                outcome = copy.env.step(dictated.pop(row, action) if dictated else action)
+                observation, reward, terminated, truncated, info = outcome
+                rewards[row] = reward = reward if type(reward) is float else scalar_reward(reward)
+                raw_rewards[row] = copy.raw.take() if copy.raw else reward
                 if info_keys:
                     buffers.reported[row] = [reported_value(info, key) for key in info_keys]
                 if copy.is_reviewing:
@@ -55,15 +60,15 @@ class GymBatch:
                 if terminated or truncated:
                     buffers.terminated[row], buffers.truncated[row] = terminated, truncated
                     # Copied first: the reset may overwrite the array that the step returned.
-                    codecs.observations.write(observation, buffers.final_observations, buffers.final_pixels, row)
+                    write(observation, buffers.final_observations, buffers.final_pixels, row)
                     call = "reset"
                     observation, info, buffers.raw_ended[row] = copy.next_episode()
-                codecs.observations.write(observation, buffers.observations, buffers.pixels, row)
+                write(observation, buffers.observations, buffers.pixels, row)
                 if cues.are_in(info):
                     self._read_cues(row, observation, info)
             except (Exception, SystemExit) as error:
                 raise failure(buffers.culprit(self._rows), call, error) from error
-            buffers.busy[row] = False
+            busy[row] = False
 
     def close(self) -> None:
         while self._copies:

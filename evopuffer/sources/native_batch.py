@@ -1,7 +1,7 @@
 """A native env's copies, stepped together in compiled code."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -24,10 +24,32 @@ from evopuffer.sources.native_stages import (
     functions_of,
     ranges_of,
 )
+from evopuffer.spaces.actions import CENTRE, IS_ROUNDED, IS_SQUASHED, LEAST, MOST, REACH
 from evopuffer.spaces.codecs import Codecs
 
 # What is counted for each copy: its episode's steps, the stage that it was reset on, and its episode's stage.
 _ELAPSED, _STAGE, _PLAYING = range(3)
+
+
+_Copies = tuple[NDArray[Any], ...]
+
+
+class _Arrays(NamedTuple):
+    """All that the kernels read and write."""
+
+    agents: int
+    resets: bool
+    firsts: Rows
+    """The first row of each copy."""
+    active: NDArray[np.bool_]
+    copies: _Copies
+    actions: tuple[NDArray[np.float32], NDArray[np.float32]]
+    """Raw by row, and as the env takes them by copy."""
+    mapping: NDArray[np.float64]
+    seen: tuple[NDArray[np.float32], ...]
+    paid: tuple[NDArray[np.float64], ...]
+    flags: tuple[NDArray[np.bool_], ...]
+    masks: NDArray[np.bool_]
 
 
 class NativeBatch:
@@ -44,9 +66,7 @@ class NativeBatch:
         """Each stage is an env and values for its parameters. Unless it `resets`, a copy stays where it ended."""
         # Held so that the code behind the addresses lives.
         self._envs = envs = [env for env, _ in stages]
-        self._codecs = codecs
         self._buffers = buffers
-        self._rows, self._resets = rows, resets
         self._firsts = np.ascontiguousarray(rows[:: envs[0].agents])
         self._functions = np.array([functions_of(env) for env in envs], np.int64)
         self.ranges = np.zeros((len(envs), self._functions[:, PARAMETERS].max(), 3))
@@ -56,7 +76,20 @@ class NativeBatch:
         self._random = np.zeros((len(self._firsts), 1), np.uint64)
         self._counters = np.zeros((len(self._firsts), 3), np.int64)
         self._shares = np.zeros(len(self._firsts))
-        self._copies = self._functions, self.ranges, self.state, self._random, self._counters, self._shares
+        self._actions = np.zeros((len(self._firsts), envs[0].agents * codecs.head.action_size), np.float32)
+        self.arrays = _Arrays(
+            envs[0].agents,
+            resets,
+            self._firsts,
+            buffers.active,
+            (self._functions, self.ranges, self.state, self._random, self._counters, self._shares),
+            (buffers.actions, self._actions),
+            codecs.actions.parts[()].mapping(),
+            (buffers.observations, buffers.final_observations),
+            (buffers.rewards, buffers.raw_rewards),
+            (buffers.terminated, buffers.truncated, buffers.raw_ended, buffers.reviewed),
+            buffers.masks if codecs.mask_size else np.zeros((0, 0), np.bool_),
+        )
 
     def reset(self) -> None:
         buffers = self._buffers
@@ -64,35 +97,18 @@ class NativeBatch:
         rows = self._firsts[live]
         self._random[live, 0], self._shares[live] = buffers.seeds[rows], buffers.review_shares[rows]
         self._counters[live, _STAGE] = buffers.stages[rows]
-        _reset(self._firsts, live, self._copies, buffers.observations)
-        self._write_masks()
+        _reset(self.arrays)
 
     def step(self) -> None:
-        self.apply(self._codecs.actions.decode(self._buffers.actions.take(self._rows, axis=0)))
+        advance(self.arrays, 0, len(self._firsts))
 
     def apply(self, actions: NDArray[Any]) -> None:
         """Step with actions of the env's own space, one for each row."""
-        buffers = self._buffers
-        _step(
-            self._envs[0].agents,
-            self._resets,
-            self._firsts,
-            buffers.active,
-            self._copies,
-            actions.astype(np.float32).reshape(len(self._firsts), -1),
-            (buffers.observations, buffers.final_observations),
-            (buffers.rewards, buffers.raw_rewards),
-            (buffers.terminated, buffers.truncated, buffers.raw_ended, buffers.reviewed),
-        )
-        if self._resets or not buffers.raw_ended.any():
-            self._write_masks()
+        self._actions[:] = actions.reshape(self._actions.shape)
+        _step(self.arrays, 0, len(self._firsts))
 
     def close(self) -> None:
         """Nothing is held but arrays."""
-
-    def _write_masks(self) -> None:
-        if self._codecs.mask_size:
-            _mask(self._firsts, self._buffers.active, self._copies, self._buffers.masks)
 
 
 def _c_call(result: Any) -> Any:
@@ -126,9 +142,6 @@ _call = _c_call(types.void)
 _call_step = _c_call(types.uint8)
 
 
-_Copies = tuple[NDArray[Any], ...]
-
-
 @routine
 def _begin(copy: int, first: int, copies: _Copies, observations: NDArray[np.float32]) -> None:
     """Nothing is drawn that is fixed, so an env without reviews or ranges has its generator to itself."""
@@ -148,38 +161,38 @@ def _begin(copy: int, first: int, copies: _Copies, observations: NDArray[np.floa
 
 
 @kernel
-def _reset(firsts: Rows, live: NDArray[np.bool_], copies: _Copies, observations: NDArray[np.float32]) -> None:
+def _reset(arrays: _Arrays) -> None:
+    firsts, (functions, _, state, _, counters, _) = arrays.firsts, arrays.copies
     for copy in range(len(firsts)):
-        if live[copy]:
-            _begin(copy, firsts[copy], copies, observations)
+        if arrays.active[firsts[copy]]:
+            _begin(copy, firsts[copy], arrays.copies, arrays.seen[0])
+            if arrays.masks.size:
+                _call(functions[counters[copy, _PLAYING], MASK], (state, arrays.masks), (copy, firsts[copy]))
 
 
 @kernel
-def _mask(firsts: Rows, active: NDArray[np.bool_], copies: _Copies, masks: NDArray[np.bool_]) -> None:
-    functions, _, state, _, counters, _ = copies
-    for copy in range(len(firsts)):
-        if active[firsts[copy]]:
-            _call(functions[counters[copy, _PLAYING], MASK], (state, masks), (copy, firsts[copy]))
+def advance(arrays: _Arrays, start: int, stop: int) -> None:
+    """Step the copies from `start` to `stop` on the raw actions in the buffers."""
+    (raw, actions), mapping, firsts = arrays.actions, arrays.mapping, arrays.firsts
+    for copy in range(start, stop):
+        for agent in range(arrays.agents):
+            for i in range(len(mapping)):
+                value = raw[firsts[copy] + agent, i]
+                mapped = mapping[i, CENTRE] + mapping[i, REACH] * (np.tanh(value) if mapping[i, IS_SQUASHED] else value)
+                mapped = min(max(mapped, mapping[i, LEAST]), mapping[i, MOST])
+                actions[copy, agent * len(mapping) + i] = np.rint(mapped) if mapping[i, IS_ROUNDED] else mapped
+    _step(arrays, start, stop)
 
 
 @kernel
-def _step(
-    agents: int,
-    resets: bool,
-    firsts: Rows,
-    active: NDArray[np.bool_],
-    copies: _Copies,
-    actions: NDArray[np.float32],
-    seen: tuple[NDArray[np.float32], ...],
-    paid: tuple[NDArray[np.float64], ...],
-    flags: tuple[NDArray[np.bool_], ...],
-) -> None:
+def _step(arrays: _Arrays, start: int, stop: int) -> None:
+    agents, resets, firsts, active, copies, (_, actions), _, seen, paid, flags, masks = arrays
     functions, _, state, random, counters, _ = copies
     observations, final_observations = seen
     rewards, raw_rewards = paid
     terminated, truncated, raw_ended, reviewed = flags
     step_arrays = (state, random, actions, observations, rewards)
-    for copy in range(len(firsts)):
+    for copy in range(start, stop):
         first, stage = firsts[copy], counters[copy, _PLAYING]
         if not active[first]:
             continue
@@ -196,3 +209,5 @@ def _step(
                 for feature in range(observations.shape[1]):
                     final_observations[row, feature] = observations[row, feature]
             _begin(copy, first, copies, observations)
+        if masks.size and (resets or not (is_over or is_late)):
+            _call(functions[counters[copy, _PLAYING], MASK], (state, masks), (copy, first))

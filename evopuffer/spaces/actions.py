@@ -14,6 +14,9 @@ from evopuffer.spaces.leaves import LeafPath, assemble, leaves, path_name
 
 ActionBounds = Literal["rescale", "clip", "tanh"]
 
+# The columns of a part's `mapping`.
+CENTRE, REACH, LEAST, MOST, IS_SQUASHED, IS_ROUNDED = range(6)
+
 _LARGEST_INTEGER = 2.0**53
 
 
@@ -24,6 +27,9 @@ class Choices:
 
     def decode(self, raw: NDArray[np.float32]) -> NDArray[Any]:
         return raw[:, self.columns].astype(np.int64) + self.firsts
+
+    def mapping(self) -> NDArray[np.float64]:
+        return np.array([(first, 1, -np.inf, np.inf, False, False) for first in self.firsts], np.float64)
 
 
 class Dimensions:
@@ -50,6 +56,11 @@ class Dimensions:
             values = np.where(self.squashed, np.tanh(values), values)
         bounded = np.minimum(np.maximum(self.centre + self.reach * values, self.low), self.high)
         return np.rint(bounded) if self.is_whole else bounded
+
+    def mapping(self) -> NDArray[np.float64]:
+        """For compiled code that does what `decode` does: a line for each number, with the columns named above."""
+        is_whole = np.full(len(self.low), self.is_whole)
+        return np.column_stack([self.centre, self.reach, self.low, self.high, self.squashed, is_whole])
 
 
 class ActionCodec:

@@ -20,6 +20,10 @@ _CONTEST_SHARE = 0.4
 _PROLONGED_SHARE = 0.12
 # A size's share of the budget goes as size ** -_TILT: the hopeless show early, and the rest takes long.
 _TILT = 1.5
+# With a target, the budget is only a limit and may be far too large. A generation then adds this share to the steps
+# so far, so that the run overshoots by about that much, and has at least these rollouts.
+_GROWTH = 0.15
+_FEWEST_ROLLOUTS = 8
 FINALISTS = 3
 """The most that play for the win. More would each get too few episodes."""
 
@@ -118,6 +122,9 @@ class Budget:
         affordable = self._affordable(size)
         # A stub of a last generation would give its children no time to prove anything.
         rollouts = affordable if affordable < 1.5 * self._rollouts else self._rollouts
+        if self._config.train.target_fitness is not None:
+            so_far = self.progress.steps / (size * self._config.rollout_steps)
+            rollouts = min(rollouts, max(round(_GROWTH * so_far), _FEWEST_ROLLOUTS))
         # It also ends where its size's share does, and where a scheduled change is due.
         edges = [change.at for change in self._config.evolution.schedule[self.progress.scheduled :][:1]]
         edges += [self._ends[self._phase(size) + 1]] if size > self._sizes[-1] else []

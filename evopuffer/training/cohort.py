@@ -47,6 +47,10 @@ class Cohort:
     def features(self, row_map: Rows, observations: Floats) -> Floats:
         return acting.gather_features(row_map, observations, self._shift, self._scale, self._limit)
 
+    def scaling(self, positions: slice) -> tuple[Floats, ...]:
+        """What `gather_features` takes of those members."""
+        return self._shift[positions], self._scale[positions], self._limit[positions]
+
     def infer(self, row_map: Rows, raw: Inputs) -> Inference:
         """For networks with a trunk. `raw` goes by row, and its features are not yet normalized."""
         memory = raw.memory[row_map]

@@ -7,11 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer.config.schema import Config
+from evopuffer.rollout.checking import check_outputs
 from evopuffer.rollout.episodes import RecentEpisodes
 from evopuffer.rollout.frames import FrameStore
 from evopuffer.rollout.storage import Rollout, fitted_memory
 from evopuffer.sources.batch import IDLE
 from evopuffer.training.cohort import Cohort
+from evopuffer.training.compiled_collection import take_compiled_steps
 from evopuffer.training.experience import Experience
 from evopuffer.training.seating import Lane
 from evopuffer.training.simulation import Simulation
@@ -67,7 +69,14 @@ class Collector:
             rollout.begin(self._simulation.buffers, self._memory)
         self.inference_seconds = 0.0
         self._stops[:] = self._time = start + self._stride
-        (self._take_first_ready if self._has_surplus else self._take_in_lockstep)(cohort, noise)
+        simulation, lane = self._simulation, self.grid.lanes[0]
+        if self._has_surplus:
+            self._take_first_ready(cohort, noise)
+        elif cohort.engine.name == "fused" and (envs := simulation.native_batch(lane)):
+            take_compiled_steps(cohort, envs, simulation.buffers, rollout, lane.row_map, start, noise)
+            check_outputs(lane.rows, simulation.buffers, simulation.roster)
+        else:
+            self._take_in_lockstep(cohort, noise)
         if self._time == rollout.horizon:
             for episodes in self.episodes:
                 episodes.add_rollout(rollout)

@@ -14,9 +14,9 @@ from evopuffer.training.games.league import League
 from evopuffer.training.local_members import LocalMembers
 
 # In standard errors: how far below the target a fitness may lie and still be tried, since greedy play tends to beat
-# it, and how far above it the fresh episodes' mean has to lie.
+# it, and how far above it the fresh episodes' mean has to lie. That is 99%, since a run makes several attempts.
 _HOPE = 2.0
-_CONFIDENCE = 1.645
+_CONFIDENCE = 2.326
 # The most of the budget that one attempt may take. If fewer episodes than asked for fit, it is judged on those.
 _ATTEMPT_SHARE = 0.1
 
@@ -76,6 +76,8 @@ class Judge:
         while episodes := min(max(wanted, seats) - len(returns), wave, (allowed - steps) // cap) // seats * seats:
             played = self._local.play([member], Quota(episodes, cap), Stream.TARGET, len(returns))
             returns, steps = returns + played[member.number].returns, steps + played[member.number].steps
-            if (so_far := Fitness.of(returns)).mean + so_far.standard_error < target:
+            so_far, margin = Fitness.of(returns), _CONFIDENCE * math.sqrt(len(returns) / wanted)
+            # Given up if a mean one standard error higher would still lack the margin that the end will ask for.
+            if len(returns) > 1 and so_far.mean + (1 - margin) * so_far.standard_error < target:
                 break
         return Fitness.of(returns).lower_bound(_CONFIDENCE), steps

@@ -10,6 +10,7 @@ from evopuffer.rollout.checking import check_outputs
 from evopuffer.rollout.episodes import scorings_of
 from evopuffer.sources.batch import Buffers, BufferShape, EnvSource, Rows
 from evopuffer.sources.lookup import Sources
+from evopuffer.sources.native_batch import NativeBatch
 from evopuffer.training.budget import population_sizes, size_shares
 from evopuffer.training.seating import Grid, Lane, Seating, Seats
 from evopuffer.vector.pool import WorkerPool
@@ -64,6 +65,11 @@ class Simulation:
         dropped = self._stepper.wait(lane.number)
         check_outputs(lane.rows, self.buffers, self.roster)
         return None if dropped is None else np.intersect1d(dropped, lane.rows)
+
+    def native_batch(self, lane: Lane) -> NativeBatch | None:
+        """The lane's envs, if they are native and in this process."""
+        batch = self._stepper.batches[lane.number] if isinstance(self._stepper, SerialStepper) else None
+        return batch if isinstance(batch, NativeBatch) else None
 
     def ready_lanes(self) -> list[int]:
         """With surplus envs: the numbers of the training lanes that can be waited for at once."""

@@ -48,16 +48,16 @@ class SerialStepper:
     def __init__(self, buffers: Buffers, lanes: Sequence[LanePlan], timeout: float) -> None:
         self.buffers = buffers
         self._lanes = lanes
-        self._batches = [lane.source.open_batch(buffers, lane.rows) for lane in lanes]
+        self.batches = [lane.source.open_batch(buffers, lane.rows) for lane in lanes]
         self._watchdog = Watchdog(timeout)
 
     def send(self, command: Command, lane: int) -> None:
         try:
             with self._watchdog:
                 if command == Command.STEP:
-                    self._batches[lane].step()
+                    self.batches[lane].step()
                 else:
-                    self._batches[lane].reset()
+                    self.batches[lane].reset()
         except Overdue:
             raise EnvError(hung(self.buffers.culprit(self._lanes[lane].rows), self._watchdog.seconds)) from None
 
@@ -66,7 +66,7 @@ class SerialStepper:
 
     def close(self) -> None:
         self._watchdog.close()
-        for batch in self._batches:
+        for batch in self.batches:
             batch.close()
 
 

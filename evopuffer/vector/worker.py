@@ -73,6 +73,9 @@ def main() -> None:
     # A handler, unlike SIG_IGN, is not inherited by the programs that envs start.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
+    # A worker that is woken then never pushes the trainer off its core, where the other workers' orders still are.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # Registered before any env exists, so it runs after the exit handlers of all of them.
     atexit.register(_end_group)
     threading.Thread(target=_follow_trainer, args=(trainer,), daemon=True).start()

@@ -58,7 +58,7 @@ class FusedEngine:
             kernels.infer(self._states[one], tables, depths, features[p][None], outputs)
             return outputs.ravel()
 
-        return self._in_parallel(values_of, [len(rows) for rows in features])
+        return self.in_parallel(values_of, [len(rows) for rows in features])
 
     def update(self, batches: Sequence[Batch | None]) -> list[Update]:
         def update_of(p: int) -> Update:
@@ -72,7 +72,12 @@ class FusedEngine:
             self._steps[p] += steps
             return Update(steps, diverged, totals)
 
-        return self._in_parallel(update_of, [len(batch.order) if batch else 0 for batch in batches])
+        return self.in_parallel(update_of, [len(batch.order) if batch else 0 for batch in batches])
+
+    def actor(self, p: int) -> tuple[NDArray[Any], ...]:
+        """What `kernels.infer` takes of one member, and its log deviations."""
+        one, log_std = slice(p, p + 1), self._states[p, kernels.WEIGHTS, self._log_std_columns[p]]
+        return self._states[one], self._tables["actor"][one], self._depths["actor"][one], log_std
 
     def unload(self) -> list[Network]:
         rows = (kernels.WEIGHTS, kernels.FIRST_MOMENT, kernels.SECOND_MOMENT)
@@ -85,7 +90,7 @@ class FusedEngine:
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def _in_parallel(self, job: Callable[[int], Result], samples: Sequence[int]) -> list[Result]:
+    def in_parallel(self, job: Callable[[int], Result], samples: Sequence[int]) -> list[Result]:
         # The dearest first, so that the threads finish close together.
         order = sorted(range(len(samples)), key=lambda p: -samples[p] * self._sizes[p])
         futures = {p: self._threads.submit(job, p) for p in order}

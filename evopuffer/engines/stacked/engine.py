@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evopuffer.engines.protocol import Batch, Update
+from evopuffer.engines.protocol import STATISTICS, Batch, Update
+from evopuffer.engines.stacked.crews import crews_for
 from evopuffer.engines.stacked.group import Group
 from evopuffer.engines.stacked.link import Link
 from evopuffer.engines.stacked.samples import as_columns
@@ -43,17 +44,7 @@ class StackedEngine:
         torch.set_num_threads(threads)
 
     def load(self, networks: Sequence[Network]) -> None:
-        places: dict[Hashable, list[int]] = {}
-        for p, network in enumerate(networks):
-            places.setdefault(self._group_key(network.spec, p), []).append(p)
-        self._places, self._groups = list(places.values()), []
-        for own in self._places:
-            self._groups.append(Group([networks[p] for p in own], self.link, self._encoder, self._bf16))
-        # Members in the order of their groups, and the way back.
-        self._order = np.concatenate(self._places)
-        self._original = np.argsort(self._order)
-        self._is_in_order = bool((np.diff(self._order) > 0).all())
-        self._share_threads()
+        self._load(networks, [self._group_key(network.spec, p) for p, network in enumerate(networks)])
 
     def infer(self, features: Floats, pixels: Pixels | None = None, memory: Floats | None = None) -> Floats:
         arrays: list[NDArray[Any]] = [features] if pixels is None or memory is None else [features, pixels, memory]
@@ -74,6 +65,42 @@ class StackedEngine:
         return [row[: len(own)] for row, own in zip(values, features, strict=True)]
 
     def update(self, batches: Sequence[Batch | None]) -> list[Update]:
+        specs = self._groups[0].stack.specs
+        # An LSTM's time goes to the calls in its loop, so it gains from one stack however much is padding.
+        if self.device != "cpu" or specs[0].trunk or len(crews := crews_for(specs, batches)) == 1:
+            return self._update_groups(batches)
+        networks, order = self.unload(), [p for crew in crews for p in crew]
+        updates = [Update(0, False, np.zeros(len(STATISTICS)))] * len(batches)
+        self._load([networks[p] for p in order], [crew for crew in crews for _ in crew])
+        trained = self._update_groups([batches[p] for p in order])
+        for p, update, network in zip(order, trained, self.unload(), strict=True):
+            updates[p], networks[p] = update, network
+        self.load(networks)
+        return updates
+
+    def unload(self) -> list[Network]:
+        networks = [network for group in self._groups for network in group.unload()]
+        return [networks[place] for place in self._original]
+
+    def close(self) -> None:
+        self._stop_pool()
+        torch.set_num_threads(self._callers_threads)
+
+    def _load(self, networks: Sequence[Network], keys: Sequence[Hashable]) -> None:
+        """Those with the same key share a stack."""
+        places: dict[Hashable, list[int]] = {}
+        for p, key in enumerate(keys):
+            places.setdefault(key, []).append(p)
+        self._places, self._groups = list(places.values()), []
+        for own in self._places:
+            self._groups.append(Group([networks[p] for p in own], self.link, self._encoder, self._bf16))
+        # Members in the order of their groups, and the way back.
+        self._order = np.concatenate(self._places)
+        self._original = np.argsort(self._order)
+        self._is_in_order = bool((np.diff(self._order) > 0).all())
+        self._share_threads()
+
+    def _update_groups(self, batches: Sequence[Batch | None]) -> list[Update]:
         own = [[batches[p] for p in places] for places in self._places]
         costs = [
             group.steps.shape[1] * sum(len(each.order) for each in work if each)
@@ -84,14 +111,6 @@ class StackedEngine:
         for group, places in zip(self._groups, self._places, strict=True):
             group.steps += outcomes[places, :1].astype(np.int64)
         return [Update(int(steps), bool(diverged), np.array(totals)) for steps, diverged, *totals in outcomes]
-
-    def unload(self) -> list[Network]:
-        networks = [network for group in self._groups for network in group.unload()]
-        return [networks[place] for place in self._original]
-
-    def close(self) -> None:
-        self._stop_pool()
-        torch.set_num_threads(self._callers_threads)
 
     def _group_key(self, spec: NetworkSpec, position: int) -> Hashable:
         if spec.trunk is None:

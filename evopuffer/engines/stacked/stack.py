@@ -28,9 +28,8 @@ class Stack:
         self.specs = specs
         first = specs[0]
         self.distribution = Distribution(first.head, device)
-        actor, critic = (_padded_widths([spec.hidden(part) for spec in specs]) for part in PARTS)
-        trunk = first.trunk and replace(first.trunk, lstm=max(spec.trunk.lstm for spec in specs if spec.trunk))
-        self._padded = replace(first, actor=actor, critic=critic, trunk=trunk)
+        self._padded = padded_spec(specs)
+        trunk = self._padded.trunk
         self._trunk = trunk and Trunk(trunk, encoder, device)
         self._trunk_names = trunk.shapes(first.inputs) if trunk else {}
         self._shapes = self._padded.shapes()
@@ -107,6 +106,14 @@ class Stack:
             name: pieces[padded_names[name]].reshape(self._shapes[padded_names[name]])[_corner(shape)]
             for name, shape in spec.shapes().items()
         }
+
+
+def padded_spec(specs: Sequence[NetworkSpec]) -> NetworkSpec:
+    """The smallest shape that holds them all."""
+    first = specs[0]
+    actor, critic = (_padded_widths([spec.hidden(part) for spec in specs]) for part in PARTS)
+    trunk = first.trunk and replace(first.trunk, lstm=max(spec.trunk.lstm for spec in specs if spec.trunk))
+    return replace(first, actor=actor, critic=critic, trunk=trunk)
 
 
 def _corner(shape: tuple[int, ...]) -> Any:
