@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from score_games import random_player, team_return, train
+from score_games import random_player, team_return
+from training_command import train
 
 import evopuffer
 from evopuffer.config.loading import load_config

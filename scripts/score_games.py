@@ -3,19 +3,16 @@
 Arguments other than --seeds and --episodes are those of `evopuffer train`. Seconds cover the whole command.
 """
 
-import argparse
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from training_command import scoring_options, train
 
 import evopuffer
 from evopuffer.checkpoint.store import CheckpointStore
@@ -79,20 +76,8 @@ def against_ancestors(folder: Path, env: Any, policy: evopuffer.Policy) -> list[
     return records
 
 
-def train(arguments: Sequence[str], seed: int, folder: str) -> float:
-    command = [sys.executable, "-m", "evopuffer", "train", *arguments]
-    start = time.perf_counter()
-    subprocess.run(
-        [*command, "--train.seed", str(seed), "--train.run_dir", folder], stdout=subprocess.DEVNULL, check=True
-    )
-    return time.perf_counter() - start
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--seeds", type=int, default=3, help="how many, counting from 0")
-    parser.add_argument("--episodes", type=int, default=100, help="for each winner")
-    options, arguments = parser.parse_known_args()
+    options, arguments = scoring_options(__doc__)
     for seed in range(options.seeds):
         with tempfile.TemporaryDirectory() as folder:
             seconds = train(arguments, seed, folder)

@@ -3,47 +3,24 @@
 Arguments other than --seeds and --episodes are those of `evopuffer train`. Seconds cover the whole command.
 """
 
-import argparse
 import json
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
+
+from training_command import greedy_returns, scoring_options, train
 
 import evopuffer
 
 
-def mean_return(policy: evopuffer.Policy, episodes: int) -> float:
-    returns = []
-    with policy.make_env() as env:
-        for seed in range(episodes):
-            observation, info = env.reset(seed=seed)
-            policy.reset()
-            total, ended = 0.0, False
-            while not ended:
-                observation, reward, terminated, truncated, info = env.step(policy.act(observation, info=info))
-                total, ended = total + float(reward), terminated or truncated
-            returns.append(total)
-    return statistics.fmean(returns)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--seeds", type=int, default=3, help="how many, counting from 0")
-    parser.add_argument("--episodes", type=int, default=100, help="for each winner")
-    options, arguments = parser.parse_known_args()
+    options, arguments = scoring_options(__doc__)
     for seed in range(options.seeds):
         with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-m", "evopuffer", "train", *arguments]
-            command += ["--train.seed", str(seed), "--train.run_dir", folder]
-            start = time.perf_counter()
-            subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
-            seconds = time.perf_counter() - start
+            seconds, policy = train(arguments, seed, folder), evopuffer.load_policy(folder)
             summary = json.loads(Path(folder, "summary.json").read_text())
-            score = mean_return(evopuffer.load_policy(folder), options.episodes)
+            score = statistics.fmean(greedy_returns(policy, policy.make_env(), options.episodes))
             overhead = summary["profile"]["evolution"] + summary["profile"]["saving"]
             births = map(json.loads, Path(folder, "lineage.jsonl").read_text().splitlines())
             kinds = Counter(kind for birth in births for kind in {each["kind"] for each in birth["mutations"]})

@@ -38,7 +38,7 @@ class GymBatch:
 
     def step(self) -> None:
         buffers, codecs, cues = self._buffers, self._codecs, self._cues
-        info_keys = buffers.shape.info_keys
+        info_keys, is_masked = buffers.shape.info_keys, codecs.mask_origin != "none"
         rows = self._rows[buffers.active[self._rows]]
         buffers.kinds[rows] = CHOSEN
         buffers.terminated[rows] = buffers.truncated[rows] = buffers.raw_ended[rows] = buffers.reviewed[rows] = False
@@ -64,7 +64,7 @@ class GymBatch:
                     call = "reset"
                     observation, info, buffers.raw_ended[row] = copy.next_episode()
                 write(observation, buffers.observations, buffers.pixels, row)
-                if cues.are_in(info):
+                if (info or is_masked) and cues.are_in(info):
                     self._read_cues(row, observation, info)
             except (Exception, SystemExit) as error:
                 raise failure(buffers.culprit(self._rows), call, error) from error
