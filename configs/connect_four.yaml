@@ -6,8 +6,8 @@ env:
 agents:
   mode: competitive
   self_play: 0.1
-  yardstick: random     # members are selected by their return against it, and never train against it
-  pool_size: 2          # the untrained founder is then met often, and brings up positions that good play never does
+  yardstick: random     # members are selected by their return against it
+  pool_size: 2          # about a fifth of the games are then against the untrained founder, who plays almost at random
 
 network:
   hidden: [128, 128]

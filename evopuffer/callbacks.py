@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     from evopuffer.policy.trained import Policy
 
+__all__ = ["Callback", "Control", "Episode", "Generation", "MemberState", "StageChange", "Update"]
+
 
 @dataclass(frozen=True)
 class Episode:

@@ -52,9 +52,7 @@ class _Announcer(event.Listener):  # type: ignore[misc]
     def on_start(self, compilation: Any) -> None:
         if not self._has_spoken and compilation.data["dispatcher"] in _kernels:
             self._has_spoken = True
-            later = (
-                "later runs start at once" if _cache_folder() else "set NUMBA_CACHE_DIR to a folder that can keep it"
-            )
+            later = "later runs start at once" if _cache_folder() else "set NUMBA_CACHE_DIR to keep the result"
             print(f"compiling, for up to half a minute; {later}", flush=True)
 
     def on_end(self, compilation: Any) -> None: ...

@@ -23,8 +23,20 @@ class Stream(IntEnum):
     RECORD = 13
 
 
+class EnvStream(IntEnum):
+    """Draws that start from an env copy's seed, apart from each other and from the env's own."""
+
+    STAGE_VALUES = 1
+    REVIEWS = 2
+    OPPONENT = 3
+
+
 def generator(seed: int, stream: Stream, generation: int = 0, member: int = 0, rollout: int = 0) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, generation, member, rollout)))
+
+
+def env_generator(env_seed: int, stream: EnvStream) -> np.random.Generator:
+    return np.random.default_rng([env_seed, stream.value])
 
 
 def env_seeds(rng: np.random.Generator, count: int) -> NDArray[np.int64]:

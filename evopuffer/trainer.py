@@ -63,9 +63,7 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
         quiet: bool = False,
     ) -> Self:
-        trainer = cls.__new__(cls)
-        trainer._open(open_again(run_dir, changes, quiet, steered=True), callbacks)
-        return trainer
+        return cls._of(open_again(run_dir, changes, quiet, steered=True), callbacks)
 
     def __enter__(self) -> Self:
         return self
@@ -158,17 +156,26 @@ class Trainer:
             with self._guarded() if self._run.loop else nullcontext():
                 self._run.finish()
             self._release(None, None, None)
-            self._result = result_of(self._run)
+            self._result = _result_of(self._run)
         return self._result
 
     def close(self) -> None:
         """Without picking a winner. The run can be resumed from its last whole generation."""
         self.__exit__(None, None, None)
 
+    @classmethod
+    def _of(cls, opening: AbstractContextManager[Run], callbacks: Sequence[Callback]) -> Self:
+        """For a run that the constructor would not open."""
+        trainer = cls.__new__(cls)
+        trainer._open(opening, callbacks)
+        return trainer
+
     def _open(self, opening: AbstractContextManager[Run], callbacks: Sequence[Callback]) -> None:
         callbacks = list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
-        for callback in (each for each in callbacks if not isinstance(each, Callback)):
-            raise ConfigError(f"a callback should be an instance of a subclass of evopuffer.Callback, not {callback!r}")
+        if others := [each for each in callbacks if not isinstance(each, Callback)]:
+            raise ConfigError(
+                f"a callback should be an instance of a subclass of evopuffer.Callback, not {others[0]!r}"
+            )
         self._stack = ExitStack()
         self._run = self._stack.enter_context(opening)
         self._callbacks = callbacks if self._run.is_main else []
@@ -229,9 +236,7 @@ class Trainer:
 
 
 def run_to_the_end(opening: AbstractContextManager[Run], callbacks: Sequence[Callback]) -> Result:
-    trainer = Trainer.__new__(Trainer)
-    trainer._open(opening, callbacks)
-    with trainer:
+    with Trainer._of(opening, callbacks) as trainer:
         for _ in trainer.generations():
             pass
         return trainer.finish()
@@ -247,7 +252,7 @@ def open_again(
     return open_resumed(Path(run_dir).expanduser(), by_path, quiet, steered)
 
 
-def result_of(run: Run) -> Result:
+def _result_of(run: Run) -> Result:
     folder, summary = run.outcome
     stage = summary.get("stage"), summary.get("stage") == summary.get("final_stage")
     return Result(folder, summary["winner"], summary["score"], summary["steps"], summary["seconds"], *stage)

@@ -19,7 +19,7 @@ import numpy as np
 from workload import CORES
 
 import evopuffer
-from evopuffer.config.schema import EnvConfig
+from evopuffer.config.env import EnvConfig
 from evopuffer.sources.lookup import find_source
 from evopuffer.vector.random_play import random_play
 

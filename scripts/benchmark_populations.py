@@ -39,7 +39,8 @@ def rate(local: LocalMembers, members: Sequence[Member], config: Config, rollout
     seconds = []
     for _ in range(rollouts + 1):
         start = time.perf_counter()
-        local.train_rollout(0, rollouts + 1)
+        local.collect(0)
+        local.update(0, rollouts + 1)
         seconds.append(time.perf_counter() - start)
     return len(members) * config.rollout_steps / statistics.median(seconds[1:])
 

@@ -3,8 +3,9 @@
 import json
 from pathlib import Path
 
+from evopuffer.config.env import EnvConfig
 from evopuffer.config.problems import settings
-from evopuffer.config.schema import Config, EnvConfig
+from evopuffer.config.schema import Config
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "config.md"
 MARKER = "<!-- The rest is written by scripts/write_config_reference.py. -->\n"

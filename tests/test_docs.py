@@ -1,5 +1,6 @@
 """The manual's examples, run as written but for their budgets."""
 
+import json
 import re
 import shlex
 import shutil
@@ -14,7 +15,7 @@ from evopuffer.config.loading import load_config
 from evopuffer.config.yaml_reader import read_text
 from evopuffer.native import Parameter
 
-from helpers import ROOT
+from helpers import ROOT, read_rows, train_small
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BRIEF = {
@@ -78,6 +79,14 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
             with mock.patch("sys.path", list(sys.path)):
                 for line in text.replace("\\\n", "").splitlines():
                     run_line(line)
+
+
+def test_every_field_of_the_logs_is_explained(tmp_path):
+    evolution = {"noise_gate": 0, "architecture": {"rate": 0}, "weights": {"noise": 0.1}}
+    train_small(tmp_path, "game_envs:Signal", evolution=evolution, train={"total_steps": 4000})
+    rows = [read_rows(tmp_path / f"{name}.jsonl")[0] for name in ("metrics", "generations", "lineage")]
+    fields = {name for row in (*rows, json.loads((tmp_path / "summary.json").read_text())) for name in row}
+    assert fields - set(re.findall(r"`(\w+)`", (ROOT / "docs/runs.md").read_text())) == set()
 
 
 def test_every_link_between_pages_leads_to_a_page_and_a_heading():

@@ -1,6 +1,8 @@
 """Both engines against one plain single-agent PyTorch PPO."""
 
+from contextlib import closing
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evopuffer.cluster.group import Cluster
-from evopuffer.config.schema import TrainConfig
+from evopuffer.config.train import TrainConfig
 from evopuffer.engines.choice import choose_engine
 from evopuffer.engines.fused import kernels
 from evopuffer.engines.protocol import Batch, Samples, Settings
+from evopuffer.engines.stacked.crews import crews_for
 from evopuffer.policy import surgery
 from evopuffer.spaces.head import Head
 from evopuffer.training.minibatches import shuffled_minibatches
@@ -33,15 +36,29 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 heads = pytest.mark.parametrize("head", [DISCRETE, CONTINUOUS, MIXED], ids=["discrete", "box", "mixed"])
 
 
+def in_two_crews(specs, batches):
+    learning = [p for p, batch in enumerate(batches) if batch]
+    return [crew for crew in (tuple(learning[::-2]), tuple(learning[-2::-2])) if crew] or [()]
+
+
 @pytest.fixture(
     scope="module",
-    params=[("fused", "cpu"), ("stacked", "cpu"), pytest.param(("stacked", "cuda"), marks=needs_cuda)],
+    params=[
+        ("fused", "cpu", "apart"),
+        ("stacked", "cpu", "together"),
+        ("stacked", "cpu", "crews"),
+        pytest.param(("stacked", "cuda", "together"), marks=needs_cuda),
+    ],
     ids="-".join,
 )
 def engine(request):
-    engine = choose_engine(TrainConfig(engine=request.param[0], device=request.param[1]), 2, Cluster())
-    yield engine
-    engine.close()
+    name, device, plan = request.param
+    crews = in_two_crews if plan == "crews" else lambda specs, batches: [tuple(range(len(specs)))]
+    with (
+        mock.patch("evopuffer.engines.stacked.engine.crews_for", crews),
+        closing(choose_engine(TrainConfig(engine=name, device=device), 2, Cluster())) as engine,
+    ):
+        yield engine
 
 
 def make_batch(rng, agent, count, epochs, minibatch_size, settings, staleness=0.2):
@@ -259,6 +276,15 @@ def test_new_weights_take_no_oversized_first_steps(engine):
     # Under the old step count these would be 3 to 6 times the rate.
     assert largest[0] == pytest.approx(BASE.learning_rate, rel=0.01)
     assert max(largest) < 1.2 * BASE.learning_rate
+
+
+def test_on_a_cpu_like_members_learn_together_and_a_far_dearer_one_apart():
+    rng = np.random.default_rng(0)
+    small, large = (random_network(rng, actor=widths) for widths in ((16, 16), (256, 256, 256)))
+    brief, long = (make_batch(rng, PlainAgent(small), 512, epochs, 128, BASE) for epochs in (2, 12))
+    assert crews_for([small.spec] * 3, [brief] * 3) == [(0, 1, 2)]
+    crews = crews_for([small.spec, large.spec, small.spec, small.spec], [brief, long, None, brief])
+    assert [sorted(crew) for crew in crews] == [[1], [0, 3]]
 
 
 def test_fused_kernels_compile_once_whatever_the_shapes():

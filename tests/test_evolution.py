@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from evopuffer.config.evolution import EvolutionConfig
 from evopuffer.config.loading import load_config
-from evopuffer.config.schema import EvolutionConfig
 from evopuffer.evolution.cost import relative_cost
 from evopuffer.evolution.mutation import make_child
 from evopuffer.evolution.selection import Fitness, Standing, plan_generation, ranking

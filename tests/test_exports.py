@@ -15,7 +15,8 @@ from scipy import stats
 
 import evopuffer
 from evopuffer.cli.main import main
-from evopuffer.config.schema import NetworkConfig, PPOConfig
+from evopuffer.config.network import NetworkConfig
+from evopuffer.config.ppo import PPOConfig
 from evopuffer.errors import ConfigError
 from evopuffer.interop.onnx_policy import onnx_bytes
 from evopuffer.policy.actor import Actor

@@ -10,7 +10,7 @@ from evopuffer.checkpoint.progress import Progress
 from evopuffer.cluster.group import Cluster
 from evopuffer.config.genes import PPO_GENES, GenesConfig
 from evopuffer.config.loading import load_config
-from evopuffer.config.schema import PPOConfig
+from evopuffer.config.ppo import PPOConfig
 from evopuffer.evolution.genes import mutated, value_at
 from evopuffer.spaces.roster import SOLE_GROUP
 from evopuffer.training.local_members import LocalMembers
@@ -127,7 +127,8 @@ def test_each_gene_changes_its_members_update_and_no_others(engine, recurrent):
             local = LocalMembers(config, Progress(numbers=[0, 1]), {SOLE_GROUP: cohort.engine}, simulation, Cluster())
             local.begin_generation([replace(each, genes=own) for each, own in zip(cohort.members, genes, strict=True)])
             local.restart([0, 1])
-            local.train_rollout(0, 1)
+            local.collect(0)
+            local.update(0, 1)
             return [member.learners[SOLE_GROUP].network.weights for member in local.snapshot()[0]]
 
         usual = weights_after({}, {})
@@ -157,7 +158,8 @@ def test_a_short_horizon_among_long_ones_learns_as_it_would_alone(recurrent):
             local.begin_generation(cohort.members)
             local.restart([0])
             for _ in range(64 // longest):
-                local.train_rollout(0, 1)
+                local.collect(0)
+                local.update(0, 1)
             return local.snapshot()[0][0].learners[SOLE_GROUP].network.weights
 
     assert_same_tensors(weights(32), weights(8))

@@ -4,11 +4,14 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import evopuffer
-from evopuffer.config.schema import EnvConfig
-from evopuffer.errors import ConfigError
+from evopuffer.config.env import EnvConfig
+from evopuffer.errors import ConfigError, EnvError
+from evopuffer.native import NativeEnv, mask_function, reset_function, step_function
 from evopuffer.sources.batch import Buffers, BufferShape
 from evopuffer.sources.importing import Reference
 from evopuffer.sources.lookup import find_source
+from evopuffer.training.collection import Collector
+from evopuffer.training.simulation import Simulation
 
 from helpers import ROOT, play, train_small
 
@@ -109,6 +112,81 @@ def test_the_single_agent_template_is_learned_under_its_mask(tmp_path):
         (position, distance), info = env.reset(seed=seed)
         assert score == pytest.approx(1 - 0.05 * (12 * abs(distance) - 1))
         assert info["action_mask"].tolist() == [position > 0, position < 0.9]
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"id": "native/cartpole", "kwargs": {"max_episode_steps": 14}},
+        {"id": "native/pendulum", "kwargs": {"max_episode_steps": 9}, "action_bounds": "tanh"},
+        {"id": str(TEMPLATES / "single_agent.py")},
+    ],
+    ids=["cut off or ended", "squashed", "masked"],
+)
+def test_steps_taken_in_one_kernel_give_the_run_that_single_steps_give(tmp_path, monkeypatch, env):
+    def run(name):
+        evolution = {"genes": {"horizon": {"min": 16, "max": 32}, "width": {"min": 4, "max": 40}}}
+        _, metrics = train_small(tmp_path / name, env, evolution=evolution)
+        return metrics, (tmp_path / name / "best/policy.safetensors").read_bytes()
+
+    with monkeypatch.context() as patch:
+        patch.delattr(Collector, "_take_in_lockstep")
+        compiled = run("compiled")
+    monkeypatch.setattr(Simulation, "native_batch", lambda simulation, lane: None)
+    assert run("single") == compiled
+
+
+def echo(action_space):
+    """Shows the action that it got. After an action of 7, it allows none, and after one of 8 it pays NaN."""
+    spaces = {"observation_space": gymnasium.spaces.Box(-np.inf, np.inf, (1,)), "action_space": action_space}
+    functions = {"reset": echo_reset, "step": echo_step, "mask": None if action_space.shape else echo_mask}
+    return type("Echo", (NativeEnv,), spaces | functions | {"state_size": 1, "max_episode_steps": 50})
+
+
+@reset_function
+def echo_reset(state, random, observation):
+    state[0] = observation[0] = 0
+
+
+@step_function
+def echo_step(state, random, action, observation, reward):
+    # A step after the fault would cover it up.
+    state[0] = observation[0] = action[0] if state[0] != 7 else 0
+    reward[0] = np.nan if state[0] == 8 else 0
+    return False
+
+
+@mask_function
+def echo_mask(state, legal):
+    legal[0] = legal[1] = state[0] != 7
+
+
+@pytest.mark.parametrize(
+    ("space", "bounds", "raw", "expected"),
+    [
+        (gymnasium.spaces.Discrete(2, start=-3), "rescale", [0, 1], [-3, -2]),
+        (gymnasium.spaces.Box(2, 6), "rescale", [-3, 0.5, 1.5], [2, 5, 6]),
+        (gymnasium.spaces.Box(2, 6), "clip", [0.5, 3], [2, 3]),
+        (gymnasium.spaces.Box(2, 6), "tanh", [np.arctanh(0.5)], [5]),
+        (gymnasium.spaces.Box(0, np.inf), "rescale", [-1, 90], [0, 90]),
+        (gymnasium.spaces.Box(0, 3, dtype=np.int64), "rescale", [-0.6, -0.4, 0.1, 2], [0, 1, 2, 3]),
+    ],
+)
+def test_compiled_code_gets_actions_of_its_own_space(space, bounds, raw, expected):
+    source = find_source(EnvConfig(id=echo(space), action_bounds=bounds))
+    buffers = Buffers(BufferShape.of(source.roster, len(raw)))
+    batch = source.open_batch(buffers, np.arange(len(raw)))
+    buffers.active[:], buffers.actions[:, 0] = True, raw
+    batch.reset()
+    batch.step()
+    np.testing.assert_allclose(buffers.observations[:, 0], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("start", "fault"), [(6, "an action mask that allows no action"), (8, "NaN .* its reward")])
+def test_a_fault_inside_the_kernel_is_named_before_anything_learns(tmp_path, start, fault):
+    with pytest.raises(EnvError, match=rf"env \d+ returned {fault}"):
+        train_small(tmp_path, {"id": echo(gymnasium.spaces.Discrete(2, start=start))})
+    assert (tmp_path / "metrics.jsonl").read_text() == ""
 
 
 def test_each_agent_of_a_copy_has_a_row_of_its_own():

@@ -9,8 +9,8 @@ import torch
 from gymnasium import spaces
 
 import evopuffer
+from evopuffer.config.env import EnvConfig
 from evopuffer.config.loading import load_config
-from evopuffer.config.schema import EnvConfig
 from evopuffer.errors import ConfigError
 from evopuffer.rollout.frames import FrameStore
 from evopuffer.sources.lookup import find_source

@@ -14,7 +14,7 @@ import pytest
 import evopuffer
 from evopuffer.checkpoint.population_file import read_checkpoint
 from evopuffer.cluster.group import Cluster
-from evopuffer.config.schema import TrainConfig
+from evopuffer.config.train import TrainConfig
 from evopuffer.engines.choice import choose_device
 from evopuffer.errors import ConfigError
 from evopuffer.machine import share_of_cores, usable_cores

@@ -13,7 +13,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.vector import AutoresetMode
 
 import evopuffer
-from evopuffer.config.schema import EnvConfig
+from evopuffer.config.env import EnvConfig
 from evopuffer.errors import ConfigError, EnvError
 from evopuffer.sources.batch import Buffers, BufferShape
 from evopuffer.sources.lookup import find_source

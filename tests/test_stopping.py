@@ -1,11 +1,13 @@
 """Ending a run at a target, or at a limit on time."""
 
 import json
-from itertools import count
+from itertools import count, islice
 
 import pytest
 
 import evopuffer
+from evopuffer.config.loading import load_config
+from evopuffer.config.resolving import for_new_run
 
 from helpers import play, probe, read_rows, small_config, train_small
 
@@ -45,13 +47,28 @@ def test_a_target_is_judged_on_the_evaluation_env(tmp_path, greedy_reward, endin
     env = probe("Constant", length=10, max_episode_steps=10) | {"evaluation": {"kwargs": {"reward": greedy_reward}}}
     result, metrics = train_small(tmp_path, env, evolution=FIXED_SHAPE, train={"target_fitness": 10})
     assert summary(tmp_path)["ending"] == ending
-    assert ending == "steps" or result.steps == metrics[0]["steps"] + 32 * 10
+    assert ending == "steps" or result.steps == metrics[0]["steps"] + 64 * 10
 
 
 def test_a_small_budget_confirms_on_the_episodes_that_a_tenth_of_it_holds(tmp_path):
     env = probe("Constant", length=100, max_episode_steps=100)
     result, metrics = train_small(tmp_path, env, evolution=FIXED_SHAPE, train={"target_fitness": 100})
     assert (summary(tmp_path)["ending"], result.steps) == ("target", metrics[0]["steps"] + 1000)
+
+
+def test_with_a_target_generations_grow_with_the_steps_so_far_and_not_with_the_budget(tmp_path):
+    train = {"total_steps": 1e12, "max_seconds": 1e6, "target_fitness": 501}
+    config = small_config(tmp_path, evolution=FIXED_SHAPE, env=probe("Constant", length=4), train=train)
+    with evopuffer.Trainer(config, quiet=True) as trainer:
+        steps = [generation.steps for generation in islice(trainer.generations(), 10)]
+    # Eight rollouts each, until 15% of those so far is more: 8.4 of 56, 9.6 of 64, 11.1 of 74.
+    assert [each / (4 * 4 * 32) for each in steps] == [8, 16, 24, 32, 40, 48, 56, 64, 74, 85]
+
+
+@pytest.mark.parametrize(("target", "given", "lenders"), [(None, {}, 3), (1, {}, 7), (1, {"shared_rollouts": 3}, 3)])
+def test_a_target_raises_only_the_default_number_of_lenders(target, given, lenders):
+    config = load_config(small_config(evolution=given, train={"target_fitness": target}))
+    assert for_new_run(config, 1).evolution.shared_rollouts == lenders
 
 
 def test_a_limit_on_time_narrows_and_anneals_within_it(tmp_path, monkeypatch, capsys):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from evopuffer.checkpoint.policy_file import policy_bytes, read_policy
+from evopuffer.config.evolution import ArchitectureConfig
 from evopuffer.config.loading import load_config
-from evopuffer.config.schema import ArchitectureConfig
 from evopuffer.evolution.architecture import MLP_OPERATIONS, Theatre, mutate_architecture
 from evopuffer.policy import evolvable, surgery
 from evopuffer.policy.trained import Policy

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import evopuffer
-from evopuffer.config.schema import EnvConfig
+from evopuffer.config.env import EnvConfig
 from evopuffer.errors import EnvError
 from evopuffer.sources.batch import Buffers, BufferShape
 from evopuffer.sources.lookup import find_source

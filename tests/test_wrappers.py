@@ -7,8 +7,8 @@ import pytest
 from gymnasium import spaces
 
 import evopuffer
+from evopuffer.config.env import EnvConfig
 from evopuffer.config.loading import load_config
-from evopuffer.config.schema import EnvConfig
 from evopuffer.errors import ConfigError
 from evopuffer.sources.lookup import find_source
 from evopuffer.vector.random_play import random_play

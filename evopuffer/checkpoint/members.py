@@ -11,16 +11,15 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from evopuffer.config.genes import PPO_GENES
-from evopuffer.config.schema import NetworkConfig
+from evopuffer.config.network import NetworkConfig
 from evopuffer.policy.member import Learner, Member
-from evopuffer.policy.network import Network, NetworkSpec
+from evopuffer.policy.network import TENSOR_SETS, Network, NetworkSpec
 from evopuffer.policy.normalizer import Moments
 from evopuffer.policy.trunk import TrunkSpec
 from evopuffer.spaces.head import Head
 
 Arrays = dict[str, NDArray[Any]]
 
-_TENSOR_SETS = ("weights", "first_moments", "second_moments", "steps")
 _TRUNK = TypeAdapter(TrunkSpec)
 _NORMALIZERS = ("observation_moments", "return_moments")
 
@@ -65,7 +64,7 @@ def encode_members(members: Sequence[Member]) -> tuple[list[dict[str, Any]], Arr
                 "state": spec.state,
                 "head": asdict(spec.head),
             }
-            for field in _TENSOR_SETS:
+            for field in TENSOR_SETS:
                 tensors |= {f"{prefix}/{field}/{name}": each for name, each in getattr(learner.network, field).items()}
             for field in _NORMALIZERS:
                 moments = getattr(learner, field)
@@ -106,7 +105,7 @@ def _learner(description: Mapping[str, Any], tensors: Arrays, prefix: str) -> Le
     spec = decode_shape(description, description["inputs"], _head(description["head"]), description.get("state", 0))
     weights, first, second, steps = (
         {name: shaped(tensors, f"{prefix}/{field}/{name}", shape) for name, shape in spec.shapes().items()}
-        for field in _TENSOR_SETS
+        for field in TENSOR_SETS
     )
 
     def moments(field: str, most: int) -> Moments | None:

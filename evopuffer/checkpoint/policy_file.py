@@ -12,7 +12,8 @@ from evopuffer.checkpoint.formats import DAMAGE, check_version
 from evopuffer.checkpoint.members import Arrays, decode_shape, encode_shape, shaped, tensor_bytes, under
 from evopuffer.checkpoint.stored_spaces import decode_codecs, encode_codecs
 from evopuffer.config.curriculum import Stage
-from evopuffer.config.schema import Config, EnvConfig
+from evopuffer.config.env import EnvConfig
+from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError, EvopufferError, warn
 from evopuffer.policy.blueprint import Blueprint, Blueprints
 from evopuffer.policy.member import Genes, Learner, Member

@@ -25,7 +25,7 @@ from evopuffer.spaces.leaves import leaves, path_name
 from evopuffer.spaces.masks import MASK_KEY, MASK_METHOD
 from evopuffer.spaces.observations import Field
 from evopuffer.spaces.roster import Roster
-from evopuffer.training.games.trial import ZERO_SUM, try_games
+from evopuffer.training.games.trial import ZERO_SUM, is_zero_sum
 from evopuffer.training.stage_trial import try_stages
 from evopuffer.vector.random_play import random_play
 
@@ -57,7 +57,7 @@ def check_env(config: Config) -> None:
         (each.subject, Text(each.level, "green" if each.level == "ok" else "yellow"), each.text)
         for each in findings(trial, same_seed, other_seed, source.time_limit)
     ]
-    if source.roster.is_game and not config.agents.competes and try_games(source, config).is_zero_sum:
+    if source.roster.is_game and not config.agents.competes and is_zero_sum(source, config):
         lines.append(("agents", Text("warning", "yellow"), ZERO_SUM))
     if stages := len(config.curriculum.course()):
         lines.append(("stages", Text("ok", "green"), f"all {stages} start and step; the rest is of stage 0"))

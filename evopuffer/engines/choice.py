@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from evopuffer.cluster.group import Cluster
-from evopuffer.config.schema import TrainConfig
+from evopuffer.config.train import TrainConfig
 from evopuffer.engines.protocol import Engine
 from evopuffer.errors import ConfigError
 from evopuffer.policy.blueprint import Blueprint, Blueprints

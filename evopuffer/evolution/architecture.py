@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from evopuffer.config.evolution import ArchitectureConfig
 from evopuffer.config.replay import ShapeChange
-from evopuffer.config.schema import ArchitectureConfig
 from evopuffer.policy import trunk_surgery
 from evopuffer.policy.forward import Inputs, mlp_inputs, trunk_activations
 from evopuffer.policy.network import PARTS, Network, NetworkSpec, Part

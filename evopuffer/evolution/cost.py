@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from evopuffer.config.schema import PPOConfig
+from evopuffer.config.ppo import PPOConfig
 from evopuffer.policy.blueprint import Blueprints
 from evopuffer.policy.member import Genes, Member
 from evopuffer.policy.network import NetworkSpec

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from evopuffer.config.schema import EvolutionConfig
+from evopuffer.config.evolution import EvolutionConfig
 
 # Later than this in its schedules, a child would have no time to prove anything.
 _LAST_BIRTH = 0.85

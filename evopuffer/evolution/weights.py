@@ -1,15 +1,14 @@
 """Mutations of a network's weights that leave its shape alone. They reach the MLPs, and not a trunk."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from evopuffer.config.schema import WeightsConfig
+from evopuffer.config.evolution import WeightsConfig
 from evopuffer.evolution.architecture import Theatre
 from evopuffer.policy.forward import layer_outputs, mlp_inputs
-from evopuffer.policy.network import PARTS, Floats, Network, Part, bias_name, weight_name
+from evopuffer.policy.network import PARTS, TENSOR_SETS, Floats, Network, Part, bias_name, weight_name
 
 
 def mutate_weights(network: Network, theatre: Theatre, config: WeightsConfig) -> tuple[Network, list[dict[str, Any]]]:
@@ -43,8 +42,7 @@ def reset_dormant(
     A unit is dormant if it hardly varies, as a dead ReLU and a saturated tanh both do not. Its mean goes into the
     next layer's bias, so the outputs change only by the little that it did vary.
     """
-    fields: list[Mapping[str, Any]] = [network.weights, network.first_moments, network.second_moments, network.steps]
-    weights, *adam = ({name: each.copy() for name, each in field.items()} for field in fields)
+    weights, *adam = ({name: each.copy() for name, each in getattr(network, field).items()} for field in TENSOR_SETS)
     count = 0
     # Last layer first, so that a new unit's random weights do not give a say back to a new unit before it.
     for layer, activations in reversed(list(enumerate(layer_outputs(network.spec, weights, part, features)[:-1]))):

@@ -12,11 +12,11 @@ from agilerl.algorithms import PPO
 from agilerl.networks import StochasticActor, ValueNetwork
 from gymnasium import spaces
 
-from evopuffer.config.schema import PPOConfig
+from evopuffer.config.ppo import PPOConfig
 from evopuffer.config.values import schedule_ends
 from evopuffer.errors import ConfigError
 from evopuffer.policy.member import Learner
-from evopuffer.policy.network import LOG_STD, Part, bias_name, weight_name
+from evopuffer.policy.network import LOG_STD, Part
 from evopuffer.policy.normalizer import Scaler
 from evopuffer.spaces.actions import Dimensions
 from evopuffer.spaces.categories import categories_of
@@ -34,10 +34,10 @@ def save_agent(learner: Learner, codecs: Codecs, ppo: PPOConfig, envs: int, path
     with torch.random.fork_rng(devices=[]):
         actor = StochasticActor(seen, acted, squash_output=bool(spec.head.squashed), **_shape(learner, "actor"))
         critic = ValueNetwork(seen, **_shape(learner, "critic"))
-        *hidden, last = _layers(learner, "actor")
+        *hidden, last = learner.network.layers("actor")
         last, log_std = _in_the_envs_terms(last, learner, codecs)
         _fill(actor, [*_normalizing(learner.scaler), *hidden, last])
-        _fill(critic, [*_normalizing(learner.scaler), *_layers(learner, "critic")])
+        _fill(critic, [*_normalizing(learner.scaler), *learner.network.layers("critic")])
         if log_std is not None:
             actor.head_net.log_std.data.copy_(torch.as_tensor(log_std))
         agent = PPO(
@@ -84,11 +84,6 @@ def _normalizing(scaler: Scaler) -> list[Layer]:
     sign, limit = (1, scaler.limit) if np.isfinite(scaler.limit) else (-1, 0)
     first = np.vstack([weight, sign * weight]), np.concatenate([bias + limit, sign * bias - limit])
     return [first, (np.hstack([identity, -identity]), np.full(len(bias), -limit))]
-
-
-def _layers(learner: Learner, part: Part) -> list[Layer]:
-    weights, count = learner.network.weights, len(learner.network.spec.layers(part))
-    return [(weights[weight_name(part, layer)], weights[bias_name(part, layer)]) for layer in range(count)]
 
 
 def _in_the_envs_terms(last: Layer, learner: Learner, codecs: Codecs) -> tuple[Layer, Any]:

@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 from evopuffer.errors import ConfigError
 from evopuffer.interop.onnx_graph import Graph
 from evopuffer.policy.member import Learner
-from evopuffer.policy.network import Network, bias_name, weight_name
+from evopuffer.policy.network import Network
 from evopuffer.policy.trunk import LSTM_GATES, TrunkSpec
 from evopuffer.spaces.actions import Choices, Dimensions
 from evopuffer.spaces.codecs import Codecs
@@ -106,11 +106,8 @@ def _lstm(graph: Graph, units: int, own: Weights, value: str) -> tuple[list[str]
 
 
 def _mlp(graph: Graph, network: Network, value: str) -> str:
-    for layer in range(len(network.spec.actor) + 1):
-        value = graph.op(network.spec.activation.capitalize(), value) if layer else value
-        value = graph.linear(
-            value, network.weights[weight_name("actor", layer)], network.weights[bias_name("actor", layer)]
-        )
+    for number, (weight, bias) in enumerate(network.layers("actor")):
+        value = graph.linear(graph.op(network.spec.activation.capitalize(), value) if number else value, weight, bias)
     return value
 
 

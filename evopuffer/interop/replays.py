@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from evopuffer.policy.trained import Policy
+from evopuffer.sources.batch import scalar_reward
 from evopuffer.sources.cues import read_mask
 from evopuffer.sources.games.opponents import Opponent
-from evopuffer.sources.wrappers.chain import layers
+from evopuffer.sources.wrappers.chain import layer_of
 from evopuffer.sources.wrappers.raw_rewards import RawRewards
 from evopuffer.spaces.masks import MASK_METHOD
 from evopuffer.spaces.roster import Roster
@@ -43,18 +44,15 @@ class Replayer:
     def episode(self, seed: int, keeps_steps: bool) -> Trajectory:
         """A whole one: under a wrapper that ends an episode at each lost life, it runs through them all."""
         env, (observation, info) = self.env, self.env.reset(seed=seed)
-        raw = next((layer for layer in layers(env) if isinstance(layer, RawRewards)), None)
-        trajectory, has_method = (
-            Trajectory(seed, [copy.deepcopy(observation)]),
-            self.roster.sole.mask_origin == "method",
-        )
+        raw, has_method = layer_of(env, RawRewards), self.roster.sole.mask_origin == "method"
+        trajectory = Trajectory(seed, [copy.deepcopy(observation)])
         self.policy.reset(seed)
         self.show(env)
         for step in range(1, self.cap + 1):
             mask = env.get_wrapper_attr(MASK_METHOD)() if has_method else None
             action = self.policy.act(observation, mask, self.greedy, info=info)
             observation, reward, terminated, truncated, info = env.step(action)
-            trajectory.raw_return += raw.take() if raw else np.asarray(reward).item()
+            trajectory.raw_return += raw.take() if raw else scalar_reward(reward)
             last, is_over = copy.deepcopy(observation) if keeps_steps else None, terminated or truncated
             self.show(env)
             if is_over and raw:
@@ -65,7 +63,7 @@ class Replayer:
             if keeps_steps:
                 trajectory.observations.append(last)
                 trajectory.actions.append(action)
-                trajectory.rewards.append(np.asarray(reward, np.float64).item())
+                trajectory.rewards.append(scalar_reward(reward))
                 trajectory.terminations.append(bool(terminated and is_over))
                 trajectory.truncations.append(bool(truncated and is_over) or trajectory.is_capped)
             if is_over:

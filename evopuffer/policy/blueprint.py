@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from evopuffer.config.schema import NetworkConfig
+from evopuffer.config.network import NetworkConfig
 from evopuffer.errors import ConfigError
 from evopuffer.policy.network import NetworkSpec
 from evopuffer.policy.trunk import Conv, TrunkSpec

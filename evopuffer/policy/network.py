@@ -22,6 +22,8 @@ Activation = Literal["tanh", "relu"]
 
 PARTS: tuple[Part, Part] = ("actor", "critic")
 LOG_STD = "log_std"
+TENSOR_SETS = ("weights", "first_moments", "second_moments", "steps")
+"""A Network's fields after its spec."""
 
 # Engstrom et al. (2020): a small last actor layer starts the policy near uniform.
 _OUTPUT_GAIN = {"actor": 0.01, "critic": 1.0}
@@ -94,6 +96,11 @@ class Network:
     steps: Mapping[str, NDArray[np.int64]]
     """Adam steps taken by each weight. One added by a mutation starts at 0 and gets its own bias
     correction; under the old count its first steps would be several times the learning rate."""
+
+    def layers(self, part: Part) -> list[tuple[Floats, Floats]]:
+        """Each linear layer's weight and bias."""
+        numbers = range(len(self.spec.layers(part)))
+        return [(self.weights[weight_name(part, layer)], self.weights[bias_name(part, layer)]) for layer in numbers]
 
 
 def new_network(

@@ -29,13 +29,13 @@ _ALL = slice(None)
 
 def widen(network: Network, part: Part, hidden: int, count: int, rng: np.random.Generator) -> Network:
     """Exact: the new units start with no say in the next layer."""
-    layers = evolvable.add_units(_layers(network, part), hidden, count, rng)
+    layers = evolvable.add_units(network.layers(part), hidden, count, rng)
     return _rebuilt(network, part, layers, [(layer, _ALL, _ALL) for layer in range(len(layers))])
 
 
 def narrow(network: Network, part: Part, hidden: int, count: int, features: Floats) -> Network:
     """Drop the units whose variation matters least to the next layer."""
-    layers = _layers(network, part)
+    layers = network.layers(part)
     activations = layer_outputs(network.spec, network.weights, part, features)[hidden]
     (weight, bias), (next_weight, next_bias) = layers[hidden : hidden + 2]
     order = np.argsort(-activations.std(axis=0) * np.linalg.norm(next_weight, axis=0), kind="stable")
@@ -52,7 +52,7 @@ def narrow(network: Network, part: Part, hidden: int, count: int, features: Floa
 
 def deepen(network: Network, part: Part, features: Floats) -> Network:
     """Add a hidden layer before the outputs: exact for ReLU, close for tanh."""
-    layers = evolvable.add_layer(_layers(network, part))
+    layers = evolvable.add_layer(network.layers(part))
     if network.spec.activation == "tanh":
         *_, activations, outputs = layer_outputs(network.spec, network.weights, part, features)
         layers[-2] = (layers[-2][0] * _TANH_GAIN, layers[-2][1])
@@ -63,17 +63,10 @@ def deepen(network: Network, part: Part, features: Floats) -> Network:
 
 def shallow(network: Network, part: Part, features: Floats) -> Network:
     """Remove the last hidden layer. The outputs become the best linear fit from the layer before it."""
-    layers = evolvable.remove_layer(_layers(network, part))
+    layers = evolvable.remove_layer(network.layers(part))
     *_, activations, _, outputs = layer_outputs(network.spec, network.weights, part, features)
     layers[-1] = _refitted(np.zeros_like(layers[-1][0]), activations, outputs)
     return _rebuilt(network, part, layers, [(layer, _ALL, _ALL) for layer in (*range(len(layers) - 1), None)])
-
-
-def _layers(network: Network, part: Part) -> list[Layer]:
-    return [
-        (network.weights[weight_name(part, layer)], network.weights[bias_name(part, layer)])
-        for layer in range(len(network.spec.layers(part)))
-    ]
 
 
 def _refitted(weight: Floats, inputs: Floats, targets: Floats) -> Layer:

@@ -7,7 +7,7 @@ import numpy as np
 
 from evopuffer.config.agents import AgentsConfig
 from evopuffer.config.curriculum import Stage
-from evopuffer.config.schema import EnvConfig
+from evopuffer.config.env import EnvConfig
 from evopuffer.policy.actor import Actor
 from evopuffer.policy.blueprint import Blueprints
 from evopuffer.policy.member import Learner

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.policy.network import PARTS, Floats, Network, bias_name, initial_tensor, weight_name
+from evopuffer.policy.network import PARTS, TENSOR_SETS, Floats, Network, bias_name, initial_tensor, weight_name
 from evopuffer.policy.regression import ridge_fit
 from evopuffer.policy.trunk import Conv, TrunkSpec
 
 Activations = Callable[[int], Mapping[str, Floats]]
 """`trunk_activations` for each copy of the trunk."""
 
-_FIELDS = ("weights", "first_moments", "second_moments", "steps")
 _RIDGE = 1e-2
 
 
@@ -36,7 +35,7 @@ class _Patient:
     def __init__(self, network: Network) -> None:
         assert network.spec.trunk is not None
         self.spec, self.trunk = network.spec, network.spec.trunk
-        self.fields: dict[str, dict[str, NDArray[Any]]] = {name: dict(getattr(network, name)) for name in _FIELDS}
+        self.fields: dict[str, dict[str, NDArray[Any]]] = {name: dict(getattr(network, name)) for name in TENSOR_SETS}
         self.weights = self.fields["weights"]
 
     def change(self, name: str, change: Callable[[NDArray[Any]], NDArray[Any]]) -> None:
@@ -90,7 +89,10 @@ class _Patient:
         spec = replace(self.spec, trunk=trunk)
         return Network(
             spec,
-            *({name: np.asarray(self.fields[field][name], order="C") for name in spec.shapes()} for field in _FIELDS),
+            *(
+                {name: np.asarray(self.fields[field][name], order="C") for name in spec.shapes()}
+                for field in TENSOR_SETS
+            ),
         )
 
 

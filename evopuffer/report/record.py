@@ -1,6 +1,7 @@
 """A run as its folder tells it, whether it has finished or is still going."""
 
 import json
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,9 +12,7 @@ from evopuffer.config.loading import load_config
 from evopuffer.config.names import short_name
 from evopuffer.config.schema import Config
 from evopuffer.errors import EvopufferError
-from evopuffer.report.history import ancestry
-
-Row = dict[str, Any]
+from evopuffer.report.history import Row, ancestry
 
 
 @dataclass(frozen=True)
@@ -86,3 +85,11 @@ class RunRecord:
                 lives.append(current[member])
             current[member].append(row)
         return lives
+
+
+def flat_settings(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from flat_settings(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
-from evopuffer.config.schema import EnvConfig
+from evopuffer.config.env import EnvConfig
 from evopuffer.errors import ConfigError
 from evopuffer.sources.batch import DICTATED, Buffers
 from evopuffer.spaces.actions import ActionCodec

@@ -3,16 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
-import numpy as np
-
 from evopuffer import seeding
 from evopuffer.config.curriculum import Stage
+from evopuffer.seeding import EnvStream, env_generator
 from evopuffer.sources.batch import Lesson
 from evopuffer.sources.stages.setting import StageDraws
 from evopuffer.sources.wrappers.raw_rewards import RawRewards
-
-# Keeps the draws apart from others that start from the same seed.
-_REVIEWS = 2
 
 
 class Built(NamedTuple):
@@ -70,7 +66,7 @@ class StagedCopy(EnvCopy):
         super().__init__(self._builders[0], index)
 
     def start(self, seed: int, stage: int, review_share: float) -> tuple[Any, Any]:
-        self._rng, self._stage, self._share = np.random.default_rng([seed, _REVIEWS]), stage, review_share
+        self._rng, self._stage, self._share = env_generator(seed, EnvStream.REVIEWS), stage, review_share
         return self._start_on(self._draw(), seed)
 
     def next_episode(self) -> tuple[Any, Any, bool]:

@@ -8,7 +8,7 @@ import gymnasium
 from gymnasium.wrappers import NormalizeObservation, TimeLimit
 
 from evopuffer.config.curriculum import Stage
-from evopuffer.config.schema import EnvConfig
+from evopuffer.config.env import EnvConfig
 from evopuffer.errors import ConfigError, StageError
 from evopuffer.sources.batch import Buffers, Lesson, Rows, failure
 from evopuffer.sources.cues import Cues, find_codecs
@@ -16,7 +16,7 @@ from evopuffer.sources.env_copy import Built, EnvCopy, StagedCopy
 from evopuffer.sources.gym_batch import GymBatch
 from evopuffer.sources.makers import Maker
 from evopuffer.sources.stages.setting import StageSetter
-from evopuffer.sources.wrappers.chain import WrapperChain, layers
+from evopuffer.sources.wrappers.chain import WrapperChain, layer_of, layers
 from evopuffer.sources.wrappers.raw_rewards import RawRewards
 from evopuffer.spaces.masks import MASK_METHOD
 from evopuffer.spaces.roster import Roster
@@ -43,7 +43,7 @@ class GymSource:
         has_method = env.has_wrapper_attr(MASK_METHOD)
         self.codecs = find_codecs(config, env.observation_space, env.action_space, info, has_method)
         self.roster = Roster.alone(self.codecs)
-        if any(isinstance(layer, NormalizeObservation) for layer in layers(env)):
+        if layer_of(env, NormalizeObservation):
             raise ConfigError(
                 "the env is wrapped in NormalizeObservation, whose statistics would be lost with it and leave the "
                 "policy useless; take it off, since ppo.normalize_observations does the same and is saved"
@@ -57,8 +57,8 @@ class GymSource:
 
     def build(self, index: int, stage: Stage | None) -> Built:
         env = self.make_env(index, stage)
-        raw = next((layer for layer in layers(env) if isinstance(layer, RawRewards)), None)
-        return Built(env, raw, next((layer.draws for layer in layers(env) if isinstance(layer, StageSetter)), None))
+        setter = layer_of(env, StageSetter)
+        return Built(env, layer_of(env, RawRewards), setter.draws if setter else None)
 
     def open_batch(self, buffers: Buffers, rows: Rows, lessons: Sequence[Lesson] = ()) -> GymBatch:
         make = partial(StagedCopy, lessons) if lessons else partial(EnvCopy, self)

@@ -11,7 +11,8 @@ import gymnasium
 
 from evopuffer.config.agents import AgentsConfig
 from evopuffer.config.curriculum import Stage
-from evopuffer.config.schema import Config, EnvConfig
+from evopuffer.config.env import EnvConfig
+from evopuffer.config.schema import Config
 from evopuffer.config.values import wrapper_parts
 from evopuffer.errors import ConfigError, EnvError, EvopufferError
 from evopuffer.sources.batch import EnvSource, PlainSource, Wrapping

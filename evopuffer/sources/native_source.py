@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from evopuffer.config.agents import AgentsConfig
 from evopuffer.config.curriculum import Stage
-from evopuffer.config.schema import EnvConfig
+from evopuffer.config.env import EnvConfig
 from evopuffer.errors import ConfigError, StageError
 from evopuffer.native import NativeEnv
 from evopuffer.sources.batch import Buffers, Lesson, Rows

@@ -18,7 +18,7 @@ from evopuffer.training import events
 from evopuffer.training.budget import Budget
 from evopuffer.training.games.league import League
 from evopuffer.training.games.local_teams import LocalTeams
-from evopuffer.training.games.trial import ZERO_SUM, game_cap, try_games
+from evopuffer.training.games.trial import ZERO_SUM, game_cap, is_zero_sum
 from evopuffer.training.local_members import LocalMembers
 from evopuffer.training.loop import Loop
 from evopuffer.training.memory import MemoryPlanner
@@ -48,12 +48,7 @@ def budget_for(config: Config, sources: Sources, progress: Progress, cluster: Cl
     index = seats_of(cluster, len(progress.numbers)).first_index(config.env)
     try_stages(config, sources, index)
     limits, roster = (sources.training.time_limit, sources.evaluation.time_limit), sources.training.roster
-    if (
-        roster.is_game
-        and not roster.teams
-        and cluster.is_main
-        and try_games(sources.training, config, index).is_zero_sum
-    ):
+    if roster.is_game and not roster.teams and cluster.is_main and is_zero_sum(sources.training, config, index):
         warn(ZERO_SUM)
     if roster.teams and not (all(limits) or config.fitness.max_episode_steps or progress.game_cap):
         # One process decides, since an env need not play the same games on each.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from evopuffer.config.schema import PPOConfig
+from evopuffer.config.ppo import PPOConfig
 from evopuffer.engines.protocol import Samples
 from evopuffer.policy.network import Floats
 from evopuffer.policy.normalizer import scaled_rewards

@@ -122,9 +122,6 @@ class Budget:
         affordable = self._affordable(size)
         # A stub of a last generation would give its children no time to prove anything.
         rollouts = affordable if affordable < 1.5 * self._rollouts else self._rollouts
-        if self._config.train.target_fitness is not None:
-            so_far = self.progress.steps / (size * self._config.rollout_steps)
-            rollouts = min(rollouts, max(round(_GROWTH * so_far), _FEWEST_ROLLOUTS))
         # It also ends where its size's share does, and where a scheduled change is due.
         edges = [change.at for change in self._config.evolution.schedule[self.progress.scheduled :][:1]]
         edges += [self._ends[self._phase(size) + 1]] if size > self._sizes[-1] else []
@@ -140,7 +137,12 @@ class Budget:
         """Whether a generation has had its share of the steps, or of the time."""
         share = generation.rollouts * size * self._config.rollout_steps / self.total
         by_time = self._time_share(self.progress.seconds - generation.began) >= share or self.is_out_of_time
-        return generation.done >= generation.rollouts or by_time or self.is_stopped
+        return (
+            generation.done >= generation.rollouts
+            or by_time
+            or self._may_try_target(generation, size)
+            or self.is_stopped
+        )
 
     def can_prolong(self, generation: Unfinished, size: int) -> bool:
         by_steps = generation.done * size * self._config.rollout_steps / self.total
@@ -191,6 +193,13 @@ class Budget:
                 f"those of up to {max(longest, self.greedy_cap):,} steps; raise it to {math.ceil(needed):,}, "
                 "or set fitness.max_episode_steps to the length of the longest"
             )
+
+    def _may_try_target(self, generation: Unfinished, size: int) -> bool:
+        """Not where fitness has to be paid for, since it would then cost as much as the training between."""
+        if self._config.train.target_fitness is None or self._config.fitness.source != "training":
+            return False
+        earlier = self.progress.steps / (size * self._config.rollout_steps) - generation.done
+        return generation.done >= max(round(_GROWTH * earlier), _FEWEST_ROLLOUTS)
 
     def _phase(self, size: int) -> int:
         return sum(planned > size for planned in self._sizes)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.config.schema import PPOConfig
+from evopuffer.config.ppo import PPOConfig
 from evopuffer.config.values import schedule_ends
 from evopuffer.engines.protocol import Batch, Context, Samples, Settings, Update
 from evopuffer.policy.network import Floats

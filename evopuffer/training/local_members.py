@@ -105,10 +105,6 @@ class LocalMembers:
     def worker_restarts(self) -> int:
         return self._simulation.restarts
 
-    def train_rollout(self, share: float, rollouts: int) -> dict[int, tuple[NDArray[np.float64], int]]:
-        self.collect(share)
-        return self.update(share, rollouts)
-
     def collect(self, share: float) -> None:
         """One rollout, at that share of the schedules. Members with a shorter horizon learn as it goes."""
         progress, horizons = self._progress, self._config.horizons

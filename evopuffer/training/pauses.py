@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from evopuffer.cluster.group import MAIN, Cluster
-from evopuffer.config.schema import TrainConfig
+from evopuffer.config.train import TrainConfig
 from evopuffer.training.stopping import StopRequest
 
 # Conferring makes each process wait for the slowest, so between generations' ends they do it only this often.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evopuffer.config.schema import EnvConfig
+from evopuffer.config.env import EnvConfig
 from evopuffer.sources.batch import EnvSource, Rows
 from evopuffer.sources.lookup import Sources
 from evopuffer.vector.stepper import LanePlan

@@ -78,7 +78,8 @@ class Sweep:
             while done < self._rollouts and (done < due or local.awaits_episodes(cap)) and self._can_afford_a_rollout():
                 # The counter is what gives each rollout its own random stream.
                 progress.generation += 1
-                progress.trained_steps += local.train_rollout(done / self._rollouts, self._rollouts)[member.number][1]
+                local.collect(done / self._rollouts)
+                progress.trained_steps += local.update(done / self._rollouts, self._rollouts)[member.number][1]
                 done += 1
             (member,), _ = local.snapshot()
             measured = local.measure([member], self._top_up, cap)[member.number]

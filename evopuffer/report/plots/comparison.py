@@ -3,14 +3,14 @@
 import json
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from evopuffer.report.plots.style import STEPS, new_figure, tidy
-from evopuffer.report.record import RunRecord
+from evopuffer.report.record import RunRecord, flat_settings
 
 Axis = Literal["steps", "seconds"]
 _INCIDENTAL = ("train.seed", "train.run_dir", "log.")
@@ -74,11 +74,3 @@ def _grouped(runs: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
         label = textwrap.fill(label[:200], 110)
         labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = members
     return labelled
-
-
-def flat_settings(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from flat_settings(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

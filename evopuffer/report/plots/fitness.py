@@ -7,9 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from evopuffer.report.history import Row
 from evopuffer.report.plots.stages import draw_gate, mark_stages
 from evopuffer.report.plots.style import STEPS, new_figure, tidy
-from evopuffer.report.record import Row, RunRecord
+from evopuffer.report.record import RunRecord
 
 _MOST_NAMED = 10
 _MOST_DOTS = 1000

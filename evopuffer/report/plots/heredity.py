@@ -11,8 +11,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from evopuffer.config.genes import PPO_GENES
+from evopuffer.report.history import Row
 from evopuffer.report.plots.style import FAVOURITE, STEPS, new_figure, tidy
-from evopuffer.report.record import Row, RunRecord
+from evopuffer.report.record import RunRecord
 
 _GENES_ACROSS = 3
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 from evopuffer.config.loading import dump_config
-from evopuffer.report.plots.comparison import flat_settings
-from evopuffer.report.record import RunRecord
+from evopuffer.report.record import RunRecord, flat_settings
 
 _HEAD = """<!doctype html>
 <html lang="en">

@@ -10,9 +10,8 @@ from matplotlib.image import imread
 from evopuffer.checkpoint import run_folder
 from evopuffer.config.loading import dump_config
 from evopuffer.config.schema import Config
-from evopuffer.report.plots.comparison import flat_settings
 from evopuffer.report.plots.files import figures_of, image_of
-from evopuffer.report.record import RunRecord
+from evopuffer.report.record import RunRecord, flat_settings
 
 
 class Client:

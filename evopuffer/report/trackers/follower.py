@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 from evopuffer.checkpoint import run_folder
 from evopuffer.checkpoint.files import write_whole
 from evopuffer.config.loading import load_config
-from evopuffer.report.plots.comparison import flat_settings
-from evopuffer.report.record import Row, RunRecord
+from evopuffer.report.history import Row
+from evopuffer.report.record import RunRecord, flat_settings
 from evopuffer.report.trackers.clients import client_for
 from evopuffer.report.trackers.launching import state_file
 

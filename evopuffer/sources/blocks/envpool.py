@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from evopuffer.config.schema import EnvConfig
+from evopuffer.config.env import EnvConfig
 from evopuffer.errors import ConfigError, StageError, suggestion
 from evopuffer.machine import usable_cores
 from evopuffer.sources.blocks.protocol import BlockStep, Info

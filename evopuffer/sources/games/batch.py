@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from evopuffer.seeding import EnvStream, env_generator
 from evopuffer.sources.batch import (
     CHOSEN,
     DICTATED,
@@ -25,9 +26,6 @@ from evopuffer.sources.games.opponents import Opponent
 from evopuffer.sources.games.turns import Agent, Infos, Observations, Turn
 from evopuffer.spaces.codecs import Codecs
 from evopuffer.spaces.roster import Roster
-
-# Keeps the opponent's draws apart from others that start from the same seed.
-_OPPONENT = 3
 
 
 class _Group:
@@ -68,7 +66,7 @@ class GameBatch:
             if first not in self._copies:
                 self._copies[first] = self._make(int(buffers.indices[first]))
             copy, start = self._copies[first], buffers.start_of(first)
-            self._rngs[first] = np.random.default_rng([start[0], _OPPONENT])
+            self._rngs[first] = env_generator(start[0], EnvStream.OPPONENT)
             try:
                 self._observe(first, *copy.start(*start))
             except (Exception, SystemExit) as error:

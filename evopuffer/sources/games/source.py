@@ -10,7 +10,7 @@ import numpy as np
 
 from evopuffer.config.agents import RANDOM, AgentsConfig
 from evopuffer.config.curriculum import Stage
-from evopuffer.config.schema import EnvConfig
+from evopuffer.config.env import EnvConfig
 from evopuffer.errors import ConfigError, StageError
 from evopuffer.sources.batch import Buffers, Lesson, Rows, failure
 from evopuffer.sources.cues import find_codecs

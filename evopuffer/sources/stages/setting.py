@@ -10,10 +10,8 @@ import numpy as np
 
 from evopuffer.config.curriculum import Stage, range_of
 from evopuffer.errors import StageError, suggestion
+from evopuffer.seeding import EnvStream, env_generator
 from evopuffer.sources.wrappers.chain import layers
-
-# Keeps the draws apart from the env's own, which start from the same seed.
-_VALUES = 1
 
 
 def _drawn(value: Any, rng: np.random.Generator, is_real: bool = False) -> Any:
@@ -55,7 +53,7 @@ class StageDraws:
     def apply(self, seed: int | None, options: Mapping[str, Any] | None) -> dict[str, Any] | None:
         """Set the parameters for the episode that is about to start, and return the options for its reset."""
         if seed is not None:
-            self._rng = np.random.default_rng([seed, _VALUES])
+            self._rng = env_generator(seed, EnvStream.STAGE_VALUES)
         for name, value in self.stage.parameters.items():
             if name not in self._was_float:
                 own = (getattr(holder, name, None) for holder in self._holders)

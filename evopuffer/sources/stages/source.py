@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from evopuffer.config.curriculum import Stage
-from evopuffer.config.schema import EnvConfig
+from evopuffer.config.env import EnvConfig
 from evopuffer.errors import ConfigError, EnvError, StageError
 from evopuffer.sources.batch import BatchEnv, Buffers, EnvSource, Lesson, PlainSource, Rows, Wrapping
 

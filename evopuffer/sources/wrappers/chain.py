@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium
 from pydantic import ValidationError, validate_call
@@ -16,6 +16,7 @@ from evopuffer.sources.wrappers.catalogue import BUILT_IN
 from evopuffer.sources.wrappers.raw_rewards import RawRewards
 
 Env = gymnasium.Env[Any, Any]
+Layer = TypeVar("Layer")
 
 _CHECKED = {name: validate_call(each) for name, each in BUILT_IN.items()}
 
@@ -38,6 +39,10 @@ def layers(env: Env) -> Iterator[Env]:
         yield env
         env = env.env
     yield env
+
+
+def layer_of(env: Env, kind: type[Layer]) -> Layer | None:
+    return next((layer for layer in layers(env) if isinstance(layer, kind)), None)
 
 
 class _Link:

@@ -1,0 +1,137 @@
+"""The sections of the search: `population`, `evolution` and `fitness`."""
+
+from itertools import pairwise
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from evopuffer.config.genes import GenesConfig
+from evopuffer.config.replay import Change
+from evopuffer.config.section import Section
+from evopuffer.config.values import (
+    Count,
+    Depth,
+    EmptyIfNull,
+    Integer,
+    NonNegative,
+    Nullable,
+    Number,
+    Share,
+    Text,
+    Width,
+    Word,
+    WordOrNone,
+)
+
+
+class PopulationConfig(Section):
+    size: Annotated[Count, Field(le=1024)] = 8
+    """Members at the start."""
+    final_size: Count = 2
+    """The tournament halves the population until this many are left; by default, no fewer than the processes."""
+
+    @model_validator(mode="after")
+    def _only_narrows(self) -> Self:
+        if self.final_size <= self.size:
+            return self
+        if "final_size" in self.model_fields_set:
+            raise ValueError(f"final_size ({self.final_size}) is larger than size ({self.size})")
+        object.__setattr__(self, "final_size", self.size)
+        return self
+
+
+class ArchitectureConfig(Section):
+    rate: Share = 0.5
+    """The share of children whose networks change shape."""
+    min_width: Width = 16
+    """Mutation narrows no layer below this, and widens first any hidden layer that starts below it."""
+    max_width: Width = 256
+    """Mutation widens no hidden layer or LSTM beyond this."""
+    min_depth: Depth = 1
+    """Mutation leaves at least this many hidden layers."""
+    max_depth: Depth = 4
+    """Mutation adds no hidden layer beyond this many."""
+    min_channels: Width = 8
+    """Mutation leaves a convolution at least this many channels."""
+    max_channels: Width = 96
+    """Mutation gives a convolution no more channels than this."""
+    max_convolutions: Depth = 4
+    """Mutation adds no convolution beyond this many."""
+    max_kernel: Annotated[Count, Field(le=64)] = 6
+    """Mutation grows no kernel beyond this."""
+    max_latent: Width = 512
+    """Mutation widens the latent layer no further than this."""
+
+    @model_validator(mode="after")
+    def _is_ordered(self) -> Self:
+        for name in ("width", "depth", "channels"):
+            if (least := getattr(self, f"min_{name}")) > (most := getattr(self, f"max_{name}")):
+                raise ValueError(f"min_{name} ({least}) is larger than max_{name} ({most})")
+        return self
+
+
+class WeightsConfig(Section):
+    noise: Share = 0
+    """Noise added to the weights of a child's actor, as a share of each layer's root mean square."""
+    dormant: Annotated[Share, Field(lt=1)] = 0
+    """A child's hidden units that vary less than this share of their layer's mean are made anew."""
+
+
+class EvolutionConfig(Section):
+    strategy: Annotated[Literal["tournament", "random_search", "none"], WordOrNone] = "tournament"
+    """`random_search` trains the founders to the end, unchanged. Under `none` all of them have the config's values."""
+    generations: Count = 20
+    """About how many generations the budget is cut into. A [curriculum](curriculum.md#the-gate) raises the default."""
+    tournament_size: Count = 2
+    """A parent is the best of this many draws from the top half."""
+    elites: Annotated[Integer, Field(ge=0)] = 1
+    """The best members, which are never replaced."""
+    replace_share: Share = 0.25
+    """The worst share of the population, rounded up, that may be replaced after a generation."""
+    noise_gate: NonNegative = 2.0
+    """A member is replaced, or the leader deposed, only by one that is this many standard errors ahead."""
+    patience: Annotated[Count | None, Nullable] = None
+    """After this many generations without a birth, the means decide alone. `null` always waits for a clear gap."""
+    gene_rate: Share = 0.4
+    """Chance that each of a child's genes mutates. Above 0, at least one does."""
+    shared_rollouts: Annotated[Integer, Field(ge=0, le=64)] = 3
+    """Each member also learns from the rollouts of this many others. Only in a tournament, and only for MLPs."""
+    max_cost: Annotated[Annotated[Number, Field(ge=1)] | None, Nullable] = 3
+    """No mutation raises a member's [compute](evolution.md#compute) above this many times the config's."""
+    schedule: Annotated[list[Change], Field(max_length=1000), EmptyIfNull] = Field(default_factory=list)
+    """Under `none`: changes of genes and shape to [replay](evolution.md#the-winners-history)."""
+    genes: GenesConfig = GenesConfig()
+    architecture: ArchitectureConfig = ArchitectureConfig()
+    weights: WeightsConfig = WeightsConfig()
+
+    @model_validator(mode="after")
+    def _schedule_can_be_followed(self) -> Self:
+        if self.schedule and self.strategy != "none":
+            raise ValueError(f"a schedule takes the place of a search, so strategy should be none, not {self.strategy}")
+        for before, after in pairwise(self.schedule):
+            if after.at < before.at:
+                raise ValueError(f"the schedule goes back from {before.at:g} to {after.at:g}")
+        return self
+
+
+class FitnessConfig(Section):
+    source: Annotated[Literal["training", "evaluation"], Word] = "training"
+    """`training` episodes cost nothing more. `evaluation` plays greedy ones out of the budget."""
+    info_key: Annotated[Text | None, Nullable] = None
+    """Score an episode by this entry of `info`, such as `is_success`, in place of its return."""
+    info_reduce: Annotated[Literal["last", "sum"], Word] = "last"
+    """The `last` value that the episode gave, or the `sum` of all."""
+    episodes: Count = 64
+    """The most training episodes behind a fitness, rounded up to the same number from each env."""
+    min_episodes: Count = 4
+    """With fewer training episodes than this, evaluation episodes make up the difference."""
+    evaluation_episodes: Count = 8
+    """Under `source: evaluation`, the episodes of each member after each generation."""
+    pick_episodes: Count = 16
+    """Greedy episodes for each finalist, on shared seeds, that pick the winner."""
+    target_episodes: Annotated[Count, Field(ge=2)] = 64
+    """Fresh greedy episodes that confirm `train.target_fitness`, or as many as a tenth of the budget holds."""
+    score_episodes: Count = 100
+    """Greedy episodes on other seeds that give the winner's reported score."""
+    max_episode_steps: Annotated[Count | None, Nullable] = None
+    """Evaluation episodes are cut off here. `null` is the env's time limit, or 10,000 without one."""

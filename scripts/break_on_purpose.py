@@ -1,0 +1,86 @@
+"""Put one silent fault at a time into a copy of the project, and name a test that catches it.
+
+It means something only while the tests pass without a fault.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+class Fault(NamedTuple):
+    file: str
+    right: str
+    wrong: str
+    tests: str
+
+
+FAULTS = {
+    "advantage: a time limit is taken for a termination": Fault(
+        "training/valuation.py", "= values[length:]", "= 0", "test_ppo.py"
+    ),
+    "advantage: the trace runs on into the next episode": Fault(
+        "rollout/returns.py", "surprise if ended[t, n] else", "surprise if False else", "test_ppo.py"
+    ),
+    "mask: ignored when acting": Fault(
+        "rollout/acting.py", "is_legal = not masked or masks[row, i]", "is_legal = True", "test_masks.py"
+    ),
+    "mask: ignored in the update": Fault(
+        "training/learning.py",
+        "_own(rollout.masks[:-1], columns)",
+        "np.ones_like(_own(rollout.masks[:-1], columns))",
+        "test_masks.py",
+    ),
+    "clone: a child loses its reward normalizer": Fault(
+        "evolution/mutation.py",
+        "replace(member.learners[group], network=network)",
+        "replace(member.learners[group], network=network, return_moments=None)",
+        "test_evolution.py",
+    ),
+    "clone: a child is a copy of the member that it replaces": Fault(
+        "training/breeding.py", "before[parent], number, count", "before[number], number, count", "test_runs.py"
+    ),
+    "gate: it passes on the mean, and not on the bound": Fault(
+        "training/gate.py", "and bound >= threshold", "and mean >= threshold", "test_curriculum.py"
+    ),
+    "gate: a child keeps the evidence of the member that it replaces": Fault(
+        "training/gate.py", "self._progress.gate.evidence.pop(number, None)", "pass", "test_curriculum.py"
+    ),
+}
+
+
+def catcher(copy: Path, fault: Fault) -> str | None:
+    path = copy / "evopuffer" / fault.file
+    source = path.read_text()
+    if source.count(fault.right) != 1:
+        raise SystemExit(f"{fault.file} no longer has `{fault.right}` exactly once")
+    path.write_text(source.replace(fault.right, fault.wrong))
+    command = [sys.executable, "-B", "-m", "pytest", "--exitfirst", "--quiet", f"tests/{fault.tests}"]
+    environment = os.environ | {"PYTHONPATH": str(copy), "NUMBA_CACHE_DIR": str(copy / "cache")}
+    printed = subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True, check=False).stdout
+    path.write_text(source)
+    return next(iter(re.findall(r"^FAILED (\S+)", printed, re.MULTILINE)), None)
+
+
+def main() -> None:
+    missed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("evopuffer", "envs", "configs", "scripts", "tests"):
+            shutil.copytree(ROOT / name, Path(folder, name), ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        for title, fault in FAULTS.items():
+            test = catcher(Path(folder), fault)
+            missed += test is None
+            print(f"{title}\n    {test or 'NO TEST FAILED'}", flush=True)
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()
