@@ -81,7 +81,7 @@ class EvolutionConfig(Section):
     strategy: Annotated[Literal["tournament", "random_search", "none"], WordOrNone] = "tournament"
     """`random_search` trains the founders to the end, unchanged. Under `none` all of them have the config's values."""
     generations: Count = 20
-    """About how many generations the budget is cut into. A [curriculum](curriculum.md#the-gate) raises the default."""
+    """About how many generations the budget is cut into. A target makes more, and a curriculum raises the default."""
     tournament_size: Count = 2
     """A parent is the best of this many draws from the top half."""
     elites: Annotated[Integer, Field(ge=0)] = 1
@@ -95,7 +95,7 @@ class EvolutionConfig(Section):
     gene_rate: Share = 0.4
     """Chance that each of a child's genes mutates. Above 0, at least one does."""
     shared_rollouts: Annotated[Integer, Field(ge=0, le=64)] = 3
-    """Each member also learns from the rollouts of this many others. Only in a tournament, and only for MLPs."""
+    """In a tournament of MLPs, each also learns from the rollouts of this many others. With a target, 7 by default."""
     max_cost: Annotated[Annotated[Number, Field(ge=1)] | None, Nullable] = 3
     """No mutation raises a member's [compute](evolution.md#compute) above this many times the config's."""
     schedule: Annotated[list[Change], Field(max_length=1000), EmptyIfNull] = Field(default_factory=list)
