@@ -9,7 +9,6 @@ import statistics
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +16,10 @@ import peers
 from workload import CONFIG, CORES, flops_per_step, steady_rate
 
 import evopuffer
+from evopuffer.callbacks import Generation
 from evopuffer.config.loading import load_config
 from evopuffer.policy.blueprint import blueprints_for
 from evopuffer.sources.lookup import find_sources
-
-from benchmark_envs import plain_loop
 
 
 def _workload(env_id: str, engine: str, steps: int, folder: str) -> evopuffer.Config:
@@ -39,47 +37,34 @@ def native(engine: str, steps: int) -> float:
         return steady_rate(evopuffer.train(_workload("native/cartpole", engine, steps, folder), quiet=True).run_dir)
 
 
-def beside_the_raw_env(env_id: str) -> tuple[float, float]:
-    """The second generation of the workload, and plain loops over as many envs on both cores.
-
-    A shared machine's speed drifts within seconds, so the two take turns, a rollout at a time.
-    """
-    raw: list[float] = []
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool,
-    ):
-        config = _workload(env_id, "fused", load_config(CONFIG).train.total_steps, folder)
-        loop = partial(plain_loop, env_id, 0.3, config.population.size * config.env.num_envs // CORES)
-        with evopuffer.Trainer(config, quiet=True) as trainer:
-            next(trainer.generations())
-            while not raw or not trainer.log():
-                raw.append(sum(job.result() for job in [pool.submit(loop) for _ in range(CORES)]))
-                trainer.collect()
-                trainer.update()
-        return steady_rate(Path(folder)), statistics.harmonic_mean(raw[1:])
-
-
-def sgemm_limit() -> float:
+def cartpole() -> dict[str, float]:
     config = load_config(CONFIG)
     (blueprint,) = blueprints_for(config.network, find_sources(config).training.roster).values()
-    return peers.on_every_core(peers.sgemm_flops, 100) / flops_per_step(blueprint.spec, config.ppo.epochs)
-
-
-def cartpole() -> dict[str, float]:
-    return {
-        "Stable-Baselines3": peers.on_every_core(peers.sb3, "CartPole-v1", 80_000),
-        "fused engine": in_a_fresh_process(native, "fused", 4_000_000),
-        "stacked engine": in_a_fresh_process(native, "stacked", 800_000),
-        "AgileRL": peers.on_every_core(peers.agilerl, "CartPole-v1", 40_960),
-        "sgemm limit": sgemm_limit(),
-    }
+    with peers.every_core() as rate:
+        return {
+            "Stable-Baselines3": rate(peers.sb3, "CartPole-v1", 80_000),
+            "fused engine": in_a_fresh_process(native, "fused", 4_000_000),
+            "stacked engine": in_a_fresh_process(native, "stacked", 800_000),
+            "AgileRL": rate(peers.agilerl, "CartPole-v1", 40_960),
+            "sgemm limit": rate(peers.sgemm_flops, 100) / flops_per_step(blueprint.spec, config.ppo.epochs),
+        }
 
 
 def acrobot() -> dict[str, float]:
-    theirs = peers.on_every_core(peers.sb3, "Acrobot-v1", 40_000)
-    ours, raw = in_a_fresh_process(beside_the_raw_env, "Acrobot-v1")
-    return {"Stable-Baselines3": theirs, "fused engine": ours, "the env alone": raw}
+    """The workload's second and third generations. The contenders take turns, since a shared machine's speed can
+    halve from one second to the next. A trainer's clock stands still between its calls.
+    """
+    env_id, whole, turns = "Acrobot-v1", load_config(CONFIG), []
+    with tempfile.TemporaryDirectory() as folder, peers.every_core() as rate:
+        with evopuffer.Trainer(_workload(env_id, "fused", whole.train.total_steps, folder), quiet=True) as trainer:
+            generation: Generation | None = next(trainer.generations())
+            while not generation or generation.number < 3:
+                turns.append([rate(peers.sb3, env_id, whole.rollout_steps), rate(peers.raw_env, env_id, 0.5)])
+                trainer.collect()
+                trainer.update()
+                generation = trainer.log()
+        theirs, raw = map(statistics.harmonic_mean, zip(*turns, strict=True))
+        return {"Stable-Baselines3": theirs, "fused engine": steady_rate(Path(folder)), "the env alone": raw}
 
 
 # A round of each, with about ten seconds of work for every contender. Ratios are to the first, and shares of the last.

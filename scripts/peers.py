@@ -6,9 +6,10 @@ Each function is one core's part. It warms up, waits at `barrier` for the others
 import multiprocessing
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +19,32 @@ from workload import CONFIG, CORES
 
 from evopuffer.config.loading import load_config
 
+from benchmark_envs import plain_loop
 
-def on_every_core(part: Callable[..., float], *arguments: Any) -> float:
-    """In fresh processes, so that no contender inherits another's threads or memory."""
+
+@contextmanager
+def every_core() -> Iterator[Callable[..., float]]:
+    """Gives a function that runs a part on each core and sums the rates. The processes are fresh, and last."""
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(CORES, context) as pool, context.Manager() as manager:
         barrier = manager.Barrier(CORES)
-        return sum(job.result() for job in [pool.submit(part, *arguments, barrier) for _ in range(CORES)])
+
+        def rate(part: Callable[..., float], *arguments: Any) -> float:
+            return sum(job.result() for job in [pool.submit(part, *arguments, barrier) for _ in range(CORES)])
+
+        yield rate
 
 
 def sb3(env_id: str, steps: int, barrier: Any) -> float:
+    model = _sb3_model(env_id)
+    barrier.wait()
+    before, start = model.num_timesteps, time.perf_counter()
+    model.learn(steps, reset_num_timesteps=False)
+    return (model.num_timesteps - before) / (time.perf_counter() - start)
+
+
+@cache
+def _sb3_model(env_id: str) -> Any:
     import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
@@ -43,11 +60,13 @@ def sb3(env_id: str, steps: int, barrier: Any) -> float:
         policy_kwargs={"net_arch": {"pi": config.network.hidden, "vf": config.network.hidden}},
         device="cpu",
     )
-    model.learn(config.rollout_steps)
+    return model.learn(config.rollout_steps)
+
+
+def raw_env(env_id: str, seconds: float, barrier: Any) -> float:
+    config = load_config(CONFIG)
     barrier.wait()
-    before, start = model.num_timesteps, time.perf_counter()
-    model.learn(steps, reset_num_timesteps=False)
-    return (model.num_timesteps - before) / (time.perf_counter() - start)
+    return plain_loop(env_id, seconds, config.population.size * config.env.num_envs // CORES)
 
 
 def agilerl(env_id: str, steps: int, barrier: Any) -> float:

@@ -3,4 +3,6 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 bash scripts/setup.sh dev
-exec .venv/bin/python -m pytest --numprocesses 2 "$@"
+# The tests start hundreds of interpreters, which may be set not to save bytecode themselves.
+.venv/bin/python -m compileall -q evopuffer
+exec .venv/bin/python -m pytest --numprocesses 2 --dist worksteal "$@"

@@ -1,9 +1,22 @@
 import os
+import runpy
+from pathlib import Path
 
+import pytest
 from hypothesis import settings
 
 # Tests run side by side, and PyTorch threads that spin for a busy core slow each other a hundredfold.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+QUICK_START = Path(__file__).parent / "quick_start"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(QUICK_START), os.environ.get("PYTHONPATH")]))
+runpy.run_path(QUICK_START / "sitecustomize.py")
+
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def without_the_final_plot(monkeypatch):
+    """It takes longer than many a test's run. Commands, and the runs that a module shares, still draw it."""
+    monkeypatch.setattr("evopuffer.report.plots.files._write_fitness_plot", lambda folder: None)

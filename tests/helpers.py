@@ -1,6 +1,7 @@
 """Builders that several test files share."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -77,7 +78,7 @@ def small_config(run_dir=None, env="native/cartpole", **sections):
         "ppo": {"horizon": 32, "target_kl": None},
         "evolution": {"generations": 5},
         "fitness": {"pick_episodes": 2, "score_episodes": 4, "min_episodes": 2},
-        "train": {"total_steps": 10_000, "run_dir": run_dir and str(run_dir)},
+        "train": {"total_steps": 10_000, "threads": 1, "run_dir": run_dir and str(run_dir)},
     }
     return sections | {name: keys | sections.get(name, {}) for name, keys in config.items()}
 
@@ -89,6 +90,11 @@ def read_rows(path):
 def run_command(*arguments, cwd, **options):
     command = [sys.executable, "-m", "evopuffer", *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=300, check=False, **options)
+
+
+def with_path(folder):
+    """The environment for a process that is to import from there first."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])}
 
 
 def play(policy, episodes, first_seed=0):
@@ -143,7 +149,7 @@ def loaded_population(config):
     sources, size = find_sources(config), config.population.size
     blueprints = blueprints_for(config.network, sources.training.roster)
     with (
-        closing(choose_engine(config.train, 2, Cluster(), blueprints[SOLE_GROUP])) as engine,
+        closing(choose_engine(config.train, 1, Cluster(), blueprints[SOLE_GROUP])) as engine,
         closing(Simulation(config, sources, Seats(range(size), size), 2)) as simulation,
     ):
         yield Cohort(engine, founders(config, sources.training.roster, blueprints)), simulation

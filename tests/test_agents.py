@@ -332,7 +332,9 @@ def test_a_fault_of_one_agent_names_it(tmp_path, env, message):
         train_small(tmp_path, f"game_envs:{env}")
 
 
-def test_check_shows_each_group_and_warns_of_a_zero_sum_game(capsys):
+def test_check_shows_each_group_and_warns_of_a_zero_sum_game(capsys, monkeypatch):
+    monkeypatch.setattr("evopuffer.checkup.report._MEASURE_SECONDS", 0.01)
+    monkeypatch.setattr("evopuffer.checkup.trial._MOST_SECONDS", 0.3)
     assert main(["check", SIGNAL]) == main(["check", "pettingzoo.classic.tictactoe_v3"]) == 0
     signal, board = capsys.readouterr().out.split("pettingzoo.classic")
     assert all(text in signal for text in ("Observations of seer", "Actions of mover", "info['action_mask']"))

@@ -12,15 +12,14 @@ from unittest import mock
 import pytest
 
 import evopuffer
+from evopuffer.cli.main import main
 from evopuffer.config.loading import load_config
 
-from helpers import ROOT, play, play_game, read_rows, run_command
-
-QUICK = ["--train.total_steps", "4e4", "--fitness.score_episodes", "4"]
+from helpers import ROOT, play, play_game, read_rows, run_command, with_path
 
 
-def test_the_main_job_leaves_a_good_policy_and_a_plot(tmp_path):
-    command = [sys.executable, ROOT / "train_population.py", "--config", "ppo.yaml"]
+def test_the_main_job_on_a_quarter_of_its_budget_leaves_a_good_policy_and_a_plot(tmp_path):
+    command = [sys.executable, ROOT / "train_population.py", "--config", "ppo.yaml", "--train.total_steps", "2.5e5"]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     (folder,) = (tmp_path / "runs").iterdir()
     assert play(evopuffer.load_policy(folder), 100).mean() >= -90
@@ -40,7 +39,7 @@ def test_every_bundled_config_runs_through_a_mutation_and_a_resume(tmp_path, con
         pytest.skip("Procgen needs the system's Qt 5")
     brief = {"population.size": 2, "population.final_size": 2, "env.num_envs": 2, "env.workers": 0, "ppo.horizon": 8}
     brief |= {"fitness.max_episode_steps": 4, "fitness.min_episodes": 1, "fitness.pick_episodes": 1}
-    brief |= {"fitness.score_episodes": 1, "train.total_steps": 100, "train.run_dir": tmp_path}
+    brief |= {"fitness.score_episodes": 1, "train.total_steps": 100, "train.threads": 1, "train.run_dir": tmp_path}
     # Whoever is second is replaced, even by an equal.
     brief |= {"evolution.strategy": "tournament", "evolution.patience": 1}
     loaded = load_config(config, {tuple(key.split(".")): value for key, value in brief.items()})
@@ -85,11 +84,13 @@ def test_every_bundled_config_runs_through_a_mutation_and_a_resume(tmp_path, con
         ("CartPole-v1 --train.device cuda:99", "CUDA devices"),
     ],
 )
-def test_bad_input_gets_a_short_message_and_leaves_nothing(tmp_path, arguments, message):
-    done = run_command("train", *arguments.split(), cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert message in done.stderr
-    assert done.stderr.count("\n") == 1
+def test_bad_input_gets_a_short_message_and_leaves_nothing(tmp_path, monkeypatch, capfd, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    code, (printed, errors) = main(["train", *arguments.split()]), capfd.readouterr()
+    assert (code, printed) == (2, "")
+    assert message in errors
+    assert errors.count("\n") == 1
     assert list(tmp_path.iterdir()) == []
 
 
@@ -133,11 +134,10 @@ def test_the_wheel_runs_what_needs_no_extra_and_names_what_the_rest_needs(tmp_pa
 
     jobs = [f"--config {path.name}" for path in (ROOT / "configs").glob("*.yaml")]
     jobs += [f"native/{path.stem}" for path in (ROOT / "envs").glob("*.py")]
-    command, options = (
-        [sys.executable, "-c", WITHOUT_EXTRAS, site, *jobs],
-        {"env": os.environ | {"PYTHONPATH": str(site)}},
-    )
-    errors = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True, **options).stderr
+    command = [sys.executable, "-c", WITHOUT_EXTRAS, site, *jobs]
+    errors = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, text=True, check=True, env=with_path(site)
+    ).stderr
     refused = dict(each[::-1] for each in re.findall(r"run: pip install (.*)\n--config (\w+)\.yaml: 2", errors))
     assert refused.keys() == {"coinrun", "hopper", "hopper_envpool", "minigrid", "multi_room", "pong"}, errors
     assert errors.count(": 0\n") == len(jobs) - len(refused), errors

@@ -24,6 +24,7 @@ BRIEF = {
     "env.num_envs": 2,
     "env.workers": 0,
     "train.total_steps": 700,
+    "train.threads": 1,
 }
 BRIEF |= {
     "fitness.max_episode_steps": 8,

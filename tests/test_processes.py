@@ -1,7 +1,6 @@
 """Several real processes, started by Accelerate, by torchrun, or by hand as if on separate machines."""
 
 import json
-import os
 import shutil
 import signal
 import socket
@@ -19,11 +18,22 @@ from evopuffer.engines.choice import choose_device
 from evopuffer.errors import ConfigError
 from evopuffer.machine import share_of_cores, usable_cores
 
-from helpers import ROOT, alive, background, checkpoints, probe, read_rows, small_config, wait_until, write_config
+from helpers import (
+    ROOT,
+    alive,
+    background,
+    checkpoints,
+    probe,
+    read_rows,
+    small_config,
+    wait_until,
+    with_path,
+    write_config,
+)
 
 SCRIPT = ROOT / "train_population.py"
 EAGER = {"noise_gate": 0, "generations": 8}
-CPU_ONLY = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT / "tests")}
+CPU_ONLY = with_path(ROOT / "tests") | {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def free_port():
@@ -37,9 +47,9 @@ def accelerate(*arguments, flags=()):
     return background("-m", "accelerate.commands.launch", *flags, SCRIPT, *arguments, env=CPU_ONLY)
 
 
-def torchrun(processes, *arguments):
+def torchrun(processes, *arguments, script=SCRIPT):
     flags = ["--nproc-per-node", processes, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-    return background("-m", "torch.distributed.run", *flags, SCRIPT, *arguments, env=CPU_ONLY)
+    return background("-m", "torch.distributed.run", *flags, script, *arguments, env=CPU_ONLY)
 
 
 @contextmanager
@@ -138,22 +148,11 @@ evopuffer.train(sys.argv[1], callbacks=[Steer()], quiet=True)
 
 def test_callbacks_steer_two_processes_as_they_do_one_and_a_tracker_gets_one_run(tmp_path):
     (tmp_path / "steered.py").write_text(STEERED)
-    flags = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        2,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        free_port(),
-    ]
-    for name, launcher, trackers in (("one", [], []), ("two", flags, ["tensorboard"])):
+    for name, trackers in (("one", []), ("two", ["tensorboard"])):
         log = {"trackers": trackers, "timeout": 300}
         config = small_config(tmp_path / name, evolution={"architecture": {"rate": 0}}, log=log)
-        finished(
-            background(*launcher, tmp_path / "steered.py", write_config(tmp_path / "config.yaml", config), env=CPU_ONLY)
-        )
+        job = tmp_path / "steered.py", write_config(tmp_path / "config.yaml", config)
+        finished(torchrun(2, job[1], script=job[0]) if trackers else background(*job, env=CPU_ONLY))
     assert_same_run(tmp_path / "two", tmp_path / "one")
     assert (summary(tmp_path / "two")["ending"], summary(tmp_path / "two")["winner"]) == ("stopped", 3)
     assert len(list(tmp_path.glob("two/trackers/tensorboard/**/events.*"))) == 1
@@ -163,7 +162,7 @@ def test_callbacks_steer_two_processes_as_they_do_one_and_a_tracker_gets_one_run
 def test_two_processes_give_the_same_metrics_as_one_on_the_fused_engine(tmp_path):
     env = {"id": "Pendulum-v1", "kwargs": {"max_episode_steps": 50}}
     sections = {"population": {"size": 5, "final_size": 3}, "evolution": EAGER | {"generations": 20}}
-    config = small_config(tmp_path / "one", env, train={"total_steps": 20_000}, **sections)
+    config = small_config(tmp_path / "one", env, train={"total_steps": 20_000, "threads": "auto"}, **sections)
     evopuffer.train(config, quiet=True)
     path = write_config(tmp_path / "config.yaml", config)
     printed, _ = finished(accelerate("--config", path, "--train.run_dir", tmp_path / "two", "--env.workers", 1))
@@ -202,14 +201,15 @@ def test_the_stacked_engine_agrees_up_to_rounding_in_the_first_generation(tmp_pa
 
 
 def test_by_default_the_population_narrows_no_further_than_the_processes(tmp_path):
+    evolution = EAGER | {"architecture": {"rate": 0}}
     config = write_config(
-        tmp_path / "c.yaml", small_config(tmp_path / "three", population={"size": 7}, evolution=EAGER)
+        tmp_path / "c.yaml", small_config(tmp_path / "three", population={"size": 7}, evolution=evolution)
     )
     finished(torchrun(3, "--config", config))
     assert read_rows(tmp_path / "three/generations.jsonl")[-1]["members"] == 3
 
     done = evopuffer.train(
-        small_config(tmp_path / "one", population={"size": 7, "final_size": 3}, evolution=EAGER), quiet=True
+        small_config(tmp_path / "one", population={"size": 7, "final_size": 3}, evolution=evolution), quiet=True
     )
     assert_same_run(tmp_path / "three", done.run_dir)
 

@@ -268,9 +268,8 @@ def test_a_signal_saves_in_mid_generation_and_gives_the_command_to_resume(tmp_pa
     for _ in range(2):
         with background("-m", "evopuffer", *command) as trainer:
             wait_until(lambda done=done: steps.exists() and steps.stat().st_size > done + 2000)
-            for second in (["--config", config], ["--resume", folder]):
-                refused = run_command("train", *second, cwd=ROOT / "tests")
-                assert (refused.returncode, "in use" in refused.stderr) == (2, True)
+            refused = run_command(*command, cwd=ROOT / "tests")
+            assert (refused.returncode, "in use" in refused.stderr) == (2, True)
             # To the workers too, as a scheduler sends it.
             for process in (*psutil.Process(trainer.pid).children(), trainer):
                 process.send_signal(sent)

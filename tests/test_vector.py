@@ -186,6 +186,20 @@ def test_surplus_envs_fill_a_rollout_while_one_lags_and_every_trajectory_stays_w
                 assert samples.returns[step] == pytest.approx(sum(range(int(time_then) + 1, 8)), abs=1e-3)
 
 
+@pytest.mark.parametrize("engine", ["fused", "stacked"])
+def test_two_workers_at_their_own_pace_give_the_run_that_lockstep_gives(tmp_path, monkeypatch, engine):
+    def metrics(workers):
+        env = {"id": "CartPole-v1", "workers": workers, "kwargs": {"max_episode_steps": 15}}
+        evolution = {"genes": {"horizon": {"min": 16, "max": 32}}, "architecture": {"rate": 0}}
+        sections = {"evolution": evolution, "train": {"engine": engine, "total_steps": 4000}}
+        return train_small(tmp_path / str(workers), env, **sections)[1]
+
+    in_lockstep = metrics(0)
+    monkeypatch.setattr("evopuffer.cluster.group.usable_cores", lambda: {0, 1})
+    monkeypatch.delattr("evopuffer.training.collection.Collector._take_in_lockstep")
+    assert metrics(2) == in_lockstep
+
+
 def test_an_env_registered_in_a_script_with_no_main_guard_runs_in_workers(tmp_path):
     script = """
         import gymnasium, evopuffer

@@ -99,7 +99,10 @@ class Rollout:
         return self.ended[times, rows] | (self.kinds[:-1][times, rows] >= IDLE)
 
     def truncations(self) -> Truncations:
-        return Truncations._make(map(np.concatenate, zip(*self._truncations, strict=True)))
+        """By time and row, whichever lane came first."""
+        cuts = Truncations._make(map(np.concatenate, zip(*self._truncations, strict=True)))
+        order = np.lexsort((cuts.rows, cuts.times))
+        return Truncations._make(field[order] for field in cuts)
 
     def _cut(self, time: int, rows: Rows) -> Truncations:
         finals, planes = self._buffers.final_observations[rows], self.frames.add(self._buffers.final_pixels[rows])

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from evopuffer.sources.batch import CHOSEN, Buffers, Rows, failure, reported_value, scalar_reward
 from evopuffer.sources.cues import Cues
 from evopuffer.sources.env_copy import EnvCopy
@@ -19,6 +21,7 @@ class GymBatch:
         self._make, self._codecs, self._cues, self._buffers = make, codecs, cues, buffers
         self._rows = rows
         self._copies: dict[int, EnvCopy] = {}
+        self._floats = {row: buffers.observations[row] for row in rows.tolist()}
 
     def reset(self) -> None:
         buffers = self._buffers
@@ -42,10 +45,11 @@ class GymBatch:
         rows = self._rows[buffers.active[self._rows]]
         buffers.kinds[rows] = CHOSEN
         buffers.terminated[rows] = buffers.truncated[rows] = buffers.raw_ended[rows] = buffers.reviewed[rows] = False
-        # Setting one element of a memoryview takes a third of the time that NumPy needs.
+        # A cheap env notices every lookup and call in this loop, and NumPy is slow to set a single element.
         views: list[Any] = [buffers.busy.data, buffers.rewards.data, buffers.raw_rewards.data]
         busy, rewards, raw_rewards = views
         write, copies, dictated = codecs.observations.write, self._copies, cues.dictated
+        array, vector_shape, floats = np.ndarray, codecs.observations.vector_shape, self._floats
         for row, action in zip(rows.tolist(), codecs.actions.for_env(buffers.actions[rows]), strict=True):
             busy[row], call, copy = True, "step", copies[row]
             try:
@@ -63,7 +67,10 @@ class GymBatch:
                     write(observation, buffers.final_observations, buffers.final_pixels, row)
                     call = "reset"
                     observation, info, buffers.raw_ended[row] = copy.next_episode()
-                write(observation, buffers.observations, buffers.pixels, row)
+                if type(observation) is array and observation.shape == vector_shape:
+                    floats[row][...] = observation
+                else:
+                    write(observation, buffers.observations, buffers.pixels, row)
                 if (info or is_masked) and cues.are_in(info):
                     self._read_cues(row, observation, info)
             except (Exception, SystemExit) as error:

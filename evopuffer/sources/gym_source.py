@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import gymnasium
-from gymnasium.wrappers import NormalizeObservation, TimeLimit
+from gymnasium.wrappers import NormalizeObservation, OrderEnforcing, TimeLimit
 
 from evopuffer.config.curriculum import Stage
 from evopuffer.config.env import EnvConfig
@@ -57,6 +57,10 @@ class GymSource:
 
     def build(self, index: int, stage: Stage | None) -> Built:
         env = self.make_env(index, stage)
+        # This one only asserts what is certain here, and costs two calls in every step.
+        for layer in layers(env):
+            if type(layer) is TimeLimit and type(layer.env) is OrderEnforcing:
+                layer.env = layer.env.env
         setter = layer_of(env, StageSetter)
         return Built(env, layer_of(env, RawRewards), setter.draws if setter else None)
 

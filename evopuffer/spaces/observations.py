@@ -86,16 +86,12 @@ class ObservationCodec:
             raise ConfigError(f"the observation space {space} has nothing in it to read")
         self.images = tuple(field.image for field in self.image_fields)
         self.box_size = sum(field.size for field in self.fields if isinstance(field.space, spaces.Box))
-        self._is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
+        self.vector_shape = space.shape if isinstance(space, spaces.Box) and len(space.shape) == 1 else None
+        """An array of this shape is a row as it is."""
 
     def write(self, observation: Any, floats: NDArray[np.float32], pixels: Pixels, rows: int | slice) -> None:
         """Copy an observation into a row, or a batch into rows. Raises ValueError if it does not fit the space."""
-        if (
-            self._is_vector
-            and type(observation) is np.ndarray
-            and type(rows) is int
-            and observation.shape == (self.size,)
-        ):
+        if type(observation) is np.ndarray and type(rows) is int and observation.shape == self.vector_shape:
             floats[rows] = observation
             return
         for field in self.fields:

@@ -32,7 +32,7 @@ class Collector:
         self._time, self._stride = self._rollout.horizon, config.horizons[0]
         self._stops = np.zeros(self.grid.rows.size, np.int64)
         self._memory = np.zeros((self.grid.rows.size, 0, 2, 0), np.float32)
-        self._steps, self._has_surplus = config.rollout_steps, bool(config.env.surplus_envs)
+        self._steps = config.env.num_envs * self._stride
         self.inference_seconds = 0.0
         """Of the last `collect`."""
         quota = -(-config.fitness.episodes // config.env.num_envs)
@@ -70,7 +70,7 @@ class Collector:
         self.inference_seconds = 0.0
         self._stops[:] = self._time = start + self._stride
         simulation, lane = self._simulation, self.grid.lanes[0]
-        if self._has_surplus:
+        if self.grid.is_loose:
             self._take_first_ready(cohort, noise)
         elif cohort.engine.name == "fused" and (envs := simulation.native_batch(lane)):
             take_compiled_steps(cohort, envs, simulation.buffers, rollout, lane.row_map, start, noise)
@@ -94,12 +94,13 @@ class Collector:
         """Each lane keeps its own time, and the rollout is full when the lanes together have taken enough steps.
 
         The steps still under way then are waited for, so that none is learned from after the policy has changed.
+        Unless envs are surplus, every lane takes all of its steps, and the rollout is the same as in lockstep.
         """
         lanes = {lane.number: lane for lane in self.grid.lanes}
-        times, left, stepping, ready = dict.fromkeys(lanes, 0), self._steps, 0, list(lanes)
+        times, left, stepping, ready = dict.fromkeys(lanes, self._time - self._stride), self._steps, 0, list(lanes)
         while True:
             for number in ready:
-                if times[number] < self._rollout.horizon and (envs := lanes[number].row_map.shape[1]) <= left:
+                if times[number] < self._time and (envs := lanes[number].row_map.shape[1]) <= left:
                     self._start_step(lanes[number], times[number], cohort, noise)
                     left, stepping = left - envs, stepping + 1
             if not stepping:
@@ -109,8 +110,9 @@ class Collector:
                 self._finish_step(lanes[number], times[number])
                 times[number], stepping = times[number] + 1, stepping - 1
         for number, lane in lanes.items():
-            self._rollout.kinds[times[number] :, lane.rows] = IDLE
             self._stops[lane.rows] = times[number]
+            if times[number] < self._time:
+                self._rollout.kinds[times[number] :, lane.rows] = IDLE
 
     def _start_step(self, lane: Lane, time: int, cohort: Cohort, noise: NDArray[np.float32]) -> None:
         start = perf_counter()

@@ -14,6 +14,8 @@ from evopuffer.sources.batch import EnvSource, Rows
 from evopuffer.sources.lookup import Sources
 from evopuffer.vector.stepper import LanePlan
 
+_LANES = 2
+
 
 @dataclass(frozen=True, eq=False)
 class Lane:
@@ -30,10 +32,13 @@ class Grid:
 
     rows: Rows
     lanes: Sequence[Lane]
+    is_loose: bool = False
+    """Whether each lane has one worker, and so can keep its own time."""
 
     def first(self, members: int) -> "Grid":
         maps = [(lane.number, lane.row_map[:members]) for lane in self.lanes]
-        return Grid(self.rows[:members], [Lane(number, row_map, row_map.ravel()) for number, row_map in maps])
+        lanes = [Lane(number, row_map, row_map.ravel()) for number, row_map in maps]
+        return Grid(self.rows[:members], lanes, self.is_loose)
 
 
 @dataclass(frozen=True)
@@ -48,19 +53,29 @@ class Seats:
 
 
 class Seating:
-    def __init__(self, config: EnvConfig, sources: Sources, seats: Seats, workers: int) -> None:
+    def __init__(self, config: EnvConfig, sources: Sources, seats: Seats, workers: int, cores: int) -> None:
         self.plans: list[LanePlan] = []
         self.indices = np.zeros(0, np.int64)
         self._seats, self._indices_used = seats, 0
         spare = config.evaluation.num_envs or config.num_envs
-        own_lanes = workers if config.surplus_envs else 0
-        self.training = self._grid(sources.training, config.num_envs + config.surplus_envs, own_lanes)
+        envs, source = config.num_envs + config.surplus_envs, sources.training
+        if config.surplus_envs:
+            self.training = self._grid(source, envs, 2 * workers, workers)
+        elif workers == _LANES >= cores and not (
+            source.compiled or source.roster.is_game or envs % (_LANES * source.block)
+        ):
+            # With no core to spare, overlap gains nothing: the trainer may as well act on that of the worker that
+            # waits for it. That halves the messages, and no worker waits for the other.
+            self.training = self._grid(source, envs, _LANES, workers)
+        else:
+            self.training = self._grid(source, envs)
         # Episodes that top up a fitness stand beside training episodes, so they are played on the same env.
         self.top_up = self._grid(sources.training, spare)
         same = sources.evaluation is sources.training
         self.evaluation = self.top_up if same else self._grid(sources.evaluation, spare)
 
-    def _grid(self, source: EnvSource, envs: int, workers_with_own_lanes: int = 0) -> Grid:
+    def _grid(self, source: EnvSource, envs: int, lane_count: int = 0, owners: int = 0) -> Grid:
+        """With `owners`, lanes are dealt out whole to that many workers."""
         size = source.roster.size
         blocks, held = -(-envs * size // source.block), self._seats.held
         width = blocks * source.block
@@ -70,11 +85,11 @@ class Seating:
         rows += len(self.indices) - rows.size
 
         # Unless envs are surplus, lanes must not depend on the workers, or rounding in the stacked engine would too.
-        count = min(2 * workers_with_own_lanes or (1 if source.compiled else 2), blocks)
+        count = min(lane_count or (1 if source.compiled else _LANES), blocks)
         lanes = []
         for place, part in enumerate(np.array_split(rows, count, axis=1)):
             row_map = np.ascontiguousarray(part).reshape(len(held), part.shape[1] * source.block)
             lanes.append(Lane(len(self.plans), row_map, row_map.ravel()))
-            worker = place % workers_with_own_lanes if workers_with_own_lanes else None
+            worker = place % owners if owners else None
             self.plans.append(LanePlan(source, row_map.ravel(), worker))
-        return Grid(rows.reshape(len(held), width), lanes)
+        return Grid(rows.reshape(len(held), width), lanes, bool(owners))

@@ -23,7 +23,7 @@ class Simulation:
         env, self.roster = config.env, sources.training.roster
         self.scorings = scorings_of(config)
         self.workers = _worker_count(config, sources.training, seats, cores)
-        seating = Seating(env, sources, seats, self.workers)
+        seating = Seating(env, sources, seats, self.workers, cores)
         self.training, self.top_up, self.evaluation = seating.training, seating.top_up, seating.evaluation
         shape = BufferShape.of(
             self.roster, len(seating.indices), tuple(s.info_key for s in self.scorings if s.info_key)
@@ -72,7 +72,7 @@ class Simulation:
         return batch if isinstance(batch, NativeBatch) else None
 
     def ready_lanes(self) -> list[int]:
-        """With surplus envs: the numbers of the training lanes that can be waited for at once."""
+        """Of a loose grid: the numbers of the training lanes that can be waited for at once."""
         assert isinstance(self._stepper, WorkerPool)
         return self._stepper.ready_lanes()
 
