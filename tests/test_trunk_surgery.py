@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from evopuffer.checkpoint.members import pack_members, unpack_members
-from evopuffer.config.evolution import ArchitectureConfig
-from evopuffer.config.schema import GenesConfig
+from evopuffer.config.evolution import ArchitectureConfig, GenesConfig
 from evopuffer.evolution.architecture import Theatre, change_trunk, largest_spec, mutate_architecture, trunk_options
 from evopuffer.policy.forward import Inputs
 from evopuffer.policy.member import Learner, Member

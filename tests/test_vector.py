@@ -93,8 +93,8 @@ def train_faulty(folder, fault, place, workers):
     ("fault", "workers", "message"),
     [
         ("raise", 0, r"(?s)env 0 failed in (its )?PLACE.*probe_envs.py.*the simulator caught fire"),
-        ("raise", 2, r"(?s)env 0 failed in (its )?PLACE.*probe_envs.py.*the simulator caught fire"),
-        ("exit", 2, "env 0 ended with exit code 7"),
+        ("raise", 2, r"(?s)env [02] failed in (its )?PLACE.*probe_envs.py.*the simulator caught fire"),
+        ("exit", 2, "env [02] ended with exit code 7"),  # either of two workers may be first
         ("kill", 1, "env 0 ended with signal 9"),
         ("hang", 1, "env 0 hung for 4 s"),
         ("hang", 0, "env 0 hung for 0.5 s"),
