@@ -23,6 +23,8 @@ LINEAR, TANH, RELU = range(3)
 CHUNK = 256
 """Samples on a sheet at once: enough to amortize a tile, few enough to stay in the second-level cache."""
 
+_CACHE_LINE = 16  # floats
+
 # tanh(x) = x * P(x^2) / Q(x^2) on [-7.9, 7.9]: a minimax fit, good to float32's rounding.
 _TANH_RANGE = 7.9
 _P1, _P2, _P3, _P4 = 0.134528588, 0.00358164339, 2.20669448e-05, 1.54896385e-08
@@ -47,8 +49,11 @@ def unit_count(layers: Table) -> int:
 @routine
 def new_sheet(rows: int, samples: int) -> tuple[Floats, int]:
     """A sheet and its stride, which is an odd number of cache lines so that rows spread over the cache."""
-    stride = padded(min(samples, CHUNK)) | COLUMN_TILE
-    return np.zeros(rows * stride, np.float32), stride
+    stride = padded(min(samples, CHUNK)) | _CACHE_LINE
+    room = np.zeros(rows * stride + _CACHE_LINE, np.float32)
+    # It starts on a line, so that no vector lies across two.
+    first = -np.int64(room.ctypes.data // room.itemsize) % _CACHE_LINE
+    return room[first : first + rows * stride], stride
 
 
 @routine

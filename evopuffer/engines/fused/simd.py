@@ -1,4 +1,4 @@
-"""Vectors of eight floats for Numba, which LLVM maps to whatever registers the processor has.
+"""Vectors of floats for Numba, which LLVM maps to whatever registers the processor has.
 
 Numba's own vectorizer cannot keep a tile of sums in registers, and that is all a fast matrix product is.
 Indices are into one-dimensional float32 arrays and are not checked.
@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
+from numba import config, types
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, register_model
 
-LANES = 8
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES = 16 if "+avx512f" in _FEATURES.split(",") else 8
 
 _FLOAT = ir.FloatType()
 _INDEX = ir.IntType(32)
