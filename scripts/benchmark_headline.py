@@ -2,7 +2,7 @@
 
 Both are timed from the start of a fresh process, one after the other. evopuffer's time runs to its exit, and includes
 confirming 200 and scoring the winner. SB3's ends as soon as either its last 100 training episodes or 64 greedy ones
-average 200, and those greedy episodes are played off its clock.
+average 200, and those greedy episodes are played off its clock. It takes about an hour.
 """
 
 import argparse
