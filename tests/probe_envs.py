@@ -115,18 +115,18 @@ def fail(fault):
 
 
 class Faulty(Probe):
-    """Fails in one way at one place, but not in the first copy that a trainer builds to look at it."""
+    """Fails in one way at one place, in env 0 alone, and not in the first copy that a trainer builds to look at it."""
 
     built = 0
 
-    def __init__(self, fault, place, trainer):
+    def __init__(self, fault, place, trainer, env_index=0):
         self.fault, self.place = fault, place
         Faulty.built += 1
-        self.is_sample = os.getpid() == trainer and Faulty.built == 1
+        self.is_spared = env_index != 0 or (os.getpid() == trainer and Faulty.built == 1)
         self.fail_in("constructor")
 
     def fail_in(self, place):
-        if place == self.place and not self.is_sample:
+        if place == self.place and not self.is_spared:
             fail(self.fault)
 
     def begin(self):

@@ -84,7 +84,8 @@ def test_a_lane_steps_while_the_trainer_does_something_else():
 
 def train_faulty(folder, fault, place, workers):
     probe_envs.Faulty.built = 0
-    env = probe("Faulty", fault=fault, place=place, trainer=os.getpid())
+    # Named as a class, it is told its index. If all failed, either of two workers could be first.
+    env = probe("Faulty", fault=fault, place=place, trainer=os.getpid()) | {"id": "probe_envs:Faulty"}
     train_small(folder, env | {"workers": workers, "timeout": 60 if fault != "hang" else 4 if workers else 0.5})
 
 
@@ -93,8 +94,8 @@ def train_faulty(folder, fault, place, workers):
     ("fault", "workers", "message"),
     [
         ("raise", 0, r"(?s)env 0 failed in (its )?PLACE.*probe_envs.py.*the simulator caught fire"),
-        ("raise", 2, r"(?s)env [02] failed in (its )?PLACE.*probe_envs.py.*the simulator caught fire"),
-        ("exit", 2, "env [02] ended with exit code 7"),  # either of two workers may be first
+        ("raise", 2, r"(?s)env 0 failed in (its )?PLACE.*probe_envs.py.*the simulator caught fire"),
+        ("exit", 2, "env 0 ended with exit code 7"),
         ("kill", 1, "env 0 ended with signal 9"),
         ("hang", 1, "env 0 hung for 4 s"),
         ("hang", 0, "env 0 hung for 0.5 s"),
