@@ -35,11 +35,15 @@ BRIEF |= {
 # What the examples take for granted.
 MY_ENV = "from gymnasium.envs.classic_control import CartPoleEnv\n\n\nclass MyEnv(CartPoleEnv):\n    pass\n"
 MY_GAME = "from game_envs import Comings as MyGame\n"
+TRAIN_ALIASES = r"^(python train_population\.py|scripts/train\.sh)"
 RUNS = {"resuming.md": "Pendulum-v1", "multi_agent.md": "game_envs:Comings"}
 
 
 def examples(page):
-    return re.findall(r"^```(sh|python|yaml)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    """Without the shell blocks in which `run_line` would find nothing to run."""
+    blocks = re.findall(r"^```(sh|python|yaml)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    command = re.compile(rf"{TRAIN_ALIASES}|^\s*(evopuffer|cp) ", re.MULTILINE)
+    return [(language, text) for language, text in blocks if language != "sh" or command.search(text)]
 
 
 def briefly(config, processes, resolve=evopuffer.runner.for_new_run):
@@ -48,9 +52,7 @@ def briefly(config, processes, resolve=evopuffer.runner.for_new_run):
 
 def run_line(line):
     """Launchers have tests of their own in test_processes.py, and `scripts/` is what runs these tests."""
-    line = re.sub(
-        r"^(python train_population\.py|scripts/train\.sh)", "evopuffer train", line.replace("<your run>", "example")
-    )
+    line = re.sub(TRAIN_ALIASES, "evopuffer train", line.replace("<your run>", "example"))
     program, *arguments = shlex.split(re.sub(r"total_steps 5e6", "total_steps 1500", line), comments=True) or [""]
     if program == "cp":
         shutil.copy(ROOT / arguments[0], arguments[1])
