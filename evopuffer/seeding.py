@@ -22,6 +22,7 @@ class Stream(IntEnum):
     FIRST_GAMES = 12
     RECORD = 13
     REMATCH = 14
+    POOLED_UPDATE = 15
 
 
 class EnvStream(IntEnum):

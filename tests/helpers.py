@@ -21,7 +21,7 @@ from evopuffer.envs.vec_env import RankSlice, VecEnv
 from evopuffer.networks.forward import Inputs
 from evopuffer.networks.member import Learner, new_network
 from evopuffer.networks.spec import NetworkSpec, templates_for
-from evopuffer.pbt.strategy import strategy_for
+from evopuffer.pbt.strategies import strategy_for
 from evopuffer.ppo.collect import SingleAgentCollector
 from evopuffer.ppo.policy import BatchedPolicy
 from evopuffer.ppo.update import update

@@ -1,5 +1,6 @@
 """The config sections of population-based training: `population`, `evolution` and `fitness`."""
 
+from collections.abc import Collection
 from itertools import pairwise
 from typing import Annotated, Literal, Self
 
@@ -7,6 +8,7 @@ from pydantic import Field, model_validator
 
 from evopuffer.config.genes import Change, GenesConfig
 from evopuffer.config.values import (
+    AutoOrBool,
     Count,
     Depth,
     EmptyIfNull,
@@ -26,9 +28,9 @@ from evopuffer.config.values import (
 
 class PopulationConfig(Section):
     size: Annotated[Count, Field(le=1024)] = 8
-    """Number of members in the initial population."""
+    """Number of members in the initial population. With [pooling](evolution.md#pooling) the default is 4."""
     final_size: Count = 2
-    """Successive halving shrinks a tournament to this many members; by default, at least one for each process."""
+    """Without pooling, successive halving leaves this many members; by default, at least one for each process."""
 
     @model_validator(mode="after")
     def _final_size_is_within_size(self) -> Self:
@@ -80,8 +82,10 @@ class WeightsConfig(Section):
 class EvolutionConfig(Section):
     strategy: Annotated[Literal["tournament", "random_search", "none"], WordOrNone] = "tournament"
     """`tournament` selects and mutates. `random_search` only draws initial genes. `none` uses the config's values."""
+    pooling: AutoOrBool = "auto"
+    """Whether a tournament's members [learn from one batch](evolution.md#pooling), and average their actors."""
     generations: Count = 20
-    """About how many generations the budget is cut into. A target makes more, and a curriculum raises the default."""
+    """About how many generations the budget is cut into. Pooling and a curriculum raise the default."""
     tournament_size: Count = 2
     """A parent is the best of this many draws from the top half."""
     elites: Annotated[Integer, Field(ge=0)] = 1
@@ -95,7 +99,7 @@ class EvolutionConfig(Section):
     gene_rate: Fraction = 0.4
     """Chance that each of a child's genes mutates. Above 0, at least one does."""
     shared_rollouts: RolloutCount = 3
-    """In a tournament, each MLP member also learns from this many others' rollouts. A target makes the default 7."""
+    """Without pooling, each MLP member also learns from this many others' rollouts. A target makes the default 7."""
     max_cost: Annotated[Annotated[Number, Field(ge=1)] | None, Nullable] = 3
     """No mutation raises a member's [compute](evolution.md#compute) above this many times the config's."""
     schedule: Annotated[list[Change], Field(max_length=1000), EmptyIfNull] = Field(default_factory=list)
@@ -108,6 +112,9 @@ class EvolutionConfig(Section):
     def searches(self) -> bool:
         """Whether members get genes other than the config's values."""
         return self.strategy != "none"
+
+    def _conditional_defaults(self, section: str) -> Collection[str]:
+        return GenesConfig.model_fields if section == "genes" else ()
 
     @model_validator(mode="after")
     def _schedule_can_be_followed(self) -> Self:
@@ -129,11 +136,11 @@ class FitnessConfig(Section):
     episodes: Count = 64
     """The most training episodes that a fitness averages, rounded up to the same number from each env."""
     min_episodes: Count = 4
-    """With fewer training episodes than this, evaluation episodes make up the difference."""
+    """With fewer training episodes than this, evaluation episodes make up the difference. Pooling's default is 2."""
     evaluation_episodes: Count = 8
     """With `source: evaluation`, how many episodes each member plays after each generation."""
-    pick_episodes: Count = 16
-    """Greedy episodes that each finalist plays, on shared seeds, to pick the winner."""
+    pick_episodes: Annotated[Integer, Field(ge=0, le=1_000_000)] = 16
+    """Greedy episodes that each finalist plays to pick the winner. At 0, pooling's default, the leader wins."""
     target_episodes: Annotated[Count, Field(ge=2)] = 64
     """Fresh greedy episodes that confirm `train.target_fitness`. They take at most a tenth of the budget."""
     score_episodes: Count = 100

@@ -106,10 +106,10 @@ class PPOConfig(Section):
             return self.critic_epochs
         return _MLP_CRITIC_EPOCHS if is_mlp else 0
 
-    def initial_gene(self, name: str) -> float | None:
+    def initial_gene(self, name: str, is_mlp: bool = True) -> float | None:
         """Return a setting as a gene's value: the start of a schedule, or None for a limit that is switched off."""
         automatic = {"reuse_rollouts": self.reused_rollouts, "critic_epochs": self.critic_epochs_for}
-        setting = automatic[name](is_mlp=True) if name in automatic else getattr(self, name)
+        setting = automatic[name](is_mlp) if name in automatic else getattr(self, name)
         return None if setting is None else schedule_ends(setting)[0]
 
     def with_genes(self, genes: Mapping[str, float]) -> Self:
@@ -159,7 +159,7 @@ HYPERPARAMETERS = {
         default_range=(2e-4, 3e-3),
     ),
     "gamma": Hyperparameter(
-        Fraction, 0.97, 0.999, "gamma", ".3f", "1-x", note="See [evolution.md](evolution.md#genes) for a gene's forms."
+        Fraction, 0.97, 0.999, "gamma", ".4g", "1-x", note="See [evolution.md](evolution.md#genes) for a gene's forms."
     ),
     "gae_lambda": Hyperparameter(Fraction, 0.8, 0.99, "lambda", ".2f", "1-x"),
     "entropy_coef": Hyperparameter(NonNegative, 1e-4, 3e-2, "entropy", ".1e"),

@@ -44,6 +44,7 @@ RESUMABLE = (
 )
 # A run that was saved before these settings existed behaved as if it had these values.
 _LEGACY_DEFAULTS = {
+    ("evolution", "pooling"): False,
     ("evolution", "shared_rollouts"): 0,
     ("evolution", "max_cost"): None,
     **{("network", name): value for name, value in PLAIN_NETWORK.items()},
@@ -51,6 +52,8 @@ _LEGACY_DEFAULTS = {
 }
 # By default, a run gets at least this many times the fewest generations in which it could pass all its stages.
 _GATE_CHANCES = 5
+# Pooled members drift apart until a generation's end averages them, and then learn less from each other's steps.
+_POOLED_GENERATIONS, _MOST_POOLED_ROLLOUTS = 40, 16
 # A run with a target often ends before any halving, so each initial member should learn from the others' steps.
 _SHARED_ROLLOUTS_WITH_TARGET = 7
 
@@ -61,10 +64,15 @@ def for_new_run(config: Config, processes: int) -> Config:
     resolved = _absolute_names(config)
     if "generations" not in config.evolution.model_fields_set:
         needed = _GATE_CHANCES * curriculum.patience * len(curriculum.resolved_stages())
+        if config.pools:
+            rollouts = config.train.total_steps // (population.size * config.rollout_steps)
+            needed = max(needed, rollouts // _MOST_POOLED_ROLLOUTS, min(_POOLED_GENERATIONS, rollouts // 2))
         resolved["evolution", "generations"] = min(max(config.evolution.generations, needed), 1_000_000)
-    if "shared_rollouts" not in config.evolution.model_fields_set and config.train.target_fitness is not None:
+    resolved["evolution", "pooling"] = config.pools
+    has_target = config.train.target_fitness is not None
+    if has_target and not config.pools and "shared_rollouts" not in config.evolution.model_fields_set:
         resolved["evolution", "shared_rollouts"] = _SHARED_ROLLOUTS_WITH_TARGET
-    if "final_size" not in population.model_fields_set:
+    if not config.pools and "final_size" not in population.model_fields_set:
         resolved["population", "final_size"] = max(population.final_size, min(processes, population.size))
     if config.train.warm_start:
         resolved["train", "warm_start"] = str(names.user_path(config.train.warm_start).absolute())

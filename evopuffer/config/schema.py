@@ -9,6 +9,7 @@ from pydantic import field_validator, model_validator
 from evopuffer.config.curriculum import CurriculumConfig
 from evopuffer.config.evolution import EvolutionConfig, FitnessConfig, PopulationConfig
 from evopuffer.config.genes import GenesConfig
+from evopuffer.config.pooling import POOLING_DEPENDENT, pooled_defaults, wants_pooling
 from evopuffer.config.ppo import (
     BUDGET_DEPENDENT,
     HYPERPARAMETERS,
@@ -52,12 +53,30 @@ class Config(Section):
         return self.env.num_envs * self.horizons[-1]
 
     @property
+    def pools(self) -> bool:
+        """Whether the members learn from one batch, and average their actors."""
+        return self.evolution.pooling is True
+
+    @property
+    def batch_envs(self) -> int:
+        """The number of envs whose new steps make up an update's batch. One agent would need as many."""
+        return self.env.num_envs * (self.population.size if self.pools else 1)
+
+    @property
+    def member_steps(self) -> float:
+        """The steps that a member learns from. With a target it is 0, since the run should be as quick as can be."""
+        if self.train.target_fitness is not None:
+            return 0
+        survivors = self.population.final_size if self.evolution.strategy == "tournament" else self.population.size
+        return self.train.total_steps / (1 if self.pools else survivors)
+
+    @property
     def _explicit_genes(self) -> set[str]:
         genes = self.evolution.genes
         return genes.model_fields_set & genes.searched().keys() & set(HYPERPARAMETERS)
 
     def _conditional_defaults(self, section: str) -> Collection[str]:
-        keys = {"ppo": [*self._explicit_genes, *BUDGET_DEPENDENT], "population": ["final_size"]}
+        keys = {"ppo": [*self._explicit_genes, *BUDGET_DEPENDENT], **POOLING_DEPENDENT}
         competitive = {"ppo": PLAIN_DEFAULTS, "network": PLAIN_NETWORK, "fitness": _COMPETITIVE_FITNESS}
         return [*keys.get(section, ()), *(competitive.get(section, ()) if self.agents.competes else ())]
 
@@ -71,18 +90,24 @@ class Config(Section):
         return _with_lists(data)
 
     @model_validator(mode="after")
+    def _resolve_pooling(self) -> Self:
+        pools, evolution = wants_pooling(self), self.evolution
+        # `auto` is left unset, so that it is resolved again after an override.
+        given = evolution.model_fields_set - ({"pooling"} if evolution.pooling == "auto" else set())
+        object.__setattr__(self, "evolution", evolution.model_construct(given, **dict(evolution) | {"pooling": pools}))
+        for (name, *inner), values in pooled_defaults(self).items() if pools else ():
+            object.__setattr__(self, name, _with_defaults(getattr(self, name), values, *inner))
+        return self
+
+    @model_validator(mode="after")
     def _fit_defaults_to_the_budget(self) -> Self:
-        population, train = self.population, self.train
-        survivors = population.final_size if self.evolution.strategy == "tournament" else population.size
-        # With a target the budget is only a limit, and the run should be as quick as a short one.
-        member_steps = 0 if train.target_fitness is not None else train.total_steps / survivors
         # A section that comes from another config may hold the defaults of that one's budget.
         defaults = {name: PPOConfig.model_fields[name].default for name in BUDGET_DEPENDENT}
         # An LSTM's time goes into the calls of each minibatch, and a schedule's horizons have to fit the default.
         keeps_batch = self.network.recurrent != "none" or any(
             "horizon" in change.genes for change in self.evolution.schedule
         )
-        self._replace_defaults("ppo", defaults | defaults_for_budget(member_steps, keeps_batch))
+        self._replace_defaults("ppo", defaults | defaults_for_budget(self.member_steps, keeps_batch))
         return self
 
     @model_validator(mode="after")
@@ -102,11 +127,13 @@ class Config(Section):
             for name, row in HYPERPARAMETERS.items()
             if row.default_range and name in given and (self.ppo.initial_gene(name) or 0) > row.default_range[1]
         ]
+        # Pooled members fall back on the default rate, which a wider range would prevent.
+        above = [name for name in above if not (self.pools and name == "learning_rate")]
         # Plain PPO needs more epochs and a higher rate.
         above += ["learning_rate", "epochs"] if self.agents.competes else []
         ranges = GenesConfig.model_validate({name: {} for name in above})
-        fields = dict(evolution) | {"genes": _with_defaults(evolution.genes, dict(ranges))}
-        object.__setattr__(self, "evolution", evolution.model_construct(set(evolution.model_fields_set), **fields))
+        widened = {name: getattr(ranges, name) for name in above}
+        object.__setattr__(self, "evolution", _with_defaults(evolution, widened, "genes"))
         return self
 
     @model_validator(mode="after")
@@ -156,8 +183,10 @@ class Config(Section):
         return self
 
 
-def _with_defaults(section: Section, values: Mapping[str, Any]) -> Any:
+def _with_defaults(section: Section, values: Mapping[str, Any], subsection: str | None = None) -> Any:
     unset = {key: value for key, value in values.items() if key not in section.model_fields_set}
+    if subsection:
+        unset = {subsection: _with_defaults(getattr(section, subsection), values)}
     return section.model_construct(set(section.model_fields_set), **dict(section) | unset)
 
 

@@ -1,6 +1,7 @@
 """The `env`, `agents`, `network`, `train` and `log` sections of the config."""
 
 import re
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBool, model_validator
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBo
 from evopuffer.config.arguments import Arguments, given_under
 from evopuffer.config.values import (
     ActivationName,
+    AutoOrBool,
     CodeName,
     Convolutions,
     Count,
@@ -18,7 +20,6 @@ from evopuffer.config.values import (
     Number,
     Positive,
     Section,
-    Sharing,
     Text,
     Threads,
     Width,
@@ -70,7 +71,7 @@ class EnvConfig(Section):
     image_layout: Annotated[Literal["auto", "channels_first", "channels_last", "flat"], Word] = "auto"
     """`channels_first` or `channels_last` treats every Box of 3 or 4 axes as an image. `flat` treats none as one."""
     num_envs: Annotated[Count, Field(le=65_536)] = 8
-    """Env copies per member."""
+    """Env copies per member. With [pooling](evolution.md#pooling), by default the members split 8."""
     surplus_envs: Annotated[Integer, Field(ge=0, le=65_536)] = 0
     """Extra env copies per member. A rollout then takes steps from whichever envs are ready, and is not repeatable."""
     workers: Workers = "auto"
@@ -94,6 +95,9 @@ class EnvConfig(Section):
     def for_evaluation(self) -> Self:
         wrappers = self.wrappers if self.evaluation.wrappers is None else self.evaluation.wrappers
         return self.model_copy(update={"kwargs": self.kwargs | self.evaluation.kwargs, "wrappers": wrappers})
+
+    def _conditional_defaults(self, section: str) -> Collection[str]:
+        return ["num_envs"] if section == "evaluation" else ()
 
     @model_validator(mode="after")
     def _has_the_workers_it_needs(self) -> Self:
@@ -172,7 +176,7 @@ class NetworkConfig(Section):
     """`lstm` puts an LSTM before the hidden layers."""
     lstm_size: Width = 64
     """Initial number of units in the LSTM."""
-    shared: Sharing = "auto"
+    shared: AutoOrBool = "auto"
     """Whether actor and critic share the trunk before their hidden layers. `auto` shares it for images."""
     encoder: Annotated[CodeName | None, Nullable] = None
     """`module:Class` or `file.py:Class` of your own `nn.Module`; see [networks.md](networks.md#your-own-encoder)."""

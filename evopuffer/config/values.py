@@ -189,7 +189,7 @@ Convolutions = Annotated[
     one_message("should be a list of [channels, kernel, stride], each with an optional padding after it"),
 ]
 
-Sharing = Annotated[Literal["auto"] | StrictBool, one_message("should be auto, true or false"), Word]
+AutoOrBool = Annotated[Literal["auto"] | StrictBool, one_message("should be auto, true or false"), Word]
 
 Schedule = Annotated[
     Positive | tuple[Positive, NonNegative],

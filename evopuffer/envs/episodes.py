@@ -99,14 +99,14 @@ class RecentEpisodes:
         self._counts_before[:] = self._counts
         self.longest_ended = 0
 
-    def sample(self, rows: Rows, longest: int) -> list[float]:
+    def sample(self, rows: Rows, longest: int, allows_older: bool = False) -> list[float]:
         """Return equally many recent scores per row: as many as every row finished this generation, or else one.
 
         Taking every finished episode would favour short ones, which end more often and sooner. The result is empty
-        if no episode ended in this generation, or if a running one is longer than `longest`: the scores are then stale.
+        if a running episode is longer than `longest` or, unless `allows_older`, if none ended in this generation.
         """
         fresh = self._counts[rows] - self._counts_before[rows]
-        if not fresh.any() or self.has_overlong(rows, longest):
+        if not (fresh.any() or allows_older) or self.has_overlong(rows, longest):
             return []
         return self._latest(rows, min(self._counts[rows].min(), max(fresh.min(), 1)))
 
@@ -115,6 +115,10 @@ class RecentEpisodes:
         if count := (self._counts[rows] - self._counts_read[rows]).min():
             self._counts_read[rows] = self._counts[rows]
         return self._latest(rows, count)
+
+    def all_have_ended(self, rows: Rows) -> bool:
+        """Return whether every row has ended an episode in this generation."""
+        return bool((self._counts[rows] > self._counts_before[rows]).all())
 
     def has_overlong(self, rows: Rows, longest: int) -> bool:
         return bool(self._length_so_far[rows].max() > longest)

@@ -36,6 +36,6 @@ def export_policy(folder: Path, kind: Format, out: Path, member: int | None, gro
     from evopuffer.export.agilerl import agent_bytes
 
     config = stored_config(folder)
-    write_output(out, agent_bytes(learner, codecs, config.ppo.with_genes(policy.genes), config.env.num_envs))
+    write_output(out, agent_bytes(learner, codecs, config.ppo.with_genes(policy.genes), config.batch_envs))
     if codecs.mask_size:
         warn("this policy trained with an action mask; pass it to the agent's get_action as action_mask")

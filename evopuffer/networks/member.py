@@ -5,12 +5,13 @@ Nothing here is ever changed in place, so a copy of a member can share its paren
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from evopuffer.config.sections import NetworkConfig
 from evopuffer.networks.normalizer import Moments, Scaler
 from evopuffer.networks.spec import (
     LOG_STD,
@@ -19,6 +20,7 @@ from evopuffer.networks.spec import (
     Floats,
     Layer,
     NetworkSpec,
+    NetworkTemplate,
     Part,
     Tensors,
     bias_name,
@@ -90,6 +92,9 @@ class Member:
     def specs(self) -> dict[str, NetworkSpec]:
         return {group: learner.network.spec for group, learner in self.learners.items()}
 
+    def with_network(self, group: str, network: Network) -> Self:
+        return replace(self, learners={**self.learners, group: replace(self.learners[group], network=network)})
+
     @property
     def first_spec(self) -> NetworkSpec:
         """The first agent group's spec, for callers that need one shape to stand for all groups."""
@@ -119,6 +124,14 @@ def new_network(
             encoder_weights = new_encoder(rng) if new_encoder else {}
             weights |= {f"{prefix}.encoder.{name}": tensor for name, tensor in encoder_weights.items()}
     return with_fresh_optimizer(spec, weights)
+
+
+def template_network(
+    template: NetworkTemplate, spec: NetworkSpec, config: NetworkConfig, rng: np.random.Generator
+) -> Network:
+    """Return a new network of the shape `spec`, with the template's encoder and the config's initialization."""
+    new_encoder = template.encoder.new_weights if template.encoder else None
+    return new_network(spec, rng, new_encoder, config.log_std_init, config.first_layer_init)
 
 
 def with_fresh_optimizer(spec: NetworkSpec, weights: Tensors) -> Network:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from evopuffer.config.genes import Gene
-from evopuffer.config.ppo import HYPERPARAMETERS
+from evopuffer.config.ppo import HYPERPARAMETERS, PPOConfig, defaults_for_budget
 from evopuffer.config.schema import Config
 from evopuffer.networks.member import Genes
 from evopuffer.networks.spec import NetworkSpec
@@ -50,7 +50,7 @@ def mutated(gene: Gene, value: float, rng: np.random.Generator) -> float:
 def searched_genes(config: Config) -> dict[str, Gene]:
     """Return the PPO genes and network shape genes that are not frozen."""
     genes = config.evolution.genes.searched()
-    rollout_size = config.rollout_steps
+    rollout_size = config.batch_envs * config.horizons[-1]
     # An update may have no more than one rollout, and a larger minibatch size would then only change the log.
     if sizes := genes.get("minibatch_size"):
         choices = sizes.choices and sorted({min(choice, rollout_size) for choice in sizes.choices})
@@ -59,21 +59,39 @@ def searched_genes(config: Config) -> dict[str, Gene]:
     return genes
 
 
-def configured_genes(config: Config) -> Genes:
+def configured_genes(config: Config, is_mlp: bool = True) -> Genes:
     """Return the config's gene values. In a search, a limit that is switched off starts at its loosest value."""
     genes = {}
     for name, gene in searched_genes(config).items():
-        if name in HYPERPARAMETERS and (value := config.ppo.initial_gene(name)) is not None:
+        if name in HYPERPARAMETERS and (value := config.ppo.initial_gene(name, is_mlp)) is not None:
             genes[name] = value
         elif name in HYPERPARAMETERS and config.evolution.searches:
             genes[name] = gene.largest
     return clamp_minibatch_size(genes, config)
 
 
+def varied_genes(config: Config, is_mlp: bool, factors: Mapping[str, float]) -> Genes:
+    """Return the config's gene values times some factors. Those of the two discounts multiply 1 - x.
+
+    A value outside its gene's range is more likely a mistake than a good place to start, so the default replaces it.
+    """
+    searched, genes = searched_genes(config), {}
+    defaults = PPOConfig().model_copy(update=defaults_for_budget(config.member_steps, keeps_batch=False))
+    for name, value in configured_genes(config, is_mlp).items():
+        gene, factor = searched[name], factors.get(name, 1)
+        low, high = (gene.choices[0], gene.choices[-1]) if gene.choices else (gene.min, gene.max)
+        if not low <= value <= high:
+            value = defaults.initial_gene(name, is_mlp) or value
+        if factor != 1:
+            value = 1 - (1 - value) * factor if name in ("gamma", "gae_lambda") else value * factor
+        genes[name] = _nearest_valid(gene, value)
+    return clamp_minibatch_size(genes, config)
+
+
 def clamp_minibatch_size(genes: Genes, config: Config) -> Genes:
     if "minibatch_size" not in genes:
         return genes
-    rollout_size = config.env.num_envs * genes.get("horizon", config.ppo.horizon)
+    rollout_size = config.batch_envs * genes.get("horizon", config.ppo.horizon)
     return {**genes, "minibatch_size": min(genes["minibatch_size"], rollout_size)}
 
 

@@ -13,8 +13,9 @@ from evopuffer.config.ppo import PPOConfig
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs
-from evopuffer.networks.member import Genes, Member, Network
-from evopuffer.networks.spec import PARTS, Floats, NetworkSpec, Part, Templates, bias_name, weight_name
+from evopuffer.networks.member import Genes, Learner, Member, Network, template_network
+from evopuffer.networks.normalizer import Moments
+from evopuffer.networks.spec import PARTS, Floats, NetworkSpec, NetworkTemplate, Part, Templates, bias_name, weight_name
 from evopuffer.pbt.architecture import MutationContext, mutate_architecture, replay_change
 from evopuffer.pbt.genes import clamp_minibatch_size, mutated, searched_genes
 
@@ -24,6 +25,10 @@ Record = dict[str, Any]
 CalibrationBatches = Mapping[str, Inputs]
 """For each agent group, raw inputs that a member has seen lately. Surgery refits layers on them."""
 
+RESTART = "restart"
+"""The operation that lineage.jsonl records for a child on new weights."""
+
+_RECENT_RETURNS = 2048
 # This many changes of shape are drawn, in search of one that the cap on compute allows.
 _SHAPE_ATTEMPTS = 4
 # The loss and the handling of a sample take about as long as this many multiplications, whatever the network.
@@ -40,6 +45,8 @@ class ChildPlan:
     """The generator for the mutations of its networks."""
     mutates_weights: bool = False
     mutates_architecture: bool = False
+    reinitializes: bool = False
+    """Whether it takes only its parent's architecture, and starts on new weights and normalizers."""
     scheduled: Sequence[Change] = ()
     """The entries of `evolution.schedule` whose changes of shape it makes."""
 
@@ -76,6 +83,14 @@ def make_child(
 ) -> tuple[Member, list[Record]]:
     """Carry out a strategy's plan, and return the child with the records of what was changed in it."""
     child, records = Member(number, plan.genes, parent.learners), gene_records(parent.genes, plan.genes)
+    if plan.reinitializes:
+        learners = {
+            group: _reinitialized(learner, templates[group], config, plan.rng)
+            for group, learner in parent.learners.items()
+        }
+        return replace(child, learners=learners), [*records, {"kind": "weights", "operation": RESTART}]
+    if config.pools and plan.genes.get("gamma") != parent.genes.get("gamma"):
+        child = replace(child, learners={group: _forgetting_returns(own) for group, own in child.learners.items()})
     contexts = {}
     for group, learner in parent.learners.items():
         inputs = calibration[group]._replace(features=learner.scaler(calibration[group].features))
@@ -85,11 +100,11 @@ def make_child(
         network = child.learners[group].network
         if plan.mutates_weights:
             network, changes = mutate_weights(network, context, config.evolution.weights)
-            child = _with_network(child, group, network)
+            child = child.with_network(group, network)
             records += _in_group(changes, group, child)
         for _ in range(_SHAPE_ATTEMPTS if plan.mutates_architecture else 0):
             reshaped, changes = mutate_architecture(network, context)
-            if _is_affordable(candidate := _with_network(child, group, reshaped), parent, config, templates):
+            if _is_affordable(candidate := child.with_network(group, reshaped), parent, config, templates):
                 child = candidate
                 records += _in_group(changes, group, child)
                 break
@@ -187,6 +202,18 @@ def relative_cost(member: Member, config: PPOConfig, templates: Templates) -> fl
     return cost(config.with_genes(member.genes), member.specs.values()) / baseline
 
 
+def _reinitialized(learner: Learner, template: NetworkTemplate, config: Config, rng: np.random.Generator) -> Learner:
+    moments = learner.observation_moments, learner.return_moments
+    network = template_network(template, learner.network.spec, config.network, rng)
+    return Learner(network, *(own and Moments.empty(len(own.mean)) for own in moments))
+
+
+def _forgetting_returns(learner: Learner) -> Learner:
+    """Let the reward scale follow a new discount, which a whole run's count of returns would not."""
+    moments = learner.return_moments
+    return replace(learner, return_moments=moments and replace(moments, count=min(moments.count, _RECENT_RETURNS)))
+
+
 def _is_affordable(member: Member, parent: Member, config: Config, templates: Templates) -> bool:
     limit = max(config.evolution.max_cost or math.inf, relative_cost(parent, config.ppo, templates))
     return relative_cost(member, config.ppo, templates) <= limit
@@ -218,13 +245,9 @@ def _with_shape_changes(
             if group not in contexts:
                 raise ValueError(f"there is no group '{group}'; the groups are {', '.join(contexts)}")
             network, record = replay_change(member.learners[group].network, change, contexts[group])
-            member = _with_network(member, group, network)
+            member = member.with_network(group, network)
             records += _in_group([record], group, member)
     return member, records
-
-
-def _with_network(member: Member, group: str, network: Network) -> Member:
-    return replace(member, learners={**member.learners, group: replace(member.learners[group], network=network)})
 
 
 def _in_group(records: list[Record], group: str, member: Member) -> list[Record]:

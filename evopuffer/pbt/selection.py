@@ -26,6 +26,7 @@ class SelectionState:
     leader: int
     generations_since_birth: int
     schedule_progress: float
+    protects_first_member: bool = True
 
 
 class Outcome(NamedTuple):
@@ -52,10 +53,11 @@ def run_tournament(
     for rival in by_mean:
         episodes = min(fitness[rival].episodes, fitness[leader].episodes)
         threshold = _leader_threshold(config.noise_gate, len(fitness) - 1, episodes)
-        if _clearly_better(fitness[rival], fitness[leader], threshold):
+        if clearly_better(fitness[rival], fitness[leader], threshold):
             leader = rival
             break
-    protected = [0] if selection_state.schedule_progress < _GRACE_PERIOD and 0 in fitness and fitness[0].known else []
+    has_grace = selection_state.protects_first_member and selection_state.schedule_progress < _GRACE_PERIOD
+    protected = [0] if has_grace and 0 in fitness and fitness[0].known else []
     staying = list(dict.fromkeys([leader, *protected, *by_mean]))[:size]
     ranked = [leader, *(number for number in by_mean if number in staying and number != leader)]
 
@@ -70,7 +72,7 @@ def run_tournament(
             better = top_half[:rank]
             parent = better[rng.integers(len(better), size=config.tournament_size).min()]
             is_forced = is_out_of_patience and number in at_risk[:1]
-            if diverged or is_forced or _clearly_better(fitness[parent], fitness[number], config.noise_gate):
+            if diverged or is_forced or clearly_better(fitness[parent], fitness[number], config.noise_gate):
                 parents[number] = parent
     return Outcome(sorted(ranked), dict(sorted(parents.items())), leader)
 
@@ -81,6 +83,6 @@ def _leader_threshold(threshold: float, rivals: int, episodes: int) -> float:
     return student_quantile(-NormalDist().inv_cdf(tail), episodes) if threshold and tail else threshold
 
 
-def _clearly_better(one: Fitness, other: Fitness, threshold: float) -> bool:
+def clearly_better(one: Fitness, other: Fitness, threshold: float) -> bool:
     noise = threshold * math.hypot(one.standard_error, other.standard_error) if threshold else 0.0
     return one.mean - other.mean > noise

@@ -1,11 +1,11 @@
 """Search strategies. A strategy chooses the initial population, the population's sizes, and each next generation.
 
 A strategy is a pure function of its config and the history that it is given, so a resumed run decides as an unbroken
-one would. To add one, subclass Strategy, list it in STRATEGIES, and allow its name in config/evolution.py.
+one would. To add one, subclass Strategy, list it in pbt/strategies.py, and allow its name in config/evolution.py.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from evopuffer import seeding
 from evopuffer.config.ppo import HYPERPARAMETERS
 from evopuffer.config.schema import Config
 from evopuffer.envs.spaces.agents import AgentSpec, Codecs
-from evopuffer.networks.member import Genes, Learner, Member, new_network
+from evopuffer.networks.member import Genes, Learner, Member, template_network
 from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import NetworkSpec, NetworkTemplate, Templates
 from evopuffer.pbt.architecture import largest_spec
@@ -27,7 +27,9 @@ from evopuffer.pbt.genes import (
     latin_hypercube,
     searched_genes,
 )
+from evopuffer.pbt.lineages import SearchState
 from evopuffer.pbt.mutation import Birth, CalibrationBatches, ChildPlan, gene_records, make_child, mutate_genes
+from evopuffer.pbt.recombination import recombined
 from evopuffer.pbt.selection import SelectionState, run_tournament
 from evopuffer.seeding import Stream
 
@@ -51,6 +53,9 @@ class History:
     """The last generation after which a child was born."""
     changes_made: int
     """How many changes of `evolution.schedule` have been made."""
+    search: SearchState = field(default_factory=SearchState)
+    is_stale: bool = False
+    """Whether some of the fitness comes from episodes that ended before this generation."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,11 @@ class Plan:
     leader: int
     children: Mapping[int, ChildPlan] = field(default_factory=dict)
     changes_made: int = 0
+    averages: Sequence[Mapping[int, float]] = ()
+    """Sets of members that average their actors before any child is made, with each member's weight."""
+    search: SearchState = field(default_factory=SearchState)
+    restarts_envs: Collection[int] | None = None
+    """The members that start on new episodes. None means the children, so that all of their fitness is their own."""
 
 
 class Strategy:
@@ -79,7 +89,7 @@ class Strategy:
         """Return the sizes that the population goes through, largest first."""
         return [self.config.population.size]
 
-    def initial_genes(self) -> list[Mapping[str, Any]]:
+    def initial_genes(self, spec: NetworkSpec) -> list[Mapping[str, Any]]:
         """Member 0 has the config's values, and the rest are spread over the genes' ranges."""
         config, rng = self.config, self._rng(Stream.INITIAL_GENES)
         return [configured_genes(config), *latin_hypercube(searched_genes(config), config.population.size - 1, rng)]
@@ -93,7 +103,7 @@ class Strategy:
 
     def initial_population(self, agent_spec: AgentSpec, templates: Templates) -> list[Member]:
         members = []
-        for number, values in enumerate(self.initial_genes()):
+        for number, values in enumerate(self.initial_genes(next(iter(templates.values())).spec)):
             rng = self._rng(Stream.WEIGHTS, member=0 if self.shares_experience else number)
             learners = {
                 group: _new_learner(template, agent_spec.codecs[group], values, self.config, rng)
@@ -103,13 +113,15 @@ class Strategy:
             members.append(Member(number, clamp_minibatch_size(genes, self.config), learners))
         return members
 
-    def shared_rollouts(self, spec: NetworkSpec, size: int) -> int:
-        """Return how many other members each one learns from.
+    def rollout_sources(self, spec: NetworkSpec, numbers: Sequence[int], search: SearchState) -> list[tuple[int, ...]]:
+        """Return, for each position, the positions whose rollouts it is given. If none are, the list is empty.
 
-        CNN and LSTM members do not share rollouts. Their updates cost more than the env steps saved, and a stored
-        recurrent state would belong to another network.
+        The members form a ring, and each learns from the next few. CNN and LSTM members do not, since their updates
+        would cost more than the env steps saved.
         """
-        return min(self.config.evolution.shared_rollouts, size - 1) if self.shares_experience and spec.is_mlp else 0
+        size = len(numbers)
+        count = min(self.config.evolution.shared_rollouts, size - 1) if self.shares_experience and spec.is_mlp else 0
+        return [tuple((p + step) % size for step in range(1, count + 1)) for p in range(size)] if count else []
 
     def _rng(self, stream: Stream, generation: int = 0, member: int = 0) -> np.random.Generator:
         return seeding.generator(self.config.train.seed, stream, generation, member)
@@ -136,12 +148,11 @@ class Tournament(Strategy):
         selection_state = SelectionState(history.leader, generation - history.last_birth, history.schedule_progress)
         selection_rng = self._rng(Stream.SELECTION, generation)
         outcome = run_tournament(history.fitness, history.next_size, selection_state, config.evolution, selection_rng)
-        children, rate = {}, config.evolution.architecture.rate
+        children = {}
         for birth, (number, parent) in enumerate(outcome.parents.items(), history.births):
             rng = self._rng(Stream.MUTATION, generation, number)
             genes = mutate_genes(history.members[parent], config, history.templates, rng)
-            # Changes of shape are spaced evenly. A run has so few births that by chance it might never try one.
-            reshapes = int((birth + 1) * rate + 0.5) > int(birth * rate + 0.5)
+            reshapes = self._is_reshaped(birth)
             children[number] = ChildPlan(parent, genes, rng, mutates_weights=True, mutates_architecture=reshapes)
         return Plan(outcome.survivors, outcome.leader, children)
 
@@ -149,11 +160,16 @@ class Tournament(Strategy):
         limits = self.config.evolution.architecture
         return largest_spec(spec, limits) if limits.rate and self.config.population.size > 1 else spec
 
+    def _is_reshaped(self, birth: int) -> bool:
+        """Changes of shape are spaced evenly. A run has so few births that by chance it might never try one."""
+        rate = self.config.evolution.architecture.rate
+        return int((birth + 1) * rate + 0.5) > int(birth * rate + 0.5)
+
 
 class Replay(Strategy):
     """No search: every member has the config's values, and makes the changes that `evolution.schedule` lists."""
 
-    def initial_genes(self) -> list[Mapping[str, Any]]:
+    def initial_genes(self, spec: NetworkSpec) -> list[Mapping[str, Any]]:
         return [configured_genes(self.config)] * self.config.population.size
 
     def next(self, history: History) -> Plan:
@@ -175,13 +191,6 @@ class Replay(Strategy):
         return largest_spec(spec, evolution.architecture) if any(c.shape for c in evolution.schedule) else spec
 
 
-STRATEGIES: dict[str, type[Strategy]] = {"tournament": Tournament, "random_search": Strategy, "none": Replay}
-
-
-def strategy_for(config: Config) -> Strategy:
-    return STRATEGIES[config.evolution.strategy](config)
-
-
 def next_population(
     plan: Plan,
     history: History,
@@ -189,10 +198,13 @@ def next_population(
     gene_overrides: Mapping[int, Genes],
     config: Config,
 ) -> tuple[list[Member], list[Birth]]:
-    """Make a plan's children, and then apply a program's overrides. Every change is recorded as a birth."""
-    members, births = {number: history.members[number] for number in plan.survivors}, {}
+    """Average a plan's actors, make its children, and apply a program's overrides, which are recorded as births."""
+    parents = dict(history.members)
+    for weights in plan.averages:
+        parents |= recombined(history.members, weights)
+    members, births = {number: parents[number] for number in plan.survivors}, {}
     for number, child_plan in plan.children.items():
-        parent, inputs = history.members[child_plan.parent], calibration[child_plan.parent]
+        parent, inputs = parents[child_plan.parent], calibration[child_plan.parent]
         members[number], records = make_child(parent, number, child_plan, inputs, config, history.templates)
         births[number] = Birth(history.generation + 1, number, child_plan.parent, records)
     for number in sorted(members.keys() & gene_overrides.keys()):
@@ -208,12 +220,8 @@ def _new_learner(
     template: NetworkTemplate, codecs: Codecs, values: Mapping[str, Any], config: Config, rng: np.random.Generator
 ) -> Learner:
     standardized = codecs.state_size + codecs.observations.box_size if config.ppo.normalize_observations else 0
-    new_encoder = template.encoder.new_weights if template.encoder else None
-    network = config.network
     return Learner(
-        new_network(
-            apply_shape_genes(values, template.spec), rng, new_encoder, network.log_std_init, network.first_layer_init
-        ),
+        template_network(template, apply_shape_genes(values, template.spec), config.network, rng),
         Moments.empty(standardized) if standardized else None,
         Moments.empty(1) if config.ppo.normalize_rewards else None,
     )

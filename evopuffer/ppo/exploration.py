@@ -33,6 +33,11 @@ def next_noise_correlation(latest: Trajectory, config: PPOConfig, progress: floa
     return config.noise_correlation if is_sparse else 0.0
 
 
+def explores_in_turn(envs: int, turn: int) -> bool:
+    """Pooled members with few envs each take turns to explore, so that no more of their envs do than one agent's."""
+    return turn % max(_ENVS_PER_EXPLORER // envs, 1) == 0
+
+
 def correlate_noise(noise: Floats, row_map: Rows, head: Head, correlations: NDArray[np.float64]) -> None:
     """Make the Gaussian noise of each member's last rows an AR(1) process of the same variance, in place.
 

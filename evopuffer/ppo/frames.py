@@ -109,3 +109,16 @@ class FrameStore:
         for job in self._jobs:
             job.result()
         self._jobs = []
+
+
+def planes_to_arrays(planes: Planes) -> tuple[PlaneIds, NDArray[np.uint8], NDArray[np.int64]]:
+    """Return planes in a form that can be sent: their numbers, the bytes of the distinct ones, and where each ends."""
+    numbers: dict[bytes, int] = {}
+    ids = np.array([numbers.setdefault(plane, len(numbers)) for plane in planes.ravel().tolist()], np.int32)
+    content = np.frombuffer(b"".join(numbers), np.uint8)
+    return ids.reshape(planes.shape), content, np.cumsum(list(map(len, numbers)), dtype=np.int64)
+
+
+def planes_from_arrays(ids: PlaneIds, content: NDArray[np.uint8], ends: NDArray[np.int64]) -> Planes:
+    distinct = np.array([plane.tobytes() for plane in np.split(content, ends[:-1])], object)
+    return distinct[ids]

@@ -34,7 +34,7 @@ def off_policy_experience(
 ) -> dict[int, Experience]:
     """Return what the member at position p learns from the trajectories `given[p]`."""
     shape = policy.spec.recurrent_shape
-    trajectories = {p: side_by_side([_with_state_shape(part, shape) for part in parts]) for p, parts in given.items()}
+    trajectories = {p: _with_state_shape(side_by_side(parts), shape) for p, parts in given.items()}
     features = {p: policy.normalize(p, trajectory.all_observations()) for p, trajectory in trajectories.items()}
     evaluated = _run_mlps(policy, features) if policy.spec.is_mlp else _run_trunks(policy, frames, trajectories)
     result = {}
@@ -60,8 +60,11 @@ def with_present_values(
 def side_by_side(trajectories: Sequence[Trajectory]) -> Trajectory:
     """Join trajectories of the same length into a new one that has all of their columns."""
     starts = np.cumsum([0, *(part.rewards.shape[1] for part in trajectories)])
+    # The parts' LSTMs may differ in size.
+    shape = max(part.recurrent_state.shape[2:] for part in trajectories)
     moved = [
-        part._replace(truncation_columns=part.truncation_columns + starts[i]) for i, part in enumerate(trajectories)
+        _with_state_shape(part, shape)._replace(truncation_columns=part.truncation_columns + starts[i])
+        for i, part in enumerate(trajectories)
     ]
     *steps, times, columns, final_observations, final_planes = zip(*moved, strict=True)
     truncations = map(np.concatenate, (times, columns, final_observations, final_planes))

@@ -81,8 +81,8 @@ class Rollout:
         self.info_values = np.zeros((horizon, columns, len(shape.info_keys)))
         self.lengths = np.zeros(columns, np.int64)
         """The steps taken in each column. The rest of a column is IDLE padding."""
-        self.discounted_returns = np.zeros(columns)
-        """The return of each column's episode so far, which reward normalization carries between rollouts."""
+        self.discounted_returns: dict[int, NDArray[np.float64]] = {}
+        """For each position, the return so far of the episodes that it learns from. Reward normalization needs it."""
         self.truncations: list[Truncations] = []
         self.earlier: list[list[Trajectory]] = [[] for _ in range(members)]
         """Each member's latest trajectories, newest first, which its next update reuses."""
@@ -91,7 +91,7 @@ class Rollout:
 
     def forget_member(self, position: int) -> None:
         """Drop what a position carries from one rollout to the next, because its envs restart."""
-        self.discounted_returns[self.columns_of(position)] = 0
+        self.discounted_returns.pop(position, None)
         self.earlier[position], self.noise_correlations[position] = [], 0
 
     def begin(self, buffers: Buffers, recurrent_state: Floats) -> None:

@@ -31,21 +31,23 @@ def update(
     progress: float,
     rngs: Sequence[np.random.Generator],
     shared: Sequence[Trajectory] = (),
+    pooled: Sequence[Trajectory] = (),
 ) -> list[Update]:
     """Train each member on the rollout, its earlier rollouts, and `shared[p]` if given.
 
+    `pooled[p]`, if given, holds the steps of several members, and takes the place of the member's own in everything.
     A member whose config is None is skipped. `progress` runs from 0 to 1 through the schedules.
     """
     due = {p: config for p, config in enumerate(configs) if config}
-    trajectories = [rollout.trajectory(p) for p in range(len(policy))]
+    trajectories = pooled or [rollout.trajectory(p) for p in range(len(policy))]
     is_mlp, frames = policy.spec.is_mlp, rollout.frames
     # Earlier rollouts have another length if a program has changed the member's horizon since.
     earlier = {p: [old for old in rollout.earlier[p] if len(old.rewards) == rollout.horizon] for p in due}
-    given = {p: others for p in due if (others := [*shared[p : p + 1], *earlier[p]])}
+    given = {p: others for p in due if (others := [*pooled[p : p + 1], *shared[p : p + 1], *earlier[p]])}
     # A diverging member may overflow here. Its update finds that out, and no other member is affected.
     with np.errstate(all="ignore"):
         scales = {p: _update_reward_scale(policy, rollout, p, trajectories[p], config) for p, config in due.items()}
-        sources = [_new_experience(policy, rollout, trajectories)]
+        sources = [] if pooled else [_new_experience(policy, rollout, trajectories)]
         sources += [off_policy_experience(policy, frames, given, rngs)] if given else []
 
         def batches(epochs: Mapping[int, int]) -> list[Batch | None]:
@@ -122,7 +124,7 @@ def _update_reward_scale(
     """Add the new steps to a member's return normalizer, and return its scale. None means that it is switched off."""
     if not (moments := policy.return_moments[p]):
         return None
-    carried = rollout.discounted_returns[rollout.columns_of(p)]
+    carried = rollout.discounted_returns.setdefault(p, np.zeros(own.rewards.shape[1]))
     returns = running_returns(own.rewards, own.ended, own.kinds[:-1], float(config.gamma), carried)
     policy.return_moments[p] = moments = moments.updated_with(returns[own.is_real][:, None])
     return reward_scale(own.rewards[own.is_real], moments)

@@ -16,6 +16,8 @@ _LEARNING_ERRORS = 2
 _FEWEST_FIRST_EPISODES = 4
 # With fewer rollouts than this for each initial member, selection ranks networks that have barely been trained.
 _FEWEST_ROLLOUTS = 10
+# Pooled members need several generations of evidence before one can be replaced.
+_FEWEST_POOLED_GENERATIONS = 10
 
 
 def diagnose(finish: Finish, config: Config) -> list[str]:
@@ -38,8 +40,15 @@ def reason_for_winner(finish: Finish) -> str | None:
             f"it scored {earlier} where the best newer member scored {newer}"
         )
     fittest = next(iter(run_state.fitness), winner)
-    if fittest == winner or not finish.finalists:
+    if fittest == winner:
         return None
+    if not finish.finalists:
+        is_leader = winner == run_state.leader and finish.ending != "target"
+        return (
+            f"member {fittest} had the best last fitness, but not clearly over several generations"
+            if is_leader
+            else None
+        )
     won, lost = (format_number(finish.finalists[number].mean) for number in (winner, fittest))
     return f"member {fittest} had the best last fitness, but lost the final pick on shared seeds, by {lost} to {won}"
 
@@ -85,9 +94,18 @@ def _learning_problems(finish: Finish, config: Config) -> Iterator[str]:
 def _search_problems(finish: Finish, config: Config) -> Iterator[str]:
     size = config.population.size
     rollouts = finish.run_state.trained_steps / config.rollout_steps / size
-    searches = size > 1 and config.evolution.searches
-    if searches and rollouts < _FEWEST_ROLLOUTS and finish.ending in ("steps", "time"):
-        limit = "train.max_seconds" if finish.ending == "time" else "train.total_steps"
+    if size == 1 or not config.evolution.searches or finish.ending not in ("steps", "time"):
+        return
+    limit = "train.max_seconds" if finish.ending == "time" else "train.total_steps"
+    generations = finish.run_state.generation
+    if config.pools and generations < min(_FEWEST_POOLED_GENERATIONS, config.evolution.generations // 2):
+        spent = finish.run_state.seconds if finish.ending == "time" else config.train.total_steps
+        enough = math.ceil(2 * spent * _FEWEST_POOLED_GENERATIONS / generations)
+        yield (
+            f"the budget was too small to search: it came to {counted(generations, 'generation')}, since each waits "
+            f"for episodes to end; raise {limit} to about {enough:,}"
+        )
+    elif not config.pools and rollouts < _FEWEST_ROLLOUTS:
         yield (
             f"the budget was too small to search: it came to {format_number(rollouts, 2)} rollouts for each of "
             f"{size} members; raise {limit}, or lower population.size"

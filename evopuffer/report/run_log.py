@@ -17,6 +17,7 @@ from evopuffer.config.schema import Config
 from evopuffer.config.sections import RANDOM
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.networks.member import Member
+from evopuffer.pbt.mutation import RESTART
 from evopuffer.report.diagnosis import diagnose
 from evopuffer.report.formatting import unfinished_curriculum_warning
 from evopuffer.run import events
@@ -191,6 +192,10 @@ def write_history(
     images = len(agent_spec.first_codecs.observations.images)
     root, births = ancestry(winner.number, [birth for birth in lineage if birth["generation"] <= len(generations)])
     first = next(row for row in metrics if row["member"] == root)
+    # The winner owes nothing to its ancestors before a restart.
+    for birth in [birth for birth in births if any(own.get("operation") == RESTART for own in birth["mutations"])][-1:]:
+        first = next(row for row in metrics if all(row[key] == birth[key] for key in ("member", "generation")))
+        births = births[births.index(birth) + 1 :]
     final = _single_agent_config(config, winner.genes, winner.first_spec.describe(), images)
     replay = _single_agent_config(config, first["genes"], first["network"], images)
     progress = _schedule_progress(generations)
@@ -243,6 +248,7 @@ def _single_agent_config(config: Config, genes: Mapping[str, float], shape: Mapp
     settings["ppo"] = config.ppo.with_genes(genes).model_dump(mode="json")
     # `network.convolutions` applies to all images, while a member's description gives only the first image's.
     settings["network"] |= {key: value for key, value in shape.items() if key != "convolutions" or images == 1}
+    settings["env"]["num_envs"] = config.batch_envs
     settings["population"] = {"size": 1}
     settings["evolution"] = {"strategy": "none", "architecture": settings["evolution"]["architecture"]}
     settings["train"] |= {"seed": (config.train.seed + 1) % 2**63, "run_dir": None, "warm_start": None}

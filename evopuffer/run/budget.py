@@ -17,7 +17,7 @@ import numpy as np
 from evopuffer.config.loading import load_config
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
-from evopuffer.pbt.strategy import strategy_for
+from evopuffer.pbt.strategies import strategy_for
 from evopuffer.run.events import Ending
 from evopuffer.run.state import OpenGeneration, RunState
 
@@ -38,6 +38,9 @@ _PICK_FRACTION = 0.05
 _CROSS_PLAY_FRACTION = 0.4
 # A generation that waits for episodes to end may grow to this fraction of the budget.
 _PROLONGED_FRACTION = 0.12
+
+# With fewer rollouts than this, a pooled run ends before the evidence could replace a member.
+_FEWEST_POOLED_ROLLOUTS = 20
 
 # Under `max_seconds`, training leaves time for the final evaluation, but at most this fraction of the limit.
 _FINAL_TIME_FRACTION = 0.25
@@ -112,6 +115,11 @@ class Budget:
         size = self._config.population.size
         remedy = "raise train.total_steps, or lower fitness.max_episode_steps"
         selects = self._strategy.selects and size > 1
+        if self._config.pools and self.total < (enough := _FEWEST_POOLED_ROLLOUTS * size * self._config.rollout_steps):
+            yield (
+                f"train.total_steps ({self.total:,}) is too small to search, so this run is much like one agent's; "
+                f"{enough:,} would do, or more if episodes are long"
+            )
         # Without a time limit, nothing is known yet about the length of an episode.
         has_limit = _DEFAULT_EPISODE_CAP not in (self.episode_cap, self.score_cap)
         if has_limit and fitness.source == "evaluation" and selects and self.for_fitness(size).episodes < 2:
@@ -303,7 +311,7 @@ class Budget:
         return self._reserve_for(size, _FITNESS_FRACTION, *self._fitness_episodes())
 
     def _pick_reserve(self, size: int) -> int:
-        if size == 1:
+        if size == 1 or not self._config.fitness.pick_episodes:
             return 0
         return self._reserve_for(
             min(size, FINALISTS), _PICK_FRACTION, self._config.fitness.pick_episodes, self.score_cap

@@ -10,12 +10,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from evopuffer.errors import Stopped
 from evopuffer.machine import usable_cores
 from evopuffer.networks.forward import Inputs
 from evopuffer.networks.member import Member
 from evopuffer.pbt.mutation import CalibrationBatches
+from evopuffer.ppo.frames import planes_from_arrays, planes_to_arrays
 from evopuffer.ppo.off_policy import side_by_side
 from evopuffer.ppo.rollout import Trajectory
 from evopuffer.run.checkpoint.encoding import pack_members, tensor_bytes, unpack_members
@@ -141,17 +143,19 @@ def exchange_by_member(cluster: Cluster, own: Mapping[int, Any]) -> dict[int, An
     return dict(sorted(pair for pairs in cluster.exchange(list(own.items())) for pair in map(tuple, pairs)))
 
 
-def exchange_trajectories(cluster: Cluster, own: Sequence[Trajectory], size: int, peers: int) -> list[Trajectory]:
-    """Return, for each of this process's members, the joined trajectories of the peers that it also learns from.
+def exchange_trajectories(
+    cluster: Cluster, own: Sequence[Trajectory], sources: Sequence[tuple[int, ...]]
+) -> list[Trajectory]:
+    """Return, for each of this process's members, the joined trajectories of the positions in its `sources`.
 
-    The members form a ring, and a member's peers are the next `peers` in it. Every process with members must call this.
+    `sources` has an entry for every position in the population. Every process with members must call this.
     """
 
     def positions_of(rank: int) -> range:
-        return range(size)[cluster.positions(rank, size)]
+        return range(len(sources))[cluster.positions(rank, len(sources))]
 
-    def peers_of(position: int) -> list[int]:
-        return [(position + step) % size for step in range(1, peers + 1)]
+    def wanted_by(rank: int) -> set[int]:
+        return {source for position in positions_of(rank) for source in sources[position]} - set(positions_of(rank))
 
     by_position = dict(zip(positions_of(cluster.rank), own, strict=True))
     if cluster.is_main:
@@ -159,14 +163,14 @@ def exchange_trajectories(cluster: Cluster, own: Sequence[Trajectory], size: int
         for rank in ranks:
             by_position |= _unpack_trajectories(cluster.receive(rank))
         for rank in ranks:
-            wanted = {peer for position in positions_of(rank) for peer in peers_of(position)} - set(positions_of(rank))
-            cluster.send(rank, _pack_trajectories({peer: by_position[peer] for peer in wanted}))
+            cluster.send(rank, _pack_trajectories({source: by_position[source] for source in wanted_by(rank)}))
     else:
-        # Only the first `peers` members here are peers of another process's members.
-        wanted_elsewhere = positions_of(cluster.rank)[:peers]
-        cluster.send(MAIN, _pack_trajectories({position: by_position[position] for position in wanted_elsewhere}))
+        wanted = by_position.keys() & {source for rank in range(cluster.size) for source in wanted_by(rank)}
+        cluster.send(MAIN, _pack_trajectories({position: by_position[position] for position in wanted}))
         by_position |= _unpack_trajectories(cluster.receive(MAIN))
-    return [side_by_side([by_position[peer] for peer in peers_of(position)]) for position in positions_of(cluster.rank)]
+    own_sources = [sources[position] for position in positions_of(cluster.rank)]
+    joined = {group: side_by_side([by_position[source] for source in group]) for group in set(own_sources)}
+    return [joined[group] for group in own_sources]
 
 
 def _is_alone() -> bool:
@@ -174,11 +178,23 @@ def _is_alone() -> bool:
 
 
 def _pack_trajectories(by_position: Mapping[int, Trajectory]) -> bytes:
-    fields = {position: trajectory._asdict() for position, trajectory in by_position.items()}
-    return tensor_bytes({f"{p}/{name}": array for p, arrays in fields.items() for name, array in arrays.items()})
+    arrays = {}
+    for p, trajectory in by_position.items():
+        for name, array in trajectory._asdict().items():
+            arrays[f"{p}/{name}"] = array
+            if array.dtype == object:
+                parts = zip(("", "/bytes", "/ends"), planes_to_arrays(array), strict=True)
+                arrays |= {f"{p}/{name}{suffix}": part for suffix, part in parts}
+    return tensor_bytes(arrays)
 
 
 def _unpack_trajectories(message: bytes) -> dict[int, Trajectory]:
     arrays = safetensors.numpy.load(message)
+
+    def field(key: str) -> NDArray[Any]:
+        if f"{key}/bytes" not in arrays:
+            return arrays[key]
+        return planes_from_arrays(arrays[key], arrays[f"{key}/bytes"], arrays[f"{key}/ends"])
+
     positions = {int(name.partition("/")[0]) for name in arrays}
-    return {p: Trajectory._make(arrays[f"{p}/{name}"] for name in Trajectory._fields) for p in positions}
+    return {p: Trajectory._make(field(f"{p}/{name}") for name in Trajectory._fields) for p in positions}

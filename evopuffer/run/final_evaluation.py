@@ -58,6 +58,8 @@ class FinalEvaluation:
             return Pick(state.leader, {})
         if len(state.fitness) < 2 or state.fitness_is_from_callback:
             return Pick(next(iter(state.fitness), state.leader), {})
+        if not self._config.fitness.pick_episodes:
+            return Pick(state.leader if state.leader in state.fitness else next(iter(state.fitness)), {})
         fittest, quota = list(state.fitness)[:FINALISTS], self._budget.pick(len(state.numbers))
         own = [member for member in self._trainer.members if member.number in fittest]
         self._begin("picking the winner", TIME_FRACTION)

@@ -27,8 +27,10 @@ from evopuffer.errors import EvopufferError, Stopped
 from evopuffer.networks.member import Member
 from evopuffer.networks.spec import Templates
 from evopuffer.pbt.fitness import Fitness, ranking
+from evopuffer.pbt.lineages import SearchState
 from evopuffer.pbt.mutation import CalibrationBatches, relative_cost
-from evopuffer.pbt.strategy import History, next_population, strategy_for
+from evopuffer.pbt.strategies import strategy_for
+from evopuffer.pbt.strategy import History, next_population
 from evopuffer.ppo.update import settings_at
 from evopuffer.run import events
 from evopuffer.run.budget import Budget
@@ -48,6 +50,7 @@ class _Measured(NamedTuple):
     fitness: dict[int, Fitness]
     calibration: dict[int, CalibrationBatches]
     verdict: Verdict
+    is_stale: bool
 
 
 class Loop:
@@ -159,6 +162,7 @@ class Loop:
         with self.clock.timing("evolution"):
             own, calibration = self._trainer.snapshot()
             self._everyone, calibration = gather(self._cluster, own, calibration)
+        is_stale = self._config.pools and self._lacks_episodes()
         with self.clock.timing("evaluation"):
             self._env_fitness, measurements = self._measure_fitness(own)
             supplied = self.control.supplied_fitness(self._everyone, self._env_fitness)
@@ -188,7 +192,9 @@ class Loop:
                 f"every member diverged in generation {state.generation} (NaN or inf in its update); "
                 "lower ppo.learning_rate, or turn normalization on"
             )
-        self._measured = _Measured(fitness, calibration, reading.verdict if reading else "stay")
+        self._measured = _Measured(
+            fitness, calibration, reading.verdict if reading else "stay", is_stale and not supplied
+        )
         if self._gate.is_final(state.stage):
             self._try_target()
         self._agree_on_stop()
@@ -203,11 +209,13 @@ class Loop:
         restart: Collection[int] = ()
         if state.fitness and self.is_running:
             with self.clock.timing("evolution"):
-                children = self._replace_members(self._measured)
+                restart = self._replace_members(self._measured)
             has_moved = self._move_stage(self._measured.verdict)
-            # A child restarts so that all of its fitness is its own. A smaller population is dealt out anew, and live
-            # envs do not travel, so its envs restart too, even on one process.
-            restart = state.numbers if has_moved or len(state.numbers) < size else children
+            # A smaller population is dealt out anew, and live envs do not travel, so all restart, even on one process.
+            restart = state.numbers if has_moved or len(state.numbers) < size else restart
+        elif state.fitness and self._config.pools and not self._budget.has_reached_target:
+            leader = self._strategy.next(self._history(self._measured)).leader if self._cluster.is_main else None
+            state.leader = self._cluster.exchange(leader)[MAIN]
         self._measured = None
         self._restart = state.numbers if env.reset_each_generation or env.evaluates_on_training_envs else restart
 
@@ -273,12 +281,14 @@ class Loop:
 
     def _waits_for_episodes(self) -> bool:
         """Training on until every env has ended an episode costs as many steps as evaluating, and learns from them."""
-        config, budget, trainer = self._config, self._budget, self._trainer
-        if config.fitness.source != "training" or config.evolution.schedule:
+        may_wait = self._budget.can_prolong(self._open_generation, len(self.state.numbers))
+        return may_wait and not self._config.evolution.schedule and self._lacks_episodes()
+
+    def _lacks_episodes(self) -> bool:
+        if self._config.fitness.source != "training":
             return False
-        if not budget.can_prolong(self._open_generation, len(self.state.numbers)):
-            return False
-        return any(self._cluster.exchange(bool(trainer.members) and trainer.awaits_episodes(budget.episode_cap)))
+        trainer = self._trainer
+        return any(self._cluster.exchange(bool(trainer.members) and trainer.awaits_episodes(self._budget.episode_cap)))
 
     def _measure_fitness(self, own: Sequence[Member]) -> tuple[dict[int, Fitness], dict[int, Measurement]]:
         state, budget, clock = self.state, self._budget, self.clock
@@ -348,28 +358,35 @@ class Loop:
         budget.is_stopped = False
         budget.is_stopped = self.control.agree_to_stop() and budget.rollouts(len(self.state.numbers)) > 0
 
+    def _history(self, measured: _Measured) -> History:
+        state, members = self.state, {member.number: member for member in self._everyone}
+        size, progress = self._budget.next_size(len(members)), self._budget.schedule_progress
+        past = state.leader, state.births, state.last_birth, state.changes_made, state.search, measured.is_stale
+        return History(members, measured.fitness, self.templates, state.generation, size, progress, *past)
+
     def _replace_members(self, measured: _Measured) -> list[int]:
-        """The main process asks the strategy and makes the children. Every process returns the children's numbers."""
+        """The main process asks the strategy and makes the children. All return the members whose envs restart."""
         state, outline = self.state, None
         if self._cluster.is_main:
-            members = {member.number: member for member in self._everyone}
-            size, progress = self._budget.next_size(len(members)), self._budget.schedule_progress
-            counters = state.leader, state.births, state.last_birth, state.changes_made
-            history = History(members, measured.fitness, self.templates, state.generation, size, progress, *counters)
+            history = self._history(measured)
             plan = self._strategy.next(history)
             self._everyone, births = next_population(
                 plan, history, measured.calibration, state.gene_overrides, self._config
             )
-            event = events.Selection(births, [members[number] for number in members if number not in plan.survivors])
+            event = events.Selection(births, [own for n, own in history.members.items() if n not in plan.survivors])
             for observer in self.observers:
                 observer.on_selection(event)
-            outline = [plan.survivors, plan.leader, plan.changes_made, list(plan.children)]
-        state.numbers, state.leader, state.changes_made, children = self._cluster.exchange(outline)[MAIN]
+            outline = [plan.survivors, plan.leader, plan.changes_made, plan.search.model_dump()]
+            outline += [list(plan.children), list(plan.children if plan.restarts_envs is None else plan.restarts_envs)]
+        state.numbers, state.leader, state.changes_made, search, children, restart = self._cluster.exchange(outline)[
+            MAIN
+        ]
+        state.search = SearchState.model_validate(search)
         state.births += len(children)
         state.last_birth = state.generation if children else state.last_birth
         state.fitness = {n: mean for n, mean in state.fitness.items() if n in state.numbers and n not in children}
         state.gate, state.gene_overrides = state.gate.without(children), {}
-        return children
+        return restart
 
     def _move_stage(self, verdict: Verdict) -> bool:
         """Nothing that was measured on one stage is carried to another."""

@@ -19,7 +19,8 @@ from evopuffer.errors import ConfigError
 from evopuffer.machine import usable_memory
 from evopuffer.networks.spec import PARTS, NetworkSpec, Templates
 from evopuffer.pbt.genes import apply_shape_genes
-from evopuffer.pbt.strategy import strategy_for
+from evopuffer.pbt.lineages import SearchState
+from evopuffer.pbt.strategies import strategy_for
 from evopuffer.ppo.frames import Compression, FrameStore
 
 # The interpreter takes this much with Numba, PyTorch and AgileRL loaded.
@@ -104,7 +105,9 @@ class MemoryPlanner:
         rows = members * (config.env.num_envs + config.env.surplus_envs) * agents
         samples = rows * (config.horizons[-1] + 1)
         # A sample of a shared or an earlier rollout takes as much memory as a new one.
-        samples *= 1 + strategy.shared_rollouts(spec, size) + _most_reused_rollouts(config, genes, spec)
+        sources = max(map(len, strategy.rollout_sources(spec, range(size), SearchState())), default=0)
+        reused = _most_reused_rollouts(config, genes, spec)
+        samples *= sources * (1 + reused) if config.pools else 1 + sources + reused
 
         recurrent_size = math.prod(spec.recurrent_shape)
         # A dozen scalars go with each sample. It is held as collected, as learned from, and as the engine lays it out.
@@ -116,7 +119,9 @@ class MemoryPlanner:
         # In competition, every member and past winner is also loaded as an opponent.
         opponents = (size + config.agents.pool_size) * config.agents.competes
         device: float = (members + opponents) * weights * _ENGINE_BYTES + samples * (sample_bytes + 12 * epochs)
-        device += self._activation_bytes(config, spec, members, min(minibatch_size, config.rollout_steps), on_cpu)
+        device += self._activation_bytes(
+            config, spec, members, min(minibatch_size, config.batch_envs * config.horizons[-1]), on_cpu
+        )
         host = max(size, opponents) * weights * _MEMBER_BYTES * _COPIES_ON_MAIN + device * on_cpu
         host += samples * (2 * sample_bytes + frame_bytes + 8 * epochs) + 6 * rows * (4 * spec.row_size + pixel_bytes)
         return MemoryNeed(host, device)

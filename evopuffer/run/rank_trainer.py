@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from evopuffer import seeding
+from evopuffer.config.ppo import PPOConfig
 from evopuffer.config.schema import Config
-from evopuffer.engines.protocol import STATISTICS, Engine
+from evopuffer.engines.protocol import STATISTICS, Engine, Update
 from evopuffer.envs.buffers import IDLE
 from evopuffer.envs.vec_env import IndexMap, VecEnv
 from evopuffer.multiagent.collect import MultiAgentCollector
@@ -18,11 +19,12 @@ from evopuffer.multiagent.matches import MatchRunner
 from evopuffer.networks.forward import Inputs
 from evopuffer.networks.member import Learner, Member
 from evopuffer.pbt.mutation import CalibrationBatches
-from evopuffer.pbt.strategy import strategy_for
+from evopuffer.pbt.strategies import strategy_for
 from evopuffer.ppo.collect import Collector, SingleAgentCollector
 from evopuffer.ppo.evaluate import EvaluationResult, Evaluator
+from evopuffer.ppo.exploration import explores_in_turn
 from evopuffer.ppo.policy import BatchedPolicy, load_policies
-from evopuffer.ppo.rollout import Rollout, Trajectory
+from evopuffer.ppo.rollout import Rollout
 from evopuffer.ppo.update import update
 from evopuffer.run.budget import EpisodeQuota
 from evopuffer.run.distributed import Cluster, exchange_trajectories
@@ -148,10 +150,14 @@ class RankTrainer:
         return TrainingSummary(episodes.longest_ended, episodes.longest_unfinished, self._has_reward, list(first))
 
     def awaits_episodes(self, longest: int) -> bool:
-        """Return whether some member has no training episodes for its fitness, and may yet get them."""
-        episodes = self.collector.episodes.for_fitness
+        """Return whether some member has no training episodes for its fitness, and may yet get them.
+
+        A pooled member needs one from each of its envs, since an older episode says nothing of its present genes.
+        """
+        episodes, pools = self.collector.episodes.for_fitness, self._config.pools
         return any(
-            not (self._has_diverged(p) or episodes.has_overlong(envs, longest) or episodes.sample(envs, longest))
+            not (self._has_diverged(p) or episodes.has_overlong(envs, longest))
+            and not (episodes.all_have_ended(envs) if pools else episodes.sample(envs, longest))
             for p, envs in enumerate(self.collector.episodes.envs)
         )
 
@@ -174,7 +180,7 @@ class RankTrainer:
         """Return the training episodes of each member of a snapshot, topped up or replaced by evaluation episodes."""
         episodes, greedy = self.collector.episodes, self._config.fitness.source == "evaluation"
         trained = {
-            p: [] if greedy else episodes.for_fitness.sample(episodes.envs[p], longest)
+            p: [] if greedy else episodes.for_fitness.sample(episodes.envs[p], longest, self._config.pools)
             for p, member in enumerate(members)
             if not member.diverged
         }
@@ -190,7 +196,8 @@ class RankTrainer:
                 EvaluationResult(steps=evaluated.steps) if is_left_out else self.with_scores_only(evaluated, quota)
             )
             by_group = {
-                group: ([] if greedy else own.sample(episodes.envs[p], longest)) + evaluated.groups.get(group, [])
+                group: ([] if greedy else own.sample(episodes.envs[p], longest, self._config.pools))
+                + evaluated.groups.get(group, [])
                 for group, own in episodes.by_group.items()
             }
             group_returns = {group: fmean(returns) for group, returns in by_group.items() if returns}
@@ -227,15 +234,23 @@ class RankTrainer:
             for horizon in [horizon for horizon in self._config.horizons if time % horizon == 0]:
                 configs = [config if config.horizon == horizon else None for config in self._ppo_configs]
                 for group, rollout in self.collector.latest(horizon).items():
-                    policy = self._policies[group]
-                    results = update(policy, rollout, configs, progress, self._rngs, self._shared(policy, rollout))
+                    results = self._update_group(self._policies[group], rollout, configs, progress)
                     self._statistic_sums += [np.append(result.steps, result.totals) for result in results]
 
-    def _shared(self, policy: BatchedPolicy, rollout: Rollout) -> list[Trajectory]:
-        size = len(self._state.numbers)
-        if not (count := self._strategy.shared_rollouts(policy.spec, size)):
-            return []
-        return exchange_trajectories(self._cluster, [rollout.trajectory(p) for p in range(len(policy))], size, count)
+    def _update_group(
+        self, policy: BatchedPolicy, rollout: Rollout, configs: Sequence[PPOConfig | None], progress: float
+    ) -> list[Update]:
+        state, others = self._state, []
+        if sources := self._strategy.rollout_sources(policy.spec, state.numbers, state.search):
+            others = exchange_trajectories(self._cluster, [rollout.trajectory(p) for p in range(len(policy))], sources)
+        if not self._config.pools:
+            return update(policy, rollout, configs, progress, self._rngs, shared=others)
+        # The members all make the same random draws, so they differ only by their genes.
+        rngs = [self.rng(Stream.POOLED_UPDATE) for _ in self.members]
+        results = update(policy, rollout, configs, progress, rngs, pooled=others)
+        turn = state.generation + (state.unfinished.done if state.unfinished else 0)
+        rollout.noise_correlations *= [explores_in_turn(rollout.width, turn + own.number) for own in self.members]
+        return results
 
     def _has_diverged(self, position: int) -> bool:
         return any(policy.diverged[position] for policy in self._policies.values())

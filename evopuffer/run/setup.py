@@ -22,7 +22,7 @@ from evopuffer.networks.member import Learner, Member
 from evopuffer.networks.spec import NetworkSpec, NetworkTemplate, Templates, TrunkSpec, templates_for
 from evopuffer.pbt.genes import clamp_minibatch_size
 from evopuffer.pbt.mutation import check_schedule
-from evopuffer.pbt.strategy import strategy_for
+from evopuffer.pbt.strategies import strategy_for
 from evopuffer.run import events
 from evopuffer.run.budget import Budget
 from evopuffer.run.checkpoint import run_folder
@@ -131,7 +131,8 @@ def starting_members(
             if kept.get("horizon") not in config.horizons:
                 kept.pop("horizon", None)
             genes = clamp_minibatch_size({**genes, **kept}, config)
-        members.append(replace(member, genes=genes, learners=donor.learners))
+        # Pooled members average their actors, which works only if they have the same ancestor.
+        members.append(replace(member, genes=genes, learners=(donors[0] if config.pools else donor).learners))
     return members
 
 

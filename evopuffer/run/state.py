@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from evopuffer.clock import PROFILE_PARTS
 from evopuffer.curriculum import GateState
+from evopuffer.pbt.lineages import SearchState
 
 
 class PoolEntry(BaseModel):
@@ -49,6 +50,7 @@ class RunState(BaseModel):
     """The member that the others have to beat clearly."""
     changes_made: int = Field(default=0, alias="scheduled")
     """How many changes of `evolution.schedule` have been made."""
+    search: SearchState = Field(default_factory=SearchState)
     stage: int = Field(default=0, ge=0)
     gate: GateState = Field(default_factory=GateState)
     pool: list[PoolEntry] = Field(default_factory=list)

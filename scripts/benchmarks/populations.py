@@ -21,7 +21,7 @@ from evopuffer.envs.vec_env import RankSlice, VecEnv
 from evopuffer.networks.member import Member
 from evopuffer.networks.spec import templates_for
 from evopuffer.pbt.mutation import CalibrationBatches, ChildPlan, make_child, mutate_genes
-from evopuffer.pbt.strategy import strategy_for
+from evopuffer.pbt.strategies import strategy_for
 from evopuffer.run.distributed import Cluster
 from evopuffer.run.rank_trainer import RankTrainer
 from evopuffer.run.setup import open_engines

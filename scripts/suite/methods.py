@@ -9,9 +9,10 @@ import gymnasium
 
 import evopuffer
 from evopuffer.config.loading import load_config
-from evopuffer.config.ppo import PLAIN_DEFAULTS, PLAIN_NETWORK
+from evopuffer.config.ppo import HYPERPARAMETERS, PLAIN_DEFAULTS, PLAIN_NETWORK
 from evopuffer.config.resolving import by_key_path
 from evopuffer.config.schema import Config
+from evopuffer.config.values import schedule_ends
 from evopuffer.run.checkpoint.logs import read_rows
 from evopuffer.run.checkpoint.run_folder import GENERATIONS, METRICS
 
@@ -25,10 +26,13 @@ class Method:
     settings: Mapping[str, Any] = field(default_factory=dict)
     budget: float = 1
     """The fraction of the task's steps that the method gets."""
+    rate_factor: float = 1
+    """The config's learning rate is this many times the default."""
 
 
 ONE_AGENT: dict[str, Any] = {"population.size": 1}
 
+_NO_MUTATION = {"evolution.gene_rate": 0, "evolution.architecture.rate": 0}
 _PLAIN = {
     f"{section}.{name}": value
     for section, settings in {"ppo": PLAIN_DEFAULTS, "network": PLAIN_NETWORK}.items()
@@ -42,7 +46,15 @@ METHODS = {
     "half": Method("one agent, half the steps", ONE_AGENT, budget=0.5),
     "plain": Method("one agent on plain PPO", ONE_AGENT | _PLAIN),
     "population": Method("the default population"),
-    "copies": Method("copies, but no mutation", {"evolution.gene_rate": 0, "evolution.architecture.rate": 0}),
+    "copies": Method("copies, but no mutation", _NO_MUTATION),
+    "control": Method(
+        "identical members", {f"evolution.genes.{name}": "frozen" for name in HYPERPARAMETERS} | _NO_MUTATION
+    ),
+    "separate": Method("a population without pooling", {"evolution.pooling": False}),
+    "slow": Method("the population, from a rate 30 times too small", rate_factor=1 / 30),
+    "fast": Method("the population, from a rate 30 times too large", rate_factor=30),
+    "myopic": Method("the population, from gamma 0.8", {"ppo.gamma": 0.8}),
+    "narrow": Method("the population, from one layer of 4 units", {"network.hidden": [4]}),
     "random": Method("random search", {"evolution.strategy": "random_search"}),
     TPE: Method("Optuna TPE with pruning"),
 }
@@ -61,7 +73,9 @@ def config_for(task: Task, method: Method, seed: int) -> Config:
         **task.settings,
         **method.settings,
     }
-    return load_config({}, by_key_path(settings))
+    config = load_config({}, by_key_path(settings))
+    rate = schedule_ends(config.ppo.learning_rate)[0] * method.rate_factor
+    return config if method.rate_factor == 1 else load_config(config, {("ppo", "learning_rate"): [rate, 0]})
 
 
 def train(config: Config, task: Task) -> tuple[float, int, float, Curve]:

@@ -21,7 +21,7 @@ from evopuffer.networks.member import Member
 from evopuffer.networks.spec import templates_for
 from evopuffer.pbt.fitness import Fitness
 from evopuffer.pbt.genes import configured_genes, searched_genes
-from evopuffer.pbt.strategy import strategy_for
+from evopuffer.pbt.strategies import strategy_for
 from evopuffer.run.budget import FINALISTS, Budget, EpisodeQuota
 from evopuffer.run.distributed import Cluster
 from evopuffer.run.rank_trainer import RankTrainer

@@ -13,7 +13,7 @@ from evopuffer.config.loading import load_config
 from evopuffer.envs.episodes import RecentEpisodes, Scoring
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.errors import ConfigError
-from evopuffer.pbt.strategy import strategy_for
+from evopuffer.pbt.strategies import strategy_for
 from evopuffer.ppo.evaluate import Evaluator
 from evopuffer.ppo.policy import BatchedPolicy
 from evopuffer.run.budget import Budget

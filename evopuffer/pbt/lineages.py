@@ -1,0 +1,66 @@
+"""What a pooled search remembers between generations, and the rules for restarting a lineage that has stalled.
+
+A lineage is a set of members that learn from one batch and average their actors. A run has one. When that stalls, half
+of the members start a second on new weights and other genes, until one of the two proves the better.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from evopuffer.pbt.fitness import Fitness
+
+# A lineage gets this much schedule progress, and this many generations, before it can count as stalled.
+_YOUNGEST_STALL, _FEWEST_POINTS = 0.15, 6
+# It has stalled if the later part of its life raised its fitness by less than this fraction.
+_STALL_GAIN = 0.2
+_MOST_POINTS = 64
+
+
+class Lineage(BaseModel):
+    numbers: list[int]
+    leader: int
+    began: float = 0
+    """The schedule progress at which it got new weights."""
+    curve: list[tuple[float, float]] = Field(default_factory=list)
+    """Pairs of schedule progress and the members' mean fitness."""
+    wins: int = 0
+    """For how many generations in a row it has clearly beaten the other lineage."""
+
+    def record(self, progress: float, fitness: float) -> None:
+        self.curve.append((progress, fitness))
+        if len(self.curve) == _MOST_POINTS:
+            # The two closest points are merged, so that the curve keeps its whole span in bounded space.
+            i = int(np.argmin(np.diff([at for at, _ in self.curve])))
+            self.curve[i : i + 2] = [tuple(np.mean(self.curve[i : i + 2], axis=0).tolist())]
+
+    @property
+    def recent_fitness(self) -> float:
+        return fmean(fitness for _, fitness in self.curve[-3:]) if self.curve else -math.inf
+
+    def has_stalled(self, progress: float) -> bool:
+        """Compare the last quarter of the curve with the quarter before its middle."""
+        if progress - self.began < _YOUNGEST_STALL or len(self.curve) < _FEWEST_POINTS:
+            return False
+        first, second, _, last = (part.mean() for part in np.array_split([own for _, own in self.curve], 4))
+        # Fitness has no unit, so a gain is measured against the level reached or the gain so far.
+        scale = max(abs(second), second - min(first, self.curve[0][1]))
+        return bool(last - second <= _STALL_GAIN * scale)
+
+
+class SearchState(BaseModel):
+    lineages: list[Lineage] = Field(default_factory=list)
+    """The main lineage, and then any restarted one. There are none until a pooled run's first selection."""
+    evidence: dict[int, float] = Field(default_factory=dict)
+    """The moving average of each member's z-scores since its birth."""
+    trials: dict[int, int] = Field(default_factory=dict)
+    """The members whose architecture is on trial, and the generation after which each was born."""
+    restarts: int = 0
+
+
+def mean_fitness(members: Sequence[Fitness]) -> Fitness:
+    error = math.hypot(*(own.standard_error for own in members)) / len(members)
+    return Fitness(fmean(own.mean for own in members), error, sum(own.episodes for own in members))

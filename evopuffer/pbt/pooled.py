@@ -1,0 +1,234 @@
+"""The default strategy: a tournament among members that learn from one batch and average their actors.
+
+After each generation, within each lineage:
+1. Each member's fitness becomes a z-score, which is added to the evidence on its genes.
+2. The members with the leader's architecture average their actors (pbt/recombination.py).
+3. A tournament on the evidence replaces a member that clearly trails by a child with mutated genes or a new shape.
+Then a lineage that has stalled may be joined by a restarted one, or one of two may be dropped (pbt/lineages.py).
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from evopuffer.config.sections import NetworkConfig
+from evopuffer.networks.member import Genes
+from evopuffer.networks.spec import NetworkSpec
+from evopuffer.pbt.fitness import Fitness
+from evopuffer.pbt.genes import configured_genes, varied_genes
+from evopuffer.pbt.lineages import Lineage, SearchState, mean_fitness
+from evopuffer.pbt.mutation import ChildPlan, mutate_genes
+from evopuffer.pbt.recombination import MAX_Z_SCORE, averaging_weights, outliers, z_scores
+from evopuffer.pbt.selection import SelectionState, clearly_better, run_tournament
+from evopuffer.pbt.strategy import History, Plan, Tournament
+from evopuffer.seeding import Stream
+
+# Members 1 to 3 start on the config's genes times these factors. Random draws from the ranges would mostly be worse
+# than the config, and would seldom pair a long discount with the long trace that it needs.
+_VARIATIONS: Sequence[Mapping[str, float]] = (
+    {"gamma": 0.2, "gae_lambda": 0.4},
+    {"gamma": 3, "gae_lambda": 2, "entropy_coef": 3},
+    {"learning_rate": 2, "epochs": 1.5, "critic_epochs": 1 / 3},
+)
+# A restarted lineage's members take turns at these. Their rate makes up for the schedule that has already passed.
+_FAR_SIGHTED_RESTART: Sequence[Mapping[str, float]] = (
+    {"gamma": 0.1, "gae_lambda": 0.3, "learning_rate": 2},
+    {"gamma": 0.01, "gae_lambda": 0.2, "learning_rate": 2, "entropy_coef": 2},
+)
+_EXPLORING_RESTART: Sequence[Mapping[str, float]] = (
+    {"learning_rate": 2, "entropy_coef": 6},
+    {"gamma": 3, "gae_lambda": 2, "learning_rate": 2, "entropy_coef": 3},
+)
+
+_EVIDENCE_DECAY = 0.85
+# This is the standard error of that moving average, if the z-scores are pure noise.
+_EVIDENCE_ERROR = math.sqrt((1 - _EVIDENCE_DECAY) / (1 + _EVIDENCE_DECAY))
+# That error is known, not estimated, so the tournament's t-test is given as many episodes as make it a z-test.
+_EVIDENCE_EPISODES = 1000
+
+# A new architecture has this many generations to take the lead. Until then it cannot be averaged with the others.
+_TRIAL_GENERATIONS = 4
+# No trial or restart begins after these points of the schedule, and two lineages do not go on past the third.
+_LAST_TRIAL, _LAST_RESTART, _LAST_RIVALRY = 0.7, 0.5, 0.75
+_MOST_RESTARTS = 2
+_WINS_TO_TAKE_OVER = 2
+
+
+@dataclass
+class _Draft:
+    """A plan while it is being made."""
+
+    search: SearchState
+    children: dict[int, ChildPlan] = field(default_factory=dict)
+    averages: list[Mapping[int, float]] = field(default_factory=list)
+
+
+class PooledTournament(Tournament):
+    def initial_genes(self, spec: NetworkSpec) -> list[Mapping[str, Any]]:
+        """Member 0 has the config's values, the next three vary them, and any others are spread over the ranges."""
+        config, drawn = self.config, super().initial_genes(spec)
+        varied = {name for factors in _VARIATIONS for name in factors} | {"reuse_rollouts"}
+        members: list[Mapping[str, Any]] = [configured_genes(config, spec.is_mlp)]
+        for factors, values in zip(_VARIATIONS, drawn[1:], strict=False):
+            genes = varied_genes(config, spec.is_mlp, factors)
+            members.append({**values, **{name: genes[name] for name in genes if name in varied}})
+        members += drawn[len(members) :]
+        return [members[0], *({**self._roomier_shape(spec), **values} for values in members[1:])]
+
+    def rollout_sources(self, spec: NetworkSpec, numbers: Sequence[int], search: SearchState) -> list[tuple[int, ...]]:
+        """Each member learns from its whole lineage, itself included."""
+        lineages = [lineage.numbers for lineage in search.lineages] or [list(numbers)]
+        return [tuple(map(numbers.index, own)) for number in numbers for own in lineages if number in own]
+
+    def next(self, history: History) -> Plan:
+        draft = _Draft(history.search.model_copy(deep=True) if history.search.lineages else _first_state(history))
+        search, members = draft.search, history.members
+        known = [[history.fitness[n] for n in own.numbers if history.fitness[n].known] for own in search.lineages]
+        for lineage, fitness in zip(search.lineages, known, strict=True):
+            if fitness:
+                self._evolve(lineage, history, draft)
+            if fitness and not history.is_stale:
+                lineage.record(history.schedule_progress, mean_fitness(fitness).mean)
+        before = [list(lineage.numbers) for lineage in search.lineages]
+        if len(search.lineages) > 1:
+            self._settle_rivalry(known, history, draft)
+        elif self._should_restart(history, search):
+            self._restart(history, draft)
+
+        # Episodes go on through a birth, which changes an actor no more than an update does. An LSTM's state does not
+        # carry over to another shape, and a lineage's earlier rollouts do not carry over to other members.
+        restarts_envs = [
+            number
+            for number, child in draft.children.items()
+            if members[number].first_spec.is_recurrent
+            and (child.mutates_architecture or members[number].specs != members[child.parent].specs)
+        ]
+        if before != [lineage.numbers for lineage in search.lineages]:
+            restarts_envs = list(members)
+        children = dict(sorted(draft.children.items()))
+        return Plan(list(members), search.lineages[0].leader, children, 0, draft.averages, search, restarts_envs)
+
+    def _evolve(self, lineage: Lineage, history: History, draft: _Draft) -> None:
+        search, members, generation = draft.search, history.members, history.generation
+        fitness = {n: history.fitness[n] for n in lineage.numbers if history.fitness[n].known}
+        scores = dict.fromkeys(fitness, 0.0) if history.is_stale else z_scores(fitness)
+        alike = [members[n] for n in fitness if members[n].specs == members[lineage.leader].specs]
+        far = outliers(alike) if alike else []
+        scores |= dict.fromkeys(far, -MAX_Z_SCORE)
+        for number, score in scores.items():
+            search.evidence[number] += (1 - _EVIDENCE_DECAY) * (score - search.evidence[number])
+
+        evidence = {
+            n: Fitness(search.evidence[n], _EVIDENCE_ERROR, _EVIDENCE_EPISODES) if n in fitness else history.fitness[n]
+            for n in lineage.numbers
+        }
+        state = SelectionState(lineage.leader, generation - history.last_birth, history.schedule_progress, False)
+        rng = self._rng(Stream.SELECTION, generation, lineage.numbers[0])
+        outcome = run_tournament(evidence, len(evidence), state, self.config.evolution, rng)
+        lineage.leader = leader = outcome.leader
+        if search.trials.pop(leader, None) is not None:
+            # The new shape has won. The others take it, and keep the genes that they are being judged on.
+            for number in lineage.numbers:
+                if number != leader:
+                    self._add_child(number, leader, history, draft, members[number].genes)
+            return
+
+        averaged = {number: score for number, score in scores.items() if number not in search.trials}
+        draft.averages.append(averaging_weights(averaged, far if averaged.keys() - far else []))
+        for number, born in list(search.trials.items()):
+            if number in lineage.numbers and (number in outcome.parents or generation - born >= _TRIAL_GENERATIONS):
+                self._add_child(number, leader, history, draft)
+        for number, parent in outcome.parents.items():
+            if number in draft.children:
+                continue
+            parent = leader if parent in history.search.trials or parent not in averaged else parent
+            may_reshape = not search.trials and history.schedule_progress < _LAST_TRIAL
+            if may_reshape and self._is_reshaped(history.births + len(draft.children)):
+                self._add_trial(number, parent, history, draft)
+            else:
+                self._add_child(number, parent, history, draft)
+
+    def _add_child(self, number: int, parent: int, history: History, draft: _Draft, genes: Genes | None = None) -> None:
+        """The child has the given genes, or else a mutation of its parent's, on which there is no evidence yet."""
+        rng = self._rng(Stream.MUTATION, history.generation, number)
+        if genes is None:
+            genes = mutate_genes(history.members[parent], self.config, history.templates, rng)
+            draft.search.evidence[number] = 0.0
+        draft.children[number] = ChildPlan(parent, genes, rng, mutates_weights=True)
+        draft.search.trials.pop(number, None)
+
+    def _add_trial(self, number: int, parent: int, history: History, draft: _Draft) -> None:
+        """The child keeps its parent's genes, so that a change of shape spreads only on its own merit."""
+        rng = self._rng(Stream.MUTATION, history.generation, number)
+        genes = history.members[parent].genes
+        draft.children[number] = ChildPlan(parent, genes, rng, mutates_weights=True, mutates_architecture=True)
+        draft.search.evidence[number] = draft.search.evidence[parent]
+        draft.search.trials[number] = history.generation
+
+    def _should_restart(self, history: History, search: SearchState) -> bool:
+        """New weights would lose what a curriculum or a warm start has taught."""
+        config, progress = self.config, history.schedule_progress
+        is_allowed = config.evolution.gene_rate > 0 and not (
+            config.curriculum.resolved_stages() or config.train.warm_start
+        )
+        has_time = search.restarts < _MOST_RESTARTS and progress <= _LAST_RESTART
+        return is_allowed and has_time and search.lineages[0].has_stalled(progress)
+
+    def _restart(self, history: History, draft: _Draft) -> None:
+        search, main = draft.search, draft.search.lineages[0]
+        rivals = [number for number in main.numbers if number != main.leader]
+        rivals.sort(key=lambda n: (n not in draft.children and n not in search.trials, search.evidence[n]))
+        numbers = sorted(rivals[: len(main.numbers) // 2])
+        # Early selection is biased toward short-sighted genes, so far-sighted ones are tried for as long as they win.
+        variations = _FAR_SIGHTED_RESTART if not search.restarts or main.began else _EXPLORING_RESTART
+        is_mlp = history.members[main.leader].first_spec.is_mlp
+        for place, number in enumerate(numbers):
+            genes = varied_genes(self.config, is_mlp, variations[place % len(variations)])
+            # The members' generators are alike, which gives them the same new weights.
+            rng = self._rng(Stream.WEIGHTS, history.generation)
+            draft.children[number] = ChildPlan(main.leader, genes, rng, reinitializes=True)
+            search.evidence[number] = 0.0
+            search.trials.pop(number, None)
+        main.numbers = [number for number in main.numbers if number not in numbers]
+        search.lineages.append(Lineage(numbers=numbers, leader=numbers[0], began=history.schedule_progress))
+        search.restarts += 1
+
+    def _settle_rivalry(self, fitness: Sequence[Sequence[Fitness]], history: History, draft: _Draft) -> None:
+        """Drop one of the two lineages, if it is time to. Its members become children of the other's leader."""
+        (main, rival), progress = draft.search.lineages, history.schedule_progress
+        if all(fitness) and not history.is_stale:
+            main_fitness, rival_fitness = map(mean_fitness, fitness)
+            is_ahead = clearly_better(rival_fitness, main_fitness, self.config.evolution.noise_gate)
+            rival.wins = rival.wins + 1 if is_ahead else 0
+        if not all(fitness):
+            winner = main if fitness[0] else rival
+        elif rival.wins >= _WINS_TO_TAKE_OVER:
+            winner = rival
+        elif progress >= _LAST_RIVALRY or rival.has_stalled(progress):
+            winner = max(main, rival, key=lambda lineage: lineage.recent_fitness)
+        else:
+            return
+        for number in (rival if winner is main else main).numbers:
+            self._add_child(number, winner.leader, history, draft)
+        winner.numbers, winner.wins = sorted(history.members), 0
+        draft.search.lineages = [winner]
+
+    def _roomier_shape(self, spec: NetworkSpec) -> dict[str, int]:
+        """Return the default network's shape if the config's has a bottleneck, which mutation would first widen."""
+        limits, hidden = self.config.evolution.architecture, NetworkConfig().hidden
+        if not limits.rate or min((*spec.actor, *spec.critic, limits.min_width)) >= limits.min_width:
+            return {}
+        width = min(max(*hidden, *spec.actor, limits.min_width), limits.max_width)
+        return {"width": width, "depth": max(min(len(hidden), limits.max_depth), len(spec.actor))}
+
+
+def _first_state(history: History) -> SearchState:
+    """The first leader has the commonest architecture, and any other is on trial."""
+    specs = [member.specs for member in history.members.values()]
+    leader = max(history.members.values(), key=lambda member: specs.count(member.specs))
+    return SearchState(
+        lineages=[Lineage(numbers=list(history.members), leader=leader.number)],
+        evidence=dict.fromkeys(history.members, 0.0),
+        trials={number: 0 for number, member in history.members.items() if member.specs != leader.specs},
+    )

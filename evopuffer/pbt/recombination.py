@@ -1,0 +1,85 @@
+"""Recombination: pooled members average their actors, weighted by how well each has just played.
+
+The members began the generation on one actor, and learned from the same steps under different genes. Their average is
+therefore an update that no single setting's errors dominate. Critics are not averaged, since each has its own discount.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evopuffer.networks.member import Member, Network
+from evopuffer.networks.spec import is_critics_own
+from evopuffer.pbt.fitness import Fitness
+
+MAX_Z_SCORE = 4.0
+"""A few episodes give a poor estimate of the noise, so no generation counts for more than this."""
+
+# A member's weight is proportional to exp(this x its z-score). Higher values favour short-sighted genes.
+_SELECTION_PRESSURE = 0.5
+# An actor is an outlier if it is this many times as far from the median actor as is usual among the members.
+_OUTLIER_DISTANCE = 5.0
+
+
+def z_scores(fitness: Mapping[int, Fitness]) -> dict[int, float]:
+    """Return each member's distance from the members' mean, in standard errors. Without any, all are 0."""
+    errors = [own.standard_error for own in fitness.values() if math.isfinite(own.standard_error)]
+    gaps = np.array([own.mean for own in fitness.values()])
+    if not errors or not np.ptp(gaps):
+        return dict.fromkeys(fitness, 0.0)
+    gaps -= gaps.mean()
+    # The members play much alike, so they share one estimate of the noise.
+    noise = math.sqrt(np.mean(np.square(errors))) or np.abs(gaps).max() / MAX_Z_SCORE
+    return dict(zip(fitness, np.clip(gaps / noise, -MAX_Z_SCORE, MAX_Z_SCORE).tolist(), strict=True))
+
+
+def averaging_weights(scores: Mapping[int, float], left_out: Sequence[int]) -> dict[int, float]:
+    weights = {n: 0.0 if n in left_out else math.exp(_SELECTION_PRESSURE * z) for n, z in scores.items()}
+    return {number: weight / sum(weights.values()) for number, weight in weights.items()}
+
+
+def outliers(members: Sequence[Member]) -> list[int]:
+    """Return those of some members of one shape whose actors have moved far from the others'.
+
+    A far too high learning rate ruins an actor long before sparse rewards show it, and would ruin the average too.
+    """
+    actors = np.array([_flat_actor(member) for member in members])
+    distances = np.linalg.norm(actors - np.median(actors, axis=0), axis=1)
+    # Where most members are identical, nothing says how far is far.
+    limit = _OUTLIER_DISTANCE * np.median(distances) or math.inf
+    return [member.number for member, distance in zip(members, distances, strict=True) if distance > limit]
+
+
+def recombined(members: Mapping[int, Member], weights: Mapping[int, float]) -> dict[int, Member]:
+    """Return the members that `weights` lists, each with the weighted mean of their actors and its Adam moments."""
+    result = {number: members[number] for number in weights}
+    for group in next(iter(result.values())).learners:
+        networks = {number: member.learners[group].network for number, member in result.items()}
+        mean = _mean_actor([(networks[number], weight) for number, weight in weights.items() if weight])
+        for number, network in networks.items():
+            sets = {key: {**tensors, **mean[key]} for key, tensors in network.tensor_sets.items()}
+            result[number] = result[number].with_network(group, Network.from_tensor_sets(network.spec, sets))
+    return result
+
+
+def _mean_actor(weighted: Sequence[tuple[Network, float]]) -> dict[str, dict[str, NDArray[np.generic]]]:
+    first = weighted[0][0]
+
+    def mean(key: str, name: str) -> NDArray[np.generic]:
+        base = first.tensor_sets[key][name]
+        # Adding differences leaves identical tensors exactly as they are.
+        shift = sum(weight * (own.tensor_sets[key][name] - base).astype(np.float64) for own, weight in weighted)
+        # Adam's second moments must not round to below 0.
+        return np.maximum(base + shift, 0 if key == "second_moments" else -np.inf).astype(base.dtype)
+
+    names = [name for name in first.weights if not is_critics_own(name)]
+    return {key: {name: mean(key, name) for name in names} for key in first.tensor_sets}
+
+
+def _flat_actor(member: Member) -> NDArray[np.float32]:
+    networks = [learner.network for learner in member.learners.values()]
+    return np.concatenate(
+        [own.weights[name].ravel() for own in networks for name in own.spec.shapes() if not is_critics_own(name)]
+    )
