@@ -17,6 +17,8 @@ from evopuffer.networks.spec import NetworkSpec
 _STEP_FACTORS = (1.2, 2.0)
 _STEP_FRACTIONS = (0.05, 0.25)
 
+_DISCOUNTS = ("gamma", "gae_lambda")
+
 
 def value_at(gene: Gene, position: float) -> Any:
     """Return the value that lies the fraction `position` of the way through the gene's range or choices."""
@@ -83,9 +85,22 @@ def varied_genes(config: Config, is_mlp: bool, factors: Mapping[str, float]) -> 
         if not low <= value <= high:
             value = defaults.initial_gene(name, is_mlp) or value
         if factor != 1:
-            value = 1 - (1 - value) * factor if name in ("gamma", "gae_lambda") else value * factor
+            value = 1 - (1 - value) * factor if name in _DISCOUNTS else value * factor
         genes[name] = _nearest_valid(gene, value)
     return clamp_minibatch_size(genes, config)
+
+
+def with_discounts_halfway(genes: Genes, replaced: Genes, config: Config) -> Genes:
+    """Return a child's genes, with its discounts only halfway from those of the member that it replaces.
+
+    The discount that plays best now often leads into a local optimum, so a population loses its spread of them slowly.
+    """
+    searched = searched_genes(config)
+    return {**genes} | {
+        name: searched[name].nearest(1 - math.sqrt((1 - genes[name]) * (1 - searched[name].nearest(replaced[name]))))
+        for name in _DISCOUNTS
+        if name in searched and name in genes and name in replaced
+    }
 
 
 def clamp_minibatch_size(genes: Genes, config: Config) -> Genes:

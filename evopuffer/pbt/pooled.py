@@ -16,7 +16,7 @@ from evopuffer.config.sections import NetworkConfig
 from evopuffer.networks.member import Genes
 from evopuffer.networks.spec import NetworkSpec
 from evopuffer.pbt.fitness import Fitness
-from evopuffer.pbt.genes import configured_genes, varied_genes
+from evopuffer.pbt.genes import configured_genes, varied_genes, with_discounts_halfway
 from evopuffer.pbt.lineages import Lineage, SearchState, mean_fitness
 from evopuffer.pbt.mutation import ChildPlan, mutate_genes
 from evopuffer.pbt.recombination import MAX_Z_SCORE, averaging_weights, outliers, z_scores
@@ -154,6 +154,8 @@ class PooledTournament(Tournament):
         rng = self._rng(Stream.MUTATION, history.generation, number)
         if genes is None:
             genes = mutate_genes(history.members[parent], self.config, history.templates, rng)
+            if self.config.evolution.gene_rate:
+                genes = with_discounts_halfway(genes, history.members[number].genes, self.config)
             draft.search.evidence[number] = 0.0
         draft.children[number] = ChildPlan(parent, genes, rng, mutates_weights=True)
         draft.search.trials.pop(number, None)

@@ -40,10 +40,10 @@ _PLAIN = {
 }
 
 SINGLE = "single"
-TPE = "tpe"
 METHODS = {
     SINGLE: Method("one agent", ONE_AGENT),
     "half": Method("one agent, half the steps", ONE_AGENT, budget=0.5),
+    "double": Method("one agent, twice the steps", ONE_AGENT, budget=2),
     "plain": Method("one agent on plain PPO", ONE_AGENT | _PLAIN),
     "population": Method("the default population"),
     "copies": Method("copies, but no mutation", _NO_MUTATION),
@@ -56,7 +56,8 @@ METHODS = {
     "myopic": Method("the population, from gamma 0.8", {"ppo.gamma": 0.8}),
     "narrow": Method("the population, from one layer of 4 units", {"network.hidden": [4]}),
     "random": Method("random search", {"evolution.strategy": "random_search"}),
-    TPE: Method("Optuna TPE with pruning"),
+    "tpe": Method("Optuna TPE with pruning, 10 times the steps"),
+    "protein": Method("Protein, 10 times the steps"),
 }
 
 

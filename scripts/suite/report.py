@@ -9,6 +9,8 @@ from matplotlib.figure import Figure
 
 from .intervals import Estimate, iqm
 from .results import Results, Run
+from .samplers import SAMPLERS
+from .sweep import WHOLE_TRIALS
 from .tasks import TASKS
 
 Labels = Mapping[str, str]
@@ -57,6 +59,7 @@ def plot(results: Results, tasks: Sequence[str], labels: Labels, path: Path) -> 
             runs, color = [run for task in tasks for run in results.by_seed(task, method).values()], f"C{place}"
             final.plot([estimate.low, estimate.high], [place, place], color=color)
             final.plot(estimate.value, place, "o", color=color)
+            runs = [] if method in SAMPLERS else runs
             _draw_curve(by_steps, runs, _STEPS, budgets, color)
             _draw_curve(by_seconds, runs, _SECONDS, durations, color)
     final.set_yticks(range(len(labels)), list(labels.values()), parse_math=False)
@@ -68,6 +71,32 @@ def plot(results: Results, tasks: Sequence[str], labels: Labels, path: Path) -> 
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
+
+
+def plot_sweeps(results: Results, tasks: Sequence[str], labels: Labels, path: Path) -> None:
+    """Plot each sweep's best score so far against its steps. Any other method is a point at the end of its one run."""
+    figure = Figure(figsize=(3 * len(tasks), 3.8), layout="constrained")
+    panels = figure.subplots(1, len(tasks), sharey=True, squeeze=False)[0]
+    multiples = np.linspace(1, WHOLE_TRIALS, 200)
+    for axes, task in zip(panels, tasks, strict=True):
+        budget, normalized = TASKS[task].steps, TASKS[task].normalized
+        for place, (method, label) in enumerate(labels.items()):
+            runs, style = results.by_seed(task, method).values(), {"color": f"C{place}", "label": label}
+            if runs and method in SAMPLERS:
+                scores = [[normalized(_score_at(run, multiple * budget)) for multiple in multiples] for run in runs]
+                axes.plot(multiples, np.mean(scores, axis=0), **style)
+            elif runs:
+                axes.plot(1, np.mean([normalized(run.score) for run in runs]), "o", markersize=9 - 2 * place, **style)
+        axes.set(title=task, xlabel=f"cumulative steps / {budget:,}")
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set(ylabel="normalized greedy score, mean")
+    figure.legend(handles=panels[0].lines, loc="outside lower center", ncols=len(labels), frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def _score_at(run: Run, steps: float) -> float:
+    return next((point[_FITNESS] for point in reversed(run.curve) if point[_STEPS] <= steps), run.curve[0][_FITNESS])
 
 
 def _draw_curve(axes: Axes, runs: Sequence[Run], column: int, units: Mapping[str, float], color: str) -> None:

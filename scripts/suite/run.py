@@ -19,8 +19,10 @@ from evopuffer.errors import ConfigError
 from evopuffer.machine import usable_cores
 
 from . import report
-from .methods import METHODS, ONE_AGENT, SINGLE, TPE, Method, config_for, train
+from .methods import METHODS, ONE_AGENT, SINGLE, Method, config_for, train
 from .results import Results, Run
+from .samplers import SAMPLERS
+from .sweep import sweep
 from .tasks import FIRST_REPORTED_SEED, GROUPS, TASKS
 
 Job = tuple[str, str, Method, int]
@@ -33,12 +35,7 @@ def run(job: Job) -> Run:
     task, name, method, seed = job
     config = config_for(TASKS[task], method, seed)
     try:
-        if name != TPE:
-            return Run(task, name, seed, *train(config, TASKS[task]))
-        # Only this method needs Optuna.
-        from .sweep import sweep
-
-        return Run(task, name, seed, *sweep(config))
+        return Run(task, name, seed, *(sweep(config, name) if name in SAMPLERS else train(config, TASKS[task])))
     except KeyboardInterrupt:
         # The main process says that the suite was stopped.
         sys.exit()
@@ -108,6 +105,8 @@ def main() -> None:
         labels = {name: method.label for name, method in methods.items()}
         (options.out / "table.md").write_text(text := report.tables(results, tasks, labels), encoding="utf-8")
         report.plot(results, tasks, labels, options.out / "plot.png")
+        if SAMPLERS.keys() & labels.keys():
+            report.plot_sweeps(results, tasks, labels, options.out / "sweeps.png")
         print(text)
 
 

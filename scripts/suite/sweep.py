@@ -1,18 +1,14 @@
-"""An Optuna sweep of single agents: the same PPO, ranges, steps and final pick as a population has.
+"""A sweep of single agents, with the same PPO and ranges as a population, and ten times its steps.
 
-The first trial has the config's values, as member 0 does. Trials run one after another, and the median pruner stops
-those that lag, so that the steps saved go to further trials.
+Trials run one after another, and each has the population's whole budget. Steps that pruning saves go to further trials.
 """
 
 import math
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
-import optuna
 from threadpoolctl import threadpool_limits
 
-from evopuffer.config.genes import Gene
 from evopuffer.config.loading import load_config
 from evopuffer.config.schema import Config
 from evopuffer.envs.lookup import find_adapters
@@ -29,8 +25,10 @@ from evopuffer.run.setup import open_engines
 from evopuffer.run.state import RunState
 from evopuffer.seeding import Stream
 
-# The budget is that of this many whole trials. With pruning, more are begun.
-WHOLE_TRIALS = 5
+from .results import Curve
+from .samplers import SAMPLERS, Sampler
+
+WHOLE_TRIALS = 10
 REPORTS = 8
 """How many times a whole trial reports its fitness to the pruner."""
 
@@ -42,30 +40,25 @@ class Sweep:
         self._top_up = budget.for_fitness(1)
         self._rollouts = max(budget.spare_steps(FINALISTS) // (WHOLE_TRIALS * config.rollout_steps), 1)
 
-    def run(self) -> tuple[float, int]:
-        """Return the winner's score, and the steps that the search took."""
-        config = self._config
-        # Optuna's defaults would sample 10 trials at random and prune none of the first 5: more than the budget holds.
-        study = optuna.create_study(
-            direction="maximize",
-            sampler=optuna.samplers.TPESampler(n_startup_trials=3, multivariate=True, seed=config.train.seed),
-            pruner=optuna.pruners.MedianPruner(n_startup_trials=1, n_warmup_steps=3),
-        )
-        genes = searched_genes(config)
-        study.enqueue_trial({name: _flipped(genes[name], value) for name, value in configured_genes(config).items()})
+    def run(self, sampler: Sampler) -> tuple[float, int, Curve]:
+        """Return the winner's score, the steps that the search took, and the score of the fittest trial over time."""
         trained: list[tuple[float, Member]] = []
+        curve, number = [], 0
         while self._can_afford_a_rollout():
-            trial = study.ask()
-            drawn = {name: _suggest(trial, name, gene) for name, gene in genes.items()}
-            fitness, member, is_whole = self._train(trial, replace(self._initial, number=trial.number, genes=drawn))
-            if is_whole:
-                study.tell(trial, fitness)
-            else:
-                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-            trained += [] if member.diverged else [(fitness, member)]
-        return self._score([member for _, member in sorted(trained, key=lambda pair: -pair[0])[:FINALISTS]])
+            fitness, member, is_whole = self._train(sampler, replace(self._initial, number=number, genes=sampler.ask()))
+            sampler.tell(fitness, is_whole)
+            number += 1
+            if not member.diverged:
+                trained = sorted([*trained, (fitness, member)], key=lambda pair: -pair[0])[:FINALISTS]
+            if trained and trained[0][1] is member:
+                curve.append(self._point(member))
+        finalists, quota = [member for _, member in trained], self._budget.pick(FINALISTS)
+        picks = [self._trainer.evaluate([member], quota, Stream.PICK)[member.number] for member in finalists]
+        self._run_state.evaluated_steps += sum(pick.steps for pick in picks)
+        curve.append(self._point(finalists[max(range(len(picks)), key=lambda i: Fitness.of(picks[i].returns).mean)]))
+        return curve[-1][-1], self._run_state.steps, curve
 
-    def _train(self, trial: optuna.Trial, member: Member) -> tuple[float, Member, bool]:
+    def _train(self, sampler: Sampler, member: Member) -> tuple[float, Member, bool]:
         """Return the trial's last fitness, the member as it then was, and whether the trial ran to its end."""
         trainer, run_state, cap, done = self._trainer, self._run_state, self._budget.episode_cap, 0
         fitness = Fitness.of([])
@@ -88,8 +81,7 @@ class Sweep:
             run_state.evaluated_steps += measured.evaluation_steps
             if member.diverged:
                 break
-            trial.report(fitness.mean, done * REPORTS // self._rollouts)
-            if done < self._rollouts and trial.should_prune():
+            if done < self._rollouts and sampler.should_prune(fitness.mean, done * REPORTS // self._rollouts):
                 break
         return fitness.mean, member, done == self._rollouts and not member.diverged
 
@@ -97,19 +89,23 @@ class Sweep:
         needed = self._config.rollout_steps + self._top_up.steps
         return self._budget.spare_steps(FINALISTS) >= needed
 
-    def _score(self, finalists: list[Member]) -> tuple[float, int]:
-        trainer, budget = self._trainer, self._budget
-        picks = [trainer.evaluate([member], budget.pick(FINALISTS), Stream.PICK)[member.number] for member in finalists]
-        winner = finalists[max(range(len(picks)), key=lambda place: Fitness.of(picks[place].returns).mean)]
-        quota = EpisodeQuota(self._config.fitness.score_episodes, budget.score_cap)
-        score = Fitness.of(trainer.evaluate([winner], quota, Stream.SCORE)[winner.number].returns).mean
-        return score, self._run_state.steps + sum(pick.steps for pick in picks)
+    def _point(self, member: Member) -> list[float]:
+        """Score a trial for the curve. These episodes decide nothing, and are outside the budget."""
+        quota = EpisodeQuota(self._config.fitness.score_episodes, self._budget.score_cap)
+        score = Fitness.of(self._trainer.evaluate([member], quota, Stream.SCORE)[member.number].returns).mean
+        return [self._run_state.steps, round(self._trainer.vec_env.clock.seconds, 2), score]
 
 
-def sweep(config: Config) -> tuple[float, int, float]:
-    """Return the winner's score, and the steps and seconds that the search took."""
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    config = load_config(config, {("population",): {"size": 1}, ("evolution", "strategy"): "random_search"})
+def sweep(population: Config, sampler: str) -> tuple[float, int, float, Curve]:
+    """Return the winner's score, and the steps, seconds and curve of the search."""
+    changes = {
+        ("population",): {"size": 1},
+        ("evolution",): {"strategy": "random_search", "genes": population.evolution.genes.model_dump()},
+        # The defaults that follow the budget are those of one trial.
+        ("ppo",): population.ppo.model_dump(),
+        ("train", "total_steps"): WHOLE_TRIALS * population.train.total_steps,
+    }
+    config = load_config(population, changes)
     adapters, cluster, run_state = find_adapters(config), Cluster(), RunState(numbers=[0])
     templates = templates_for(config.network, adapters.training.agent_spec)
     budget = Budget(config, (adapters.training.time_limit, adapters.evaluation.time_limit), run_state)
@@ -121,18 +117,6 @@ def sweep(config: Config) -> tuple[float, int, float]:
         (initial,) = strategy_for(config).initial_population(adapters.training.agent_spec, templates)
         # The finalists are evaluated only after all training, so one set of engines serves both.
         trainer = RankTrainer(config, run_state, engines, engines, vec_env, cluster)
-        return *Sweep(config, trainer, budget, initial).run(), round(vec_env.clock.seconds, 2)
-
-
-def _suggest(trial: optuna.Trial, name: str, gene: Gene) -> Any:
-    if gene.choices:
-        return trial.suggest_categorical(name, gene.choices)
-    if isinstance(gene.min, int):
-        return trial.suggest_int(name, gene.min, int(gene.max), log=gene.scale == "log")
-    low, high = sorted([_flipped(gene, gene.min), _flipped(gene, gene.max)])
-    return _flipped(gene, trial.suggest_float(name, low, high, log=gene.scale != "linear"))
-
-
-def _flipped(gene: Gene, value: float) -> float:
-    """Optuna has no 1-x scale, so it is given 1 - x. This is its own inverse."""
-    return 1 - value if gene.scale == "1-x" else value
+        search = SAMPLERS[sampler](searched_genes(config), configured_genes(config), config.train.seed)
+        score, steps, curve = Sweep(config, trainer, budget, initial).run(search)
+        return score, steps, round(vec_env.clock.seconds, 2), curve

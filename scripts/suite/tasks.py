@@ -66,6 +66,12 @@ PUBLISHED = {
 }
 """On these tasks, a normalized score of 1 is a published score of hand-tuned PPO."""
 
-GROUPS = {"tuning": TUNING, "reported": REPORTED, "published": PUBLISHED}
-TASKS = TUNING | REPORTED | PUBLISHED
+FAILURES = {
+    "Swimmer-v5": _published("Swimmer-v5", 1_000_000, 0, 280, 8),
+    "MountainCarContinuous-v0": _published("MountainCarContinuous-v0", 200_000, 0, 88, 16),
+}
+"""Usual PPO settings fail on these tasks. A normalized score of 1 is about that of RL Zoo's tuned PPO."""
+
+GROUPS = {"tuning": TUNING, "reported": REPORTED, "published": PUBLISHED, "failures": FAILURES}
+TASKS = TUNING | REPORTED | PUBLISHED | FAILURES
 FIRST_REPORTED_SEED = 200

@@ -1,0 +1,105 @@
+"""Other libraries' hyperparameter searches, behind one interface. Each tries the config's own values first."""
+
+import contextlib
+import io
+import random
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from evopuffer.config.genes import Gene
+from evopuffer.networks.member import Genes
+
+
+class Sampler(Protocol):
+    def ask(self) -> Genes: ...
+
+    def should_prune(self, fitness: float, report: int) -> bool:
+        """Take one of a trial's reports on the way, and return whether the trial is to stop."""
+
+    def tell(self, fitness: float, is_whole: bool) -> None: ...
+
+
+class TPE:
+    """Optuna's tree-structured Parzen estimator, with its median pruner."""
+
+    def __init__(self, genes: Mapping[str, Gene], first: Genes, seed: int) -> None:
+        import optuna
+
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        # Optuna's defaults would sample 10 trials at random and prune none of the first 5: most of the budget.
+        self._study = optuna.create_study(
+            direction="maximize",
+            sampler=optuna.samplers.TPESampler(n_startup_trials=3, multivariate=True, seed=seed),
+            pruner=optuna.pruners.MedianPruner(n_startup_trials=1, n_warmup_steps=3),
+        )
+        self._genes, self._pruned = genes, optuna.trial.TrialState.PRUNED
+        self._study.enqueue_trial({name: _flipped(genes[name], value) for name, value in first.items()})
+
+    def ask(self) -> Genes:
+        self._trial = self._study.ask()
+        return {name: self._suggest(name, gene) for name, gene in self._genes.items()}
+
+    def should_prune(self, fitness: float, report: int) -> bool:
+        self._trial.report(fitness, report)
+        return self._trial.should_prune()
+
+    def tell(self, fitness: float, is_whole: bool) -> None:
+        self._study.tell(self._trial, fitness if is_whole else None, None if is_whole else self._pruned)
+
+    def _suggest(self, name: str, gene: Gene) -> Any:
+        if gene.choices:
+            return self._trial.suggest_categorical(name, gene.choices)
+        if isinstance(gene.min, int):
+            return self._trial.suggest_int(name, gene.min, int(gene.max), log=gene.scale == "log")
+        low, high = sorted([_flipped(gene, gene.min), _flipped(gene, gene.max)])
+        return _flipped(gene, self._trial.suggest_float(name, low, high, log=gene.scale != "linear"))
+
+
+class Protein:
+    """PufferLib's Protein, on its default settings. Every trial has the same steps, and so the same cost."""
+
+    def __init__(self, genes: Mapping[str, Gene], first: Genes, seed: int) -> None:
+        import pyro
+        import torch
+        from pufferlib import sweep
+
+        torch.set_num_threads(1)
+        # Protein draws from the global generators, and keeps its Gaussian processes' parameters in Pyro's global store.
+        for seed_with in (random.seed, np.random.seed, torch.manual_seed):
+            seed_with(seed)
+        pyro.clear_param_store()
+        distributions = {"linear": "uniform", "log": "log_normal", "1-x": "logit_normal"}
+        spaces = {
+            name: {
+                "distribution": "int_uniform" if isinstance(gene.min, int) else distributions[gene.scale],
+                "min": gene.min,
+                "max": gene.max,
+                "mean": first[name],
+                "scale": "auto",
+            }
+            for name, gene in genes.items()
+        }
+        with contextlib.redirect_stdout(io.StringIO()):
+            self._search = sweep.Protein({"metric": "fitness", "goal": "maximize", **spaces})
+
+    def ask(self) -> Genes:
+        with contextlib.redirect_stdout(io.StringIO()):
+            self._values, _ = self._search.suggest(None)
+        return {name: value if isinstance(value, int) else float(value) for name, value in self._values.items()}
+
+    def should_prune(self, fitness: float, report: int) -> bool:
+        return False
+
+    def tell(self, fitness: float, is_whole: bool) -> None:
+        if is_whole:
+            self._search.observe(self._values, fitness, 1.0)
+
+
+SAMPLERS: Mapping[str, Callable[[Mapping[str, Gene], Genes, int], Sampler]] = {"tpe": TPE, "protein": Protein}
+
+
+def _flipped(gene: Gene, value: float) -> float:
+    """Optuna has no 1-x scale, so it is given 1 - x. This is its own inverse."""
+    return 1 - value if gene.scale == "1-x" else value
