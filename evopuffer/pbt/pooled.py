@@ -50,7 +50,7 @@ _EVIDENCE_EPISODES = 1000
 # A new architecture has this many generations to take the lead. Until then it cannot be averaged with the others.
 _TRIAL_GENERATIONS = 4
 # No trial or restart begins after these points of the schedule, and two lineages do not go on past the third.
-_LAST_TRIAL, _LAST_RESTART, _LAST_RIVALRY = 0.7, 0.5, 0.75
+_LAST_TRIAL, _LAST_RESTART, _LAST_RIVALRY = 0.7, 0.6, 0.8
 _MOST_RESTARTS = 2
 _WINS_TO_TAKE_OVER = 2
 
