@@ -3,6 +3,7 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from evopuffer.config.loading import settings
 from evopuffer.config.schema import Config
@@ -19,9 +20,11 @@ def reference() -> str:
         if len(path) == 1:
             lines += ["", f"## {path[0]}", "", "| key | default | meaning |", "| --- | --- | --- |"]
         elif field.description:
-            value = defaults
+            value: Any = defaults
             for name in path:
                 value = value[name]
+            # Validation has resolved some settings whose default is `auto`.
+            value = "auto" if field.default == "auto" else value
             default = "required" if field.is_required() else "`" + json.dumps(value).replace('"', "") + "`"
             lines.append(f"| `{'.'.join(path[1:])}` | {default} | {field.description} |")
     return "\n".join(lines) + "\n"

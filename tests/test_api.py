@@ -127,7 +127,9 @@ def test_a_supplied_fitness_decides_selection_and_the_winner(tmp_path):
     result = evopuffer.train(small_config(tmp_path, evolution=FIXED_SHAPE), callbacks=[Perverse()], quiet=True)
     assert all(row["fitness"] == pytest.approx(row["member"] + 0.005) for row in read_rows(tmp_path / "metrics.jsonl"))
     assert result.winner == 3
-    assert {birth["parent"] for birth in read_rows(tmp_path / "lineage.jsonl")} == {3}
+    births = read_rows(tmp_path / "lineage.jsonl")
+    assert births
+    assert all(birth["parent"] >= 2 > birth["member"] for birth in births)
 
 
 def test_a_run_that_a_program_stops_has_a_winner_and_can_be_resumed(tmp_path):

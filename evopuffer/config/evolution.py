@@ -28,9 +28,9 @@ from evopuffer.config.values import (
 
 class PopulationConfig(Section):
     size: Annotated[Count, Field(le=1024)] = 8
-    """Number of members in the initial population. With [pooling](evolution.md#pooling) the default is 4."""
+    """Number of members in the initial population. Without [pooling](evolution.md#pooling) the default is 8."""
     final_size: Count = 2
-    """Without pooling, successive halving leaves this many members; by default, at least one for each process."""
+    """Without pooling, successive halving leaves this many members: by default 2, or one for each process."""
 
     @model_validator(mode="after")
     def _final_size_is_within_size(self) -> Self:
@@ -85,7 +85,7 @@ class EvolutionConfig(Section):
     pooling: AutoOrBool = "auto"
     """Whether a tournament's members [learn from one batch](evolution.md#pooling), and average their actors."""
     generations: Count = 20
-    """About how many generations the budget is cut into. Pooling and a curriculum raise the default."""
+    """About how many generations the budget is cut into. Pooling, a target and a curriculum make more by default."""
     tournament_size: Count = 2
     """A parent is the best of this many draws from the top half."""
     elites: Annotated[Integer, Field(ge=0)] = 1
@@ -136,11 +136,11 @@ class FitnessConfig(Section):
     episodes: Count = 64
     """The most training episodes that a fitness averages, rounded up to the same number from each env."""
     min_episodes: Count = 4
-    """With fewer training episodes than this, evaluation episodes make up the difference. Pooling's default is 2."""
+    """With fewer training episodes than this, evaluation episodes make up the difference. It is 4 without pooling."""
     evaluation_episodes: Count = 8
     """With `source: evaluation`, how many episodes each member plays after each generation."""
     pick_episodes: Annotated[Integer, Field(ge=0, le=1_000_000)] = 16
-    """Greedy episodes that each finalist plays to pick the winner. At 0, pooling's default, the leader wins."""
+    """Greedy episodes that each finalist plays to pick the winner. At 0 the leader wins. It is 16 without pooling."""
     target_episodes: Annotated[Count, Field(ge=2)] = 64
     """Fresh greedy episodes that confirm `train.target_fitness`. They take at most a tenth of the budget."""
     score_episodes: Count = 100

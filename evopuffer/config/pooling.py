@@ -1,5 +1,6 @@
 """Whether a run pools its members' experience, and the defaults that differ if it does."""
 
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 from evopuffer.config.genes import FROZEN, GenesConfig
@@ -8,8 +9,10 @@ if TYPE_CHECKING:
     from evopuffer.config.schema import Config
 
 _MEMBERS = 4
-# The members split as many envs as one agent has. Each needs two, or its fitness would have no standard error.
-_ENVS, _FEWEST_ENVS = 8, 2
+# The members split as many envs as one agent has.
+_ENVS = 8
+# A standard error needs this many episodes, so each member has at least this many envs.
+_FEWEST_EPISODES = 2
 # Every member learns from every step, so the compute of a step grows with their number.
 _MOST_MEMBERS = 8
 
@@ -41,37 +44,41 @@ def wants_pooling(config: "Config") -> bool:
     choice = evolution.pooling if "pooling" in evolution.model_fields_set else "auto"
     if not choice or evolution.strategy != "tournament" or _size(config) == 1:
         return False
-    has_final_size = "final_size" in population.model_fields_set
     conflicts = {
         "agents.mode: competitive": config.agents.competes,
         "evolution.genes.horizon": not evolution.genes.horizon.frozen,
-        "a population.final_size other than the size": has_final_size and population.final_size != _size(config),
-        "evolution.shared_rollouts": evolution.shared_rollouts != type(evolution)().shared_rollouts,
     }
     if choice is True:
         for setting in filter(conflicts.get, conflicts):
             raise ValueError(f"evolution.pooling does not work with {setting}; set it to false, or remove that")
         return True
     asks_for_separate_members = (
-        has_final_size
+        "final_size" in population.model_fields_set
         or "shared_rollouts" in evolution.model_fields_set
         or ("warm_start_from" in config.train.model_fields_set and config.train.warm_start_from == "population")
     )
     return not (any(conflicts.values()) or asks_for_separate_members or _size(config) > _MOST_MEMBERS)
 
 
-def pooled_defaults(config: "Config") -> dict[tuple[str, ...], dict[str, Any]]:
-    """Return the defaults of a pooled run, by the path of their section."""
+def pooling_defaults(config: "Config", pools: bool) -> dict[tuple[str, ...], dict[str, Any]]:
+    """Return the defaults that depend on pooling, by the path of their section."""
     size = _size(config)
-    return {
-        ("population",): {"size": size, "final_size": size},
-        ("env",): {"num_envs": max(-(-_ENVS // size), _FEWEST_ENVS)},
+    splits_envs = "num_envs" not in config.env.model_fields_set
+    pooled: dict[tuple[str, ...], dict[str, Any]] = {
+        ("population",): {"size": size},
+        ("env",): {"num_envs": max(-(-_ENVS // size), _FEWEST_EPISODES)},
         # The winner is scored alone, which would be slow on only its part of the envs.
-        ("env", "evaluation"): {} if "num_envs" in config.env.model_fields_set else {"num_envs": _ENVS},
-        ("evolution", "genes"): {name: getattr(_GENES, name) for name in _GENES.model_fields_set},
+        ("env", "evaluation"): {"num_envs": _ENVS if splits_envs else None},
+        ("evolution", "genes"): dict(_GENES),
         # The members were one policy a generation ago, so episodes that tell them apart are not worth their steps.
-        ("fitness",): {"min_episodes": _FEWEST_ENVS, "pick_episodes": 0},
+        ("fitness",): {"min_episodes": _FEWEST_EPISODES, "pick_episodes": 0},
     }
+    if pools:
+        return pooled
+    # A section that comes from a pooled config still holds that one's defaults.
+    sections = {path: type(reduce(getattr, path, config)).model_construct() for path in pooled}
+    sections["evolution", "genes"] = GenesConfig()
+    return {path: {name: getattr(sections[path], name) for name in values} for path, values in pooled.items()}
 
 
 def _size(config: "Config") -> int:

@@ -9,7 +9,7 @@ from pydantic import field_validator, model_validator
 from evopuffer.config.curriculum import CurriculumConfig
 from evopuffer.config.evolution import EvolutionConfig, FitnessConfig, PopulationConfig
 from evopuffer.config.genes import GenesConfig
-from evopuffer.config.pooling import POOLING_DEPENDENT, pooled_defaults, wants_pooling
+from evopuffer.config.pooling import POOLING_DEPENDENT, pooling_defaults, wants_pooling
 from evopuffer.config.ppo import (
     BUDGET_DEPENDENT,
     HYPERPARAMETERS,
@@ -55,7 +55,7 @@ class Config(Section):
     @property
     def pools(self) -> bool:
         """Whether the members learn from one batch, and average their actors."""
-        return self.evolution.pooling is True
+        return self.evolution.pooling is True and self.evolution.strategy == "tournament" and self.population.size > 1
 
     @property
     def batch_envs(self) -> int:
@@ -92,10 +92,11 @@ class Config(Section):
     @model_validator(mode="after")
     def _resolve_pooling(self) -> Self:
         pools, evolution = wants_pooling(self), self.evolution
-        # `auto` is left unset, so that it is resolved again after an override.
-        given = evolution.model_fields_set - ({"pooling"} if evolution.pooling == "auto" else set())
-        object.__setattr__(self, "evolution", evolution.model_construct(given, **dict(evolution) | {"pooling": pools}))
-        for (name, *inner), values in pooled_defaults(self).items() if pools else ():
+        if evolution.pooling == "auto" or "pooling" not in evolution.model_fields_set:
+            # The key is left unset, so that it is resolved again after an override.
+            given, fields = evolution.model_fields_set - {"pooling"}, dict(evolution) | {"pooling": pools}
+            object.__setattr__(self, "evolution", evolution.model_construct(given, **fields))
+        for (name, *inner), values in pooling_defaults(self, pools).items():
             object.__setattr__(self, name, _with_defaults(getattr(self, name), values, *inner))
         return self
 
@@ -127,7 +128,7 @@ class Config(Section):
             for name, row in HYPERPARAMETERS.items()
             if row.default_range and name in given and (self.ppo.initial_gene(name) or 0) > row.default_range[1]
         ]
-        # Pooled members fall back on the default rate, which a wider range would prevent.
+        # In a pooled run, `varied_genes` gives most members the default in place of a rate outside the range.
         above = [name for name in above if not (self.pools and name == "learning_rate")]
         # Plain PPO needs more epochs and a higher rate.
         above += ["learning_rate", "epochs"] if self.agents.competes else []

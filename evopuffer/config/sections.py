@@ -71,7 +71,7 @@ class EnvConfig(Section):
     image_layout: Annotated[Literal["auto", "channels_first", "channels_last", "flat"], Word] = "auto"
     """`channels_first` or `channels_last` treats every Box of 3 or 4 axes as an image. `flat` treats none as one."""
     num_envs: Annotated[Count, Field(le=65_536)] = 8
-    """Env copies per member. With [pooling](evolution.md#pooling), by default the members split 8."""
+    """Env copies per member. By default [pooled](evolution.md#pooling) members split 8, and others have 8 each."""
     surplus_envs: Annotated[Integer, Field(ge=0, le=65_536)] = 0
     """Extra env copies per member. A rollout then takes steps from whichever envs are ready, and is not repeatable."""
     workers: Workers = "auto"

@@ -31,6 +31,10 @@ class Lineage(BaseModel):
     """For how many generations in a row it has clearly beaten the other lineage."""
 
     def record(self, progress: float, fitness: float) -> None:
+        # A resume with a larger budget sets the progress back, and the past shrinks with it.
+        if self.curve and progress < self.curve[-1][0]:
+            factor = progress / self.curve[-1][0]
+            self.began, self.curve = self.began * factor, [(at * factor, own) for at, own in self.curve]
         self.curve.append((progress, fitness))
         if len(self.curve) == _MOST_POINTS:
             # The two closest points are merged, so that the curve keeps its whole span in bounded space.

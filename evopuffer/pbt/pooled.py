@@ -15,7 +15,7 @@ from typing import Any
 from evopuffer.config.sections import NetworkConfig
 from evopuffer.networks.member import Genes
 from evopuffer.networks.spec import NetworkSpec
-from evopuffer.pbt.fitness import Fitness
+from evopuffer.pbt.fitness import Fitness, ranking
 from evopuffer.pbt.genes import configured_genes, varied_genes, with_discounts_halfway
 from evopuffer.pbt.lineages import Lineage, SearchState, mean_fitness
 from evopuffer.pbt.mutation import ChildPlan, mutate_genes
@@ -24,14 +24,14 @@ from evopuffer.pbt.selection import SelectionState, clearly_better, run_tourname
 from evopuffer.pbt.strategy import History, Plan, Tournament
 from evopuffer.seeding import Stream
 
-# Members 1 to 3 start on the config's genes times these factors. Random draws from the ranges would mostly be worse
-# than the config, and would seldom pair a long discount with the long trace that it needs.
+# Members 1 to 3 start on the config's genes times these factors, which for a discount multiply 1 - x. Random draws
+# would mostly be worse than the config, and would seldom pair a long discount with the long trace that it needs.
 _VARIATIONS: Sequence[Mapping[str, float]] = (
     {"gamma": 0.2, "gae_lambda": 0.4},
     {"gamma": 3, "gae_lambda": 2, "entropy_coef": 3},
     {"learning_rate": 2, "epochs": 1.5, "critic_epochs": 1 / 3},
 )
-# A restarted lineage's members take turns at these. Their rate makes up for the schedule that has already passed.
+# A restarted lineage's members take turns at these. The learning rate makes up for the annealing so far.
 _FAR_SIGHTED_RESTART: Sequence[Mapping[str, float]] = (
     {"gamma": 0.1, "gae_lambda": 0.3, "learning_rate": 2},
     {"gamma": 0.01, "gae_lambda": 0.2, "learning_rate": 2, "entropy_coef": 2},
@@ -65,8 +65,11 @@ class _Draft:
 
 
 class PooledTournament(Tournament):
+    def population_sizes(self) -> list[int]:
+        return [self.config.population.size]
+
     def initial_genes(self, spec: NetworkSpec) -> list[Mapping[str, Any]]:
-        """Member 0 has the config's values, the next three vary them, and any others are spread over the ranges."""
+        """Member 0 has the config's values, and the next three vary them. Other genes and members are drawn."""
         config, drawn = self.config, super().initial_genes(spec)
         varied = {name for factors in _VARIATIONS for name in factors} | {"reuse_rollouts"}
         members: list[Mapping[str, Any]] = [configured_genes(config, spec.is_mlp)]
@@ -107,15 +110,25 @@ class PooledTournament(Tournament):
         if before != [lineage.numbers for lineage in search.lineages]:
             restarts_envs = list(members)
         children = dict(sorted(draft.children.items()))
-        return Plan(list(members), search.lineages[0].leader, children, 0, draft.averages, search, restarts_envs)
+        leader = search.lineages[0].leader
+        return Plan(
+            list(members), leader, children, averages=draft.averages, search=search, restarts_envs=restarts_envs
+        )
+
+    def final_leader(self, history: History) -> int:
+        """No averaging will repair a leader that has just collapsed, so it gives way to a member that is far ahead."""
+        leader = self.next(history).leader
+        scores = z_scores({number: own for number, own in history.fitness.items() if own.known})
+        best = ranking(history.fitness)[0]
+        return leader if scores[best] - scores.get(leader, -math.inf) < MAX_Z_SCORE else best
 
     def _evolve(self, lineage: Lineage, history: History, draft: _Draft) -> None:
         search, members, generation = draft.search, history.members, history.generation
         fitness = {n: history.fitness[n] for n in lineage.numbers if history.fitness[n].known}
         scores = dict.fromkeys(fitness, 0.0) if history.is_stale else z_scores(fitness)
-        alike = [members[n] for n in fitness if members[n].specs == members[lineage.leader].specs]
-        far = outliers(alike) if alike else []
-        scores |= dict.fromkeys(far, -MAX_Z_SCORE)
+        same_shape = [members[n] for n in fitness if members[n].specs == members[lineage.leader].specs]
+        outlying = outliers(same_shape) if same_shape else []
+        scores |= dict.fromkeys(outlying, -MAX_Z_SCORE)
         for number, score in scores.items():
             search.evidence[number] += (1 - _EVIDENCE_DECAY) * (score - search.evidence[number])
 
@@ -135,14 +148,15 @@ class PooledTournament(Tournament):
             return
 
         averaged = {number: score for number, score in scores.items() if number not in search.trials}
-        draft.averages.append(averaging_weights(averaged, far if averaged.keys() - far else []))
+        draft.averages.append(averaging_weights(averaged, outlying if averaged.keys() - outlying else []))
         for number, born in list(search.trials.items()):
             if number in lineage.numbers and (number in outcome.parents or generation - born >= _TRIAL_GENERATIONS):
                 self._add_child(number, leader, history, draft)
         for number, parent in outcome.parents.items():
             if number in draft.children:
                 continue
-            parent = leader if parent in history.search.trials or parent not in averaged else parent
+            # A member on trial has no children, since they would spread its architecture.
+            parent = parent if parent in averaged else leader
             may_reshape = not search.trials and history.schedule_progress < _LAST_TRIAL
             if may_reshape and self._is_reshaped(history.births + len(draft.children)):
                 self._add_trial(number, parent, history, draft)
@@ -183,10 +197,12 @@ class PooledTournament(Tournament):
         rivals.sort(key=lambda n: (n not in draft.children and n not in search.trials, search.evidence[n]))
         numbers = sorted(rivals[: len(main.numbers) // 2])
         # Early selection is biased toward short-sighted genes, so far-sighted ones are tried for as long as they win.
-        variations = _FAR_SIGHTED_RESTART if not search.restarts or main.began else _EXPLORING_RESTART
-        is_mlp = history.members[main.leader].first_spec.is_mlp
+        has_restart_won = main.began > 0
+        variations = _FAR_SIGHTED_RESTART if not search.restarts or has_restart_won else _EXPLORING_RESTART
+        leader = history.members[main.leader]
         for place, number in enumerate(numbers):
-            genes = varied_genes(self.config, is_mlp, variations[place % len(variations)])
+            factors = variations[place % len(variations)]
+            genes = {**leader.genes, **varied_genes(self.config, leader.first_spec.is_mlp, factors)}
             # The members' generators are alike, which gives them the same new weights.
             rng = self._rng(Stream.WEIGHTS, history.generation)
             draft.children[number] = ChildPlan(main.leader, genes, rng, reinitializes=True)

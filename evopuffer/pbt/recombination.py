@@ -26,7 +26,7 @@ _OUTLIER_DISTANCE = 5.0
 def z_scores(fitness: Mapping[int, Fitness]) -> dict[int, float]:
     """Return each member's distance from the members' mean, in standard errors. Without any, all are 0."""
     errors = [own.standard_error for own in fitness.values() if math.isfinite(own.standard_error)]
-    gaps = np.array([own.mean for own in fitness.values()])
+    gaps = np.array([own.mean for own in fitness.values()], np.float64)
     if not errors or not np.ptp(gaps):
         return dict.fromkeys(fitness, 0.0)
     gaps -= gaps.mean()

@@ -17,7 +17,7 @@ _FEWEST_FIRST_EPISODES = 4
 # With fewer rollouts than this for each initial member, selection ranks networks that have barely been trained.
 _FEWEST_ROLLOUTS = 10
 # Pooled members need several generations of evidence before one can be replaced.
-_FEWEST_POOLED_GENERATIONS = 10
+_FEWEST_POOLED_GENERATIONS = 8
 
 
 def diagnose(finish: Finish, config: Config) -> list[str]:
@@ -105,7 +105,7 @@ def _search_problems(finish: Finish, config: Config) -> Iterator[str]:
             f"the budget was too small to search: it came to {counted(generations, 'generation')}, since each waits "
             f"for episodes to end; raise {limit} to about {enough:,}"
         )
-    elif not config.pools and rollouts < _FEWEST_ROLLOUTS:
+    elif rollouts < _FEWEST_ROLLOUTS:
         yield (
             f"the budget was too small to search: it came to {format_number(rollouts, 2)} rollouts for each of "
             f"{size} members; raise {limit}, or lower population.size"

@@ -192,13 +192,14 @@ def write_history(
     images = len(agent_spec.first_codecs.observations.images)
     root, births = ancestry(winner.number, [birth for birth in lineage if birth["generation"] <= len(generations)])
     first = next(row for row in metrics if row["member"] == root)
+    progress = _schedule_progress(generations)
     # The winner owes nothing to its ancestors before a restart.
     for birth in [birth for birth in births if any(own.get("operation") == RESTART for own in birth["mutations"])][-1:]:
         first = next(row for row in metrics if all(row[key] == birth[key] for key in ("member", "generation")))
-        births = births[births.index(birth) + 1 :]
+        births, began = births[births.index(birth) + 1 :], progress[birth["generation"] - 2]
+        progress = [(own - began) / (1 - began) for own in progress]
     final = _single_agent_config(config, winner.genes, winner.first_spec.describe(), images)
     replay = _single_agent_config(config, first["genes"], first["network"], images)
-    progress = _schedule_progress(generations)
     replay["evolution"]["schedule"] = [
         change for birth in births if (change := _scheduled_change(birth, progress[birth["generation"] - 2]))
     ]

@@ -40,7 +40,7 @@ _CROSS_PLAY_FRACTION = 0.4
 _PROLONGED_FRACTION = 0.12
 
 # With fewer rollouts than this, a pooled run ends before the evidence could replace a member.
-_FEWEST_POOLED_ROLLOUTS = 20
+_FEWEST_POOLED_ROLLOUTS = 16
 
 # Under `max_seconds`, training leaves time for the final evaluation, but at most this fraction of the limit.
 _FINAL_TIME_FRACTION = 0.25

@@ -213,8 +213,8 @@ class Loop:
             has_moved = self._move_stage(self._measured.verdict)
             # A smaller population is dealt out anew, and live envs do not travel, so all restart, even on one process.
             restart = state.numbers if has_moved or len(state.numbers) < size else restart
-        elif state.fitness and self._config.pools and not self._budget.has_reached_target:
-            leader = self._strategy.next(self._history(self._measured)).leader if self._cluster.is_main else None
+        elif state.fitness and not self._budget.has_reached_target:
+            leader = self._strategy.final_leader(self._history(self._measured)) if self._cluster.is_main else None
             state.leader = self._cluster.exchange(leader)[MAIN]
         self._measured = None
         self._restart = state.numbers if env.reset_each_generation or env.evaluates_on_training_envs else restart
@@ -360,9 +360,20 @@ class Loop:
 
     def _history(self, measured: _Measured) -> History:
         state, members = self.state, {member.number: member for member in self._everyone}
-        size, progress = self._budget.next_size(len(members)), self._budget.schedule_progress
-        past = state.leader, state.births, state.last_birth, state.changes_made, state.search, measured.is_stale
-        return History(members, measured.fitness, self.templates, state.generation, size, progress, *past)
+        return History(
+            members,
+            measured.fitness,
+            self.templates,
+            state.generation,
+            next_size=self._budget.next_size(len(members)),
+            schedule_progress=self._budget.schedule_progress,
+            leader=state.leader,
+            births=state.births,
+            last_birth=state.last_birth,
+            changes_made=state.changes_made,
+            search=state.search,
+            is_stale=measured.is_stale,
+        )
 
     def _replace_members(self, measured: _Measured) -> list[int]:
         """The main process asks the strategy and makes the children. All return the members whose envs restart."""
@@ -395,6 +406,7 @@ class Loop:
             return False
         state.stage += STAGE_MOVES[verdict]
         state.gate, state.fitness = GateState(entered=state.steps), {}
+        state.search.evidence = dict.fromkeys(state.search.evidence, 0.0)
         for observer in self.observers:
             observer.on_stage(StageChange(state.stage, verdict))
         return True

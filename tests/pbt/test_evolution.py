@@ -211,7 +211,7 @@ def test_cost_is_passes_times_arithmetic():
     config = load_config(small_config(ppo={"epochs": 4, **PLAIN_PPO}))
     (member, *_), templates = first_generation(config)
     assert relative_cost(member, config.ppo, templates) == 1
-    wide = first_generation(load_config(small_config(network={"hidden": [100]}, ppo={"epochs": 6})))[0][0]
+    wide = first_generation(load_config(small_config(network={"hidden": [100]}, ppo={"epochs": 6, **PLAIN_PPO})))[0][0]
     # The counts are the weights and biases of 4-100-2 and 4-100-1, against those of 4-16-16-2 and 4-16-16-1.
     assert relative_cost(wide, config.ppo, templates) == pytest.approx(6 * (4000 + 1303) / (4 * (4000 + 755)))
     assert relative_cost(replace(member, genes={"reuse_rollouts": 2}), config.ppo, templates) == 3

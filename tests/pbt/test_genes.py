@@ -89,7 +89,7 @@ def test_a_mutation_scales_by_between_1_2_and_2():
 
 
 def test_the_first_member_has_the_configs_values_and_the_rest_cover_each_range():
-    first, *rest = first_generation(load_config({"env": {"id": "native/cartpole"}}))[0]
+    first, *rest = first_generation(load_config({"env": {"id": "native/cartpole"}, "evolution": {"pooling": False}}))[0]
     assert (first.genes["gamma"], first.genes["epochs"]) == (0.99, 2)
     edges = np.geomspace(2e-4, 3e-3, 8)
     assert np.histogram([member.genes["learning_rate"] for member in rest], edges)[0].tolist() == [1] * 7

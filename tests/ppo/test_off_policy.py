@@ -2,12 +2,13 @@
 
 import re
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 from evopuffer.config.loading import load_config
-from evopuffer.config.ppo import PLAIN_PPO
+from evopuffer.config.ppo import HYPERPARAMETERS, PLAIN_PPO
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.errors import ConfigError
 from evopuffer.ppo.advantages import compute_gae, to_samples
@@ -19,12 +20,14 @@ from evopuffer.ppo.update import update
 from helpers import (
     ENGINES,
     MIXED,
+    assert_same_tensors,
     batches_learned_from,
     collect_and_update,
     loaded_population,
     random_network,
     small_config,
     train_small,
+    trained_learners,
 )
 from plain_ppo import PlainAgent
 
@@ -138,11 +141,48 @@ def test_a_member_takes_gradient_steps_on_as_many_rollouts_as_are_shared_with_it
     assert [row["gradient_steps"] for row in metrics[:4]] == [4 * rollouts] * 4
 
 
+@pytest.mark.parametrize("network", [{}, {"recurrent": "lstm", "lstm_size": 16}], ids=["mlp", "lstm"])
+def test_a_pooled_member_learns_what_one_agent_with_all_of_the_envs_would(network):
+    """One minibatch holds every step, so the order of the shuffles does not matter."""
+
+    def learner_after_two_updates(size):
+        env = {"id": "native/pendulum", "num_envs": 8 // size, "kwargs": {"max_episode_steps": 20}}
+        evolution = {"genes": dict.fromkeys(HYPERPARAMETERS, "frozen")}
+        sections = {
+            "population": {"size": size},
+            "ppo": {"minibatch_size": 256, "reuse_rollouts": 0, "noise_correlation": 0},
+        }
+        config = load_config(small_config(env=env, network=network, evolution=evolution, **sections))
+        with loaded_population(config) as (policy, vec_env):
+            collector = SingleAgentCollector(vec_env, size, config)
+            collector.restart(dict(enumerate(np.arange(8).reshape(size, -1))))
+            for seed in range(2):
+                noise = np.random.default_rng(seed).standard_normal((32, 8, 1), np.float32)
+                parts = iter(np.split(noise, size, axis=1))
+                with patch.object(type(policy.head), "draw_noise", lambda *_, parts=parts: next(parts)):
+                    collector.collect({SINGLE_AGENT_GROUP: policy}, [None] * size)
+                rollout = collector.rollouts[SINGLE_AGENT_GROUP]
+                pooled = [side_by_side([rollout.trajectory(p) for p in range(size)])] * size if size > 1 else ()
+                rngs = [np.random.default_rng(seed) for _ in range(size)]
+                update(policy, rollout, [config.ppo] * size, 0, rngs, pooled=pooled)
+            return trained_learners(policy)[-1]
+
+    alone, pooled = map(learner_after_two_updates, (1, 4))
+    assert abs(alone.network.weights["log_std"]) > 1e-3
+    assert_same_tensors(pooled.network.weights, alone.network.weights, atol=5e-5)
+    for name in ("observation_moments", "return_moments"):
+        assert getattr(pooled, name).count == getattr(alone, name).count == 512
+        np.testing.assert_allclose(getattr(pooled, name).variance, getattr(alone, name).variance, rtol=1e-3)
+
+
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("env_id", ["native/cartpole", "Pendulum-v1"])
+@pytest.mark.parametrize(
+    ("env_id", "pooling"), [("native/cartpole", False), ("Pendulum-v1", False), ("Pendulum-v1", True)]
+)
 @pytest.mark.filterwarnings("error")
-def test_the_shared_rollouts_of_a_diverging_member_make_no_other_diverge(tmp_path, engine, env_id):
+def test_the_shared_rollouts_of_a_diverging_member_make_no_other_diverge(tmp_path, engine, env_id, pooling):
     sections = {"network": {"activation": "relu"}, "population": {"final_size": 4}, "train": {"engine": engine}}
+    sections["evolution"] = {"pooling": pooling}
     _, metrics = train_small(tmp_path, env_id, ppo={"learning_rate": 1e30}, **sections)
     assert [row["diverged"] for row in metrics] == [True] + [False] * (len(metrics) - 1)
 

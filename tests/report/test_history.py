@@ -56,7 +56,7 @@ def test_one_agent_replays_the_genes_and_shapes_of_the_winners_ancestors(tmp_pat
     replayed, config = rows_of("replay.yaml")
     assert len(states(replayed)) == len(states(line))
     for (genes_used, shape_used), (genes_wanted, shape_wanted) in zip(states(replayed), states(line), strict=True):
-        assert ({"horizon": config.ppo.horizon} | genes_used).items() >= genes_wanted.items()
+        assert (config.ppo.model_dump() | genes_used).items() >= genes_wanted.items()
         assert shape_used == shape_wanted
     shares = [row["schedule_share"] for row in read_rows(tmp_path / "replay.yaml/generations.jsonl")]
     made_at = [shares[birth["generation"] - 2] for birth in read_rows(tmp_path / "replay.yaml/lineage.jsonl")]

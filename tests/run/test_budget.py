@@ -35,7 +35,11 @@ def slow_steps(monkeypatch):
 
 @pytest.mark.parametrize("fitness", [{}, {"info_key": "is_success"}], ids=["return", "info"])
 def test_short_episodes_with_no_time_limit_use_the_budget_and_get_their_episodes(tmp_path, fitness):
-    config = {"env": {"id": "hint_envs:Hint", "workers": 0}, "evolution": FIXED_SHAPE, "fitness": fitness}
+    config = {
+        "env": {"id": "hint_envs:Hint", "workers": 0},
+        "evolution": FIXED_SHAPE | {"pooling": False},
+        "fitness": fitness,
+    }
     result = evopuffer.train(config | {"train": {"total_steps": 1e5, "run_dir": tmp_path, "threads": 1}}, quiet=True)
     assert 97_000 <= result.steps <= 100_000
     assert [finalist["episodes"] for finalist in summary_of(tmp_path)["finalists"]] == [16, 16]

@@ -184,7 +184,7 @@ def test_the_winner_is_picked_and_scored_on_separate_seeds_and_every_step_is_cou
     monkeypatch.setattr(probe_envs.FarSign, "step", lambda env, action: steps.append(action) or step(env, action))
     monkeypatch.setattr("evopuffer.runner.warn_of_faults", lambda *arguments: None)
     fitness = {"pick_episodes": 4, "score_episodes": 9, "max_episode_steps": 5}
-    result, _ = train_small(tmp_path, probe("FarSign"), fitness=fitness)
+    result, _ = train_small(tmp_path, probe("FarSign"), fitness=fitness, evolution={"pooling": False})
 
     *training, a1, a2, a3, a4, b1, b2, b3, b4 = (given := [seed for seed in seeds if seed is not None])[:-9]
     picking, scoring = sorted([a1, a2, a3, a4, b1, b2, b3, b4]), set(given[-9:])
@@ -215,8 +215,8 @@ def test_the_population_halves_to_its_final_size(size, final_size, expected):
     assert strategy_for(config).population_sizes() == expected
 
 
-def test_the_defaults_spend_most_on_the_last_two_in_about_twenty_generations(tmp_path):
-    config = {"env": {"id": "native/cartpole"}, "train": {"run_dir": tmp_path}}
+def test_halving_spends_most_on_the_last_two_in_about_twenty_generations(tmp_path):
+    config = {"env": {"id": "native/cartpole"}, "evolution": {"pooling": False}, "train": {"run_dir": tmp_path}}
     result = evopuffer.train(config, quiet=True)
     generations = read_rows(tmp_path / "generations.jsonl")
     ends = {size: list(rows)[-1]["steps"] for size, rows in groupby(generations, lambda row: row["members"])}

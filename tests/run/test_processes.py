@@ -95,6 +95,28 @@ def test_three_processes_agree_with_one_on_horizons_as_genes_and_on_a_target(tmp
     assert summary(tmp_path / "three")["ending"] == "target"
 
 
+def test_three_processes_pool_and_restart_a_lineage_as_one_does(tmp_path):
+    evolution = {"generations": 30, "architecture": {"rate": 0}}
+    config = small_config(tmp_path / "one", "hint_envs:Hint", evolution=evolution, train={"total_steps": 20_000})
+    evopuffer.train(config, quiet=True)
+    assert '"restart"' in (tmp_path / "one/lineage.jsonl").read_text()
+    path = write_config(tmp_path / "config.yaml", config)
+    finished(torchrun(3, "--config", path, "--train.run_dir", tmp_path / "three"))
+    assert_same_run(tmp_path / "three", tmp_path / "one")
+
+
+def test_two_processes_pool_images_and_recurrent_states(tmp_path):
+    sections = {"network": {"recurrent": "lstm", "lstm_size": 16, "latent": 16}, "population": {"size": 2}}
+    config = small_config(tmp_path / "one", "pixel_envs:Noise", evolution={"architecture": {"rate": 0}}, **sections)
+    config["train"]["total_steps"] = 1000
+    evopuffer.train(config, quiet=True)
+    path = write_config(tmp_path / "config.yaml", config)
+    finished(torchrun(2, "--config", path, "--train.run_dir", tmp_path / "two"))
+    one, two = (read_rows(tmp_path / name / "metrics.jsonl") for name in ("one", "two"))
+    # The stacked engine rounds differently with another number of members in a process.
+    assert [row["value_loss"] for row in two[:2]] == pytest.approx([row["value_loss"] for row in one[:2]], rel=1e-3)
+
+
 def test_two_processes_go_through_a_curriculum_as_one_does(tmp_path):
     stages = [{"value": 2}, {"value": {"min": 2, "max": 4}}, {"value": 4}, {"value": 5}]
     curriculum = {"parameter": "difficulty", "stages": stages, "threshold": 0.5, "review_share": 0.2}

@@ -14,7 +14,7 @@ from evopuffer.config.ppo import PLAIN_PPO
 from evopuffer.report.figures import fitness_figure
 from evopuffer.report.record import RunRecord
 
-from helpers import ENGINES, read_rows, small_config, train_small
+from helpers import ENGINES, first_generation, read_rows, small_config, train_small
 
 engines = pytest.mark.parametrize("engine", ENGINES)
 EAGER = {"noise_gate": 0, "generations": 10}
@@ -140,9 +140,10 @@ def test_strategy_none_keeps_every_member_on_the_configs_values(tmp_path):
     assert read_rows(tmp_path / "lineage.jsonl") == []
 
 
-def test_random_search_trains_the_same_initial_population_apart_and_unchanged_and_picks_greedily(run, tmp_path):
+def test_random_search_trains_the_same_initial_population_apart_and_unchanged_and_picks_greedily(tmp_path):
     result, metrics = train_small(tmp_path, evolution=EAGER | {"strategy": "random_search"})
-    assert [row["genes"] for row in metrics] == [row["genes"] for row in run[1][:4]] * metrics[-1]["generation"]
+    initial, _ = first_generation(load_config(small_config(evolution={"pooling": False})))
+    assert [row["genes"] for row in metrics] == [member.genes for member in initial] * metrics[-1]["generation"]
     assert read_rows(tmp_path / "lineage.jsonl") == []
     finalists = json.loads((tmp_path / "summary.json").read_text())["finalists"]
     fittest = sorted(metrics[-4:], key=lambda row: -row["fitness"])[:3]

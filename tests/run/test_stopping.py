@@ -68,7 +68,7 @@ def test_with_a_target_generations_grow_with_the_steps_so_far_and_not_with_the_b
 
 @pytest.mark.parametrize(("target", "given", "expected"), [(None, {}, 3), (1, {}, 7), (1, {"shared_rollouts": 3}, 3)])
 def test_a_target_raises_only_the_default_number_of_shared_rollouts(target, given, expected):
-    config = load_config(small_config(evolution=given, train={"target_fitness": target}))
+    config = load_config(small_config(evolution=given | {"pooling": False}, train={"target_fitness": target}))
     assert for_new_run(config, 1).evolution.shared_rollouts == expected
 
 
@@ -82,7 +82,7 @@ def test_a_limit_on_time_halves_the_population_and_anneals_within_it(tmp_path, m
     monkeypatch.setattr("evopuffer.clock._now", lambda: now[0])
     monkeypatch.setattr(RankTrainer, "collect", collect_in_a_hundredth_of_a_second)
     train = {"total_steps": 1e12, "max_seconds": 5}
-    evopuffer.train(small_config(tmp_path, population={"size": 8}, evolution=FIXED_SHAPE, train=train))
+    evopuffer.train(small_config(tmp_path, population={"size": 8, "final_size": 2}, evolution=FIXED_SHAPE, train=train))
     assert "the limit of 5 s is reached" in capsys.readouterr().out
 
     generations, last = read_rows(tmp_path / "generations.jsonl"), read_rows(tmp_path / "metrics.jsonl")[-1]

@@ -1,0 +1,262 @@
+"""The pooled search: averaging, evidence, trials of architectures, and restarts."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import evopuffer
+from evopuffer.config.loading import load_config
+from evopuffer.config.ppo import HYPERPARAMETERS
+from evopuffer.networks.spec import is_critics_own
+from evopuffer.pbt.fitness import Fitness
+from evopuffer.pbt.lineages import Lineage, SearchState
+from evopuffer.pbt.recombination import averaging_weights, outliers, recombined, z_scores
+from evopuffer.pbt.strategies import strategy_for
+from evopuffer.pbt.strategy import History, next_population
+from evopuffer.run.checkpoint.store import read_checkpoint
+
+from helpers import (
+    ENGINES,
+    assert_same_tensors,
+    checkpoints,
+    first_generation,
+    plain_inputs,
+    random_network,
+    read_rows,
+    small_config,
+    train_small,
+)
+
+FIXED_SHAPE = {"architecture": {"rate": 0}}
+IDENTICAL = {"genes": dict.fromkeys(HYPERPARAMETERS, "frozen"), "gene_rate": 0} | FIXED_SHAPE
+
+
+def weights_of(member):
+    return next(iter(member.learners.values())).network.weights
+
+
+def actor_of(member):
+    return {name: tensor for name, tensor in weights_of(member).items() if not is_critics_own(name)}
+
+
+class Search:
+    """Runs the strategy on fitness that a test makes up, with no training in between."""
+
+    def __init__(self, **sections):
+        self.config = load_config(small_config(**sections))
+        members, self.templates = first_generation(self.config)
+        self.members, self.state = dict(enumerate(members)), SearchState()
+        self.generation, self.births = 0, []
+
+    def step(self, means, progress=0.1, is_stale=False):
+        self.generation += 1
+        fitness = {number: Fitness(mean, 1, 8) for number, mean in enumerate(means)}
+        past = 0, len(self.births), 0, 0, self.state, is_stale
+        self.history = history = History(
+            self.members, fitness, self.templates, self.generation, len(means), progress, *past
+        )
+        self.plan = strategy_for(self.config).next(history)
+        inputs = plain_inputs(np.random.default_rng(0).standard_normal((64, 4), np.float32))
+        calibration = {number: dict.fromkeys(self.templates, inputs) for number in self.members}
+        members, births = next_population(self.plan, history, calibration, {}, self.config)
+        self.members, self.state = dict(enumerate(members)), self.plan.search
+        self.births += births
+        return births
+
+    @property
+    def lineages(self):
+        return [lineage.numbers for lineage in self.state.lineages]
+
+    def stall(self):
+        for generation in range(1, 7):
+            births = self.step([10] * len(self.members), generation * 0.03)
+        return births
+
+
+def test_z_scores_share_one_estimate_of_the_noise():
+    assert z_scores({0: Fitness(10, 1, 4), 1: Fitness(20, 7, 4)}) == {0: -1, 1: 1}
+    assert z_scores({0: Fitness(0, 0, 1), 1: Fitness(1e-9, 0, 1)}) == pytest.approx({0: -4, 1: 4})
+    assert z_scores({0: Fitness(0, math.inf, 1), 1: Fitness(9, math.inf, 1)}) == {0: 0, 1: 0}
+    weights = averaging_weights({0: 0, 1: 2 * math.log(3), 2: 4}, left_out=[2])
+    assert weights == pytest.approx({0: 0.25, 1: 0.75, 2: 0})
+
+
+def test_members_get_the_weighted_mean_actor_and_keep_their_critics():
+    members, rng = first_generation(load_config(small_config()))[0], np.random.default_rng(0)
+    (group,) = members[0].learners
+    members = {member.number: member.with_network(group, random_network(rng)) for member in members}
+    after = recombined(members, {0: 0.25, 1: 0.75, 3: 0})
+    assert list(after) == [0, 1, 3]
+    for number, member in after.items():
+        expected = {name: 0.25 * own + 0.75 * actor_of(members[1])[name] for name, own in actor_of(members[0]).items()}
+        assert_same_tensors(weights_of(member), weights_of(members[number]) | expected, atol=1e-6)
+
+
+def test_an_actor_far_from_the_others_is_an_outlier():
+    members, rng = first_generation(load_config(small_config()))[0], np.random.default_rng(0)
+    (group, learner), *_ = members[0].learners.items()
+
+    def moved(distances):
+        weights = learner.network.weights
+        noisy = [{name: own + d * rng.standard_normal(own.shape) for name, own in weights.items()} for d in distances]
+        return [m.with_network(group, replace(learner.network, weights=w)) for m, w in zip(members, noisy, strict=True)]
+
+    assert outliers(moved([1, 1, 1, 3])) == []
+    assert outliers(moved([20, 1, 1, 2])) == [0]
+
+
+def test_the_first_members_vary_the_config_or_the_default_where_it_is_out_of_range():
+    members, _ = first_generation(load_config(small_config(ppo={"gamma": 0.98, "learning_rate": 0.03})))
+    assert [member.genes["gamma"] for member in members] == pytest.approx([0.98, 0.996, 0.95, 0.98])
+    assert [member.genes["learning_rate"] for member in members] == pytest.approx([0.03, 1e-3, 1e-3, 2e-3])
+
+
+def test_evidence_adds_up_over_generations_and_stale_fitness_gives_none():
+    search = Search(evolution=FIXED_SHAPE)
+    # A gap of 2 standard errors gives evidence of 2 (1 - 0.85^n), which passes the gate of 0.805 at n = 4.
+    means, replaced = [1, 1, 1, -1], search.members[3]
+    assert not any(search.step([9, 9, 9, -9], is_stale=True) for _ in range(4))
+    assert [len(search.step(means)) for _ in range(5)] == [0, 0, 0, 1, 0]
+    (birth,) = search.births
+    assert birth.member == 3
+    assert search.members[3].genes not in (replaced.genes, search.members[birth.parent].genes)
+
+
+def test_noise_alone_seldom_replaces_a_member():
+    search, rng = Search(evolution=FIXED_SHAPE), np.random.default_rng(0)
+    for _ in range(100):
+        search.step(rng.standard_normal(4), progress=0)
+    assert len(search.births) <= 12
+
+
+@pytest.mark.parametrize(("fitness", "winner"), [(8, 0), (2, 1), (math.nan, 1)])
+def test_the_leader_wins_unless_its_last_generation_was_far_worse(fitness, winner):
+    search = Search(evolution=FIXED_SHAPE)
+    search.step([11, 10, 10, 10])
+    search.step([fitness, 10, 9, 9])
+    assert strategy_for(search.config).final_leader(search.history) == winner
+
+
+@pytest.mark.parametrize("wins", [False, True])
+def test_a_new_architecture_spreads_only_if_it_takes_the_lead(wins):
+    search = Search(evolution={"architecture": {"rate": 1}})
+    first = search.members[0].specs
+    while not search.step([1, 1, 1, -5]):
+        pass
+    tried, genes = search.members[3].specs, [member.genes for member in search.members.values()]
+    assert tried != first
+    assert genes[3] == genes[search.births[0].parent]
+    for _ in range(4):
+        if search.step([0, 0, 0, 5 * wins]):
+            break
+        assert list(search.plan.averages[0]) == [0, 1, 2]
+    assert [member.specs for member in search.members.values()] == [tried if wins else first] * 4
+    assert [member.genes for member in search.members.values()][:3] == genes[:3]
+
+
+def test_a_bottleneck_is_left_to_one_member_and_then_dropped():
+    search = Search(network={"hidden": [4]})
+    assert [member.first_spec.actor for member in search.members.values()] == [(4,)] + [(64, 64)] * 3
+    for _ in range(4):
+        search.step([0, 0, 0, 0])
+    assert search.members[0].first_spec.actor == (64, 64)
+
+
+@pytest.mark.parametrize(
+    ("curve", "expected"),
+    [
+        ([0] * 8, True),
+        ([-500, -200, -90, -85, -84, -84, -83, -83], True),
+        ([10, 20, 30, 40, 50, 60, 70, 80], False),
+        ([-500, -500, -500, -500, -500, -450, -300, -200], False),
+        ([0] * 5, False),
+    ],
+)
+def test_a_lineage_stalls_once_its_fitness_stops_rising(curve, expected):
+    lineage = Lineage(numbers=[0], leader=0, curve=[(i / 30, own) for i, own in enumerate(curve)])
+    assert lineage.has_stalled(0.3) == expected
+    assert not lineage.has_stalled(0.1)
+
+
+def test_a_long_curve_stays_short_and_keeps_its_span():
+    lineage = Lineage(numbers=[0], leader=0)
+    for generation in range(2000):
+        lineage.record(generation / 2000, generation)
+    assert len(lineage.curve) < 64
+    assert lineage.curve[0][1] < 100
+    assert lineage.curve[-1][1] > 1900
+
+
+@pytest.mark.parametrize("restarted_fitness", [20, 5, math.nan])
+def test_a_restarted_lineage_takes_over_only_if_it_does_better(restarted_fitness):
+    search = Search(evolution=FIXED_SHAPE)
+    old_actor = actor_of(search.members[0])
+    assert [birth.mutations[-1]["operation"] for birth in search.stall()] == ["restart"] * 2
+    assert search.lineages == [[0, 3], [1, 2]]
+    assert list(search.plan.restarts_envs) == [0, 1, 2, 3]
+    assert [search.members[n].genes["gamma"] for n in (1, 2)] == pytest.approx([0.999, 0.9999])
+    new_actor = actor_of(search.members[1])
+    assert_same_tensors(actor_of(search.members[2]), new_actor)
+    assert not np.allclose(new_actor["actor.0.weight"], old_actor["actor.0.weight"])
+    sources = strategy_for(search.config).rollout_sources(search.members[0].first_spec, range(4), search.state)
+    assert sources == [(0, 3), (1, 2), (1, 2), (0, 3)]
+
+    for progress in np.arange(0.2, 0.5, 0.03):
+        if search.step([10, restarted_fitness, restarted_fitness, 10], progress):
+            break
+    assert search.lineages == [[0, 1, 2, 3]]
+    for member in search.members.values():
+        assert_same_tensors(actor_of(member), new_actor if restarted_fitness == 20 else old_actor)
+
+
+@pytest.mark.parametrize("size", [2, 3, 5, 8])
+def test_whatever_the_fitness_only_related_actors_are_averaged(size):
+    """Nothing trains here, so the members of a lineage that are not on trial must always have one actor."""
+    search, rng = Search(population={"size": size}, evolution={"noise_gate": 0.5}), np.random.default_rng(size)
+    for progress in np.linspace(0, 1, 40):
+        means = 100 + 3 * rng.standard_normal(size)
+        means[rng.permutation(size)[1:][rng.random(size - 1) < 0.08]] = math.nan
+        before = search.members
+        search.step(means, progress)
+        assert sorted(number for numbers in search.lineages for number in numbers) == list(range(size))
+        for first, *others in search.plan.averages:
+            for number in others:
+                assert_same_tensors(actor_of(before[number]), actor_of(before[first]))
+        assert all(
+            math.isfinite(means[birth.parent]) for birth in search.births if birth.generation > search.generation
+        )
+        assert all(number in search.plan.children for number in np.flatnonzero(np.isnan(means)))
+    assert search.state.restarts
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_members_with_identical_genes_stay_one_agent(tmp_path, engine):
+    train_small(tmp_path, "native/pendulum", evolution=IDENTICAL, train={"engine": engine})
+    first, *others = read_checkpoint(checkpoints(tmp_path)[-1]).members
+    assert abs(weights_of(first)["log_std"]) > 1e-3
+    for member in others:
+        assert_same_tensors(weights_of(member), weights_of(first), atol=0 if engine == "fused" else 1e-3)
+
+
+def test_the_winners_config_is_one_agent_on_the_whole_batch(tmp_path):
+    result, _ = train_small(tmp_path, evolution=FIXED_SHAPE)
+    assert load_config(result.run_dir / "best/config.yaml").env.num_envs == 16
+
+
+def test_a_ruinous_learning_rate_costs_one_member_and_not_the_run(tmp_path):
+    config = {"env": {"id": "native/acrobot"}, "ppo": {"learning_rate": 0.1}, "evolution": FIXED_SHAPE}
+    result = evopuffer.train(config | {"train": {"total_steps": 40_000, "run_dir": tmp_path}}, quiet=True)
+    assert result.score > -120
+    assert read_rows(tmp_path / "lineage.jsonl")[0]["member"] == 0
+
+
+def test_a_budget_too_small_to_search_is_told_one_that_would_do(tmp_path, capsys):
+    def warnings_at(steps):
+        config = {"env": {"id": "hint_envs:Hint", "workers": 0}, "evolution": FIXED_SHAPE}
+        evopuffer.train(config | {"train": {"total_steps": steps, "run_dir": tmp_path / str(steps)}})
+        return capsys.readouterr().err
+
+    assert "too small to search, so this run is much like one agent's; 8,192 would do" in warnings_at(3000)
+    assert "too small" not in warnings_at(8192)
