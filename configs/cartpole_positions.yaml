@@ -1,7 +1,7 @@
 # CartPole's velocities are hidden, so the policy needs an LSTM. With `--network.recurrent none` it fails.
 env:
   id: CartPole-v1
-  num_envs: 16
+  num_envs: 4
   wrappers: ["envs/examples/positions_only.py:hide_velocities"]
 
 network:

@@ -1,7 +1,7 @@
 # The agent must name a cue shown several steps ago, so it needs an LSTM. With `--network.recurrent none` it fails.
 env:
   id: native/cue_recall
-  num_envs: 16
+  num_envs: 4
 
 network:
   recurrent: lstm

@@ -3,12 +3,11 @@
 # docs/config.md lists them all.
 env:
   id: Acrobot-v1
-  num_envs: 8           # per member
+  num_envs: 2           # per member; every member learns from the steps of all
   workers: auto
 
 population:
-  size: 8
-  final_size: 2         # successive halving goes from 8 members to 4 and then 2
+  size: 4
 
 network:
   hidden: [64, 64]      # where the search starts; mutation changes width and depth
@@ -16,10 +15,9 @@ network:
 
 evolution:
   strategy: tournament
-  generations: 20
   genes:
-    learning_rate: {min: 2e-4, max: 3e-3}
-    gamma: {min: 0.97, max: 0.999}
+    learning_rate: {min: 1e-4, max: 4e-3}
+    gamma: {min: 0.95, max: 0.9999}
 
 train:
   total_steps: 1e6      # summed over the population

@@ -49,13 +49,22 @@ FAULTS = {
         "envs/test_masks.py",
     ),
     "clone: a child loses its reward normalizer": Fault(
-        "pbt/mutation.py",
-        "replace(member.learners[group], network=network)",
-        "replace(member.learners[group], network=network, return_moments=None)",
+        "networks/member.py",
+        "replace(self.learners[group], network=network)",
+        "replace(self.learners[group], network=network, return_moments=None)",
         "pbt/test_evolution.py",
     ),
     "clone: a child is a copy of the member that it replaces": Fault(
-        "pbt/strategy.py", "history.members[child_plan.parent]", "history.members[number]", "run/test_runs.py"
+        "pbt/strategy.py", "parents[child_plan.parent]", "parents[number]", "run/test_runs.py"
+    ),
+    "pooling: a member's normalizers and reuse see only its own steps": Fault(
+        "ppo/update.py", "trajectories = pooled or [", "trajectories = [", "ppo/test_off_policy.py"
+    ),
+    "pooling: critics are averaged too": Fault(
+        "pbt/recombination.py", "in first.weights if not is_critics_own(name)", "in first.weights", "pbt/test_pooled.py"
+    ),
+    "selection: evidence is forgotten after each generation": Fault(
+        "pbt/pooled.py", "search.evidence[number] += (1", "search.evidence[number] = (1", "pbt/test_pooled.py"
     ),
     "gate: it passes on the mean, and not on the bound": Fault(
         "curriculum.py", "and bound >= threshold", "and mean >= threshold", "test_curriculum.py"
