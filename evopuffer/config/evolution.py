@@ -98,6 +98,8 @@ class EvolutionConfig(Section):
     """After this many generations without a replacement, rank by mean and replace the worst. `null` never does."""
     gene_rate: Fraction = 0.4
     """Chance that each of a child's genes mutates. Above 0, at least one does."""
+    restart_after: Annotated[Annotated[Integer, Field(ge=0)] | None, Nullable] = 125_000
+    """A pooled search that stalls may [restart](evolution.md#pooling) after this many steps. `null` never does."""
     shared_rollouts: RolloutCount = 3
     """Without pooling, each MLP member also learns from this many others' rollouts. A target makes the default 7."""
     max_cost: Annotated[Annotated[Number, Field(ge=1)] | None, Nullable] = 3

@@ -127,7 +127,7 @@ class PooledTournament(Tournament):
         fitness = {n: history.fitness[n] for n in lineage.numbers if history.fitness[n].known}
         scores = dict.fromkeys(fitness, 0.0) if history.is_stale else z_scores(fitness)
         same_shape = [members[n] for n in fitness if members[n].specs == members[lineage.leader].specs]
-        outlying = outliers(same_shape) if same_shape else []
+        outlying = outliers(same_shape, history.earlier) if same_shape else []
         scores |= dict.fromkeys(outlying, -MAX_Z_SCORE)
         for number, score in scores.items():
             search.evidence[number] += (1 - _EVIDENCE_DECAY) * (score - search.evidence[number])
@@ -188,8 +188,9 @@ class PooledTournament(Tournament):
         is_allowed = config.evolution.gene_rate > 0 and not (
             config.curriculum.resolved_stages() or config.train.warm_start
         )
+        is_due = config.evolution.restart_after is not None and history.steps >= config.evolution.restart_after
         has_time = search.restarts < _MOST_RESTARTS and progress <= _LAST_RESTART
-        return is_allowed and has_time and search.lineages[0].has_stalled(progress)
+        return is_allowed and is_due and has_time and search.lineages[0].has_stalled(progress)
 
     def _restart(self, history: History, draft: _Draft) -> None:
         search, main = draft.search, draft.search.lineages[0]

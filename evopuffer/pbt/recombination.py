@@ -21,6 +21,8 @@ MAX_Z_SCORE = 4.0
 _SELECTION_PRESSURE = 0.5
 # An actor is an outlier if it is this many times as far from the median actor as is usual among the members.
 _OUTLIER_DISTANCE = 5.0
+# The usual distance counts as at least this fraction of the way that the actors have moved in the generation.
+_LEAST_SPREAD = 0.5
 
 
 def z_scores(fitness: Mapping[int, Fitness]) -> dict[int, float]:
@@ -40,16 +42,17 @@ def averaging_weights(scores: Mapping[int, float], left_out: Sequence[int]) -> d
     return {number: weight / sum(weights.values()) for number, weight in weights.items()}
 
 
-def outliers(members: Sequence[Member]) -> list[int]:
-    """Return those of some members of one shape whose actors have moved far from the others'.
+def outliers(members: Sequence[Member], earlier: Mapping[int, Member]) -> list[int]:
+    """Return those of some members of one shape whose actors have moved far from the others' since `earlier`.
 
     A far too high learning rate ruins an actor long before sparse rewards show it, and would ruin the average too.
     """
     actors = np.array([_flat_actor(member) for member in members])
     distances = np.linalg.norm(actors - np.median(actors, axis=0), axis=1)
-    # Where most members are identical, nothing says how far is far.
-    limit = _OUTLIER_DISTANCE * np.median(distances) or math.inf
-    return [member.number for member, distance in zip(members, distances, strict=True) if distance > limit]
+    moves = np.linalg.norm(actors - [_flat_actor(earlier.get(own.number, own)) for own in members], axis=1)
+    # Members with like genes stay close together, and one with twice their learning rate must not count as far.
+    usual = max(np.median(distances), _LEAST_SPREAD * np.median(moves)) or math.inf
+    return [own.number for own, far in zip(members, distances > _OUTLIER_DISTANCE * usual, strict=True) if far]
 
 
 def recombined(members: Mapping[int, Member], weights: Mapping[int, float]) -> dict[int, Member]:

@@ -56,6 +56,10 @@ class History:
     search: SearchState = field(default_factory=SearchState)
     is_stale: bool = False
     """Whether some of the fitness comes from episodes that ended before this generation."""
+    steps: int = 0
+    """How many env steps the run has taken."""
+    earlier: Mapping[int, Member] = field(default_factory=dict)
+    """The members as they were when the generation began."""
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ class _Measured(NamedTuple):
     calibration: dict[int, CalibrationBatches]
     verdict: Verdict
     is_stale: bool
+    earlier: Sequence[Member]
 
 
 class Loop:
@@ -158,7 +159,7 @@ class Loop:
 
     def measure(self) -> events.Generation:
         """End the generation: measure and report each member's fitness, read the gate, and try the target."""
-        state, generation = self.state, self._open_generation
+        state, generation, earlier = self.state, self._open_generation, self._everyone
         with self.clock.timing("evolution"):
             own, calibration = self._trainer.snapshot()
             self._everyone, calibration = gather(self._cluster, own, calibration)
@@ -193,7 +194,7 @@ class Loop:
                 "lower ppo.learning_rate, or turn normalization on"
             )
         self._measured = _Measured(
-            fitness, calibration, reading.verdict if reading else "stay", is_stale and not supplied
+            fitness, calibration, reading.verdict if reading else "stay", is_stale and not supplied, earlier
         )
         if self._gate.is_final(state.stage):
             self._try_target()
@@ -373,6 +374,8 @@ class Loop:
             changes_made=state.changes_made,
             search=state.search,
             is_stale=measured.is_stale,
+            steps=state.steps,
+            earlier={member.number: member for member in measured.earlier},
         )
 
     def _replace_members(self, measured: _Measured) -> list[int]:

@@ -23,8 +23,8 @@ def test_the_main_job_on_a_quarter_of_its_budget_leaves_a_good_policy_and_a_plot
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     (folder,) = (tmp_path / "runs").iterdir()
     assert play(evopuffer.load_policy(folder), 100).mean() >= -90
-    # A birth needs a clear gap, which no run is sure to have.
-    assert {row["members"] for row in read_rows(folder / "generations.jsonl")} == {8, 4, 2}
+    assert {row["members"] for row in read_rows(folder / "generations.jsonl")} == {4}
+    assert read_rows(folder / "lineage.jsonl")
     assert (folder / "fitness.png").read_bytes().startswith(b"\x89PNG")
 
     assert printed.stderr == ""

@@ -298,7 +298,7 @@ def test_evaluation_has_its_own_env_settings_and_fitness_keeps_the_training_ones
         "evaluation": {"kwargs": {"reward": 2.0, "max_episode_steps": 150}}
     }
     result, metrics = train_small(
-        tmp_path, env, **SHORT | {"train": {"total_steps": 8000}, "evolution": {"generations": 50}}
+        tmp_path, env, **SHORT | {"train": {"total_steps": 8000}, "evolution": {"generations": 50, "pooling": False}}
     )
     assert any(row["evaluation_episodes"] for row in metrics)
     assert {row["fitness"] for row in metrics} == {100}

@@ -53,7 +53,7 @@ class Search:
     def step(self, means, progress=0.1, is_stale=False):
         self.generation += 1
         fitness = {number: Fitness(mean, 1, 8) for number, mean in enumerate(means)}
-        past = 0, len(self.births), 0, 0, self.state, is_stale
+        past = 0, len(self.births), 0, 0, self.state, is_stale, round(progress * 1e6)
         self.history = history = History(
             self.members, fitness, self.templates, self.generation, len(means), progress, *past
         )
@@ -103,8 +103,22 @@ def test_an_actor_far_from_the_others_is_an_outlier():
         noisy = [{name: own + d * rng.standard_normal(own.shape) for name, own in weights.items()} for d in distances]
         return [m.with_network(group, replace(learner.network, weights=w)) for m, w in zip(members, noisy, strict=True)]
 
-    assert outliers(moved([1, 1, 1, 3])) == []
-    assert outliers(moved([20, 1, 1, 2])) == [0]
+    assert outliers(moved([1, 1, 1, 3]), {}) == []
+    assert outliers(moved([20, 1, 1, 2]), {}) == [0]
+
+
+def test_a_larger_step_in_the_others_direction_is_an_outlier_only_if_it_is_far_larger():
+    members, _ = first_generation(load_config(small_config()))
+    (group, learner), *_ = members[0].learners.items()
+
+    def moved(steps):
+        shifted = [{name: own + step for name, own in learner.network.weights.items()} for step in steps]
+        return [
+            m.with_network(group, replace(learner.network, weights=w)) for m, w in zip(members, shifted, strict=True)
+        ]
+
+    assert outliers(moved([1, 1.01, 0.99, 3]), dict(enumerate(members))) == []
+    assert outliers(moved([1, 1.01, 0.99, 6]), dict(enumerate(members))) == [3]
 
 
 def test_the_first_members_vary_the_config_or_the_default_where_it_is_out_of_range():
@@ -187,6 +201,13 @@ def test_a_long_curve_stays_short_and_keeps_its_span():
     assert len(lineage.curve) < 64
     assert lineage.curve[0][1] < 100
     assert lineage.curve[-1][1] > 1900
+
+
+@pytest.mark.parametrize(("restart_after", "restarts"), [(180_000, 1), (180_001, 0), (None, 0)])
+def test_no_lineage_restarts_before_its_steps(restart_after, restarts):
+    search = Search(evolution=FIXED_SHAPE | {"restart_after": restart_after})
+    search.stall()
+    assert search.state.restarts == restarts
 
 
 @pytest.mark.parametrize("restarted_fitness", [20, 5, math.nan])

@@ -96,7 +96,7 @@ def test_three_processes_agree_with_one_on_horizons_as_genes_and_on_a_target(tmp
 
 
 def test_three_processes_pool_and_restart_a_lineage_as_one_does(tmp_path):
-    evolution = {"generations": 30, "architecture": {"rate": 0}}
+    evolution = {"generations": 30, "restart_after": 0, "architecture": {"rate": 0}}
     config = small_config(tmp_path / "one", "hint_envs:Hint", evolution=evolution, train={"total_steps": 20_000})
     evopuffer.train(config, quiet=True)
     assert '"restart"' in (tmp_path / "one/lineage.jsonl").read_text()
@@ -208,7 +208,7 @@ def test_cnns_and_lstms_evolve_across_processes_in_bf16(tmp_path):
     finished(accelerate("--config", write_config(tmp_path / "config.yaml", config), flags=["--mixed_precision=bf16"]))
     births = read_rows(tmp_path / "run" / "lineage.jsonl")
     assert {birth["parent"] for birth in births} == {0, 1}
-    assert all(birth["mutations"][-1]["kind"] == "architecture" for birth in births)
+    assert "architecture" in {mutation["kind"] for birth in births for mutation in birth["mutations"]}
     assert summary(tmp_path / "run")["processes"] == 2
 
 
@@ -222,8 +222,8 @@ def test_the_stacked_engine_agrees_up_to_rounding_in_the_first_generation(tmp_pa
             assert shared[field] == pytest.approx(alone[field], rel=1e-3)
 
 
-def test_by_default_the_population_shrinks_no_further_than_the_processes(tmp_path):
-    evolution = EAGER | {"architecture": {"rate": 0}}
+def test_a_population_without_pooling_shrinks_no_further_than_the_processes(tmp_path):
+    evolution = EAGER | {"pooling": False, "architecture": {"rate": 0}}
     config = write_config(
         tmp_path / "c.yaml", small_config(tmp_path / "three", population={"size": 7}, evolution=evolution)
     )

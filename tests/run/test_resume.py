@@ -314,10 +314,10 @@ def test_a_warm_start_begins_on_the_old_members(tmp_path, unbroken, start_from, 
     # The KL limit ends every update after its first step, which at this rate changes nothing that shows.
     ppo, evolution = {"learning_rate": 1e-12, "target_kl": 1e-30}, {"strategy": "none"}
     train = {"warm_start": str(unbroken), "warm_start_from": start_from, "engine": engine, "total_steps": 2000}
-    train_small(tmp_path, population={"size": 3}, ppo=ppo, evolution=evolution, train=train)
+    train_small(tmp_path, population={"size": 5}, ppo=ppo, evolution=evolution, train=train)
 
     new = read_checkpoint(checkpoints(tmp_path)[-1]).members
-    for member, donor in zip(new, [0, 1, 0] if start_from == "population" else [0, 0, 0], strict=True):
+    for member, donor in zip(new, [0, 1, 2, 3, 0] if start_from == "population" else [0] * 5, strict=True):
         ours, theirs = member.learners[SINGLE_AGENT_GROUP], donors[donor].learners[SINGLE_AGENT_GROUP]
         assert_same_tensors(ours.network.weights, theirs.network.weights, atol=1e-8)
         assert ours.observation_moments.count > theirs.observation_moments.count
@@ -328,9 +328,9 @@ def test_a_warm_start_begins_on_the_old_members(tmp_path, unbroken, start_from, 
 
 def test_under_a_tournament_a_warm_start_keeps_the_old_genes_and_tries_new_ones(tmp_path, unbroken):
     checkpoint = checkpoints(unbroken)[-1]
-    metrics = train_small(tmp_path, train={"warm_start": str(checkpoint), "seed": 1})[1]
+    metrics = train_small(tmp_path, population={"size": 6}, train={"warm_start": str(checkpoint), "seed": 1})[1]
     old = [member.genes for member in read_checkpoint(checkpoint).members]
-    assert [row["genes"] in old for row in metrics[:4]] == [True, True, False, False]
+    assert [row["genes"] in old for row in metrics[:6]] == [True] * 4 + [False] * 2
 
 
 @pytest.mark.parametrize(
