@@ -9,14 +9,16 @@ Then a lineage that has stalled may be joined by a restarted one, or one of two 
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from evopuffer.config.schema import Config
 from evopuffer.config.sections import NetworkConfig
-from evopuffer.networks.member import Genes
-from evopuffer.networks.spec import NetworkSpec
+from evopuffer.envs.spaces.agents import AgentSpec
+from evopuffer.networks.member import Genes, Member, template_network
+from evopuffer.networks.spec import NetworkSpec, Templates, is_critics_own, weight_name
 from evopuffer.pbt.fitness import Fitness, ranking
-from evopuffer.pbt.genes import configured_genes, varied_genes, with_discounts_halfway
+from evopuffer.pbt.genes import configured_genes, searched_genes, varied_genes, with_discounts_halfway
 from evopuffer.pbt.lineages import Lineage, SearchState, mean_fitness
 from evopuffer.pbt.mutation import ChildPlan, mutate_genes
 from evopuffer.pbt.recombination import MAX_Z_SCORE, averaging_weights, outliers, z_scores
@@ -31,6 +33,8 @@ _VARIATIONS: Sequence[Mapping[str, float]] = (
     {"gamma": 3, "gae_lambda": 2, "entropy_coef": 3},
     {"learning_rate": 2, "epochs": 1.5, "critic_epochs": 1 / 3},
 )
+# The first layers of the members' critics start this many times as large, so that some fit finer detail than others.
+_CRITIC_GAINS = (1.0, 2.5, 0.5, 1.5)
 # A restarted lineage's members take turns at these. The learning rate makes up for the annealing so far.
 _FAR_SIGHTED_RESTART: Sequence[Mapping[str, float]] = (
     {"gamma": 0.1, "gae_lambda": 0.3, "learning_rate": 2},
@@ -65,8 +69,18 @@ class _Draft:
 
 
 class PooledTournament(Tournament):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        # Errors that the members do not share cancel when their actors are averaged. With no gene to search, the
+        # members share everything and are exactly one agent, which is the control for pooling itself.
+        self.is_ensemble = bool(searched_genes(config))
+
     def population_sizes(self) -> list[int]:
         return [self.config.population.size]
+
+    def initial_population(self, agent_spec: AgentSpec, templates: Templates) -> list[Member]:
+        members = super().initial_population(agent_spec, templates)
+        return [self._with_own_critic(own, templates) if self.is_ensemble and own.number else own for own in members]
 
     def initial_genes(self, spec: NetworkSpec) -> list[Mapping[str, Any]]:
         """Member 0 has the config's values, and the next three vary them. Other genes and members are drawn."""
@@ -232,6 +246,17 @@ class PooledTournament(Tournament):
             self._add_child(number, winner.leader, history, draft)
         winner.numbers, winner.wins = sorted(history.members), 0
         draft.search.lineages = [winner]
+
+    def _with_own_critic(self, member: Member, templates: Templates) -> Member:
+        rng = self._rng(Stream.WEIGHTS, member=member.number)
+        for group, learner in member.learners.items():
+            network = learner.network
+            new = template_network(templates[group], network.spec, self.config.network, rng)
+            critic = {name: tensor for name, tensor in new.weights.items() if is_critics_own(name)}
+            if network.spec.is_mlp:
+                critic[weight_name("critic", 0)] *= _CRITIC_GAINS[member.number % len(_CRITIC_GAINS)]
+            member = member.with_network(group, replace(network, weights={**network.weights, **critic}))
+        return member
 
     def _roomier_shape(self, spec: NetworkSpec) -> dict[str, int]:
         """Return the default network's shape if the config's has a bottleneck, which mutation would first widen."""

@@ -18,7 +18,7 @@ MAX_Z_SCORE = 4.0
 """A few episodes give a poor estimate of the noise, so no generation counts for more than this."""
 
 # A member's weight is proportional to exp(this x its z-score). Higher values favour short-sighted genes.
-_SELECTION_PRESSURE = 0.5
+_SELECTION_PRESSURE = 0.75
 # An actor is an outlier if it is this many times as far from the median actor as is usual among the members.
 _OUTLIER_DISTANCE = 5.0
 # The usual distance counts as at least this fraction of the way that the actors have moved in the generation.

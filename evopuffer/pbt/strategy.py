@@ -85,6 +85,8 @@ class Strategy:
     """Whether members start on the same weights and learn from each other's rollouts."""
     selects = False
     """Whether fitness decides which members go on."""
+    is_ensemble = False
+    """Whether pooled members start on critics of their own, and shuffle the batch each in its own way."""
 
     def __init__(self, config: Config) -> None:
         self.config = config

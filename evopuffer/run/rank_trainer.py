@@ -245,8 +245,7 @@ class RankTrainer:
             others = exchange_trajectories(self._cluster, [rollout.trajectory(p) for p in range(len(policy))], sources)
         if not self._config.pools:
             return update(policy, rollout, configs, progress, self._rngs, shared=others)
-        # The members all make the same random draws, so they differ only by their genes.
-        rngs = [self.rng(Stream.POOLED_UPDATE) for _ in self.members]
+        rngs = [self.rng(Stream.POOLED_UPDATE, own.number if self._strategy.is_ensemble else 0) for own in self.members]
         results = update(policy, rollout, configs, progress, rngs, pooled=others)
         turn = state.generation + (state.unfinished.done if state.unfinished else 0)
         rollout.noise_correlations *= [explores_in_turn(rollout.width, turn + own.number) for own in self.members]

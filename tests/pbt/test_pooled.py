@@ -79,7 +79,7 @@ def test_z_scores_share_one_estimate_of_the_noise():
     assert z_scores({0: Fitness(10, 1, 4), 1: Fitness(20, 7, 4)}) == {0: -1, 1: 1}
     assert z_scores({0: Fitness(0, 0, 1), 1: Fitness(1e-9, 0, 1)}) == pytest.approx({0: -4, 1: 4})
     assert z_scores({0: Fitness(0, math.inf, 1), 1: Fitness(9, math.inf, 1)}) == {0: 0, 1: 0}
-    weights = averaging_weights({0: 0, 1: 2 * math.log(3), 2: 4}, left_out=[2])
+    weights = averaging_weights({0: 0, 1: math.log(3) / 0.75, 2: 4}, left_out=[2])
     assert weights == pytest.approx({0: 0.25, 1: 0.75, 2: 0})
 
 
@@ -125,6 +125,17 @@ def test_the_first_members_vary_the_config_or_the_default_where_it_is_out_of_ran
     members, _ = first_generation(load_config(small_config(ppo={"gamma": 0.98, "learning_rate": 0.03})))
     assert [member.genes["gamma"] for member in members] == pytest.approx([0.98, 0.996, 0.95, 0.98])
     assert [member.genes["learning_rate"] for member in members] == pytest.approx([0.03, 1e-3, 1e-3, 2e-3])
+
+
+def test_members_start_on_one_actor_and_each_on_its_own_critic():
+    members, _ = first_generation(load_config(small_config()))
+    (alone,), _ = first_generation(load_config(small_config(population={"size": 1})))
+    assert_same_tensors(weights_of(members[0]), weights_of(alone))
+    for member in members[1:]:
+        assert_same_tensors(actor_of(member), actor_of(alone))
+    assert len({weights_of(member)["critic.1.weight"].tobytes() for member in members}) == 4
+    sizes = [weights_of(member)["critic.0.weight"].std() for member in members]
+    assert sizes / sizes[0] == pytest.approx([1, 2.5, 0.5, 1.5], rel=0.25)
 
 
 def test_evidence_adds_up_over_generations_and_stale_fitness_gives_none():
