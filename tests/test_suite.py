@@ -51,7 +51,8 @@ def test_the_sweep_counts_every_step_and_keeps_to_ten_times_the_budget(monkeypat
     monkeypatch.setattr(probe_envs.FarSign, "step", lambda env, action: taken.append(1) or step(env, action))
     settings = {"ppo.horizon": 16, "fitness.max_episode_steps": 1, "network.hidden": [16]}
     task = Task("probe_envs:FarSign-v0", 2000, 0, 1, settings=settings)
-    score, steps, _, curve = sweep(config_for(task, METHODS["tpe"], 0), "tpe")
+    score, steps, seconds, curve = sweep(config_for(task, METHODS["tpe"], 0), "tpe")
+    assert seconds > 0
     assert len(taken) == steps + 64 * len(curve)
     assert 19_500 < steps <= 20_000
     assert score > 0.9

@@ -118,5 +118,6 @@ def sweep(population: Config, sampler: str) -> tuple[float, int, float, Curve]:
         # The finalists are evaluated only after all training, so one set of engines serves both.
         trainer = RankTrainer(config, run_state, engines, engines, vec_env, cluster)
         search = SAMPLERS[sampler](searched_genes(config), configured_genes(config), config.train.seed)
-        score, steps, curve = Sweep(config, trainer, budget, initial).run(search)
+        with vec_env.clock.running():
+            score, steps, curve = Sweep(config, trainer, budget, initial).run(search)
         return score, steps, round(vec_env.clock.seconds, 2), curve
