@@ -37,8 +37,8 @@ _VARIATIONS: Sequence[Mapping[str, float]] = (
 _CRITIC_GAINS = (1.0, 2.5, 0.5, 1.5)
 # A restarted lineage's members take turns at these. The learning rate makes up for the annealing so far.
 _FAR_SIGHTED_RESTART: Sequence[Mapping[str, float]] = (
-    {"gamma": 0.1, "gae_lambda": 0.3, "learning_rate": 2},
-    {"gamma": 0.01, "gae_lambda": 0.2, "learning_rate": 2, "entropy_coef": 2},
+    {"gamma": 0.1, "gae_lambda": 0.2, "learning_rate": 2},
+    {"gamma": 0.1, "gae_lambda": 0.2, "learning_rate": 3, "entropy_coef": 2},
 )
 _EXPLORING_RESTART: Sequence[Mapping[str, float]] = (
     {"learning_rate": 2, "entropy_coef": 6},

@@ -228,7 +228,7 @@ def test_a_restarted_lineage_takes_over_only_if_it_does_better(restarted_fitness
     assert [birth.mutations[-1]["operation"] for birth in search.stall()] == ["restart"] * 2
     assert search.lineages == [[0, 3], [1, 2]]
     assert list(search.plan.restarts_envs) == [0, 1, 2, 3]
-    assert [search.members[n].genes["gamma"] for n in (1, 2)] == pytest.approx([0.999, 0.9999])
+    assert [search.members[n].genes["gamma"] for n in (1, 2)] == pytest.approx([0.999, 0.999])
     new_actor = actor_of(search.members[1])
     assert_same_tensors(actor_of(search.members[2]), new_actor)
     assert not np.allclose(new_actor["actor.0.weight"], old_actor["actor.0.weight"])
