@@ -42,6 +42,10 @@ class Lineage(BaseModel):
             self.curve[i : i + 2] = [tuple(np.mean(self.curve[i : i + 2], axis=0).tolist())]
 
     @property
+    def is_restarted(self) -> bool:
+        return self.began > 0
+
+    @property
     def recent_fitness(self) -> float:
         return fmean(fitness for _, fitness in self.curve[-3:]) if self.curve else -math.inf
 

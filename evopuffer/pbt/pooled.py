@@ -55,6 +55,7 @@ _EVIDENCE_EPISODES = 1000
 _TRIAL_GENERATIONS = 4
 # No trial or restart begins after these points of the schedule, and two lineages do not go on past the third.
 _LAST_TRIAL, _LAST_RESTART, _LAST_RIVALRY = 0.7, 0.6, 0.8
+# This limit is lifted once a restart has won, since that shows the task to have poor optima.
 _MOST_RESTARTS = 2
 _WINS_TO_TAKE_OVER = 2
 
@@ -203,8 +204,9 @@ class PooledTournament(Tournament):
             config.curriculum.resolved_stages() or config.train.warm_start
         )
         is_due = config.evolution.restart_after is not None and history.steps >= config.evolution.restart_after
-        has_time = search.restarts < _MOST_RESTARTS and progress <= _LAST_RESTART
-        return is_allowed and is_due and has_time and search.lineages[0].has_stalled(progress)
+        main = search.lineages[0]
+        has_time = (search.restarts < _MOST_RESTARTS or main.is_restarted) and progress <= _LAST_RESTART
+        return is_allowed and is_due and has_time and main.has_stalled(progress)
 
     def _restart(self, history: History, draft: _Draft) -> None:
         search, main = draft.search, draft.search.lineages[0]
@@ -212,8 +214,7 @@ class PooledTournament(Tournament):
         rivals.sort(key=lambda n: (n not in draft.children and n not in search.trials, search.evidence[n]))
         numbers = sorted(rivals[: len(main.numbers) // 2])
         # Early selection is biased toward short-sighted genes, so far-sighted ones are tried for as long as they win.
-        has_restart_won = main.began > 0
-        variations = _FAR_SIGHTED_RESTART if not search.restarts or has_restart_won else _EXPLORING_RESTART
+        variations = _FAR_SIGHTED_RESTART if not search.restarts or main.is_restarted else _EXPLORING_RESTART
         leader = history.members[main.leader]
         for place, number in enumerate(numbers):
             factors = variations[place % len(variations)]

@@ -243,6 +243,16 @@ def test_a_restarted_lineage_takes_over_only_if_it_does_better(restarted_fitness
         assert_same_tensors(actor_of(member), new_actor if restarted_fitness == 20 else old_actor)
 
 
+@pytest.mark.parametrize("first_wins", [False, True])
+def test_restarts_go_on_past_their_limit_once_one_has_won(first_wins):
+    search = Search(evolution=FIXED_SHAPE)
+    for progress in np.arange(0.01, 1, 0.01):
+        rivals = search.lineages[1] if len(search.lineages) > 1 else []
+        wins = first_wins and search.state.restarts == 1
+        search.step([10 + (number in rivals) * (10 if wins else -5) for number in range(4)], progress)
+    assert search.state.restarts > 2 if first_wins else search.state.restarts == 2
+
+
 @pytest.mark.parametrize("size", [2, 3, 5, 8])
 def test_whatever_the_fitness_only_related_actors_are_averaged(size):
     """Nothing trains here, so the members of a lineage that are not on trial must always have one actor."""
