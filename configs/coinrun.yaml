@@ -3,7 +3,7 @@
 env:
   id: CoinrunEasy-v0
   backend: envpool
-  num_envs: 16
+  num_envs: 4
   kwargs: {num_levels: 200}
   evaluation:
     kwargs: {start_level: 200, num_levels: 0}

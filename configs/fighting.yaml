@@ -1,10 +1,10 @@
 # DIAMBRA Arena's fighting games observe a stack of 128x128 frames, health bars and the last actions,
 # and take a move and an attack at each step. This config runs on a toy env with those spaces. For DIAMBRA itself, point
 # env.id at a function that takes `env_index` and passes it on as the `rank`; docs/envs.md has one. DIAMBRA needs an
-# engine for each of the 4 x 8 training envs.
+# engine for each of the 4 x 2 training envs.
 env:
   id: envs/examples/sparring.py:Sparring
-  num_envs: 8
+  num_envs: 2
   evaluation:
     num_envs: 0   # evaluate on the training envs
   wrappers:

@@ -3,7 +3,7 @@
 env:
   id: ALE/Pong-v5
   wrappers: [atari]
-  num_envs: 8
+  num_envs: 2
 
 population:
   size: 4

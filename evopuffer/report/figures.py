@@ -19,6 +19,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from evopuffer.config.ppo import HYPERPARAMETERS
+from evopuffer.pbt.mutation import RESTART
 from evopuffer.report.record import RunRecord, flat_settings
 from evopuffer.run.checkpoint.logs import Row
 from evopuffer.text import format_number
@@ -30,7 +31,8 @@ _WINNER_COLOR = "#d1495b"
 _DIGIT_WIDTH = 0.012
 _MOST_NAMED = 10
 _MOST_DOTS = 1000
-_MOST_RINGS = 300
+_MOST_BIRTHS = 300
+_BIRTH_MARKERS = {"new genes": "o", "new shape": "s", "restart": "v", "copy": "x"}
 _GENES_ACROSS = 3
 Axis = Literal["steps", "seconds"]
 _IGNORED_SETTINGS = ("train.seed", "train.run_dir", "log.")
@@ -44,6 +46,7 @@ def fitness_figure(run: RunRecord) -> Figure:
     panels = figure.subplots(2, sharex=True, height_ratios=[3, 1]) if gated else [figure.subplots()]
     axes = panels[0]
     _draw_members(axes, run)
+    _draw_births(axes, run)
     _draw_best_and_median(axes, [row for row in run.metrics if row["fitness"] is not None])
     if (summary := run.summary) and summary["score"] is not None and not run.config.agents.is_rated:
         label = f"winner ({summary['winner']}), greedy: {format_number(summary['score'])}"
@@ -169,24 +172,37 @@ def _style_axes(axes: Axes, grid: bool = True) -> None:
 
 
 def _draw_members(axes: Axes, run: RunRecord) -> None:
-    """A child's line branches from its parent's, and a ring marks its first generation."""
+    """A child's line branches from its parent's."""
     lines: dict[int, list[tuple[float, float | None]]] = defaultdict(list)
     for history in run.member_histories():
         for _, rows in groupby(history, lambda row: row.get("stage")):
             lines[history[-1]["member"]] += [*((row["steps"], row["fitness"]) for row in rows), (np.nan, None)]
-    born = {(birth["member"], birth["generation"]) for birth in run.births}
-    children = [(row["steps"], row["fitness"]) for row in run.metrics if (row["member"], row["generation"]) in born]
     named = len(lines) <= _MOST_NAMED
     has_dots = len(run.metrics) <= _MOST_DOTS
     for index, (number, line) in enumerate(sorted(lines.items())):
         color, label = (f"C{index}", f"member {number}") if named else ("tab:blue", "_" * bool(index) + "members")
         style: Row = {"alpha": 0.9, "linewidth": 1.1} if named else {"alpha": 0.3, "linewidth": 0.6}
         axes.plot(*np.array(line, float).T, ".-" if has_dots else "-", color=color, markersize=4, label=label, **style)
-    if 0 < len(children) <= _MOST_RINGS:
-        size = 7 if len(children) <= 50 else 3
-        axes.plot(
-            *np.array(children, float).T, "o", mfc="none", mec="dimgray", mew=0.7, markersize=size, label="new child"
-        )
+
+
+def _draw_births(axes: Axes, run: RunRecord) -> None:
+    """Mark each child's first generation, by the largest change from its parent."""
+    if len(run.births) > _MOST_BIRTHS:
+        return
+    kinds = {(birth["member"], birth["generation"]): _birth_kind(birth) for birth in run.births}
+    style: Row = {"mfc": "none", "mec": "dimgray", "mew": 0.8, "markersize": 7 if len(kinds) <= 50 else 3}
+    for kind, marker in _BIRTH_MARKERS.items():
+        rows = [row for row in run.metrics if kinds.get((row["member"], row["generation"])) == kind]
+        if rows:
+            points = np.array([(row["steps"], row["fitness"]) for row in rows], float)
+            axes.plot(*points.T, marker, label=f"child: {kind}", **style)
+
+
+def _birth_kind(birth: Row) -> str:
+    if any(mutation.get("operation") == RESTART for mutation in birth["mutations"]):
+        return "restart"
+    kinds = {mutation["kind"] for mutation in birth["mutations"]}
+    return "new shape" if "architecture" in kinds else "new genes" if "hyperparameter" in kinds else "copy"
 
 
 def _draw_best_and_median(axes: Axes, metrics: list[Row]) -> None:

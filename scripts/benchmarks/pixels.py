@@ -29,6 +29,7 @@ TIMED_ROLLOUTS = 2
 def workload(changes: dict[str, Any]) -> Config:
     """Neither side evaluates or saves, and both run every epoch."""
     fixed = {"population.size": CORES, "evolution.strategy": "none", "ppo.target_kl": None, "train.device": "cpu"}
+    fixed |= {"env.num_envs": 8}
     fixed |= {"fitness.max_episode_steps": 1, "evolution.generations": TIMED_ROLLOUTS + 1, "train.threads": CORES}
     fixed |= {"train.checkpoint_every": 1000, "env.evaluation.num_envs": 1, "fitness.score_episodes": 1}
     return load_config("pong.yaml", {tuple(key.split(".")): value for key, value in (fixed | changes).items()})

@@ -52,7 +52,7 @@ REPORTED = {
     "Swimmer": Task("Swimmer-v5", 100_000, 0, 280, _ENVPOOL, 8),
     "Walker2d": Task("Walker2d-v5", 200_000, 0, 3000, _ENVPOOL, 8),
 }
-"""No default is chosen on these tasks."""
+"""No default is chosen on these tasks, except that restarts were tuned on longer runs of Swimmer."""
 
 PUBLISHED = {
     "HalfCheetah-v5": _published("HalfCheetah-v5", 500_000, -300, 5800, 8),

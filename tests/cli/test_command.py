@@ -18,13 +18,14 @@ from evopuffer.config.loading import load_config
 from helpers import ROOT, play, play_game, read_rows, run_command, with_path
 
 
-def test_the_main_job_on_a_quarter_of_its_budget_leaves_a_good_policy_and_a_plot(tmp_path):
+def test_the_main_job_on_part_of_its_budget_evolves_and_leaves_a_good_policy_and_a_plot(tmp_path):
     command = [sys.executable, ROOT / "train_population.py", "--config", "ppo.yaml", "--train.total_steps", "2.5e5"]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     (folder,) = (tmp_path / "runs").iterdir()
     assert play(evopuffer.load_policy(folder), 100).mean() >= -90
     assert {row["members"] for row in read_rows(folder / "generations.jsonl")} == {4}
-    assert read_rows(folder / "lineage.jsonl")
+    kinds = {change["kind"] for birth in read_rows(folder / "lineage.jsonl") for change in birth["mutations"]}
+    assert kinds == {"hyperparameter", "architecture"}
     assert (folder / "fitness.png").read_bytes().startswith(b"\x89PNG")
 
     assert printed.stderr == ""

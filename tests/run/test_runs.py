@@ -91,7 +91,9 @@ def test_the_plot_shows_the_logged_fitness(run):
         by_steps[row["steps"]].append(row["fitness"])
         assert [row["steps"], row["fitness"]] in lines[f"member {row['member']}"].tolist()
     assert lines["best"].tolist() == [[steps, max(values)] for steps, values in by_steps.items()]
-    assert len(lines["new child"]) == len(lineage)
+    reshaped = [birth for birth in lineage if any(change["kind"] == "architecture" for change in birth["mutations"])]
+    assert len(lines["child: new shape"]) == len(reshaped)
+    assert len(lines["child: new genes"]) == len(lineage) - len(reshaped)
 
 
 def test_training_from_the_saved_config_repeats_the_run(run, tmp_path):
