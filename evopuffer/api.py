@@ -2,26 +2,27 @@
 
 import math
 import os
-import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, chdir
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from evopuffer.callbacks import Callback
 from evopuffer.config.loading import ConfigSource, load_config
-from evopuffer.config.names import user_path
+from evopuffer.config.names import name_of, user_path
 from evopuffer.config.resolving import by_key_path
-from evopuffer.errors import ConfigError, EvopufferError
+from evopuffer.errors import ConfigError, EvopufferError, warn
+from evopuffer.estimates import Estimate
 from evopuffer.networks.policy import Policy
-from evopuffer.run.checkpoint import run_folder
+from evopuffer.run.checkpoint import run_folder, seed_folders
 from evopuffer.run.checkpoint.stored_run import naming_working_directory, stored_policy
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from evopuffer.ppo.evaluate import EvaluationResult
     from evopuffer.trainer import Result
 
 Folder = str | os.PathLike[str]
@@ -48,6 +49,14 @@ class Evaluation:
     """In a multi-agent env, the mean return of each agent group."""
     outcomes: dict[str, int]
     """In competition, the counts of `wins`, `draws` and `losses`."""
+    info: dict[str, float] = field(default_factory=dict)
+    """The mean over episodes of `fitness.info_key` and of each of `log.info_keys`."""
+    baseline: "Evaluation | None" = None
+    """The baseline's own result, on the same seeds."""
+    difference: "Evaluation | None" = None
+    """The policy's result less the baseline's, episode by episode. Its `interval` is the paired one."""
+    info_intervals: dict[str, tuple[float, float]] = field(default_factory=dict, repr=False)
+    """The 95% interval of each mean in `info`."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +115,7 @@ def evaluate(
     video: Folder | None = None,
     dataset: str | None = None,
     changes: Mapping[str, Any] | None = None,
+    baseline: str | Callable[..., Any] | None = None,
 ) -> Evaluation:
     """Play fresh episodes with the run's winner, or with one member, under the run's wrappers.
 
@@ -113,9 +123,11 @@ def evaluate(
     the policy plays each team in turn against `opponent`, or against the run's yardstick, or against random play.
     `render` and `video` show up to three episodes, and `dataset` keeps all of them under that Minari id.
     `changes` has dotted keys, and gives again what the run could not save, as in `{"env.id": make}`.
+    `baseline` is a function from an observation to an action, or its name, which plays the same seeds.
 
     This imports the env that the run's config names, so use it only on a run that you trust.
     """
+    from evopuffer.envs.rules import Rule
     from evopuffer.export.recording import Recorder
     from evopuffer.report.status import reporting
     from evopuffer.run.saved_policy import SavedPolicy
@@ -124,7 +136,7 @@ def evaluate(
         raise ConfigError(f"episodes should be 1 to {_MOST_EPISODES:,}, and seed 0 or more (got {episodes} and {seed})")
     episodes = int(episodes)
     folder = user_path(run_dir)
-    result = None
+    result = by_baseline = None
     # An env may move to another working directory.
     video_path = user_path(video).absolute() if video else None
     with (
@@ -134,19 +146,26 @@ def evaluate(
         ExitStack() as stack,
     ):
         saved = SavedPolicy(folder, member, stage, opponent, by_key_path(changes), stack)
-        if render or video or dataset:
-            clock.begin("recording episodes", 0)
+        if baseline is not None and saved.agent_spec.is_multi_agent:
+            raise ConfigError("a baseline is for envs with one agent; in competition, give an opponent")
+        rule = None if baseline is None else Rule(name_of(baseline) if callable(baseline) else baseline, "baseline")
+        if render or video or dataset or rule:
+            clock.begin("playing the episodes" if rule else "recording episodes", 0)
             recorder = Recorder(saved.policy(), saved.agent_spec, saved.config, episodes, seed, deterministic)
+            by_baseline = recorder.score(rule) if rule else None
             if video_path:
                 recorder.record_video(video_path)
-            result = recorder.collect(dataset) if dataset else None
+            result = recorder.collect(dataset) if dataset else recorder.score() if rule else None
             if render:
                 recorder.render()
         result = result or saved.score(episodes, seed, deterministic, clock)
-    returns = result.returns
-    return Evaluation(
-        returns, *_statistics(returns), result.capped, saved.stage_number, result.group_returns, result.outcomes
-    )
+    for key in (key for key, values in result.info.items() if all(map(math.isnan, values))):
+        warn(f"no step's info had '{key}' in any of the episodes")
+    evaluation = _evaluation(result, saved.stage_number)
+    if by_baseline is None:
+        return evaluation
+    baseline_result, difference = (_evaluation(own, saved.stage_number) for own in (by_baseline, result - by_baseline))
+    return replace(evaluation, baseline=baseline_result, difference=difference)
 
 
 def plot(
@@ -160,7 +179,7 @@ def plot(
     folders = list(dict.fromkeys(map(user_path, given)))
     if not folders or by not in ("steps", "seconds"):
         raise ConfigError(f"plot needs a run folder, and `by` should be steps or seconds (got {folders} and {by!r})")
-    runs = [RunRecord.read(folder) for folder in folders]
+    runs = [RunRecord.read(run) for folder in folders for run in seed_folders.runs_in(folder)]
     for run in runs:
         if not run.metrics:
             raise EvopufferError(
@@ -171,13 +190,15 @@ def plot(
     return Plots(target / REPORT, figures)
 
 
-def _statistics(returns: Sequence[float]) -> tuple[float, float, float, tuple[float, float]]:
-    from scipy.special import stdtrit
-
-    mean = statistics.fmean(returns)
-    if len(returns) < 2:
-        return mean, math.inf, math.inf, (-math.inf, math.inf)
-    deviation = statistics.stdev(returns)
-    error = deviation / math.sqrt(len(returns))
-    half_width = float(stdtrit(len(returns) - 1, 0.975)) * error
-    return mean, deviation, error, (mean - half_width, mean + half_width)
+def _evaluation(result: "EvaluationResult", stage: int | None) -> Evaluation:
+    info = {key: Estimate.of([own for own in values if not math.isnan(own)]) for key, values in result.info.items()}
+    return Evaluation(
+        result.returns,
+        *Estimate.of(result.returns),
+        result.capped,
+        stage,
+        result.group_returns,
+        result.outcomes,
+        info={key: estimate.mean for key, estimate in info.items()},
+        info_intervals={key: estimate.interval for key, estimate in info.items()},
+    )

@@ -17,6 +17,8 @@ class Episode:
     member: int
     score: float
     length: int
+    info: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """The episode's last value of each of `log.info_keys` that it had."""
 
 
 @dataclass(frozen=True)

@@ -208,7 +208,9 @@ def _observed(
                 terminal.introduce(run.agent_spec, start, loop.state, stored is not None)
                 observers.append(terminal)
         checkpoints = CheckpointSchedule(config.train, cluster, request)
-        loop.attach(checkpoints, CallbackControl(cluster, watched), stored.winner if stored else None)
+        # Trackers get points within a generation, from the events that callbacks get.
+        control = CallbackControl(cluster, watched or bool(config.log.trackers))
+        loop.attach(checkpoints, control, stored.winner if stored else None)
         try:
             yield
         except Stopped as stop:

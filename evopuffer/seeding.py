@@ -23,6 +23,7 @@ class Stream(IntEnum):
     RECORD = 13
     REMATCH = 14
     POOLED_UPDATE = 15
+    IMITATION = 16
 
 
 class EnvStream(IntEnum):

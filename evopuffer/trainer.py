@@ -262,8 +262,7 @@ class _Callbacks(events.Observer):
         reports = events.ranked(event.members)
         state = event.run_state
         members = [self._member_state(report.member, report.fitness) for report in reports]
-        is_multi_agent = self._agent_spec.is_multi_agent
-        metrics = {report.member.number: metrics_row(event, report, is_multi_agent) for report in reports}
+        metrics = {own.member.number: metrics_row(event, own, self._config, self._agent_spec) for own in reports}
         return Generation(state.generation, state.steps, state.seconds, state.stage, members, metrics)
 
     def fitness_of(self, member: Member, measured: Fitness) -> Fitness | None:
@@ -273,13 +272,14 @@ class _Callbacks(events.Observer):
                 scores = np.ravel(given)
                 if scores.dtype.kind not in "biuf" or not scores.size or not all(map(math.isfinite, scores)):
                     raise EvopufferError(f"{type(callback).__name__}.fitness should give finite numbers, not {given!r}")
+                scores = scores * float(self._config.fitness.sign)
                 supplied = Fitness.of(scores.tolist()) if scores.size > 1 else Fitness(float(scores[0]), 0.0, 1)
         return supplied
 
     def _member_state(self, member: Member, fitness: Fitness) -> MemberState:
         stage = self._stages[self._state.stage] if self._stages else None
         policy = partial(Policy, member.learners, self._agent_spec, self._config.env, self._templates, stage)
-        return MemberState(member.number, fitness.mean, dict(member.genes), policy)
+        return MemberState(member.number, self._config.fitness.sign * fitness.mean, dict(member.genes), policy)
 
 
 def _select_and_save(loop: "Loop") -> None:

@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 extra=${1:-}
-wanted=$({ pwd -P; cat constraints.txt pyproject.toml; } | cksum)
+wanted=$({ pwd -P; cat constraints.txt pyproject.toml scripts/setup.sh; } | cksum)
 for stamp in .venv/installed-dev ".venv/installed-$extra"; do
   [ -f "$stamp" ] && [ "$(cat "$stamp")" = "$wanted" ] && exit 0
 done
@@ -31,7 +31,10 @@ if ! .venv/bin/python -m pip install --constraint constraints.txt --editable ".$
   exit 1
 fi
 if [ "$extra" = dev ]; then
-  # It pins older versions of our dependencies, and works with ours. Where it has no wheel, its tests are skipped.
-  .venv/bin/python -m pip install --no-deps --only-binary :all: pufferlib-core==3.0.23 >>.venv/install.log 2>&1 || true
+  # These pin other versions of our dependencies, and work with ours. Where one has no wheel, its tests are skipped.
+  for package in pufferlib-core==3.0.23 rl-zoo3==2.9.2 lbforaging==2.0.0 rware==2.0.0 diambra-arena==2.2.7 \
+    diambra-engine==2.2.4 dacite==1.9.2 inputs==0.5 screeninfo==0.8.1; do
+    .venv/bin/python -m pip install --no-deps --only-binary :all: "$package" >>.venv/install.log 2>&1 || true
+  done
 fi
 echo "$wanted" >".venv/installed-$extra"

@@ -266,8 +266,24 @@ class Lucky(Probe):
         return 2.0 * self.np_random.integers(2), True
 
 
+class Weather(Probe):
+    """Rewards naming one of 6 signs. Far larger is the luck of the day, which only the key `luck` shows."""
+
+    observation_space = spaces.Dict(luck=spaces.Box(-np.inf, np.inf, (1,)), sign=spaces.Discrete(6))
+    action_space = spaces.Discrete(6)
+
+    def begin(self):
+        self.sign, self.luck = int(self.np_random.integers(6)), self.np_random.normal()
+
+    def observe(self):
+        return {"luck": np.float32([self.luck]), "sign": self.sign}
+
+    def outcome(self, action):
+        return (action == self.sign) + 30 * self.luck, True
+
+
 for env in (
     *(Constant, ShortOrLong, SameArray, FarSign, Aim, Faulty, Parent, Counted, FailsOnDemand, Board, Flaky),
-    *(Timekeeper, Reporting, Lucky),
+    *(Timekeeper, Reporting, Lucky, Weather),
 ):
     gymnasium.register(f"{env.__name__}-v0", f"{__name__}:{env.__name__}")

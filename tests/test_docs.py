@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import statistics
 import sys
 from unittest import mock
 
@@ -18,6 +19,7 @@ from evopuffer.native import Parameter
 from helpers import ROOT, read_rows, train_small
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 BRIEF = {
     "population.size": 2,
     "population.final_size": 2,
@@ -60,7 +62,9 @@ def run_line(line):
         assert main(arguments) == 0, line
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page != TUTORIAL], ids=lambda page: page.name
+)
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, value in {"MINARI_DATASETS_PATH": tmp_path, "SDL_VIDEODRIVER": "dummy", "WANDB_MODE": "offline"}.items():
@@ -82,6 +86,26 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
             with mock.patch("sys.path", list(sys.path)):
                 for line in text.replace("\\\n", "").splitlines():
                     run_line(line)
+
+
+def test_the_tutorial_as_written_starts_at_its_rule_and_ends_ahead_of_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for language, text in examples(TUTORIAL):
+        if language == "yaml":
+            (tmp_path / "inventory.yaml").write_text(text)
+        elif language == "python":
+            exec(text, {})
+        for line in text.splitlines() if language == "sh" else ():
+            run_line(line)
+    assert re.search(r"return is higher than the baseline's\n.*order \d+ cases", capsys.readouterr().out, re.DOTALL)
+    result = evopuffer.evaluate("runs/shop", baseline="inventory.py:reorder_rule")
+    rule, costs = result.baseline.info["cost"], {}
+    for row in read_rows("runs/shop/metrics.jsonl"):
+        costs.setdefault(row["generation"], []).append(row["fitness"])
+    assert statistics.fmean(costs[1]) == pytest.approx(rule, rel=0.05)
+    assert max(map(statistics.median, costs.values())) < 1.1 * rule
+    assert result.difference.info_intervals["cost"][1] < 0
 
 
 def test_every_field_of_the_logs_is_explained(tmp_path):

@@ -6,13 +6,13 @@ from typing import Any
 
 from evopuffer.errors import ConfigError
 
-FLAGS = ("--help", "--config", "--resume", "--profile")
+FLAGS = ("--help", "--config", "--resume", "--profile", "--seeds")
 """The flags of `train` and `check`. Any other long option of theirs is a config override."""
 
 _ENV_HELP = "a Gymnasium id, module:Id-v0, file.py:ClassOrFactory, a PettingZoo module or native/cartpole"
 _CONFIG_HELP = "a YAML file: as given, in ./configs, or bundled"
 
-_TRAIN_USAGE = """%(prog)s [ENV_ID] [--config FILE] [--section.key VALUE ...] [--profile]
+_TRAIN_USAGE = """%(prog)s [ENV_ID] [--config FILE] [--section.key VALUE ...] [--seeds 0,1,2]
        %(prog)s --resume RUN_DIR [--train.total_steps N]"""
 
 _TRAIN_EXAMPLES = """\
@@ -24,8 +24,10 @@ examples:
   evopuffer train Pendulum-v1 --network.hidden 128,128 --env.kwargs.g 9.81
 """
 
+_MOST_SEEDS = 100
+
 # These values are not parsed as YAML, which would misread a folder called `007`, `null` or `a: b`.
-_TEXT_KEYS = {("env", "id"), ("train", "run_dir"), ("train", "warm_start")}
+_TEXT_KEYS = {("env", "id"), ("train", "run_dir"), ("train", "warm_start"), ("imitation", "dataset")}
 
 # The keys below these are the user's own, and keep their hyphens.
 _FREE_SECTIONS = {("env", "kwargs"), ("env", "evaluation", "kwargs"), ("network", "encoder_kwargs")}
@@ -55,6 +57,7 @@ def parser() -> argparse.ArgumentParser:
         subparser.add_argument("env_id", nargs="?", metavar="ENV_ID", help=_ENV_HELP)
         subparser.add_argument("--config", metavar="FILE", help=_CONFIG_HELP)
     train.add_argument("--resume", metavar="RUN_DIR", help="continue a run from its newest checkpoint")
+    train.add_argument("--seeds", type=_seeds, metavar="0,1,2", help="train once on each, and report their mean")
     train.add_argument("--profile", action="store_true", help="at the end, show what the time went to")
 
     _add_evaluate(command("evaluate", "score a run's policy on fresh episodes, and show or record them"))
@@ -105,14 +108,13 @@ def _add_policy(command: argparse.ArgumentParser) -> None:
 def _add_evaluate(command: argparse.ArgumentParser) -> None:
     _add_policy(command)
     add = command.add_argument
-    command.epilog = (
-        "A setting of the env can be changed as --env.KEY VALUE, such as --env.id for a file that has moved."
-    )
+    command.epilog = "A setting of the env can be changed as --env.KEY VALUE, such as --env.kwargs.demand 12."
     add("--episodes", type=int, default=100, metavar="N", help="default: 100")
     add("--seed", type=int, default=0, metavar="N", help="the seed of the episodes")
     add("--sampled", action="store_true", help="draw the actions, as in training; default: greedy")
     add("--stage", type=_stage, metavar="N", help="a curriculum stage, or 'all'; default: the one that was reached")
     add("--opponent", metavar="NAME", help="in competition: random, or file.py:function")
+    add("--baseline", metavar="NAME", help="compare on the same seeds with file.py:function, or with random")
     add("--json", action="store_true", help="print the results as JSON")
     add("--render", action="store_true", help="show up to three episodes in a window")
     add("--video", metavar="FILE", help="record up to three episodes, as .mp4, .webm or .gif")
@@ -130,6 +132,7 @@ def _add_export(command: argparse.ArgumentParser) -> None:
     command.add_argument("--format", choices=["onnx", "agilerl"], required=True)
     command.add_argument("--out", metavar="FILE", required=True)
     command.add_argument("--group", metavar="NAME", help="which agents' network, if there are several")
+    command.add_argument("--encoder", metavar="NAME", help="file.py:Class of the encoder that the policy trained with")
 
 
 def _stage(text: str) -> int | str:
@@ -137,6 +140,15 @@ def _stage(text: str) -> int | str:
         return text if text == "all" else int(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"should be a number or 'all', not {text!r}") from None
+
+
+def _seeds(text: str) -> list[int]:
+    words = text.strip("[] ").replace(",", " ").split()
+    if not 0 < len(words) <= _MOST_SEEDS or not all(word.isdecimal() and len(word) < 19 for word in words):
+        raise argparse.ArgumentTypeError(
+            f"should be 1 to {_MOST_SEEDS} whole numbers, such as 0,1,2, not {text[:40]!r}"
+        )
+    return list(dict.fromkeys(map(int, words)))
 
 
 def _key(dotted: str) -> tuple[str, ...]:

@@ -16,14 +16,24 @@ Overrides = list[tuple[str, str]]
 
 
 def train(options: Namespace, overrides: Overrides) -> None:
-    if options.resume is None:
-        result = evopuffer.train(_config(options, overrides))
-    elif options.env_id or options.config:
-        raise ConfigError("--resume takes the env and the config from the run folder; give neither")
+    if options.resume is not None and (options.env_id or options.config or options.seeds):
+        given = "the seeds from the folder; leave out --seeds" if options.seeds else ""
+        raise ConfigError(f"--resume takes {given or 'the env and the config from the run folder; give neither'}")
+    if options.seeds and any(key == "train.seed" for key, _ in overrides):
+        raise ConfigError("give either --seeds or --train.seed")
+    config = _config(options, overrides) if options.resume is None else None
+    from evopuffer.cli import seeds
+    from evopuffer.config.names import user_path
+    from evopuffer.run.checkpoint.seed_folders import read_seeds
+
+    if config and options.seeds:
+        seeds.train_seeds(config, options.seeds)
+    elif not config and read_seeds(folder := user_path(options.resume)):
+        seeds.resume_seeds(folder, _changes(overrides))
     else:
-        result = evopuffer.resume(options.resume, _changes(overrides))
-    if options.profile:
-        _print_profile(result)
+        result = evopuffer.train(config) if config else evopuffer.resume(options.resume, _changes(overrides))
+        if options.profile:
+            _print_profile(result)
 
 
 def check(options: Namespace, overrides: Overrides) -> None:
@@ -49,7 +59,7 @@ def export(options: Namespace, overrides: Overrides) -> None:
     from evopuffer.export.formats import export_policy
 
     folder, out = user_path(options.run_dir), user_path(options.out)
-    export_policy(folder, options.format, out, options.member, options.group)
+    export_policy(folder, options.format, out, options.member, options.group, options.encoder)
     print(f"wrote {escape_controls(str(out))}")
 
 

@@ -12,12 +12,13 @@ from evopuffer.api import Evaluation, evaluate
 from evopuffer.config.names import user_path
 from evopuffer.config.resolving import by_key_path
 from evopuffer.errors import ConfigError
+from evopuffer.estimates import format_interval
 from evopuffer.report.formatting import stage_title, team_lines
 from evopuffer.report.run_log import finite
 from evopuffer.run.checkpoint.stored_run import stored_config
 from evopuffer.text import escape_controls, format_estimate, format_number
 
-_PASSED_ON = ("member", "seed", "opponent", "render", "video", "dataset")
+_PASSED_ON = ("member", "seed", "opponent", "render", "video", "dataset", "baseline")
 
 
 def print_evaluation(options: Namespace, changes: dict[str, Any]) -> None:
@@ -53,9 +54,28 @@ def _lines(result: Evaluation, options: Namespace) -> Iterator[str]:
         yield f"95% interval of the mean: {low} to {high}"
         yield f"deviation {format_number(result.standard_deviation, 3)}, worst {worst}, best {best}"
     yield from team_lines(result.group_returns, result.outcomes)
+    if result.baseline and result.difference:
+        yield from _comparison(result, result.baseline, result.difference)
+    else:
+        yield from (f"{key}: {format_interval(mean, result.info_intervals[key])}" for key, mean in result.info.items())
     if result.capped:
         yield f"{result.capped} of them were cut off unfinished; see fitness.max_episode_steps"
     if options.video:
         yield f"video: {options.video}"
     if options.dataset:
         yield f"dataset: minari.load_dataset({options.dataset!r})"
+
+
+def _comparison(policy: Evaluation, baseline: Evaluation, difference: Evaluation) -> Iterator[str]:
+    rows = [("", "policy", "baseline", "difference (95% interval)")]
+    measures = [("return", policy.mean, baseline.mean, difference.mean, difference.interval)]
+    for key, interval in difference.info_intervals.items():
+        measures.append((key, policy.info[key], baseline.info[key], difference.info[key], interval))
+    for name, own, other, gap, interval in measures:
+        rows.append((name, format_number(own), format_number(other), format_interval(gap, interval)))
+    width = max(len(row[0]) for row in rows)
+    yield ""
+    yield from (f"{name:{width}} {own:>10} {other:>10}   {gap}" for name, own, other, gap in rows)
+    low, high = difference.interval
+    verdict = "higher than" if low > 0 else "lower than" if high < 0 else "not clearly different from"
+    yield f"on the same seeds, the policy's return is {verdict} the baseline's"

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from itertools import pairwise
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, StrictBool, model_validator
 
 from evopuffer.config.genes import Change, GenesConfig
 from evopuffer.config.values import (
@@ -135,6 +135,8 @@ class FitnessConfig(Section):
     """Score an episode by this entry of `info`, such as `is_success`, in place of its return."""
     info_reduce: Annotated[Literal["last", "sum"], Word] = "last"
     """Whether an episode's score is the `last` value of `info_key` or the `sum` of its values."""
+    minimize: StrictBool = False
+    """With `info_key`, the score is a cost: lower is better, and `train.target_fitness` is an upper limit."""
     episodes: Count = 64
     """The most training episodes that a fitness averages, rounded up to the same number from each env."""
     min_episodes: Count = 4
@@ -149,3 +151,14 @@ class FitnessConfig(Section):
     """Greedy episodes, on fresh seeds, that give the winner's reported score."""
     max_episode_steps: Annotated[Count | None, Nullable] = None
     """Evaluation episodes are cut off here. `null` is the env's time limit, or 10,000 without one."""
+
+    @property
+    def sign(self) -> int:
+        """A search always maximizes this times the score. Whatever a user sees or gives is the score itself."""
+        return -1 if self.minimize else 1
+
+    @model_validator(mode="after")
+    def _minimizes_a_cost(self) -> Self:
+        if self.minimize and not self.info_key:
+            raise ValueError("minimize needs info_key, the entry of info that is the cost; PPO maximizes the reward")
+        return self

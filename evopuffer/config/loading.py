@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from evopuffer.config import yaml_reader
+from evopuffer.config import sb3, yaml_reader
 from evopuffer.config.agilerl import is_agilerl, translated
 from evopuffer.config.curriculum import Stage
 from evopuffer.config.genes import Change, GenesConfig, ShapeChange
@@ -66,6 +66,11 @@ def load_config(source: ConfigSource, overrides: Mapping[KeyPath, Any] | None = 
         places = {}
         for setting in ignored:
             warn(f"AgileRL's {setting}: evopuffer has no such setting, so it is ignored")
+    elif sb3.is_zoo(data) or sb3.is_diambra(data):
+        data, notice = (sb3.from_zoo if sb3.is_zoo(data) else sb3.from_diambra)(data, overrides or {})
+        places = {}
+        if notice:
+            warn(notice)
     for key, value in (overrides or {}).items():
         data = _with_value(data, key, value)
         places[key] = "command line"

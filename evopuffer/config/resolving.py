@@ -37,6 +37,7 @@ RESUMABLE = (
     "fitness.target_episodes",
     "fitness.score_episodes",
     "fitness.max_episode_steps",
+    "log.info_keys",
     "log.trackers",
     "log.project",
     "log.options",
@@ -76,6 +77,8 @@ def for_new_run(config: Config, processes: int) -> Config:
         resolved["population", "final_size"] = max(population.final_size, min(processes, population.size))
     if config.train.warm_start:
         resolved["train", "warm_start"] = str(names.user_path(config.train.warm_start).absolute())
+    if config.train.starts_from_sb3 and "normalize_observations" not in config.ppo.model_fields_set:
+        resolved["ppo", "normalize_observations"] = False
     return load_config(config, resolved)
 
 
@@ -127,7 +130,7 @@ def may_change(key: KeyPath, saved_value: Any) -> bool:
     Besides RESUMABLE, a file of code may have moved, and a Python object has to be given again. The env's spaces are
     still checked against the checkpoint.
     """
-    names_code = key[-1] in ("id", "encoder", "yardstick") or "wrappers" in key
+    names_code = key[-1] in ("id", "encoder", "yardstick", "extra_loss", "expert") or "wrappers" in key
     is_file = names_code and "kwargs" not in key and isinstance(saved_value, str) and names.is_file(saved_value)
     return ".".join(key[:2]) in RESUMABLE or is_file or is_unsaved(saved_value)
 
@@ -157,6 +160,8 @@ def _absolute_names(config: Config) -> dict[KeyPath, Any]:
         ("env", "wrappers"): _absolute_wrappers(env.wrappers),
         ("env", "evaluation", "wrappers"): env.evaluation.wrappers and _absolute_wrappers(env.evaluation.wrappers),
         ("agents", "yardstick"): config.agents.yardstick and names.with_absolute_path(config.agents.yardstick),
+        ("imitation", "expert"): config.imitation.expert and names.with_absolute_path(config.imitation.expert),
+        ("train", "extra_loss"): config.train.extra_loss and names.with_absolute_path(config.train.extra_loss),
         ("curriculum", "stages"): [
             stage.model_dump()
             | {"id": stage.id and names.with_absolute_path(stage.id), "wrappers": _absolute_wrappers(stage.wrappers)}

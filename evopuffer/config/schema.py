@@ -18,7 +18,7 @@ from evopuffer.config.ppo import (
     PPOConfig,
     defaults_for_budget,
 )
-from evopuffer.config.sections import AgentsConfig, EnvConfig, LogConfig, NetworkConfig, TrainConfig
+from evopuffer.config.sections import AgentsConfig, EnvConfig, ImitationConfig, LogConfig, NetworkConfig, TrainConfig
 from evopuffer.config.values import Section
 
 # A win or a loss carries less information than a return, so competition needs more episodes.
@@ -36,6 +36,7 @@ class Config(Section):
     evolution: EvolutionConfig = EvolutionConfig()
     fitness: FitnessConfig = FitnessConfig()
     curriculum: CurriculumConfig = CurriculumConfig()
+    imitation: ImitationConfig = ImitationConfig()
     train: TrainConfig = TrainConfig()
     log: LogConfig = LogConfig()
 
@@ -69,6 +70,15 @@ class Config(Section):
             return 0
         survivors = self.population.final_size if self.evolution.strategy == "tournament" else self.population.size
         return self.train.total_steps / (1 if self.pools else survivors)
+
+    @property
+    def target(self) -> float | None:
+        """`train.target_fitness` as a fitness to reach or exceed, even if it is a cost."""
+        return None if self.train.target_fitness is None else self.fitness.sign * self.train.target_fitness
+
+    @property
+    def starts_trained(self) -> bool:
+        return bool(self.train.warm_start or self.imitation.source)
 
     @property
     def _explicit_genes(self) -> set[str]:
@@ -164,6 +174,20 @@ class Config(Section):
         }
         for setting in filter(needs_absolute_score.get, needs_absolute_score) if self.agents.is_rated else ():
             raise ValueError(f"a rating only compares members, so {setting} needs agents.yardstick, such as random")
+        return self
+
+    @model_validator(mode="after")
+    def _gate_is_not_a_cost(self) -> Self:
+        stages = self.curriculum.resolved_stages() if self.fitness.minimize and not self.curriculum.info_key else []
+        if any((stage.threshold, stage.demote_below) != (None, None) for stage in stages):
+            raise ValueError("a curriculum's threshold is a lower limit, so fitness.minimize needs curriculum.info_key")
+        return self
+
+    @model_validator(mode="after")
+    def _can_clone(self) -> Self:
+        conflicts = {"train.warm_start": self.train.warm_start, "network.recurrent": self.network.recurrent != "none"}
+        for setting in filter(conflicts.get, conflicts) if self.imitation.source else ():
+            raise ValueError(f"imitation does not work with {setting}; remove one of them")
         return self
 
     @model_validator(mode="after")

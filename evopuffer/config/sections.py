@@ -113,6 +113,9 @@ def _names(value: Any) -> Any:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
+_Keys = Annotated[
+    list[Text], Field(max_length=32), BeforeValidator(_names), AfterValidator(lambda keys: list(dict.fromkeys(keys)))
+]
 _AgentSets = Annotated[
     dict[Text, Annotated[list[Text], BeforeValidator(_names)]],
     BeforeValidator(lambda value: {} if value is None else value),
@@ -184,6 +187,27 @@ class NetworkConfig(Section):
         default_factory=dict
     )
     """Arguments of the encoder's constructor, after the observation space."""
+    critic_only: _Keys = Field(default_factory=list)
+    """Keys of a `Dict` observation that [only the critic reads](networks.md#privileged-observations)."""
+
+
+class ImitationConfig(Section):
+    expert: Annotated[CodeName | None, Nullable] = None
+    """`file.py:function` from an observation to an action, which is [cloned](imitation.md) before the search."""
+    dataset: Annotated[Text | None, Nullable] = None
+    """The id of a local Minari dataset whose actions are cloned, in place of an expert's."""
+    steps: Annotated[Count, Field(ge=100)] = 20_000
+    """Env steps on which the expert is asked, besides `train.total_steps`, or the most steps read from the dataset."""
+
+    @property
+    def source(self) -> str | None:
+        return self.expert or self.dataset
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.expert and self.dataset:
+            raise ValueError("give either an expert or a dataset")
+        return self
 
 
 class TrainConfig(Section):
@@ -216,9 +240,20 @@ class TrainConfig(Section):
     keep_checkpoints: Annotated[Count, Field(ge=2)] = 3
     """How many recent checkpoints are kept, besides the best and the winner's. At least 2, for a fallback."""
     warm_start: Annotated[Text | None, Nullable] = None
-    """An old run's folder, or one of its checkpoints, whose members this run starts from."""
+    """What to [start from](resuming.md#warm-starts): a run's folder or checkpoint, a policy file or an SB3 model."""
     warm_start_from: Annotated[Literal["population", "winner"], Word] = "population"
     """`population` starts from all of the old run's members, and `winner` from only its best."""
+    extra_loss: Annotated[CodeName | None, Nullable] = None
+    """`file.py:function` that gives [a loss term of your own](ppo.md#your-own-loss). It needs the stacked engine."""
+
+    @property
+    def starts_from_sb3(self) -> bool:
+        return str(self.warm_start).lower().endswith(".zip")
+
+    @property
+    def starts_from_file(self) -> bool:
+        """Whether the warm start is from one policy, with no optimizer state."""
+        return self.starts_from_sb3 or str(self.warm_start).lower().endswith(".safetensors")
 
 
 def _listed(value: Any) -> Any:
@@ -237,6 +272,8 @@ def _without_secrets(options: Any) -> Any:
 
 
 class LogConfig(Section):
+    info_keys: _Keys = Field(default_factory=list)
+    """Entries of `info` to [log](watching.md#your-own-metrics), each as the mean over episodes of its last value."""
     trackers: Annotated[list[_Tracker], BeforeValidator(_listed)] = Field(default_factory=list)
     """Where to log: `wandb`, `tensorboard` or another Accelerate tracker; see [watching.md](watching.md#trackers)."""
     project: Text = "evopuffer"

@@ -1,8 +1,10 @@
 """Episode statistics: how an episode is scored, and the scores of each env's latest training episodes."""
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Literal
 
 import numpy as np
@@ -30,10 +32,14 @@ class Scoring:
     setting: str = "fitness.info_key"
     if_cut_off: float = math.nan
     """An episode gets this score if it is cut off before `info` has given a value."""
+    sign: int = 1
+    """A cost's is -1, so that a higher score is always better."""
+    is_logged: bool = False
+    """Whether the score is only reported. An episode may then lack it."""
 
     def values(self, raw_rewards: NDArray[np.float64], info_values: NDArray[np.float64]) -> NDArray[np.float64]:
         """Return what each step contributes to its episode's score."""
-        return info_values[..., self.column] if self.info_key else raw_rewards
+        return self.sign * info_values[..., self.column] if self.info_key else raw_rewards
 
     @property
     def replaces(self) -> bool:
@@ -44,20 +50,51 @@ class Scoring:
         return np.where(np.isnan(values), scores, values if self.replaces else np.nan_to_num(scores) + values)
 
     def missing(self, episode: str) -> EnvError:
-        return EnvError(f"{self.setting} is '{self.info_key}', but no step's info had it in an episode that {episode}")
+        return EnvError(f"{self.naming}, but no step's info had it in an episode that {episode}")
+
+    @property
+    def naming(self) -> str:
+        return f"{self.setting} {'has' if self.is_logged else 'is'} '{self.info_key}'"
 
 
 def scorings_of(config: Config) -> list[Scoring]:
-    """Return the run's scorings. The first gives the fitness, and the curriculum's gate reads the last."""
-    fitness = Scoring(config.fitness.info_key, config.fitness.info_reduce == "last")
-    if (key := config.curriculum.info_key) is None:
-        return [fitness]
-    return [fitness, Scoring(key, True, int(fitness.info_key is not None), "curriculum.info_key", if_cut_off=0.0)]
+    """Return the run's scorings: that of the fitness, that of the gate if it has its own, and the logged ones."""
+    fitness, gate_key = config.fitness, config.curriculum.info_key
+    own = [Scoring(fitness.info_key, fitness.info_reduce == "last", sign=fitness.sign)]
+    own += [Scoring(gate_key, True, setting="curriculum.info_key", if_cut_off=0.0)] if gate_key else []
+    return _with_columns([*own, *map(_logged, config.log.info_keys)])
+
+
+def evaluation_scorings(config: Config) -> list[Scoring]:
+    """Return the scorings of a saved policy: its return, and every `info` key that the run selected on or logged."""
+    by_key = {key: _logged(key) for key in config.log.info_keys}
+    if key := config.fitness.info_key:
+        by_key = {key: Scoring(key, config.fitness.info_reduce == "last", is_logged=True)} | by_key
+    return _with_columns([Scoring(), *by_key.values()])
+
+
+def gate_position(scorings: Sequence[Scoring]) -> int:
+    return sum(not scoring.is_logged for scoring in scorings) - 1
+
+
+def known_means(values: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    """Return each key's mean over the episodes that had it, or NaN if none did."""
+    known = {key: [value for value in own if not math.isnan(value)] for key, own in values.items()}
+    return {key: fmean(own) if own else math.nan for key, own in known.items()}
+
+
+def _logged(key: str) -> Scoring:
+    return Scoring(key, True, setting="log.info_keys", is_logged=True)
+
+
+def _with_columns(scorings: Sequence[Scoring]) -> list[Scoring]:
+    columns = itertools.count()
+    return [replace(scoring, column=next(columns)) if scoring.info_key else scoring for scoring in scorings]
 
 
 class RecentEpisodes:
     def __init__(self, rows: int, capacity: int, scoring: Scoring) -> None:
-        self._scoring = scoring
+        self.scoring = scoring
         # Each row has a ring buffer of scores, counts of its finished episodes, and the totals of its current episode.
         self._scores = np.zeros((rows, capacity))
         self._counts = np.zeros(rows, np.int64)
@@ -65,17 +102,18 @@ class RecentEpisodes:
         self._counts_read = np.zeros(rows, np.int64)
         self._score_so_far = np.full(rows, np.nan)
         self._length_so_far = np.zeros(rows, np.int64)
+        self._ended_steps = np.zeros(rows, np.int64)
         self.first_scores = np.full(rows, np.nan)
         """The score of each row's first episode, once that has ended."""
         self.longest_ended = 0
         """The length of the longest episode that has ended in this generation."""
 
     def add(self, values: NDArray[np.float64], ended: NDArray[np.bool_], kinds: NDArray[np.uint8]) -> None:
-        state = self._scores, self._counts, self._score_so_far, self._length_so_far
+        state = self._scores, self._counts, self._score_so_far, self._length_so_far, self._ended_steps
         self._finished = np.full((2, *values.shape), np.nan)
-        _record_steps(values, ended, kinds, self._scoring.replaces, *state, self._finished)
-        if np.isnan(self._scores).any():
-            raise self._scoring.missing("ended")
+        _record_steps(values, ended, kinds, self.scoring.replaces, *state, self._finished)
+        if not self.scoring.is_logged and np.isnan(self._scores).any():
+            raise self.scoring.missing("ended")
         scores, lengths = self._finished
         self.longest_ended = int(np.fmax.reduce(lengths, axis=None, initial=self.longest_ended))
         if len(rows := np.flatnonzero(np.isnan(self.first_scores))):
@@ -85,6 +123,16 @@ class RecentEpisodes:
     def longest_unfinished(self) -> int:
         return int(self._length_so_far.max())
 
+    @property
+    def is_never_given(self) -> bool:
+        """Whether episodes have ended, and neither they nor the running ones have had a value."""
+        return bool(self._counts.any() and np.isnan(self.first_scores).all() and np.isnan(self._score_so_far).all())
+
+    def mean_length(self, rows: Rows) -> float:
+        """Return the mean length of the episodes that have ended in this generation, or NaN if none has."""
+        count = (self._counts[rows] - self._counts_before[rows]).sum()
+        return float(self._ended_steps[rows].sum() / count) if count else math.nan
+
     def just_ended(self, rows: Rows) -> list[tuple[float, int]]:
         """Return the score and length of each episode that ended in the last `add`, earliest first."""
         scores, lengths = self._finished[:, :, rows].reshape(2, -1)
@@ -93,11 +141,11 @@ class RecentEpisodes:
 
     def forget(self, rows: Rows) -> None:
         self._counts[rows] = self._counts_before[rows] = self._counts_read[rows] = self._length_so_far[rows] = 0
-        self._score_so_far[rows] = np.nan
+        self._score_so_far[rows], self._ended_steps[rows] = np.nan, 0
 
     def begin_generation(self) -> None:
         self._counts_before[:] = self._counts
-        self.longest_ended = 0
+        self._ended_steps[:] = self.longest_ended = 0
 
     def sample(self, rows: Rows, longest: int, allows_older: bool = False) -> list[float]:
         """Return equally many recent scores per row: as many as every row finished this generation, or else one.
@@ -154,9 +202,8 @@ class EpisodeStatistics:
         self._returns[rows] = np.where(np.isnan(so_far), np.where(acted | (rewards != 0), 0, np.nan), so_far) + rewards
         for scoring, info_values in zip(self._scorings, self._info_values, strict=True):
             if scoring.info_key:
-                info_values[rows] = scoring.accumulate(
-                    info_values[rows], self._buffers.info_values[rows, scoring.column]
-                )
+                values = scoring.values(rewards, self._buffers.info_values[rows])
+                info_values[rows] = scoring.accumulate(info_values[rows], values)
 
     def team_returns(self, rows: Rows, team: NDArray[np.bool_] | bool) -> Scores:
         """Return the team's return in each env copy of `rows`. The mask `team` broadcasts to [copies, agents]."""
@@ -182,7 +229,8 @@ class TrainingEpisodes:
         per_env = -(-config.fitness.episodes // config.env.num_envs)
         groups = agent_spec.codecs if agent_spec.is_multi_agent else {}
         by_scoring = [RecentEpisodes(self.envs.size, per_env, scoring) for scoring in scorings]
-        self.for_fitness, self.for_gate = by_scoring[0], by_scoring[-1]
+        self.for_fitness, self.for_gate = by_scoring[0], by_scoring[gate_position(scorings)]
+        self.by_info_key = {str(own.scoring.info_key): own for own in by_scoring if own.scoring.is_logged}
         self.by_group = {group: RecentEpisodes(self.envs.size, per_env, Scoring()) for group in groups}
         self._all = [*by_scoring, *self.by_group.values()]
 
@@ -210,6 +258,7 @@ def _record_steps(
     counts: NDArray[np.int64],
     score_so_far: NDArray[np.float64],
     length_so_far: NDArray[np.int64],
+    ended_steps: NDArray[np.int64],
     finished: NDArray[np.float64],
 ) -> None:
     for t in range(len(values)):
@@ -226,6 +275,7 @@ def _record_steps(
                 scores[row, counts[row] % scores.shape[1]] = score_so_far[row]
                 finished[0, t, row], finished[1, t, row] = score_so_far[row], length_so_far[row]
                 counts[row] += 1
+                ended_steps[row] += length_so_far[row]
                 score_so_far[row], length_so_far[row] = math.nan, 0
 
 

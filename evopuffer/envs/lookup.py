@@ -20,6 +20,7 @@ from evopuffer.envs.adapters.gymnasium import GymnasiumAdapter
 from evopuffer.envs.adapters.gymnasium_vector import GymnasiumVecEnv
 from evopuffer.envs.adapters.pufferlib import PufferVecEnv, emulated_env, is_emulation, is_puffer_env
 from evopuffer.envs.adapters.stages import curriculum_adapter
+from evopuffer.envs.adapters.tuples import TupleAgents, holds_agents_as_tuples
 from evopuffer.envs.buffers import EnvAdapter, StageAdapter, Wrapping, closing_env
 from evopuffer.envs.factories import EnvFactory, find_maker, takes_index
 from evopuffer.envs.failures import cause_of
@@ -37,7 +38,10 @@ class Adapters:
 def find_adapters(config: Config, index: int = 0) -> Adapters:
     env = config.env
     stages = config.curriculum.resolved_stages()
-    training = find_adapter(env, index, stages, config.agents, reviews=bool(config.curriculum.review_share))
+    find = partial(
+        find_adapter, index=index, stages=stages, agents=config.agents, critic_only=config.network.critic_only
+    )
+    training = find(env, reviews=bool(config.curriculum.review_share))
     if training.agent_spec.is_multi_agent:
         _check_multi_agent_settings(config)
     if isinstance(training, ExternalAdapter):
@@ -47,9 +51,7 @@ def find_adapters(config: Config, index: int = 0) -> Adapters:
     if env.for_evaluation() == env and not needs_single_envs:
         return Adapters(training, training)
     try:
-        evaluation = find_adapter(
-            env.for_evaluation(), index, stages, config.agents, needs_single_envs=needs_single_envs
-        )
+        evaluation = find(env.for_evaluation(), needs_single_envs=needs_single_envs)
     except ConfigError as error:
         raise ConfigError(f"with the settings in env.evaluation, {error}") from error
     if difference := training.agent_spec.difference(evaluation.agent_spec):
@@ -64,6 +66,7 @@ def find_adapter(
     agents: AgentsConfig | None = None,
     reviews: bool = False,
     needs_single_envs: bool = False,
+    critic_only: Sequence[str] = (),
 ) -> EnvAdapter:
     """Return the adapter for an env. The sample env that is built gets `index`, and is closed before returning."""
     agents = agents or AgentsConfig()
@@ -73,7 +76,9 @@ def find_adapter(
         wrapping = wrapping._replace(
             needs_single_envs=wrapping.needs_single_envs or needs_single_envs or agents.central_critic
         )
-        return _stage_adapter(config, agents, index, wrapping)
+        adapter = _stage_adapter(config, agents, index, wrapping)
+        adapter.agent_spec.hide_from_actors(critic_only)
+        return adapter
 
     return curriculum_adapter(config, stages, find, reviews) if stages else find(config, Wrapping())
 
@@ -106,6 +111,9 @@ def _adapter_of(
     sample = _build_sample(config, make, index)
     if is_emulation(sample):
         sample, make = sample.env, partial(emulated_env, make)
+    # A wrapper may make one agent of several, by summing their rewards.
+    if not config.wrappers and holds_agents_as_tuples(sample):
+        sample, make = TupleAgents(sample), partial(_make_tuple_agents, make)
     if _is_multi_agent(sample):
         # This import is deferred because it loads PettingZoo.
         from evopuffer.envs.adapters.pettingzoo import PettingZooAdapter
@@ -184,6 +192,10 @@ def _as_external_env(env: Any) -> ExternalVecEnv | None:
 
 def _make_external_env(make: EnvFactory, index: int) -> Any:
     return _as_external_env(make(index))
+
+
+def _make_tuple_agents(make: EnvFactory, index: int) -> TupleAgents:
+    return TupleAgents(make(index))
 
 
 def _make_envpool(config: EnvConfig, size: int, index: int) -> EnvpoolVecEnv:

@@ -17,7 +17,7 @@ from evopuffer.config.sections import EnvConfig
 from evopuffer.envs.adapters.instance import kept_envs
 from evopuffer.envs.adapters.native import NativeBatch
 from evopuffer.envs.buffers import Buffers, BufferShape, EnvAdapter, Rows
-from evopuffer.envs.episodes import scorings_of
+from evopuffer.envs.episodes import Scoring, scorings_of
 from evopuffer.envs.lookup import Adapters
 from evopuffer.envs.random_play import random_play
 from evopuffer.envs.stepping import BufferGroupPlan, Command, SerialStepper, Stepper
@@ -136,12 +136,13 @@ class VecEnv:
         cores: int,
         clock: Clock | None = None,
         mean_size: float = 1.0,
+        scorings: Sequence[Scoring] = (),
     ) -> None:
         """`mean_size` is the population's size on average over the run, as a fraction of its first size."""
         self.clock = clock or Clock()
         env = config.env
         self.agent_spec = adapters.training.agent_spec
-        self.scorings = scorings_of(config)
+        self.scorings = scorings or scorings_of(config)
         self.workers = _worker_count(config, adapters.training, rank_slice, cores, mean_size)
         layout = EnvLayout(env, adapters, rank_slice, self.workers, cores)
         self.training, self.top_up, self.evaluation = layout.training, layout.top_up, layout.evaluation

@@ -63,7 +63,7 @@ def _unsupported_feature(learner: Learner, codecs: Codecs) -> str | None:
     part = next(iter(codecs.actions.parts.values()))
     problems = {
         "a CNN, an LSTM, an encoder or a shared trunk": spec.trunk,
-        "a central critic": spec.state,
+        "a critic with inputs of its own": spec.state,
         "Dict or Tuple spaces": children(obs_space) is not None or children(action_space) is not None,
         "a space of several axes": len(obs_space.shape or ()) > 1 or len(action_space.shape or ()) > 1,
         "a discrete space that does not start at 0": any(start.any() for start in starts),

@@ -4,6 +4,7 @@ import importlib.util
 from pathlib import Path
 from typing import Literal
 
+from evopuffer.envs.importing import Reference
 from evopuffer.errors import ConfigError, suggestion, warn
 from evopuffer.run.checkpoint import run_folder
 from evopuffer.run.checkpoint.files import write_output, writing
@@ -14,7 +15,9 @@ Format = Literal["onnx", "agilerl"]
 _PACKAGES = {"onnx": ("onnx",), "agilerl": ("peft", "transformers")}
 
 
-def export_policy(folder: Path, kind: Format, out: Path, member: int | None, group: str | None) -> None:
+def export_policy(
+    folder: Path, kind: Format, out: Path, member: int | None, group: str | None, encoder: str | None
+) -> None:
     policy = stored_policy(folder, member)
     groups = list(policy.learners)
     if group not in groups and (group is not None or len(groups) > 1):
@@ -31,7 +34,8 @@ def export_policy(folder: Path, kind: Format, out: Path, member: int | None, gro
     if kind == "onnx":
         from evopuffer.export.onnx import onnx_bytes
 
-        write_output(out, onnx_bytes(learner, codecs))
+        templates = policy.templates(Reference(encoder).load() if encoder else None)
+        write_output(out, onnx_bytes(learner, codecs, templates[group or groups[0]].encoder))
         return
     from evopuffer.export.agilerl import agent_bytes
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
@@ -15,9 +15,11 @@ from evopuffer.envs.spaces.actions import MASK_KEY, BoxDecoder, DiscreteDecoder
 from evopuffer.envs.spaces.agents import Codecs
 from evopuffer.envs.spaces.observations import Field, ImageField
 from evopuffer.envs.spaces.structure import LeafPath, leaves
-from evopuffer.errors import ConfigError
 from evopuffer.networks.member import Learner, Network
 from evopuffer.networks.spec import LSTM_GATES, TrunkSpec
+
+if TYPE_CHECKING:
+    from evopuffer.networks.encoder import Encoder
 
 # These versions are old enough for any runtime of the last few years.
 _OPSET, _IR_VERSION = 17, 8
@@ -25,18 +27,16 @@ _BATCH = "batch"
 Weights = dict[str, Any]
 
 
-def onnx_bytes(learner: Learner, codecs: Codecs) -> bytes:
+def onnx_bytes(learner: Learner, codecs: Codecs, encoder: "Encoder | None" = None) -> bytes:
     graph = Graph()
     network = learner.network
     trunk = learner.network.spec.trunk
-    if trunk and trunk.encoder:
-        raise ConfigError(f"the encoder '{trunk.encoder.name}' is your own code, which cannot be exported to ONNX")
-    obs_leaves = leaves(codecs.observations.read_space)
+    obs_leaves = leaves(codecs.actor_observations.read_space)
     inputs = {
         path: graph.input(_name("observation", path), _dtype(leaf), leaf.shape or ()) for path, leaf in obs_leaves
     }
     mask = graph.input(MASK_KEY, np.bool_, [codecs.mask_size]) if codecs.mask_size else None
-    values = [_features(graph, learner, codecs, inputs)] if codecs.observations.size else []
+    values = [_features(graph, learner, codecs, inputs)] if codecs.actor_observations.size else []
     recurrent_state = None
     if trunk:
         weights = {
@@ -45,7 +45,11 @@ def onnx_bytes(learner: Learner, codecs: Codecs) -> bytes:
             if name.startswith(trunk.prefixes[0])
         }
         images = [_image(graph, field, inputs[field.path]) for field in codecs.observations.image_fields]
-        values = _encoded(graph, trunk, weights, values, images)
+        if encoder:
+            model = encoder.to_onnx(network.weights, trunk.prefixes[0], _OPSET)
+            values = [graph.inline(onnx.load_from_string(model), [*values, *images])]
+        else:
+            values = _encoded(graph, trunk, weights, values, images)
         if trunk.lstm:
             values, recurrent_state = _lstm(graph, trunk.lstm, weights, graph.joined(values))
     _add_actions(graph, codecs, _mlp(graph, network, graph.joined(values)), mask)
@@ -93,6 +97,15 @@ class Graph:
         product = self.op("MatMul", value, np.ascontiguousarray(weight.T))
         return product if bias is None else self.op("Add", product, bias)
 
+    def inline(self, model: Any, values: Sequence[str]) -> str:
+        """Add the nodes of a model with one output, whose inputs are named by their position in `values`."""
+        inner = onnx.compose.add_prefix_graph(model.graph, "encoder.")
+        for given in inner.input:
+            self._nodes.append(helper.make_node("Identity", [values[int(given.name.rpartition("_")[2])]], [given.name]))
+        self._nodes += inner.node
+        self._constants += inner.initializer
+        return inner.output[0].name
+
     def model(self) -> bytes:
         graph = helper.make_graph(self._nodes, "policy", self._inputs, self._outputs, self._constants)
         opsets = [helper.make_opsetid("", _OPSET)]
@@ -131,8 +144,8 @@ def _features(graph: Graph, learner: Learner, codecs: Codecs, inputs: dict[LeafP
         return graph.cast(graph.op("Equal", entries, categories), np.float32)
 
     scaler = learner.scaler
-    for_actor = slice(codecs.state_size, None)
-    features = graph.joined([columns(field) for field in codecs.observations.fields])
+    for_actor = slice(codecs.critic_size, None)
+    features = graph.joined([columns(field) for field in codecs.actor_observations.fields])
     shifted = graph.op("Sub", features, scaler.shift[for_actor])
     scaled = graph.op("Mul", shifted, scaler.scale[for_actor])
     return graph.op("Clip", scaled, -scaler.limit, scaler.limit) if np.isfinite(scaler.limit) else scaled

@@ -1,4 +1,4 @@
-"""Play a policy one step at a time on its own env, to render episodes, record a video or write a Minari dataset."""
+"""Play a policy one step at a time on its own env, to show or record episodes, or to compare it with a baseline."""
 
 import copy
 import importlib.util
@@ -14,12 +14,13 @@ import numpy as np
 
 from evopuffer import seeding
 from evopuffer.config.schema import Config
-from evopuffer.config.sections import RANDOM
 from evopuffer.envs.adapters.masks import read_mask
-from evopuffer.envs.adapters.pettingzoo import Opponent
-from evopuffer.envs.buffers import scalar_reward
+from evopuffer.envs.adapters.pettingzoo import fixed_opponent
+from evopuffer.envs.buffers import reported_value, scalar_reward
+from evopuffer.envs.episodes import Scoring, evaluation_scorings
 from evopuffer.envs.failures import cause_of
-from evopuffer.envs.spaces.actions import MASK_METHOD
+from evopuffer.envs.rules import Rule
+from evopuffer.envs.spaces.actions import MASK_METHOD, forced_action
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.envs.spaces.structure import batch_of
 from evopuffer.envs.wrappers.chain import RawRewards, layer_of
@@ -46,6 +47,7 @@ class RecordedEpisode:
     truncations: list[bool] = field(default_factory=list)
     raw_return: float = 0.0
     is_capped: bool = False
+    info: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,9 @@ class Replayer:
     cap: int
     show: Callable[[Any], None]
     """This is called with the env after the first reset, and after every step."""
+    logged: Sequence[Scoring]
 
-    def episode(self, seed: int, keeps_steps: bool) -> RecordedEpisode:
+    def episode(self, seed: int, keeps_steps: bool, baseline: Rule | None = None) -> RecordedEpisode:
         """Play a whole episode. If a wrapper ends an episode at each lost life, play through all the lives."""
         env = self.env
         observation, info = env.reset(seed=seed)
@@ -67,10 +70,17 @@ class Replayer:
         trajectory = RecordedEpisode(seed, [copy.deepcopy(observation)])
         self.policy.reset(seed)
         self.show(env)
+        rng, info_values = np.random.default_rng(seed), [np.array(np.nan)] * len(self.logged)
         for step in range(1, self.cap + 1):
             mask = env.get_wrapper_attr(MASK_METHOD)() if has_mask_method else None
-            action = self.policy.act(observation, mask, self.greedy, info=info)
+            if baseline:
+                action = self._baseline_action(baseline, observation, mask, {"info": info, "env": env, "rng": rng})
+            else:
+                action = self.policy.act(observation, mask, self.greedy, info=info)
             observation, reward, terminated, truncated, info = env.step(action)
+            for i, scoring in enumerate(self.logged):
+                value = np.array(reported_value(info, str(scoring.info_key)))
+                info_values[i] = scoring.accumulate(info_values[i], value)
             trajectory.raw_return += raw_rewards.take() if raw_rewards else scalar_reward(reward)
             next_obs = copy.deepcopy(observation) if keeps_steps else None
             is_over = terminated or truncated
@@ -91,9 +101,17 @@ class Replayer:
                 trajectory.truncations.append(bool(truncated and is_over) or trajectory.is_capped)
             if is_over:
                 break
+        trajectory.info = {str(own.info_key): float(info_values[i]) for i, own in enumerate(self.logged)}
         return trajectory
 
-    def multi_agent_episode(self, seed: int, own_team: int, opponent: Opponent) -> None:
+    def _baseline_action(self, baseline: Rule, observation: Any, mask: Any, context: dict[str, Any]) -> Any:
+        codecs, info = self.agent_spec.first_codecs, context["info"]
+        if (forced := forced_action(info)) is not None:
+            return forced
+        legal = read_mask(codecs, observation, info, lambda: mask) if codecs.mask_size else None
+        return baseline.act(codecs.actions, observation, legal, context)
+
+    def multi_agent_episode(self, seed: int, own_team: int, opponent: Rule) -> None:
         # The import is lazy, because it loads PettingZoo.
         from evopuffer.envs.adapters.turns import as_multi_agent_env
 
@@ -112,7 +130,7 @@ class Replayer:
                 info = infos.get(agent) or {}
                 mask = read_mask(codecs, observations[agent], info, list) if codecs.mask_size else None
                 arguments = {"agent": agent, "info": info, "env": env.env, "rng": rng}
-                actions[agent] = opponent.act(codecs, observations[agent], mask, arguments)
+                actions[agent] = opponent.act(codecs.actions, observations[agent], mask, arguments)
             observations, infos, _, terminated, truncated, is_over = env.step(actions)
             self.policy.reset(agents=[*terminated, *truncated])
             self.show(env.env)
@@ -121,7 +139,7 @@ class Replayer:
 
 
 class Recorder:
-    """Shows episodes, or saves a video or a dataset. The seeds are fixed, so episode i is the same in all three."""
+    """Shows episodes, or saves a video or a dataset. The seeds are fixed, so episode i is the same in all of them."""
 
     def __init__(
         self, policy: Policy, agent_spec: AgentSpec, config: Config, episodes: int, seed: int, greedy: bool
@@ -140,6 +158,12 @@ class Recorder:
             raise ConfigError('a video needs more packages; run: pip install "imageio[ffmpeg]"')
         with closing(self._env("rgb_array")) as env, _video(path, env.metadata.get("render_fps") or 30) as add:
             self._show(env, lambda shown_env: add(shown_env.render()))
+
+    def score(self, baseline: Rule | None = None) -> EvaluationResult:
+        """Play every episode with the policy, or with a baseline in its place."""
+        with closing(self._policy.make_env()) as env, _as_env_error("played"):
+            replayer = self._replayer(env, lambda _: None)
+            return _result_of([replayer.episode(seed, False, baseline) for seed in self._seeds])
 
     def collect(self, dataset_id: str) -> EvaluationResult:
         import minari
@@ -177,9 +201,7 @@ class Recorder:
                 description=description,
                 jpeg_encoding=False,
             )
-        return EvaluationResult(
-            [episode.raw_return for episode in episodes], capped=sum(episode.is_capped for episode in episodes)
-        )
+        return _result_of(episodes)
 
     def _check_dataset(self, dataset_id: str) -> None:
         from minari.dataset.minari_dataset import parse_dataset_id
@@ -206,11 +228,13 @@ class Recorder:
 
     def _replayer(self, env: Any, show: Callable[[Any], None]) -> Replayer:
         cap = episode_cap(self._config, getattr(getattr(env, "spec", None), "max_episode_steps", None))
-        return Replayer(self._policy, self._agent_spec, env, self._greedy, cap, show)
+        return Replayer(
+            self._policy, self._agent_spec, env, self._greedy, cap, show, evaluation_scorings(self._config)[1:]
+        )
 
     def _show(self, env: Any, show: Callable[[Any], None]) -> None:
         replayer = self._replayer(env, show)
-        opponent = Opponent(self._config.agents.yardstick or RANDOM)
+        opponent = fixed_opponent(self._config.agents)
         with _as_env_error():
             for number, seed in enumerate(self._seeds[:MOST_SHOWN]):
                 if self._agent_spec.is_multi_agent:
@@ -219,14 +243,20 @@ class Recorder:
                     replayer.episode(seed, keeps_steps=False)
 
 
+def _result_of(episodes: Sequence[RecordedEpisode]) -> EvaluationResult:
+    info = {key: [episode.info[key] for episode in episodes] for key in episodes[0].info}
+    capped = sum(episode.is_capped for episode in episodes)
+    return EvaluationResult([episode.raw_return for episode in episodes], capped=capped, info=info)
+
+
 @contextmanager
-def _as_env_error() -> Iterator[None]:
+def _as_env_error(verb: str = "recorded") -> Iterator[None]:
     try:
         yield
     except EvopufferError:
         raise
     except Exception as error:
-        raise EnvError(f"an episode could not be recorded: {cause_of(error)}") from error
+        raise EnvError(f"an episode could not be {verb}: {cause_of(error)}") from error
 
 
 @contextmanager

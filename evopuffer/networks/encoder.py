@@ -1,5 +1,7 @@
 """Wraps a user's own `nn.Module` as the front of a network. Its parameters are member tensors like any others."""
 
+import io
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -81,12 +83,7 @@ class Encoder:
 
     def run(self, module: nn.Module, parameters: dict[str, Tensor], features: Tensor, images: Sequence[Tensor]) -> Any:
         """Call the module on `features` of shape [B, inputs] and images of shape [B, channels, height, width]."""
-        parts = {
-            field.path: features[:, field.columns].unflatten(1, self._shapes[field.path])
-            for field in self._codec.fields
-        }
-        parts |= {field.path: image for field, image in zip(self._codec.image_fields, images, strict=True)}
-        return torch.func.functional_call(module, parameters, (assemble(self._space, parts.__getitem__),))
+        return torch.func.functional_call(module, parameters, (self._inputs(features, images),))
 
     @standard_torch_settings()
     @torch.no_grad()
@@ -94,6 +91,34 @@ class Encoder:
         parameters = {name: torch.tensor(weights[f"{prefix}.encoder.{name}"]) for name, _ in self.spec.shapes}
         image_tensors = [torch.tensor(image) for image in images]
         return self.run(self._module, parameters, torch.tensor(features), image_tensors).numpy()
+
+    @standard_torch_settings()
+    def to_onnx(self, weights: Tensors, prefix: str, opset: int) -> bytes:
+        """Trace the module into an ONNX model. Its inputs, `input_0` and on, are any features and then the images."""
+        module, codec, file = self.module(), self._codec, io.BytesIO()
+        for name, parameter in _trainable(module).items():
+            parameter.data = torch.tensor(weights[f"{prefix}.encoder.{name}"])
+        shapes: list[tuple[int, ...]] = [(codec.size,)] if codec.size else []
+        examples = tuple(torch.zeros(_TRIAL_BATCH, *shape) for shape in (*shapes, *(own.shape for own in codec.images)))
+        names = [f"input_{position}" for position in range(len(examples))]
+        traced = _WithInputs(module, lambda given: self._inputs(given[0], given[len(shapes) :])).eval()
+        options = {"input_names": names, "dynamic_axes": {name: {0: "batch"} for name in names}, "opset_version": opset}
+        try:
+            with warnings.catch_warnings():
+                # The newer exporter needs another package, and a newer opset than the rest of the graph has.
+                warnings.simplefilter("ignore", DeprecationWarning)
+                torch.onnx.export(traced, examples, file, dynamo=False, **options)  # type: ignore[arg-type]
+        except Exception as error:
+            raise ConfigError(f"the encoder '{self._name}' cannot be exported to ONNX: {cause_of(error)}") from error
+        return file.getvalue()
+
+    def _inputs(self, features: Tensor, images: Sequence[Tensor]) -> Any:
+        parts = {
+            field.path: features[:, field.columns].reshape(-1, *self._shapes[field.path])
+            for field in self._codec.fields
+        }
+        parts |= {field.path: image for field, image in zip(self._codec.image_fields, images, strict=True)}
+        return assemble(self._space, parts.__getitem__)
 
     @standard_torch_settings()
     @torch.no_grad()
@@ -110,6 +135,17 @@ class Encoder:
                 "it should give a tensor of shape (batch, features)"
             )
         return output.shape[1]
+
+
+class _WithInputs(nn.Module):
+    """Calls a module on the observation that `assemble_inputs` makes of flat tensors."""
+
+    def __init__(self, module: nn.Module, assemble_inputs: Callable[[Sequence[Tensor]], Any]) -> None:
+        super().__init__()
+        self.module, self._assemble_inputs = module, assemble_inputs
+
+    def forward(self, *tensors: Tensor) -> Any:
+        return self.module(self._assemble_inputs(tensors))
 
 
 def _trainable(module: nn.Module) -> dict[str, nn.Parameter]:

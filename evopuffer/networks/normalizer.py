@@ -1,5 +1,6 @@
 """Normalizes observations and rewards by their running means and variances."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -25,6 +26,8 @@ class Moments:
     count: int
     has_fixed_epsilon: bool = False
     """This is true up to policy format 3 and checkpoint format 4, whose networks were trained with a fixed epsilon."""
+    reward_scale: float = 1.0
+    """In the moments of returns, what the latest update divided the rewards by. It is the unit of the values."""
 
     @property
     def deviation(self) -> NDArray[np.float64]:
@@ -85,3 +88,18 @@ def reward_scale(rewards: NDArray[np.float64], returns: Moments) -> float:
 def scaled_rewards(rewards: NDArray[np.float64], scale: float | None) -> NDArray[np.float64]:
     """Divide and clip the rewards, unless `scale` is None. Shifting them too would change the task."""
     return rewards if scale is None else np.clip(rewards / scale, -_CLIP, _CLIP)
+
+
+class RunningMean:
+    """The mean of the finite values added so far. It is NaN until there is one."""
+
+    def __init__(self) -> None:
+        self._total, self._count = 0.0, 0
+
+    def add(self, value: float | None) -> None:
+        if value is not None and math.isfinite(value):
+            self._total, self._count = self._total + value, self._count + 1
+
+    @property
+    def value(self) -> float:
+        return self._total / self._count if self._count else math.nan

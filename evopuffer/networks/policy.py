@@ -1,7 +1,9 @@
-"""The trained policy that `load_policy` gives to users. It acts on one observation at a time, in NumPy."""
+"""The trained policy that `load_policy` gives to users. It runs in NumPy."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,16 +12,21 @@ from numpy.typing import NDArray
 from evopuffer.config.curriculum import Stage
 from evopuffer.config.sections import AgentsConfig, EnvConfig
 from evopuffer.envs.lookup import find_adapter
-from evopuffer.envs.spaces.actions import MASK_KEY, MASK_METHOD, flat_mask, forced_action
+from evopuffer.envs.spaces.actions import MASK_KEY, MASK_METHOD, BoxDecoder, flat_mask, forced_action
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP, AgentSpec, Codecs
-from evopuffer.networks.forward import Inputs, layer_outputs, trunk_activations
+from evopuffer.envs.spaces.observations import Pixels
+from evopuffer.envs.spaces.structure import index_batch, leaves, path_name, pick
+from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs, trunk_activations
 from evopuffer.networks.member import Learner
-from evopuffer.networks.spec import LOG_STD, Templates
+from evopuffer.networks.spec import LOG_STD, Floats, Templates
 
 if TYPE_CHECKING:
     from evopuffer.networks.encoder import Encoder
 
 _MASK_HINTS = {"info": "info=info", "method": f"mask=env.get_wrapper_attr('{MASK_METHOD}')()"}
+_BATCH_MASK_HINTS = dict.fromkeys(_MASK_HINTS, "masks")
+
+Flags = NDArray[np.bool_]
 
 
 class Actor:
@@ -27,62 +34,135 @@ class Actor:
 
     def __init__(self, learner: Learner, codecs: Codecs, encoder: "Encoder | None") -> None:
         self._network, self._scaler = learner.network, learner.scaler
+        self._reward_scale = learner.return_moments.reward_scale if learner.return_moments else 1.0
         self._codecs = codecs
         self._encoder = encoder
         self.reset()
 
     def reset(self) -> None:
-        # Only the actor's trunk runs here, so there is one copy of the state.
+        # `act` runs only the actor's trunk, so there is one copy of its state.
         self._recurrent_state = np.zeros((1, 1, *self._network.spec.recurrent_shape[1:]), np.float32)
+        self._batch_state: Floats | None = None
 
     def act(self, observation: Any, mask: Any, info: Mapping[str, Any] | None, rng: np.random.Generator | None) -> Any:
         """Sample an action with `rng`, or take the most likely action if it is None."""
         # The network runs first, since an LSTM has to see every observation, even when the action is forced.
-        outputs = self._outputs(observation)
-        head = self._codecs.head
+        outputs, next_state = self._outputs(Inputs(*self._encoded(observation, None), self._recurrent_state))
+        if next_state is not None:
+            self._recurrent_state = next_state[:, None]
         if info and (forced := forced_action(info)) is not None:
             return forced
-        if rng:
-            # The largest of the logits plus Gumbel noise is a draw from their softmax.
-            outputs[: head.logits] += rng.gumbel(size=head.logits)
-            if head.dimensions:
-                deviations = np.exp(self._network.weights[LOG_STD])
-                outputs[head.logits :] += deviations * rng.standard_normal(head.dimensions)
-        legal = self._action_mask(observation, mask, info)
-        return self._codecs.actions.for_env(head.most_likely(outputs[None], legal))[0]
+        if mask is None and self._codecs.mask_origin == "info" and info is not None:
+            mask = info.get(MASK_KEY)
+        else:
+            mask = self._given_mask(observation, mask, _MASK_HINTS)
+        return self._codecs.actions.for_env(self._choose(outputs, None if mask is None else self._legal(mask), rng))[0]
 
-    def _outputs(self, observation: Any) -> NDArray[np.float64]:
-        spec, codec = self._network.spec, self._codecs.observations
-        floats, pixels = np.zeros((1, spec.row_size), np.float32), np.empty((1, codec.pixel_bytes), np.uint8)
-        codec.write(observation, floats[:, spec.state :], pixels, 0)
+    def act_batch(self, observations: Any, masks: Any, starts: Any, rng: np.random.Generator | None) -> Any:
+        inputs = self._batch_inputs(observations, starts)
+        outputs, next_state = self._outputs(inputs)
+        if next_state is not None:
+            # `values` needs the state of the critic's trunk, if it has its own.
+            others = range(1, inputs.recurrent_state.shape[1])
+            states = [trunk_activations(self._network, i, inputs, self._encoder)["recurrent_state"] for i in others]
+            self._batch_state = np.stack([next_state, *states], axis=1)
+        legal = self._legal_batch(self._given_mask(observations, masks, _BATCH_MASK_HINTS), len(outputs))
+        return self._codecs.actions.decode(self._choose(outputs, legal, rng))
+
+    def probabilities(self, observations: Any, actions: Any, masks: Any, starts: Any) -> NDArray[np.float64]:
+        head, outputs = self._codecs.head, self._outputs(self._batch_inputs(observations, starts))[0]
+        legal = self._legal_batch(self._given_mask(observations, masks, _BATCH_MASK_HINTS), len(outputs))
+        if actions is None and head.dimensions:
+            raise ValueError("a Box has no list of actions to give probabilities of; pass `actions` for their density")
+        logits = outputs[:, : head.logits] if legal is None else np.where(legal, outputs[:, : head.logits], -np.inf)
+        for start, stop in pairwise(head.starts):
+            logits[:, start:stop] -= np.logaddexp.reduce(logits[:, start:stop], axis=1, keepdims=True)
+        if actions is None:
+            return np.exp(logits)
+        if len(raw := self._codecs.actions.encode(actions)) != len(outputs):
+            raise ValueError(f"there are {len(outputs)} observations, but {len(raw)} actions")
+        choices, samples = np.split(raw, [len(head.choices)], axis=1)
+        log_probs = np.take_along_axis(logits, head.starts[:-1] + choices.astype(int), axis=1).sum(axis=1)
+        if head.dimensions:
+            log_probs += self._log_densities(outputs[:, head.logits :], samples).sum(axis=1)
+        return np.exp(log_probs)
+
+    def values(self, observations: Any, starts: Any) -> NDArray[np.float64]:
+        if self._codecs.state_size:
+            raise ValueError("a central critic reads the env's state(), so a policy cannot give its values")
+        network, inputs = self._network, self._batch_inputs(observations, starts, for_critic=True)
+        features = mlp_inputs(network, "critic", inputs, self._encoder)
+        values = layer_outputs(network.spec, network.weights, "critic", features)[-1][:, 0]
+        return self._reward_scale * values.astype(np.float64)
+
+    def _encoded(self, observations: Any, count: int | None, for_critic: bool = False) -> tuple[Floats, Pixels]:
+        """Return the features and the pixels of `count` observations, or of one that has no batch axis."""
+        codec = self._codecs.observations if for_critic else self._codecs.actor_observations
+        floats = np.zeros((count or 1, self._codecs.row_size), np.float32)
+        pixels = np.empty((len(floats), codec.pixel_bytes), np.uint8)
+        codec.write(observations, floats[:, floats.shape[1] - codec.size :], pixels, slice(None) if count else 0)
         if not np.isfinite(floats).all():
             raise ValueError("the observation holds NaN or inf")
-        features = self._scaler(floats)
-        if spec.trunk:
-            trunk = trunk_activations(self._network, 0, Inputs(features, pixels, self._recurrent_state), self._encoder)
-            features = trunk["outputs"]
-            self._recurrent_state = trunk["recurrent_state"][:, None] if spec.trunk.lstm else self._recurrent_state
-        else:
-            features = features[:, spec.state :]
-        return layer_outputs(spec, self._network.weights, "actor", features)[-1][0].astype(np.float64)
+        return self._scaler(floats), pixels
 
-    def _action_mask(self, observation: Any, mask: Any, info: Mapping[str, Any] | None) -> NDArray[np.bool_] | None:
-        origin, head = self._codecs.mask_origin, self._codecs.head
-        if mask is None and origin == "observation":
-            mask = observation[MASK_KEY]
-        elif mask is None and origin == "info" and info is not None:
-            mask = info.get(MASK_KEY)
-        elif mask is None and origin != "none":
-            message = f"this policy trained with an action mask, and may act illegally; pass {_MASK_HINTS[origin]}"
-            warnings.warn(message, stacklevel=4)
-        if mask is None:
-            return None
+    def _batch_inputs(self, observations: Any, starts: Any, for_critic: bool = False) -> Inputs:
+        codec, spec = self._codecs.actor_observations, self._network.spec
+        path, leaf = next(leaves(codec.read_space))
+        shape = np.shape(pick(observations, path, "observation"))
+        if len(shape) != len(leaf.shape or ()) + 1 or not shape[0]:
+            raise ValueError(f"{path_name('observation', path)} of shape {shape} is no batch of {leaf}")
+        state = np.zeros((shape[0], *spec.recurrent_shape), np.float32)
+        if self._batch_state is not None:
+            if len(self._batch_state) != len(state):
+                raise ValueError(f"the LSTM follows {len(self._batch_state)} envs; call reset() before another batch")
+            goes_on = np.ones(len(state), bool) if starts is None else ~np.asarray(starts, bool)
+            state[goes_on] = self._batch_state[goes_on]
+        return Inputs(*self._encoded(observations, shape[0], for_critic), state)
+
+    def _outputs(self, inputs: Inputs) -> tuple[NDArray[np.float64], Floats | None]:
+        """Return the actor's outputs, and with an LSTM, the next state of its trunk."""
+        network, spec = self._network, self._network.spec
+        trunk = trunk_activations(network, 0, inputs, self._encoder) if spec.trunk else {}
+        features = trunk.get("outputs", inputs.features[:, spec.state :])
+        outputs = layer_outputs(spec, network.weights, "actor", features)[-1].astype(np.float64)
+        return outputs, trunk.get("recurrent_state")
+
+    def _choose(self, outputs: NDArray[np.float64], legal: Flags | None, rng: np.random.Generator | None) -> Floats:
+        head = self._codecs.head
+        if rng:
+            # The largest of the logits plus Gumbel noise is a draw from their softmax.
+            outputs[:, : head.logits] += rng.gumbel(size=(len(outputs), head.logits))
+            if head.dimensions:
+                deviations = np.exp(self._network.weights[LOG_STD])
+                outputs[:, head.logits :] += deviations * rng.standard_normal((len(outputs), head.dimensions))
+        return head.most_likely(outputs, legal)
+
+    def _log_densities(self, means: NDArray[np.float64], samples: Floats) -> NDArray[np.float64]:
+        """Return the log-density of each dimension in the env's units, before any clipping or rounding."""
+        log_std = self._network.weights[LOG_STD].astype(np.float64)
+        boxes = [part for part in self._codecs.actions.parts.values() if isinstance(part, BoxDecoder)]
+        slopes = np.concatenate([box.reach for box in boxes])
+        slopes = slopes * np.where(self._codecs.head.is_squashed, 1 - np.tanh(samples, dtype=np.float64) ** 2, 1)
+        return -0.5 * ((samples - means) / np.exp(log_std)) ** 2 - log_std - np.log(np.sqrt(2 * np.pi) * slopes)
+
+    def _given_mask(self, observation: Any, mask: Any, hints: Mapping[str, str]) -> Any:
+        origin = self._codecs.mask_origin
+        if mask is None and origin in hints:
+            message = f"this policy trained with an action mask, and may act illegally; pass {hints[origin]}"
+            warnings.warn(message, stacklevel=5)
+        return observation[MASK_KEY] if mask is None and origin == "observation" else mask
+
+    def _legal(self, mask: Any) -> Flags:
+        head = self._codecs.head
         if not head.choices:
             raise ValueError("a Box of actions cannot have a mask")
         legal = flat_mask(mask, self._codecs.actions.space)
         if not np.logical_or.reduceat(legal, head.starts[:-1]).all():
             raise ValueError("the mask allows no action")
         return legal
+
+    def _legal_batch(self, masks: Any, count: int) -> Flags | None:
+        return None if masks is None else np.stack([self._legal(index_batch(masks, i)) for i in range(count)])
 
 
 class Policy:
@@ -118,7 +198,9 @@ class Policy:
             changes = {"id": stage.id if env_id is None else None, "kwargs": stage.kwargs | kwargs, "parameters": kept}
             stages = [stage.model_copy(update=changes)]
         config = config.model_copy(update={"id": name, "kwargs": config.kwargs | kwargs})
-        adapter = find_adapter(config, stages=stages, agents=self._agents_config())
+        adapter = find_adapter(
+            config, stages=stages, agents=self._agents_config(), critic_only=self._agent_spec.critic_only
+        )
         self._agent_spec.check_fits(adapter.agent_spec, "the policy", name)
         return adapter.make_env()
 
@@ -143,14 +225,41 @@ class Policy:
         With several agents, all of these are dicts by agent, and each agent in `observation` gets an action.
         """
         rng = None if deterministic else self._rng
+        return self._for_each_agent(partial(Actor.act, rng=rng), observation, mask, info)
+
+    def act_batch(
+        self, observations: Any, masks: Any = None, deterministic: bool = True, *, episode_starts: Any = None
+    ) -> Any:
+        """Return a batch of actions. Arguments and result have a leading batch axis, as in a Gymnasium vector env.
+
+        An LSTM keeps a state for each row, and clears it where `episode_starts` is true.
+        """
+        rng = None if deterministic else self._rng
+        return self._for_each_agent(partial(Actor.act_batch, rng=rng), observations, masks, episode_starts)
+
+    def probabilities(
+        self, observations: Any, actions: Any = None, masks: Any = None, *, episode_starts: Any = None
+    ) -> Any:
+        """Return the probability of every discrete choice, as [batch, logits], or else that of each of `actions`.
+
+        For a Box it is a density, in the env's units. An LSTM's state is read, and only `act_batch` advances it.
+        """
+        return self._for_each_agent(Actor.probabilities, observations, actions, masks, episode_starts)
+
+    def values(self, observations: Any, *, episode_starts: Any = None) -> Any:
+        """Return the critic's estimate of the discounted return from each observation of a batch."""
+        return self._for_each_agent(Actor.values, observations, episode_starts)
+
+    def _for_each_agent(self, method: Callable[..., Any], observations: Any, *others: Any) -> Any:
         if not self._agent_spec.is_multi_agent:
-            return self._actors[SINGLE_AGENT_GROUP].act(observation, mask, info, rng)
-        if not all(isinstance(argument, Mapping) for argument in (observation, {} if mask is None else mask)):
+            return method(self._actors[SINGLE_AGENT_GROUP], observations, *others)
+        others = tuple({} if other is None else other for other in others)
+        if not all(isinstance(argument, Mapping) for argument in (observations, *others)):
             raise ValueError("with several agents, give dicts by agent, as in policy.act({agent: observation})[agent]")
-        actions = {}
-        for agent, agent_obs in observation.items():
-            actions[agent] = self._actor(agent).act(agent_obs, (mask or {}).get(agent), (info or {}).get(agent), rng)
-        return actions
+        results = {}
+        for agent, own in observations.items():
+            results[agent] = method(self._actor(agent), own, *(other.get(agent) for other in others))
+        return results
 
     def _actor(self, agent: Any) -> Actor:
         if (actor := self._actors.get(str(agent))) is None:

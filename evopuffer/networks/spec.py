@@ -142,7 +142,7 @@ def is_critics_own(name: str) -> bool:
 @dataclass(frozen=True)
 class NetworkSpec:
     inputs: int
-    """The number of floats in an observation, not counting its images."""
+    """The number of floats that the actor reads of an observation, not counting its images."""
     head: Head
     actor: tuple[int, ...]
     critic: tuple[int, ...]
@@ -150,7 +150,7 @@ class NetworkSpec:
     """A key of ACTIVATIONS."""
     trunk: TrunkSpec | None = None
     state: int = 0
-    """The size of a central critic's global state, which precedes the observation. Only the critic's MLP reads it."""
+    """How many floats precede the observation, for the critic's MLP alone: a global state, and privileged keys."""
 
     @property
     def row_size(self) -> int:
@@ -234,7 +234,7 @@ def templates_for(config: NetworkConfig, agent_spec: AgentSpec) -> Templates:
 
 
 def _template(config: NetworkConfig, codecs: Codecs) -> NetworkTemplate:
-    observations, encoder = codecs.observations, None
+    observations, encoder = codecs.actor_observations, None
     if config.encoder:
         # The import is deferred because it loads torch.
         from evopuffer.networks.encoder import Encoder
@@ -256,7 +256,7 @@ def _template(config: NetworkConfig, codecs: Codecs) -> NetworkTemplate:
     if not has_trunk and not (actor and critic):
         raise ConfigError("network.hidden needs a layer, unless a CNN, an LSTM or an encoder comes before it")
     used_trunk = trunk if has_trunk else None
-    spec = NetworkSpec(observations.size, codecs.head, actor, critic, config.activation, used_trunk, codecs.state_size)
+    spec = NetworkSpec(observations.size, codecs.head, actor, critic, config.activation, used_trunk, codecs.critic_size)
     return NetworkTemplate(spec, encoder)
 
 

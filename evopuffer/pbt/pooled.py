@@ -198,10 +198,10 @@ class PooledTournament(Tournament):
         draft.search.trials[number] = history.generation
 
     def _should_restart(self, history: History, search: SearchState) -> bool:
-        """New weights would lose what a curriculum or a warm start has taught."""
+        """New weights would lose what a curriculum, a warm start or an expert has taught."""
         config, progress = self.config, history.schedule_progress
         is_allowed = config.evolution.gene_rate > 0 and not (
-            config.curriculum.resolved_stages() or config.train.warm_start
+            config.curriculum.resolved_stages() or config.starts_trained
         )
         is_due = config.evolution.restart_after is not None and history.steps >= config.evolution.restart_after
         main = search.lineages[0]

@@ -229,7 +229,7 @@ def next_population(
 def _new_learner(
     template: NetworkTemplate, codecs: Codecs, values: Mapping[str, Any], config: Config, rng: np.random.Generator
 ) -> Learner:
-    standardized = codecs.state_size + codecs.observations.box_size if config.ppo.normalize_observations else 0
+    standardized = codecs.normalized_size if config.ppo.normalize_observations else 0
     return Learner(
         template_network(template, apply_shape_genes(values, template.spec), config.network, rng),
         Moments.empty(standardized) if standardized else None,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from evopuffer import seeding
 from evopuffer.envs.buffers import IDLE, Rows
-from evopuffer.envs.episodes import EpisodeStatistics, Reduction
+from evopuffer.envs.episodes import EpisodeStatistics, Reduction, gate_position
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.envs.vec_env import BufferGroup, IndexMap, VecEnv
 from evopuffer.networks.spec import Floats
@@ -46,6 +46,13 @@ class EvaluationResult:
     """With several agents, each group's return in the episodes in which the member played that group."""
     margins: list[float] = field(default_factory=list)
     """In competition, the member's return less the mean of the other teams' returns."""
+    info: dict[str, list[float]] = field(default_factory=dict)
+    """Each episode's value of every logged `info` key, or NaN if it had none."""
+
+    def __sub__(self, other: "EvaluationResult") -> "EvaluationResult":
+        """Return the differences in return and in `info`, episode by episode, from a result on the same seeds."""
+        info = {key: np.subtract(values, other.info[key]).tolist() for key, values in self.info.items()}
+        return EvaluationResult(np.subtract(self.returns, other.returns).tolist(), info=info)
 
     @property
     def group_returns(self) -> dict[str, float]:
@@ -160,11 +167,13 @@ class Evaluator:
         scorings, ended, lengths = self._vec_env.scorings, self._ended[rows[:, 0]], self._lengths[rows[:, 0]]
         lines = self._statistics.results(rows.ravel(), self._teams == teams[:, None])
         for scoring, scores in zip(scorings, lines, strict=False):
-            if (np.isnan(scores) & ended).any():
+            if scoring.is_logged:
+                result.info.setdefault(str(scoring.info_key), []).extend(scores.tolist())
+            elif (np.isnan(scores) & ended).any():
                 raise scoring.missing("ended")
             scores[np.isnan(scores)] = scoring.if_cut_off
         result.returns += lines[0].tolist()
-        result.gate_scores += lines[len(scorings) - 1].tolist()
+        result.gate_scores += lines[gate_position(scorings)].tolist()
         result.capped += int((~ended).sum())
         result.longest_ended = int(lengths.max(where=ended, initial=result.longest_ended))
         result.longest_capped = int(lengths.max(where=~ended, initial=result.longest_capped))

@@ -16,7 +16,7 @@ from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.jit import kernel, routine
 from evopuffer.networks.forward import Inputs
 from evopuffer.networks.member import Member
-from evopuffer.networks.normalizer import Scaler
+from evopuffer.networks.normalizer import RunningMean, Scaler
 from evopuffer.networks.spec import Floats
 
 
@@ -30,6 +30,7 @@ class BatchedPolicy:
         self.diverged = [member.diverged for member in members]
         self.observation_moments = [learner.observation_moments for learner in learners]
         self.return_moments = [learner.return_moments for learner in learners]
+        self.explained_variances = [RunningMean() for _ in members]
         self.spec = max((learner.network.spec for learner in learners), key=lambda spec: spec.recurrent_shape)
         """The spec with the largest recurrent state. All members have the same inputs, head and kinds of layers."""
         self.head = self.spec.head

@@ -6,6 +6,7 @@ actor does not follow the errors of a critic that has not yet seen the newest st
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,11 +33,13 @@ def update(
     rngs: Sequence[np.random.Generator],
     shared: Sequence[Trajectory] = (),
     pooled: Sequence[Trajectory] = (),
+    freezes_actors: bool = False,
 ) -> list[Update]:
     """Train each member on the rollout, its earlier rollouts, and `shared[p]` if given.
 
     `pooled[p]`, if given, holds the steps of several members, and takes the place of the member's own in everything.
     A member whose config is None is skipped. `progress` runs from 0 to 1 through the schedules.
+    With `freezes_actors`, the critics get the actors' epochs too, and the observation normalizers stay as they are.
     """
     due = {p: config for p, config in enumerate(configs) if config}
     trajectories = pooled or [rollout.trajectory(p) for p in range(len(policy))]
@@ -44,6 +47,7 @@ def update(
     # Earlier rollouts have another length if a program has changed the member's horizon since.
     earlier = {p: [old for old in rollout.earlier[p] if len(old.rewards) == rollout.horizon] for p in due}
     given = {p: others for p in due if (others := [*pooled[p : p + 1], *shared[p : p + 1], *earlier[p]])}
+    explained: dict[int, float] = {}
     # A diverging member may overflow here. Its update finds that out, and no other member is affected.
     with np.errstate(all="ignore"):
         scales = {p: _update_reward_scale(policy, rollout, p, trajectories[p], config) for p, config in due.items()}
@@ -55,7 +59,9 @@ def update(
             for p, count in epochs.items():
                 if trajectories[p].is_real.any() and not policy.diverged[p]:
                     parts = [source[p] for source in sources if p in source]
-                    result[p] = _batch(policy, frames, parts, scales[p], due[p], count, progress, rngs[p])
+                    result[p] = batch = _batch(policy, frames, parts, scales[p], due[p], count, progress, rngs[p])
+                    if p not in explained:
+                        explained[p] = explained_variance(batch.samples)
             return result
 
         if critic_epochs := {p: count for p, config in due.items() if (count := config.critic_epochs_for(is_mlp))}:
@@ -63,15 +69,29 @@ def update(
             for source in sources:
                 if stale := {p: source[p] for p in critic_epochs if p in source}:
                     source.update(with_present_values(policy, frames, stale))
-        updates = policy.engine.update(batches({p: config.epochs for p, config in due.items()}))
+        train = policy.engine.fit_critics if freezes_actors else policy.engine.update
+        updates = train(batches({p: config.epochs for p, config in due.items()}))
+    if freezes_actors:
+        # The actors were not run, so their entropy and KL would be logged as 0.
+        updates = [replace(own, steps=0, totals=0 * own.totals) for own in updates]
     _note_divergence(policy, updates)
+    for p, value in explained.items():
+        policy.explained_variances[p].add(value)
 
     for p, config in due.items():
         rollout.earlier[p] = [trajectories[p], *earlier[p]][: config.reused_rollouts(is_mlp)]
         rollout.noise_correlations[p] = next_noise_correlation(trajectories[p], config, progress)
     # The normalizers change only now, so that the update saw every observation as the policy did when it acted.
-    policy.update_normalizers([own.observations[:-1][own.is_real & (p in due)] for p, own in enumerate(trajectories)])
+    if not freezes_actors:
+        seen = [own.observations[:-1][own.is_real & (p in due)] for p, own in enumerate(trajectories)]
+        policy.update_normalizers(seen)
     return updates
+
+
+def explained_variance(samples: Samples) -> float:
+    """Return the fraction of the variance of the returns that the values account for, or NaN if there is none."""
+    variance = samples.returns.var() if len(samples.returns) else 0
+    return float(1 - (samples.returns - samples.values).var() / variance) if variance else math.nan
 
 
 def settings_at(config: PPOConfig, progress: float) -> Settings:
@@ -126,8 +146,10 @@ def _update_reward_scale(
         return None
     carried = rollout.discounted_returns.setdefault(p, np.zeros(own.rewards.shape[1]))
     returns = running_returns(own.rewards, own.ended, own.kinds[:-1], float(config.gamma), carried)
-    policy.return_moments[p] = moments = moments.updated_with(returns[own.is_real][:, None])
-    return reward_scale(own.rewards[own.is_real], moments)
+    moments = moments.updated_with(returns[own.is_real][:, None])
+    scale = reward_scale(own.rewards[own.is_real], moments)
+    policy.return_moments[p] = replace(moments, reward_scale=scale)
+    return scale
 
 
 def _batch(

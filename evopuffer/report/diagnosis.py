@@ -26,13 +26,13 @@ def diagnose(finish: Finish, config: Config) -> list[str]:
     return [problem for check in checks for problem in check(finish, config)]
 
 
-def reason_for_winner(finish: Finish) -> str | None:
+def reason_for_winner(finish: Finish, sign: int) -> str | None:
     """Explain a winner that is not the member at the top of the last generation's table."""
     run_state, winner = finish.run_state, finish.winner.number
     if finish.rematch and not finish.rematch[1].known:
         return "it is the earlier winner, and is kept because no newer member could be compared with it"
     if finish.rematch:
-        earlier, newer = (format_number(fitness.mean) for fitness in finish.rematch)
+        earlier, newer = (format_number(sign * fitness.mean) for fitness in finish.rematch)
         if run_state.winner_generation is None:
             return f"it beats the earlier winner on the same episodes, by {newer} to {earlier}"
         return (
@@ -49,12 +49,21 @@ def reason_for_winner(finish: Finish) -> str | None:
             if is_leader
             else None
         )
-    won, lost = (format_number(finish.finalists[number].mean) for number in (winner, fittest))
+    won, lost = (format_number(sign * finish.finalists[number].mean) for number in (winner, fittest))
     return f"member {fittest} had the best last fitness, but lost the final pick on shared seeds, by {lost} to {won}"
 
 
+def usual_reason(finish: Finish) -> str:
+    """Explain a winner for which `reason_for_winner` has nothing to say."""
+    if finish.ending == "target":
+        return "it reached the target, and fresh greedy episodes confirmed that"
+    if finish.finalists:
+        return "it had the best last fitness, and won the final pick on shared seeds"
+    return "it had the best last fitness" if len(finish.run_state.fitness) > 1 else "it had no rival"
+
+
 def _learning_problems(finish: Finish, config: Config) -> Iterator[str]:
-    run_state, score = finish.run_state, finish.score
+    run_state, score, sign = finish.run_state, finish.score, config.fitness.sign
     if not run_state.has_seen_reward:
         yield (
             "every reward in training was 0, so nothing was learned and the winner is arbitrary; "
@@ -75,19 +84,21 @@ def _learning_problems(finish: Finish, config: Config) -> Iterator[str]:
         least_gap = max(_GAP_ERRORS * finish.noise, _GAP_FRACTION * max(abs(sampled), abs(score.mean)))
         if sampled - score.mean > least_gap:
             yield (
-                f"sampled play is far better than greedy play, {format_number(sampled)} against "
-                f"{format_number(score.mean)}; see `evopuffer evaluate --sampled`, and act with deterministic=False"
+                f"sampled play is far better than greedy play, {format_number(sign * sampled)} against "
+                f"{format_number(sign * score.mean)}; see `evopuffer evaluate --sampled`, "
+                "and act with deterministic=False"
             )
             return
-    starts_afresh = not (config.train.warm_start or config.curriculum.resolved_stages())
+    starts_afresh = not (config.starts_trained or config.curriculum.resolved_stages())
     if starts_afresh and run_state.first_episodes and finish.ending != "target":
         first = Fitness(*run_state.first_episodes)
         upper_bound = 2 * first.mean - first.lower_bound(_LEARNING_ERRORS)
         has_evidence = first.episodes >= _FEWEST_FIRST_EPISODES and math.isfinite(score.standard_error)
         if has_evidence and score.mean - score.standard_error <= upper_bound:
             yield (
-                f"the winner is not clearly better than the run's first episodes, at {format_number(first.mean)}, "
-                "so it may have learned nothing; try `evopuffer check` on the env, and a larger budget"
+                f"the winner is not clearly better than the run's first episodes, "
+                f"at {format_number(sign * first.mean)}, so it may have learned nothing; "
+                "try `evopuffer check` on the env, and a larger budget"
             )
 
 

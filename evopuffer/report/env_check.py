@@ -95,7 +95,7 @@ def _describe(console: Console, config: Config, agent_spec: AgentSpec) -> None:
         observations = codecs.observations
         inputs = [
             *map(_image_line, observations.image_fields),
-            *(_vector_line(field, config) for field in observations.fields),
+            *(_vector_line(field, config, codecs.critic_only) for field in observations.fields),
         ]
         inputs += [("state()", "", f"{codecs.state_size:,} inputs, for the critic")] * bool(codecs.state_size)
         _section(console, f"Observations{title_suffix}", inputs)
@@ -113,9 +113,10 @@ def _section(console: Console, title: str, lines: list[Line]) -> None:
     console.print(table)
 
 
-def _vector_line(field: Field, config: Config) -> Line:
+def _vector_line(field: Field, config: Config, critic_only: tuple[str, ...]) -> Line:
     is_standardized = isinstance(field.space, spaces.Box) and config.ppo.normalize_observations
     how = "one-hot" if field.one_hot else "standardized" if is_standardized else "as given"
+    how += ", for the critic" * bool(field.path and field.path[0] in critic_only)
     return field.name, _brief(field.space), f"{field.size:,} input{'s' * (field.size > 1)}, {how}"
 
 

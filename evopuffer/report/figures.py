@@ -1,15 +1,14 @@
-"""The plots of a run: fitness, curriculum gate, family tree, genes, network size, and a comparison of several runs.
+"""The plots of a run: fitness, family tree, genes and their effects, training metrics, and a comparison of runs.
 
 They are bare matplotlib Figures, which need no display and leave the user's pyplot state alone.
 """
 
-import json
 import math
-import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import groupby
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -19,10 +18,11 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from evopuffer.config.ppo import HYPERPARAMETERS
-from evopuffer.pbt.mutation import RESTART
-from evopuffer.report.record import RunRecord, flat_settings
+from evopuffer.report.effects import GeneEffect
+from evopuffer.report.record import RunRecord, grouped
+from evopuffer.report.run_log import is_restart
 from evopuffer.run.checkpoint.logs import Row
-from evopuffer.text import format_number
+from evopuffer.text import escape_controls, format_number
 
 _STEPS_LABEL = "env steps, summed over the population"
 _WINNER_COLOR = "#d1495b"
@@ -33,10 +33,19 @@ _MOST_NAMED = 10
 _MOST_DOTS = 1000
 _MOST_BIRTHS = 300
 _BIRTH_MARKERS = {"new genes": "o", "new shape": "s", "restart": "v", "copy": "x"}
-_GENES_ACROSS = 3
+_PANELS_ACROSS = 3
+_TRAINING_METRICS = {
+    "episode_length": "episode length",
+    "explained_variance": "explained variance",
+    "entropy": "entropy",
+    "action_std": "action noise (standard deviation)",
+    "approx_kl": "KL of an update",
+    "clip_fraction": "clip fraction",
+    "policy_loss": "policy loss",
+    "value_loss": "value loss",
+    "gradient_norm": "gradient norm",
+}
 Axis = Literal["steps", "seconds"]
-_IGNORED_SETTINGS = ("train.seed", "train.run_dir", "log.")
-_MOST_SETTINGS = 2
 
 
 def fitness_figure(run: RunRecord) -> Figure:
@@ -47,7 +56,7 @@ def fitness_figure(run: RunRecord) -> Figure:
     axes = panels[0]
     _draw_members(axes, run)
     _draw_births(axes, run)
-    _draw_best_and_median(axes, [row for row in run.metrics if row["fitness"] is not None])
+    _draw_best_and_median(axes, [row for row in run.metrics if row["fitness"] is not None], run.config.fitness.minimize)
     if (summary := run.summary) and summary["score"] is not None and not run.config.agents.is_rated:
         label = f"winner ({summary['winner']}), greedy: {format_number(summary['score'])}"
         axes.plot(summary["steps"], summary["score"], "*", color="gold", mec="black", markersize=15, label=label)
@@ -105,17 +114,46 @@ def genes_figure(run: RunRecord) -> Figure | None:
     seen = {name for row in run.metrics for name in row["genes"]}
     if not (names := [name for name in HYPERPARAMETERS if name in seen]):
         return None
-    columns = min(len(names), _GENES_ACROSS)
-    rows = math.ceil(len(names) / columns)
-    figure = _new_figure(f"{run.title}: genes", 1.4 + 2 * rows)
-    for position, name in enumerate(names, 1):
-        axes = figure.add_subplot(rows, columns, position)
-        _draw_member_values(axes, run, lambda row, name=name: row["genes"].get(name))  # type: ignore[misc]
-        axes.set_title(name, fontsize="medium")
-        axes.xaxis.set_major_locator(MaxNLocator(4))
-    figure.supxlabel(_STEPS_LABEL, fontsize="medium")
-    figure.legend(handles=axes.lines, loc="outside right center", frameon=False, fontsize="small")
+    figure, panels = _panels(f"{run.title}: genes", names)
+    for name, axes in zip(names, panels, strict=True):
+        _draw_member_values(axes, run, partial(_logged, ("genes", name)))
+    return _with_steps_and_legend(figure)
+
+
+def effects_figure(run: RunRecord, effects: Sequence[GeneEffect]) -> Figure | None:
+    """Plot each trial's advantage against each gene. With evidence, add the curve and the range that worked."""
+    if not effects:
+        return None
+    titles = [own.name + (": no evidence" if not own.has_evidence else "?" * bool(own.rivals)) for own in effects]
+    figure, panels = _panels(f"{run.title}: what each gene did", titles, shares_y=True)
+    for effect, axes in zip(effects, panels, strict=True):
+        # The axis shows 1 - x on a log scale, which spreads out the discounts near 1.
+        position = (lambda value: 1 - np.array(value)) if effect.scale == "1-x" else np.array
+        sign, order = run.config.fitness.sign, np.argsort(effect.values)
+        axes.plot(position(effect.values), sign * effect.advantages, "o", markersize=4, alpha=0.6, label="a member")
+        if effect.has_evidence:
+            axes.plot(position(effect.values[order]), sign * effect.fitted[order], color=_WINNER_COLOR, label="fit")
+            axes.axvspan(*position(effect.range_that_worked), color="tab:green", alpha=0.15, label="range that worked")
+        axes.set_xscale("linear" if effect.scale == "linear" else "log")
+        ticks = np.unique(np.quantile(effect.values, [0, 1]))
+        axes.set_xticks(position(ticks), [format_number(tick, 5 if effect.scale == "1-x" else 2) for tick in ticks])
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.xaxis.set_inverted(effect.scale == "1-x")
+        axes.spines[["top", "right"]].set_visible(False)
+    measure = "cost" if run.config.fitness.minimize else "fitness"
+    figure.supylabel(f"{measure} against the other members", fontsize="medium")
+    handles = panels[0].get_legend_handles_labels()[0]
+    figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False, fontsize="small")
     return figure
+
+
+def training_figure(run: RunRecord) -> Figure | None:
+    return _metrics_figure(run, "training", {(name,): title for name, title in _TRAINING_METRICS.items()})
+
+
+def info_figure(run: RunRecord) -> Figure | None:
+    keys = dict.fromkeys(key for row in run.metrics for key in row.get("info", ()))
+    return _metrics_figure(run, "your metrics", {("info", key): escape_controls(key)[:34] for key in keys})
 
 
 def size_figure(run: RunRecord) -> Figure:
@@ -130,7 +168,7 @@ def size_figure(run: RunRecord) -> Figure:
 
 def comparison_figure(runs: Sequence[RunRecord], by: Axis) -> Figure:
     """Plot the best fitness of several runs. Runs that differ only in their seed make one band."""
-    groups = _grouped(runs)
+    groups = grouped(runs)
     has_stages = any(row.get("stage") for run in runs for row in run.generations)
     title = runs[0].title + ": " if len({run.title for run in runs}) == 1 else ""
     figure = _new_figure(
@@ -160,6 +198,51 @@ def _new_figure(title: str, height: float) -> Figure:
     figure = Figure(figsize=(9, height), layout="constrained")
     figure.suptitle(title, parse_math=False)
     return figure
+
+
+def _panels(title: str, titles: Sequence[str], shares_y: bool = False) -> tuple[Figure, list[Axes]]:
+    columns = min(len(titles), _PANELS_ACROSS)
+    rows = math.ceil(len(titles) / columns)
+    figure, panels = _new_figure(title, 1.4 + 2 * rows), list[Axes]()
+    figure.set_layout_engine("constrained", h_pad=0.08)
+    for position, own in enumerate(titles, 1):
+        panels.append(figure.add_subplot(rows, columns, position, sharey=panels[0] if shares_y and panels else None))
+        panels[-1].set_title(own, fontsize="medium", parse_math=False)
+    return figure, panels
+
+
+def _with_steps_and_legend(figure: Figure) -> Figure:
+    for axes in figure.axes:
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+    figure.supxlabel(_STEPS_LABEL, fontsize="medium")
+    figure.legend(handles=figure.axes[-1].lines, loc="outside right center", frameon=False, fontsize="small")
+    return figure
+
+
+def _logged(path: Sequence[str], row: Row) -> Any:
+    """Return a field of a metrics row, or None. Older runs lack some."""
+    return row.get(path[0]) if len(path) == 1 else row.get(path[0], {}).get(path[1])
+
+
+def _metrics_figure(run: RunRecord, title: str, titles: Mapping[tuple[str, ...], str]) -> Figure | None:
+    """Plot a panel for each of these fields of the metrics that has a value."""
+    if not (paths := [path for path in titles if any(_logged(path, row) is not None for row in run.metrics)]):
+        return None
+    figure, panels = _panels(f"{run.title}: {title}", [titles[path] for path in paths])
+    members = [row for history in run.member_histories() for row in (*history, {})]
+    lines: list[tuple[list[Row], Row]] = [
+        (members, {"color": "tab:blue", "linewidth": 0.7, "alpha": 0.4, "label": "members"}),
+        (run.best_lineage(), {"color": _WINNER_COLOR, "label": run.best_label.replace(" and", "\nand")}),
+    ]
+    for path, axes in zip(paths, panels, strict=True):
+        for rows, style in lines:
+            points = np.array([(row.get("steps"), _logged(path, row)) for row in rows], float)
+            axes.plot(*points.T, ".-" if len(run.generations) < 5 else "-", **style)
+        if path == ("explained_variance",):
+            # An untrained critic's can be far below 0, which would flatten the rest.
+            axes.set_ylim(max(axes.get_ylim()[0], -0.5), 1.05)
+        _style_axes(axes)
+    return _with_steps_and_legend(figure)
 
 
 def _style_axes(axes: Axes, grid: bool = True) -> None:
@@ -199,18 +282,18 @@ def _draw_births(axes: Axes, run: RunRecord) -> None:
 
 
 def _birth_kind(birth: Row) -> str:
-    if any(mutation.get("operation") == RESTART for mutation in birth["mutations"]):
+    if is_restart(birth):
         return "restart"
     kinds = {mutation["kind"] for mutation in birth["mutations"]}
     return "new shape" if "architecture" in kinds else "new genes" if "hyperparameter" in kinds else "copy"
 
 
-def _draw_best_and_median(axes: Axes, metrics: list[Row]) -> None:
+def _draw_best_and_median(axes: Axes, metrics: list[Row], minimizes: bool) -> None:
     points: list[tuple[float, float, float]] = []
     for _, in_stage in groupby(metrics, lambda row: row.get("stage")):
         for steps, rows in groupby(in_stage, lambda row: row["steps"]):
             fitness = [row["fitness"] for row in rows]
-            points.append((steps, max(fitness), float(np.median(fitness))))
+            points.append((steps, (min if minimizes else max)(fitness), float(np.median(fitness))))
         points.append((np.nan,) * 3)
     steps, best, median = np.reshape(points[:-1], (-1, 3)).T
     is_crowded = len(metrics) > _MOST_DOTS
@@ -280,32 +363,11 @@ def _draw_member_values(axes: Axes, run: RunRecord, value_of: Callable[[Row], fl
 
 
 def _best_fitness(run: RunRecord) -> np.ndarray:
-    best = np.full(len(run.generations), np.nan)
+    best, better = np.full(len(run.generations), np.nan), np.fmin if run.config.fitness.minimize else np.fmax
     for row in (row for row in run.metrics if row["fitness"] is not None):
-        best[row["generation"] - 1] = np.fmax(best[row["generation"] - 1], row["fitness"])
+        best[row["generation"] - 1] = better(best[row["generation"] - 1], row["fitness"])
     return best
 
 
 def _stages(run: RunRecord) -> np.ndarray:
     return np.array([row.get("stage", 0) for row in run.generations])
-
-
-def _grouped(runs: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
-    """Group runs with equal settings, under a label made of the first run's folder and the settings that differ."""
-    settings = [dict(flat_settings(run.config.model_dump(mode="json"))) for run in runs]
-    keys = dict.fromkeys(key for values in settings for key in values if not key.startswith(_IGNORED_SETTINGS))
-    differing = [key for key in keys if len({json.dumps(values.get(key)) for values in settings}) > 1]
-    groups = defaultdict(list)
-    for run, values in zip(runs, settings, strict=True):
-        groups[tuple(f"{key} {values.get(key)}" for key in differing)].append(run)
-    labelled: dict[str, list[RunRecord]] = {}
-    for differences, group in groups.items():
-        label = f"{group[0].folder.name}{f' and {len(group) - 1} more' * (len(group) > 1)}"
-        label += (
-            ": " * bool(differences)
-            + ", ".join(differences[:_MOST_SETTINGS])
-            + ", ..." * (len(differences) > _MOST_SETTINGS)
-        )
-        label = textwrap.fill(label[:200], 110)
-        labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = group
-    return labelled

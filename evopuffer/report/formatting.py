@@ -33,13 +33,16 @@ def member_table(reports: Sequence[MemberReport], config: Config) -> Table:
     shown = {
         name: row for name, row in HYPERPARAMETERS.items() if all(name in report.member.genes for report in reports)
     }
-    for heading in ("#", "rating" if config.agents.is_rated else "fitness", *(row.heading for row in shown.values())):
+    measure = "rating" if config.agents.is_rated else "cost" if config.fitness.minimize else "fitness"
+    for heading in ("#", measure, *(row.heading for row in shown.values())):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column(" actor", overflow="fold")
     for report in reports:
         member = report.member
         genes = (_short(member.genes[name], row.format) for name, row in shown.items())
-        table.add_row(str(member.number), " " + _fitness(report), *genes, " " + _network(member.first_spec))
+        table.add_row(
+            str(member.number), " " + _fitness(report, config.fitness.sign), *genes, " " + _network(member.first_spec)
+        )
     if any(report.capped_episodes for report in reports):
         table.caption, table.caption_justify = "* with episodes that were cut off unfinished", "left"
     return table
@@ -92,16 +95,22 @@ def team_lines(group_returns: Mapping[str, float], outcomes: Mapping[str, int]) 
         yield ", ".join(f"{name} {count:,}" for name, count in outcomes.items())
 
 
+def info_lines(means: Mapping[str, float], title: str = "info") -> Iterator[str]:
+    if known := [f"{key} {format_number(mean)}" for key, mean in means.items() if math.isfinite(mean)]:
+        yield f"{title}: {', '.join(known)}"
+
+
 def listed(names: Sequence[str], between: str = ", ") -> str:
     if len(names) <= _MOST_NAMED:
         return between.join(names)
     return f"{between.join(names[: _MOST_NAMED - 1])} and {len(names) - _MOST_NAMED + 1} more"
 
 
-def _fitness(report: MemberReport) -> str:
+def _fitness(report: MemberReport, sign: int) -> str:
     if not report.fitness.known:
         return "diverged" if report.member.diverged else "unknown"
-    return format_estimate(report.fitness.mean, report.fitness.standard_error, 3) + "*" * bool(report.capped_episodes)
+    estimate = format_estimate(sign * report.fitness.mean, report.fitness.standard_error, 3)
+    return estimate + "*" * bool(report.capped_episodes)
 
 
 def _short(value: float, style: str) -> str:

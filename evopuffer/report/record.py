@@ -1,6 +1,9 @@
 """A run's config, logs and summary, read from its folder whether it has finished or is still going."""
 
-from collections.abc import Iterator, Mapping
+import json
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +14,9 @@ from evopuffer.report.run_log import ancestry
 from evopuffer.run.checkpoint import run_folder
 from evopuffer.run.checkpoint.logs import Row, read_log
 from evopuffer.run.checkpoint.stored_run import log_marks, stored_config, stored_summary
+
+_IGNORED_SETTINGS = ("train.seed", "train.run_dir", "log.")
+_MOST_SETTINGS = 2
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,8 @@ class RunRecord:
 
     @property
     def fitness_label(self) -> str:
+        if self.config.fitness.minimize:
+            return "cost, where lower is better"
         return "fitness: Elo rating, from 0 untrained" if self.config.agents.is_rated else "fitness"
 
     @property
@@ -48,7 +56,8 @@ class RunRecord:
         if self.summary:
             return int(self.summary["winner"])
         latest = [row for row in self.metrics if row["generation"] == self.metrics[-1]["generation"]]
-        return int(max(latest, key=lambda row: (row["fitness"] is not None, row["fitness"] or 0))["member"])
+        sign = self.config.fitness.sign
+        return int(max(latest, key=lambda row: (row["fitness"] is not None, sign * (row["fitness"] or 0)))["member"])
 
     @property
     def best_label(self) -> str:
@@ -86,3 +95,24 @@ def flat_settings(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tup
             yield from flat_settings(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def grouped(runs: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
+    """Group runs with equal settings, under a label made of the first run's folder and the settings that differ."""
+    settings = [dict(flat_settings(run.config.model_dump(mode="json"))) for run in runs]
+    keys = dict.fromkeys(key for values in settings for key in values if not key.startswith(_IGNORED_SETTINGS))
+    differing = [key for key in keys if len({json.dumps(values.get(key)) for values in settings}) > 1]
+    groups = defaultdict(list)
+    for run, values in zip(runs, settings, strict=True):
+        groups[tuple(f"{key} {values.get(key)}" for key in differing)].append(run)
+    labelled: dict[str, list[RunRecord]] = {}
+    for differences, group in groups.items():
+        label = f"{group[0].folder.name}{f' and {len(group) - 1} more' * (len(group) > 1)}"
+        label += (
+            ": " * bool(differences)
+            + ", ".join(differences[:_MOST_SETTINGS])
+            + ", ..." * (len(differences) > _MOST_SETTINGS)
+        )
+        label = textwrap.fill(label[:200], 110)
+        labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = group
+    return labelled

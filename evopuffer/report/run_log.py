@@ -15,10 +15,12 @@ from evopuffer import checksums
 from evopuffer.config.loading import dump_config
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import RANDOM
+from evopuffer.envs.episodes import known_means
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.networks.member import Member
+from evopuffer.networks.spec import LOG_STD
 from evopuffer.pbt.mutation import RESTART
-from evopuffer.report.diagnosis import diagnose
+from evopuffer.report.diagnosis import diagnose, reason_for_winner, usual_reason
 from evopuffer.report.formatting import unfinished_curriculum_warning
 from evopuffer.run import events
 from evopuffer.run.checkpoint import run_folder
@@ -55,7 +57,7 @@ class RunLog(events.Observer):
         run_state = event.run_state
         self._stage = run_state.stage
         # Times stay out of the metrics, so that a repeated run gives the same file.
-        metrics = (metrics_row(event, report, self._agent_spec.is_multi_agent) for report in event.members)
+        metrics = (metrics_row(event, report, self._config, self._agent_spec) for report in event.members)
         self._append(run_folder.METRICS, metrics)
         row = {
             "generation": run_state.generation,
@@ -94,6 +96,7 @@ class RunLog(events.Observer):
             write_history(self._folder, logs, self._config, event.winner, won_in, self._agent_spec)
         winner_path = self._folder / run_folder.WINNER
         write_policy(winner_path, event.winner, self._agent_spec, self._config, self._stage, won_in)
+        sign, bound = self._config.fitness.sign, event.run_state.target_lower_bound
         summary = {
             "checksum": checksums.PLACEHOLDER,
             "format_version": run_folder.FORMAT_VERSION,
@@ -102,22 +105,28 @@ class RunLog(events.Observer):
             "winner_generation": won_in,
             "settings": self._settings(event.winner),
             "ending": event.ending,
-            "confirmed": event.run_state.target_lower_bound if event.ending == "target" else None,
+            "confirmed": sign * bound if bound is not None and event.ending == "target" else None,
             "stage": self._stage if self._stages else None,
             "final_stage": len(self._stages) - 1 if self._stages else None,
             "warning": unfinished_curriculum_warning(self._stages, self._stage),
             "diagnosis": diagnose(event, self._config),
             "info_key": self._config.fitness.info_key,
-            "score": event.score.mean,
+            "minimize": self._config.fitness.minimize,
+            "score": sign * event.score.mean,
             "score_standard_error": event.score.standard_error,
             "score_episodes": event.score.episodes,
             "score_episodes_capped": event.played.capped,
             "score_steps": event.played.steps,
             "score_by_group": event.played.group_returns,
             "score_outcomes": event.played.outcomes,
+            "score_info": known_means(event.played.info),
             "opponent": (self._config.agents.yardstick or RANDOM) if self._config.agents.competes else None,
             "agents": dict(self._agent_spec.agents),
-            "finalists": [{"member": number, **asdict(fitness)} for number, fitness in event.finalists.items()],
+            "finalists": [
+                {"member": number, **asdict(fitness), "mean": sign * fitness.mean}
+                for number, fitness in event.finalists.items()
+            ],
+            "reason": reason_for_winner(event, sign) or usual_reason(event),
             "generations": event.run_state.generation,
             "steps": event.run_state.steps,
             "seconds": round(event.run_state.seconds, 2),
@@ -145,8 +154,11 @@ class RunLog(events.Observer):
         self._logs.append(name, "".join(json.dumps(finite(row)) + "\n" for row in rows))
 
 
-def metrics_row(event: events.Generation, report: events.MemberReport, is_multi_agent: bool) -> dict[str, Any]:
+def metrics_row(
+    event: events.Generation, report: events.MemberReport, config: Config, agent_spec: AgentSpec
+) -> dict[str, Any]:
     member = report.member
+    log_stds = [own.network.weights[LOG_STD] for own in member.learners.values() if own.network.spec.head.dimensions]
     groups = {
         group: {"return": report.group_returns.get(group), "network": spec.describe()}
         for group, spec in member.specs.items()
@@ -156,7 +168,7 @@ def metrics_row(event: events.Generation, report: events.MemberReport, is_multi_
         "member": member.number,
         "steps": event.run_state.steps,
         "stage": event.run_state.stage,
-        "fitness": report.fitness.mean,
+        "fitness": config.fitness.sign * report.fitness.mean,
         "fitness_standard_error": report.fitness.standard_error,
         "episodes": report.fitness.episodes,
         "evaluation_episodes": report.evaluation_episodes,
@@ -164,13 +176,16 @@ def metrics_row(event: events.Generation, report: events.MemberReport, is_multi_
         "diverged": member.diverged,
         "genes": dict(member.genes),
         "network": member.first_spec.describe(),
-        **({"groups": groups} if is_multi_agent else {}),
+        **({"groups": groups} if agent_spec.is_multi_agent else {}),
         "parameters": sum(spec.parameter_count for spec in member.specs.values()),
         "cost": report.cost,
         "learning_rate": report.settings.learning_rate,
         "clip_range": report.settings.clip_range,
         "value_clip_range": report.settings.value_clip_range,
         **report.statistics,
+        **report.training_means,
+        "action_std": float(np.exp(np.concatenate(log_stds), dtype=float).mean()) if log_stds else None,
+        "info": {key: report.info.get(key, math.nan) for key in config.log.info_keys},
     }
 
 
@@ -194,7 +209,7 @@ def write_history(
     first = next(row for row in metrics if row["member"] == root)
     progress = _schedule_progress(generations)
     # The winner owes nothing to its ancestors before a restart.
-    for birth in [birth for birth in births if any(own.get("operation") == RESTART for own in birth["mutations"])][-1:]:
+    for birth in list(filter(is_restart, births))[-1:]:
         first = next(row for row in metrics if all(row[key] == birth[key] for key in ("member", "generation")))
         births, began = births[births.index(birth) + 1 :], progress[birth["generation"] - 2]
         progress = [(own - began) / (1 - began) for own in progress]
@@ -221,6 +236,10 @@ def ancestry(member: int, lineage: Sequence[Row]) -> tuple[int, list[Row]]:
         if birth["member"] == member and not (births and births[0]["generation"] == birth["generation"]):
             member, births = birth["parent"], [birth, *births]
     return member, births
+
+
+def is_restart(birth: Row) -> bool:
+    return any(mutation.get("operation") == RESTART for mutation in birth["mutations"])
 
 
 def _schedule_progress(generations: Sequence[Row]) -> list[float]:

@@ -26,6 +26,7 @@ from evopuffer.clock import Clock
 from evopuffer.config.names import short_name
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import RANDOM
+from evopuffer.envs.episodes import known_means
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.errors import warn
 from evopuffer.report.diagnosis import diagnose, reason_for_winner
@@ -33,6 +34,7 @@ from evopuffer.report.formatting import (
     agent_lines,
     changes_of,
     gate_line,
+    info_lines,
     member_table,
     stage_title,
     team_lines,
@@ -77,6 +79,10 @@ class Terminal(events.Observer):
         self._print(f"writing to {folder}")
         if resumed:
             self._print(_resume_notice(run_state))
+        elif config.imitation.source:
+            self._print(f"starting from a clone of {short_name(config.imitation.source)}")
+        elif config.train.starts_from_file:
+            self._print(f"warm start from {config.train.warm_start}")
         elif config.train.warm_start:
             self._print(f"warm start from the {config.train.warm_start_from} of {config.train.warm_start}")
         self.open(run_state)
@@ -99,6 +105,8 @@ class Terminal(events.Observer):
         self._console.print(member_table(reports, self._config))
         for line in team_lines(reports[0].group_returns, {}):
             self._print(f"the best {line}")
+        for line in info_lines(reports[0].info, "the best member's info"):
+            self._print(line)
         if event.gate:
             self._print(f"stage {event.run_state.stage}: {gate_line(event.gate, self._config.curriculum)}")
 
@@ -117,14 +125,17 @@ class Terminal(events.Observer):
     def on_finish(self, event: events.Finish) -> None:
         self.close()
         episodes = counted(event.score.episodes, "fresh greedy episode")
-        score = f"{format_estimate(event.score.mean, event.score.standard_error)} over {episodes}"
+        sign = self._config.fitness.sign
+        score = f"{format_estimate(sign * event.score.mean, event.score.standard_error)} over {episodes}"
         self._print("")
         if notice := _ending_notice(event, self._config):
             self._print(notice)
         measure = f" in info[{key!r}]" if (key := self._config.fitness.info_key) else ""
         self._print(f"member {event.winner.number} wins and scores {score}{measure}")
-        if reason := reason_for_winner(event):
+        if reason := reason_for_winner(event, sign):
             self._console.print(reason)
+        for line in info_lines(known_means(event.played.info)):
+            self._print(line)
         against = f"against {short_name(self._config.agents.yardstick or RANDOM)}, " * self._config.agents.competes
         for line in team_lines(event.played.group_returns, event.played.outcomes):
             self._print(against + line)
@@ -156,8 +167,9 @@ class LiveView(Terminal):
         metrics, births = (
             read_rows(self._home / self._folder / name) for name in (run_folder.METRICS, run_folder.LINEAGE)
         )
+        best = min if self._config.fitness.minimize else max
         self._best_fitness = [
-            max((row["fitness"] for row in rows if row["fitness"] is not None), default=math.nan)
+            best((row["fitness"] for row in rows if row["fitness"] is not None), default=math.nan)
             for _, rows in groupby(metrics, lambda row: row["generation"])
         ]
         self._births = {row["member"]: (row["generation"], row["parent"], row["mutations"]) for row in births}
@@ -184,7 +196,7 @@ class LiveView(Terminal):
     def on_generation(self, event: events.Generation) -> None:
         best = max((report.fitness.mean for report in event.members if report.fitness.known), default=math.nan)
         with self._lock:
-            self._best_fitness.append(best)
+            self._best_fitness.append(self._config.fitness.sign * best)
             self._generation = event
             self._shown_births = dict(self._births)
             self._body = None
@@ -224,13 +236,15 @@ class LiveView(Terminal):
             return head
         if event.gate and event.run_state.stage == self._stage:
             head.append(_line(f"gate: {gate_line(event.gate, self._config.curriculum)}"))
+        ranked = events.ranked(event.members)
+        measure = "lowest cost" if self._config.fitness.minimize else "best fitness"
         head += [
-            _line(f"best fitness in generations 1 to {len(self._best_fitness)}"),
+            _line(f"{measure} in generations 1 to {len(self._best_fitness)}"),
             *_curve(self._best_fitness, self._console.width),
+            *map(_line, info_lines(ranked[0].info, "the best member's info")),
         ]
         # Seven lines are kept for the table's heading and footnote, the count of hidden members, the phase and the bar.
         room = max(self._console.height - len(head) - 7, 2)
-        ranked = events.ranked(event.members)
         shown = ranked[: room if len(ranked) + len(self._shown_births) <= room else max(2 * room // 3, 1)]
         tail = [_line(f"and {len(ranked) - len(shown)} more", "dim")] * (len(ranked) > len(shown))
         children = [report.member.number for report in shown if report.member.number in self._shown_births]

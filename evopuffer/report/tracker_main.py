@@ -5,6 +5,7 @@ It uses Accelerate's trackers. For wandb and TensorBoard it adds what they lack:
 
 import io
 import json
+import math
 import os
 import select
 import statistics
@@ -104,11 +105,12 @@ def client_for(name: str, folder: Path, config: Config, run_id: str, steps: int)
     return Client(name, folder, config, {}, settings)
 
 
-def scalars_of(generation: Row, members: list[Row]) -> dict[str, float]:
+def scalars_of(generation: Row, members: list[Row], minimizes: bool = False) -> dict[str, float]:
     values: Row = {key: generation[key] for key in ("steps", "generation", "seconds")}
     population = {key: value for key, value in generation.items() if key not in values}
     if fitness := [row["fitness"] for row in members if row["fitness"] is not None]:
-        population |= {"best": max(fitness), "median": statistics.median(fitness), "worst": min(fitness)}
+        best, worst = (min(fitness), max(fitness)) if minimizes else (max(fitness), min(fitness))
+        population |= {"best": best, "median": statistics.median(fitness), "worst": worst}
     sections = {"population": population}
     for row in members:
         sections[f"member_{row['member']}"] = {
@@ -125,10 +127,12 @@ def main() -> None:
     config = stored_config(folder)
     sent = read_rows(folder / run_folder.GENERATIONS)[: state["generations"]]
     client = client_for(name, folder, config, state["id"], sent[-1]["steps"] if sent else 0)
-    for generation, members in _generations(folder):
-        if generation["generation"] > state["generations"]:
-            client.log(scalars_of(generation, members))
-            state |= {"generations": generation["generation"], "url": client.url}
+    for row, members in _rows(folder):
+        if row["generation"] <= state["generations"]:
+            continue
+        client.log(scalars_of(row, members, config.fitness.minimize) if members else row)
+        if members:
+            state |= {"generations": row["generation"], "url": client.url}
             write_atomically(state_file(folder, name), json.dumps(state).encode(), sync=False)
     if (run := RunRecord.read(folder)).summary:
         client.log_results(run)
@@ -145,18 +149,23 @@ def _as_code(text: str) -> str:
     return "".join(f"    {line}\n" for line in text.splitlines())
 
 
-def _generations(folder: Path) -> Iterator[tuple[Row, list[Row]]]:
-    """Yield each generation's row and its members' rows, which are written first, until the trainer closes stdin."""
+def _rows(folder: Path) -> Iterator[tuple[Row, list[Row]]]:
+    """Yield each generation's row with its members' rows, and each point from stdin with none, until stdin closes."""
     with (
         (folder / run_folder.GENERATIONS).open("rb") as generations,
         (folder / run_folder.METRICS).open("rb") as metrics,
+        io.FileIO(sys.stdin.fileno(), closefd=False) as points,
     ):
-        is_over = False
-        while (generation := _next_row(generations)) or not is_over:
-            if generation:
+        line, last = None, 0
+        while line != b"":
+            line = points.readline() if select.select([points], [], [], _POLL_SECONDS)[0] else None
+            point = json.loads(line) if line else {}
+            # A point waits for the generations before its own. The members' rows are written before a generation's.
+            while last + 1 < point.get("generation", math.inf) and (generation := _next_row(generations)):
+                last = generation["generation"]
                 yield generation, [json.loads(metrics.readline()) for _ in range(generation["members"])]
-            else:
-                is_over = bool(select.select([sys.stdin], [], [], _POLL_SECONDS)[0])
+            if point:
+                yield point, []
 
 
 def _next_row(file: BinaryIO) -> Any:

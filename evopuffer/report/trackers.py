@@ -2,19 +2,25 @@
 
 import importlib.util
 import json
+import math
 import os
 import secrets
+import select
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from evopuffer.callbacks import Episode, Update
 from evopuffer.config.sections import SECRET, LogConfig
 from evopuffer.errors import ConfigError, warn
+from evopuffer.networks.normalizer import RunningMean
 from evopuffer.run import events
 from evopuffer.run.checkpoint import run_folder
 from evopuffer.run.checkpoint.files import write_atomically, writing
@@ -34,6 +40,8 @@ _LAUNCHER_PREFIXES = (
 
 # A run that has been told to stop has only so long before it is killed.
 _SHUTDOWN_SECONDS = 5
+# The `training/` series get a point this often, however long a generation is.
+_POINT_SECONDS = 5
 
 
 def check_trackers(config: LogConfig) -> None:
@@ -53,7 +61,9 @@ class Trackers(events.Observer):
         """`generation` is the last one in the logs, which a resume may have cut back to its checkpoint."""
         self._folder, self._timeout, self._quiet = folder, config.timeout, quiet
         self._has_finished = False
-        self._generation = generation
+        self._generation = self._last_generation = generation
+        self._means: dict[str, RunningMean] = defaultdict(RunningMean)
+        self._last_point_time = time.monotonic()
         environment = {key: value for key, value in os.environ.items() if not key.startswith(_LAUNCHER_PREFIXES)}
         environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
         self._running: dict[str, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
@@ -65,9 +75,28 @@ class Trackers(events.Observer):
             process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment, start_new_session=True
             )
+            assert process.stdin is not None
+            os.set_blocking(process.stdin.fileno(), False)
             self._running[name] = process, output
 
+    def on_episodes(self, episodes: Sequence[Episode]) -> None:
+        for episode in episodes if self._running else ():
+            self._means["score"].add(episode.score)
+            self._means["episode_length"].add(episode.length)
+            for key, value in episode.info.items():
+                self._means[f"info.{key}"].add(value)
+
+    def on_update(self, update: Update) -> None:
+        for statistics in update.statistics.values() if self._running else ():
+            for name, value in statistics.items():
+                self._means[name].add(value)
+
+    def on_progress(self, steps: int, seconds: float) -> None:
+        if self._running and time.monotonic() - self._last_point_time >= _POINT_SECONDS:
+            self._send_point(steps, seconds)
+
     def on_generation(self, event: events.Generation) -> None:
+        self._last_generation = event.run_state.generation
         for name in [name for name, (process, _) in self._running.items() if process.poll() is not None]:
             self._reap(name)
 
@@ -86,6 +115,19 @@ class Trackers(events.Observer):
         finally:
             for name in list(self._running):
                 self._reap(name)
+
+    def _send_point(self, steps: int, seconds: float) -> None:
+        """Send the means since the last point. A tracker that has fallen a whole pipe behind misses it."""
+        point = {"steps": steps, "generation": self._last_generation + 1, "seconds": seconds}
+        point |= {f"training/{name}": mean.value for name, mean in self._means.items() if math.isfinite(mean.value)}
+        self._means.clear()
+        self._last_point_time = time.monotonic()
+        line = json.dumps(point).encode() + b"\n"
+        # A longer line might be written only in part.
+        for process, _ in self._running.values() if len(line) <= select.PIPE_BUF else ():
+            assert process.stdin is not None
+            with suppress(BlockingIOError, BrokenPipeError):
+                os.write(process.stdin.fileno(), line)
 
     def _reap(self, name: str) -> None:
         process, output = self._running.pop(name)

@@ -21,6 +21,7 @@ from evopuffer.pbt.strategies import strategy_for
 from evopuffer.run.events import Ending
 from evopuffer.run.state import OpenGeneration, RunState
 
+_WARM_UP_ROLLOUTS, _WARM_UP_FRACTION = 16, 0.1
 FINALISTS = 3
 """At most this many members play in the final pick. With more, each would get too few episodes."""
 
@@ -167,7 +168,7 @@ class Budget:
 
     @property
     def has_reached_target(self) -> bool:
-        target, confirmed = self._config.train.target_fitness, self.run_state.target_lower_bound
+        target, confirmed = self._config.target, self.run_state.target_lower_bound
         return target is not None and confirmed is not None and confirmed >= target
 
     @property
@@ -351,3 +352,11 @@ def _budget_fractions(sizes: list[int]) -> np.ndarray:
     """Return the fraction of the budget that each population size gets."""
     weights = np.array(sizes, np.float64) ** -_SIZE_EXPONENT
     return weights / weights.sum()
+
+
+def critic_warm_up_steps(config: Config) -> float:
+    """Return for how many steps only the critics learn. A trained actor would be undone by a critic that is not."""
+    if not (config.imitation.source or config.train.starts_from_file):
+        return 0
+    steps = _WARM_UP_ROLLOUTS * config.population.size * config.rollout_steps
+    return min(steps, _WARM_UP_FRACTION * config.train.total_steps)

@@ -71,12 +71,12 @@ class Cluster:
 
 
 def is_main_process() -> bool:
-    return _is_alone() or int(os.environ.get("RANK") or MAIN) == MAIN
+    return is_alone() or int(os.environ.get("RANK") or MAIN) == MAIN
 
 
 @contextmanager
 def join_cluster() -> Iterator[Cluster]:
-    if _is_alone():
+    if is_alone():
         yield Cluster()
         return
     # The import is late so that a run of one process on the fused engine starts without torch.
@@ -173,7 +173,7 @@ def exchange_trajectories(
     return [joined[group] for group in own_sources]
 
 
-def _is_alone() -> bool:
+def is_alone() -> bool:
     return int(os.environ.get("WORLD_SIZE") or 1) == 1
 
 

@@ -43,6 +43,9 @@ class MemberReport:
     cost: float
     statistic_sums: Sequence[float]
     group_returns: Mapping[str, float]
+    info: Mapping[str, float]
+    """The mean of each logged `info` key over the episodes behind the fitness."""
+    training_means: Mapping[str, float]
 
     @property
     def statistics(self) -> dict[str, float | None]:

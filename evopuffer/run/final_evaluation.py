@@ -43,7 +43,7 @@ class FinalEvaluation:
 
     def try_target(self, best: int, fitness: Fitness, everyone: Sequence[Member]) -> tuple[float | None, int]:
         """Play the best member if it may have reached the target. Return its lower bound if it has, and the steps."""
-        target, error = self._config.train.target_fitness, fitness.standard_error
+        target, error = self._config.target, fitness.standard_error
         if target is None or fitness.mean + (_TRIAL_MARGIN * error if math.isfinite(error) else 0) < target:
             return None, 0
         self._begin("confirming the target", TIME_FRACTION)
@@ -59,7 +59,8 @@ class FinalEvaluation:
         if len(state.fitness) < 2 or state.fitness_is_from_callback:
             return Pick(next(iter(state.fitness), state.leader), {})
         if not self._config.fitness.pick_episodes:
-            return Pick(state.leader if state.leader in state.fitness else next(iter(state.fitness)), {})
+            is_leaders = self._config.pools and state.leader in state.fitness
+            return Pick(state.leader if is_leaders else next(iter(state.fitness)), {})
         fittest, quota = list(state.fitness)[:FINALISTS], self._budget.pick(len(state.numbers))
         own = [member for member in self._trainer.members if member.number in fittest]
         self._begin("picking the winner", TIME_FRACTION)

@@ -70,7 +70,7 @@ class League:
             margins = np.reshape(games.margins[: len(games.margins) // self._teams * self._teams], (-1, self._teams))
             outcomes = (np.sign(margins.sum(axis=1).round(9)) + 1) / 2
             matches = [(opponents.position(number), *match) for match in zip(schedule[number], outcomes, strict=False)]
-            results[number] = [Measurement.of([], [], games, games.group_returns), matches]
+            results[number] = [Measurement.of([], [], games), matches]
         shared = exchange_by_member(self._cluster, results)
         every_match = [Match(*match) for _, matches in shared.values() for match in matches]
         rated = ratings(every_match, len(opponents.members), [entry.rating for entry in self._state.pool])

@@ -119,7 +119,7 @@ class Loop:
         if not self.control.is_watched:
             return []
         ended = exchange_by_member(self._cluster, self._trainer.ended_episodes() if self._trainer.members else {})
-        episodes = [Episode(number, score, length) for number, own in ended.items() for score, length in own]
+        episodes = [Episode(number, *fields) for number, own in ended.items() for fields in own]
         for observer in self.observers:
             observer.on_episodes(episodes)
         return episodes
@@ -170,6 +170,7 @@ class Loop:
         fitness = self._env_fitness | supplied
 
         self._exchange_statistics()
+        means = exchange_by_member(self._cluster, self._trainer.training_means() if own else {})
         state.generation += 1
         state.unfinished = None
         state.fitness = {number: fitness[number].mean for number in ranking(fitness) if fitness[number].known}
@@ -183,7 +184,9 @@ class Loop:
         gate_scores = {number: own.gate_scores for number, own in measurements.items() if own.scores}
         state.gate, reading = self._gate.read(state.gate, state.stage, state.steps, gate_scores)
 
-        reports = [self._report(member, fitness, measurements, generation) for member in self._everyone]
+        reports = [
+            self._report(member, fitness, measurements, generation, means[member.number]) for member in self._everyone
+        ]
         event = events.Generation(self._copy_of_state(), self._budget.schedule_progress, reports, reading)
         for observer in self.observers:
             observer.on_generation(event)
@@ -329,6 +332,7 @@ class Loop:
         fitness: Mapping[int, Fitness],
         measurements: Mapping[int, Measurement],
         generation: OpenGeneration,
+        training_means: Mapping[str, float],
     ) -> events.MemberReport:
         config, measurement = self._config.ppo, measurements[member.number]
         return events.MemberReport(
@@ -340,6 +344,8 @@ class Loop:
             relative_cost(member, config, self.templates),
             generation.statistic_sums[member.number],
             measurement.group_returns,
+            measurement.info,
+            training_means,
         )
 
     def _try_target(self) -> None:

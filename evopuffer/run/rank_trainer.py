@@ -13,6 +13,7 @@ from evopuffer.config.ppo import PPOConfig
 from evopuffer.config.schema import Config
 from evopuffer.engines.protocol import STATISTICS, Engine, Update
 from evopuffer.envs.buffers import IDLE
+from evopuffer.envs.episodes import known_means
 from evopuffer.envs.vec_env import IndexMap, VecEnv
 from evopuffer.multiagent.collect import MultiAgentCollector
 from evopuffer.multiagent.matches import MatchRunner
@@ -26,7 +27,7 @@ from evopuffer.ppo.exploration import explores_in_turn
 from evopuffer.ppo.policy import BatchedPolicy, load_policies
 from evopuffer.ppo.rollout import Rollout
 from evopuffer.ppo.update import update
-from evopuffer.run.budget import EpisodeQuota
+from evopuffer.run.budget import EpisodeQuota, critic_warm_up_steps
 from evopuffer.run.distributed import Cluster, exchange_trajectories
 from evopuffer.run.state import RunState
 from evopuffer.seeding import Stream
@@ -51,15 +52,15 @@ class Measurement(NamedTuple):
     group_returns: Mapping[str, float]
     longest_ended: int
     longest_capped: int
+    info: Mapping[str, float]
 
     @classmethod
-    def of(
-        cls, trained: list[float], unread: list[float], evaluated: EvaluationResult, group_returns: Mapping[str, float]
-    ) -> "Measurement":
+    def of(cls, trained: list[float], unread: list[float], evaluated: EvaluationResult) -> "Measurement":
         """Join the scores of training episodes, and those that the gate has not read, with evaluation episodes."""
+        scores = trained + evaluated.returns, unread + evaluated.gate_scores
         counts = len(evaluated.returns), evaluated.steps, evaluated.capped
         lengths = evaluated.longest_ended, evaluated.longest_capped
-        return cls(trained + evaluated.returns, unread + evaluated.gate_scores, *counts, group_returns, *lengths)
+        return cls(*scores, *counts, evaluated.group_returns, *lengths, known_means(evaluated.info))
 
 
 class TrainingSummary(NamedTuple):
@@ -126,6 +127,9 @@ class RankTrainer:
             profile["inference"] += self.collector.inference_seconds
             if time < horizons[-1]:
                 self._update_those_due(time, progress)
+        for episodes in self.collector.episodes.by_info_key.values() if self._state.generation == 0 else ():
+            if episodes.is_never_given:
+                raise episodes.scoring.missing("ended")
 
     def update(self, progress: float, planned_rollouts: int) -> dict[int, tuple[list[float], int]]:
         """Learn from the rollout. Return each member's gradient steps and sums of STATISTICS, and its env steps."""
@@ -139,10 +143,27 @@ class RankTrainer:
             for p, member in enumerate(self.members)
         }
 
-    def ended_episodes(self) -> dict[int, list[tuple[float, int]]]:
-        """Return the score and length of each episode that ended in the rollout, by member."""
+    def ended_episodes(self) -> dict[int, list[tuple[float, int, dict[str, float]]]]:
+        """Return the score, the length and the logged `info` of each episode that ended in the rollout, by member."""
+        episodes, sign, ended = self.collector.episodes, self._config.fitness.sign, {}
+        for member, envs in zip(self.members, episodes.envs, strict=True):
+            info = {key: own.just_ended(envs) for key, own in episodes.by_info_key.items()}
+            ended[member.number] = [
+                (sign * score, length, {key: own[i][0] for key, own in info.items() if not math.isnan(own[i][0])})
+                for i, (score, length) in enumerate(episodes.for_fitness.just_ended(envs))
+            ]
+        return ended
+
+    def training_means(self) -> dict[int, dict[str, float]]:
+        """Return each member's episode length and explained variance in this generation, under their logged names."""
         episodes = self.collector.episodes
-        return {m.number: episodes.for_fitness.just_ended(episodes.envs[p]) for p, m in enumerate(self.members)}
+        return {
+            member.number: {
+                "episode_length": episodes.for_fitness.mean_length(episodes.envs[p]),
+                "explained_variance": fmean(own.explained_variances[p].value for own in self._policies.values()),
+            }
+            for p, member in enumerate(self.members)
+        }
 
     def training_summary(self) -> TrainingSummary:
         episodes = self.collector.episodes.for_fitness
@@ -187,7 +208,7 @@ class RankTrainer:
         missing = {p: max(quota.episodes - len(own), 0) for p, own in trained.items()}
         # A top-up is sampled, like the training episodes that it stands beside.
         evaluator = self._evaluator(self._policies, self.vec_env.evaluation if greedy else self.vec_env.top_up)
-        results = {member.number: Measurement.of([], [], EvaluationResult(), {}) for member in members}
+        results = {member.number: Measurement.of([], [], EvaluationResult()) for member in members}
         for p, evaluated in evaluator.evaluate(missing, quota.cap, self.rng(Stream.TOP_UP), greedy).items():
             unread = episodes.for_gate.take_unread(episodes.envs[p]) if trained[p] else []
             # Whole training episodes say more alone than beside episodes that the clock cut off.
@@ -195,13 +216,10 @@ class RankTrainer:
             evaluated = (
                 EvaluationResult(steps=evaluated.steps) if is_left_out else self.with_scores_only(evaluated, quota)
             )
-            by_group = {
-                group: ([] if greedy else own.sample(episodes.envs[p], longest, self._config.pools))
-                + evaluated.groups.get(group, [])
-                for group, own in episodes.by_group.items()
-            }
-            group_returns = {group: fmean(returns) for group, returns in by_group.items() if returns}
-            results[members[p].number] = Measurement.of(trained[p], unread, evaluated, group_returns)
+            for recent, joined in ((episodes.by_group, evaluated.groups), (episodes.by_info_key, evaluated.info)):
+                for name, own in () if greedy else recent.items():
+                    joined[name] = own.sample(episodes.envs[p], longest, self._config.pools) + joined.get(name, [])
+            results[members[p].number] = Measurement.of(trained[p], unread, evaluated)
         return results
 
     def evaluate(
@@ -241,12 +259,13 @@ class RankTrainer:
         self, policy: BatchedPolicy, rollout: Rollout, configs: Sequence[PPOConfig | None], progress: float
     ) -> list[Update]:
         state, others = self._state, []
+        is_frozen = state.trained_steps < critic_warm_up_steps(self._config)
         if sources := self._strategy.rollout_sources(policy.spec, state.numbers, state.search):
             others = exchange_trajectories(self._cluster, [rollout.trajectory(p) for p in range(len(policy))], sources)
         if not self._config.pools:
-            return update(policy, rollout, configs, progress, self._rngs, shared=others)
+            return update(policy, rollout, configs, progress, self._rngs, shared=others, freezes_actors=is_frozen)
         rngs = [self.rng(Stream.POOLED_UPDATE, own.number if self._strategy.is_ensemble else 0) for own in self.members]
-        results = update(policy, rollout, configs, progress, rngs, pooled=others)
+        results = update(policy, rollout, configs, progress, rngs, pooled=others, freezes_actors=is_frozen)
         turn = state.generation + (state.unfinished.done if state.unfinished else 0)
         rollout.noise_correlations *= [explores_in_turn(rollout.width, turn + own.number) for own in self.members]
         return results

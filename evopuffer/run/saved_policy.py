@@ -11,6 +11,7 @@ from evopuffer.config.loading import load_config
 from evopuffer.config.resolving import Changes, with_changes
 from evopuffer.envs.adapters.instance import keeping_envs_open
 from evopuffer.envs.buffers import EnvAdapter
+from evopuffer.envs.episodes import evaluation_scorings
 from evopuffer.envs.importing import Reference
 from evopuffer.envs.lookup import Adapters, find_adapter
 from evopuffer.envs.vec_env import RankSlice, VecEnv
@@ -26,7 +27,14 @@ from evopuffer.run.setup import open_engines
 from evopuffer.run.state import RunState
 from evopuffer.seeding import Stream
 
-_CHANGEABLE = ("env.", "network.encoder", "agents.yardstick", "curriculum.stages", "fitness.max_episode_steps")
+_CHANGEABLE = (
+    "env.",
+    "network.encoder",
+    "agents.yardstick",
+    "curriculum.stages",
+    "fitness.max_episode_steps",
+    "log.info_keys",
+)
 _CHANGEABLE_TEXT = ", ".join(name.rstrip(".") for name in _CHANGEABLE)
 
 
@@ -56,6 +64,8 @@ class SavedPolicy:
         self._stage = None if number is None else stages[number]
         stack.enter_context(keeping_envs_open(load_config(config, {("env", "workers"): "auto"})))
         self.agent_spec = self._adapter.agent_spec
+        if config.log.info_keys and not self._adapter.has_info:
+            raise ConfigError(f"log.info_keys has '{config.log.info_keys[0]}', but a native env gives no info")
         self._stored.agent_spec.check_fits(self.agent_spec, "the policy", config.env.id)
         encoder = Reference(config.network.encoder).load() if config.network.encoder else None
         self._templates = self._stored.templates(encoder)
@@ -75,11 +85,12 @@ class SavedPolicy:
         config = load_config(
             {"env": env, "agents": self.config.agents.model_dump(), "population": {"size": 1}, "train": train}
         )
+        adapters, scorings = Adapters(adapter, adapter), evaluation_scorings(self.config)
         with (
             threadpool_limits(1, "blas"),
             open_engines(config.train, cluster.cores, cluster, self._templates) as engines,
             closing(
-                VecEnv(config, Adapters(adapter, adapter), RankSlice(range(1), 1), cluster.cores, clock)
+                VecEnv(config, adapters, RankSlice(range(1), 1), cluster.cores, clock, scorings=scorings)
             ) as vec_env,
         ):
             trainer = RankTrainer(config, RunState(numbers=[0]), {}, engines, vec_env, cluster)
@@ -92,5 +103,9 @@ class SavedPolicy:
         agents = self.config.agents
         stages = [self._stage] if self._stage else []
         return find_adapter(
-            self.config.env.for_evaluation(), stages=stages, agents=agents, needs_single_envs=agents.competes
+            self.config.env.for_evaluation(),
+            stages=stages,
+            agents=agents,
+            needs_single_envs=agents.competes,
+            critic_only=self.config.network.critic_only,
         )

@@ -1,11 +1,9 @@
-"""Builds one process's part of a run: its budget, engines, envs and starting members."""
+"""Builds one process's part of a run: its budget, engines and envs."""
 
 import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
-from pathlib import Path
 
 from evopuffer.clock import Clock
 from evopuffer.config.loading import load_config
@@ -14,24 +12,21 @@ from evopuffer.config.sections import TrainConfig
 from evopuffer.engines.protocol import Engine
 from evopuffer.envs.buffers import EnvAdapter, round_up_to_multiple
 from evopuffer.envs.check import ZERO_SUM, is_zero_sum, try_stages
+from evopuffer.envs.importing import Reference
 from evopuffer.envs.lookup import Adapters
-from evopuffer.envs.spaces.agents import AgentSpec, Codecs
 from evopuffer.envs.vec_env import RankSlice, VecEnv
 from evopuffer.errors import ConfigError, warn
-from evopuffer.networks.member import Learner, Member
-from evopuffer.networks.spec import NetworkSpec, NetworkTemplate, Templates, TrunkSpec, templates_for
-from evopuffer.pbt.genes import clamp_minibatch_size
+from evopuffer.networks.spec import NetworkTemplate, Templates, templates_for
 from evopuffer.pbt.mutation import check_schedule
-from evopuffer.pbt.strategies import strategy_for
 from evopuffer.run import events
 from evopuffer.run.budget import Budget
-from evopuffer.run.checkpoint import run_folder
-from evopuffer.run.checkpoint.store import STATE, Checkpoint, CheckpointStore, read_checkpoint
+from evopuffer.run.checkpoint.store import Checkpoint
 from evopuffer.run.distributed import Cluster
 from evopuffer.run.league import League
 from evopuffer.run.loop import Loop
 from evopuffer.run.memory import MemoryPlanner
 from evopuffer.run.rank_trainer import RankTrainer
+from evopuffer.run.starting_members import starting_members
 from evopuffer.run.state import RunState
 
 
@@ -91,7 +86,9 @@ def open_loop(
         engine = max(engines.values(), key=lambda engine: engine.name == "stacked")
         planner = MemoryPlanner(templates, adapters.training, cluster.size, threads, rank_slice.first_index(config.env))
         need = planner.check(config, cluster.neighbours, engine.device_bytes)
-        members = starting_members(config, agent_spec, templates, checkpoint) if cluster.is_main else []
+        members = (
+            starting_members(config, adapters.training, templates, checkpoint, engine.device) if cluster.is_main else []
+        )
         if members and not checkpoint:
             check_schedule(members[0], config, templates)
         vec_env = VecEnv(config, adapters, rank_slice, cluster.cores, clock, budget.mean_size)
@@ -105,35 +102,6 @@ def open_loop(
         memory_gb = round(need.host / 1e9, 1)
         start = events.Start(engine.name, engine.device, cluster.size, threads, vec_env.workers, memory_gb)
         yield Loop(config, templates, cluster, budget, members, trainer, league), start
-
-
-def starting_members(
-    config: Config, agent_spec: AgentSpec, templates: Templates, resumed: Checkpoint | None
-) -> list[Member]:
-    if resumed:
-        _check_fits(resumed, config, agent_spec, templates)
-        return list(resumed.members)
-    initial = strategy_for(config).initial_population(agent_spec, templates)
-    if config.train.warm_start is None:
-        return initial
-    checkpoint = _find_checkpoint(Path(config.train.warm_start))
-    _check_fits(checkpoint, config, agent_spec, templates)
-    ranked = _best_first(checkpoint, Path(config.train.warm_start))
-    donors = ranked[:1] if config.train.warm_start_from == "winner" else ranked
-
-    members = []
-    for member in initial:
-        donor = donors[member.number % len(donors)]
-        genes = member.genes
-        # The first copy of a saved member keeps its genes. Further copies take those of the initial population.
-        if member.number < len(donors) and config.evolution.searches:
-            kept = {name: value for name, value in donor.genes.items() if name in genes}
-            if kept.get("horizon") not in config.horizons:
-                kept.pop("horizon", None)
-            genes = clamp_minibatch_size({**genes, **kept}, config)
-        # Pooled members average their actors, which works only if they have the same ancestor.
-        members.append(replace(member, genes=genes, learners=(donors[0] if config.pools else donor).learners))
-    return members
 
 
 @contextmanager
@@ -154,13 +122,16 @@ def choose_engine(
     device = choose_device(config, cluster)
     bf16 = _wants_bf16(config)
     has_trunk = template is not None and not template.spec.is_mlp
+    if config.engine == "fused" and config.extra_loss:
+        raise ConfigError("train.extra_loss needs PyTorch's gradients, so train.engine should be 'stacked' or 'auto'")
     if config.engine == "fused" and (has_trunk or bf16):
         need = "a CNN, an LSTM, an encoder or a shared trunk" if has_trunk else "bf16"
         raise ConfigError(f"train.engine 'fused' trains separate MLPs in float32; {need} needs 'stacked' or 'auto'")
-    if config.engine == "stacked" or device.startswith("cuda") or has_trunk or bf16:
+    if config.engine == "stacked" or device.startswith("cuda") or has_trunk or bf16 or config.extra_loss:
         from evopuffer.engines.stacked.engine import StackedEngine
 
-        return StackedEngine(device, threads, template.encoder if template else None, bf16)
+        extra_loss = Reference(config.extra_loss).load() if config.extra_loss else None
+        return StackedEngine(device, threads, template.encoder if template else None, bf16, extra_loss)
     from evopuffer.engines.fused.engine import FusedEngine
 
     return FusedEngine(threads)
@@ -179,57 +150,6 @@ def choose_device(config: TrainConfig, cluster: Cluster) -> str:
     if config.device != "cuda":
         raise ConfigError(f"train.device '{config.device}' would put every process on one GPU; use 'cuda'")
     return cluster.gpu or "cuda"
-
-
-def _check_fits(checkpoint: Checkpoint, config: Config, agent_spec: AgentSpec, templates: Templates) -> None:
-    checkpoint.agent_spec.check_fits(agent_spec, "the checkpoint", config.env.id)
-    for group, learner in checkpoint.members[0].learners.items():
-        _check_learner(learner, config, agent_spec.codecs[group], templates[group].spec)
-
-
-def _check_learner(learner: Learner, config: Config, codecs: Codecs, spec: NetworkSpec) -> None:
-    stored, wanted = _fixed_settings(learner.network.spec.trunk), _fixed_settings(spec.trunk)
-    for name in stored:
-        if stored[name] != wanted[name]:
-            raise ConfigError(f"network.{name} is not as it was when the checkpoint was saved")
-    # A network is of no use without the normalizers that it was trained with, or with others added.
-    trained_with = {"normalize_rewards": learner.return_moments is not None}
-    if codecs.state_size or codecs.observations.box_size:
-        trained_with["normalize_observations"] = learner.observation_moments is not None
-    for name, value in trained_with.items():
-        if getattr(config.ppo, name) != value:
-            raise ConfigError(f"ppo.{name} must be {str(value).lower()}, as it was when the checkpoint was saved")
-
-
-def _fixed_settings(trunk: TrunkSpec | None) -> dict[str, object]:
-    """Return the `network` settings that no mutation changes."""
-    trunk = trunk or TrunkSpec(shared=False)
-    encoder = trunk.encoder and replace(trunk.encoder, name="")
-    return {"recurrent": bool(trunk.lstm), "encoder": encoder, "shared": trunk.shared}
-
-
-def _find_checkpoint(path: Path) -> Checkpoint:
-    if (path / STATE).exists():
-        return read_checkpoint(path)
-    run_folder.check_is_run(path)
-    if checkpoint := CheckpointStore(path / run_folder.CHECKPOINTS).newest():
-        return checkpoint
-    raise ConfigError(f"train.warm_start: the run '{path}' has no checkpoint yet")
-
-
-def _best_first(checkpoint: Checkpoint, path: Path) -> list[Member]:
-    run_state = checkpoint.run_state
-    members = {member.number: member for member in checkpoint.members if not member.diverged}
-    if not members:
-        raise ConfigError("train.warm_start: every member of the checkpoint has diverged")
-    is_winner_older = run_state.winner_generation is not None
-    order = dict.fromkeys(
-        [None if is_winner_older else run_state.winner, *run_state.fitness, run_state.leader, *members]
-    )
-    ranked = [members[number] for number in order if number in members]
-    if is_winner_older and (older := CheckpointStore(path / run_folder.CHECKPOINTS).with_winner()):
-        ranked = [member for member in older.members if member.number == older.run_state.winner] + ranked
-    return ranked
 
 
 def _wants_bf16(config: TrainConfig) -> bool:

@@ -37,7 +37,7 @@ LOPSIDED = spaces.Box(np.float32([10, -0.01, 0]), np.float32([30, 0.03, np.inf])
 def random_learner(codecs, normalizes=True, **network):
     rng = np.random.default_rng(0)
     spec = templates_for(NetworkConfig(**network), AgentSpec.single_agent(codecs))[SINGLE_AGENT_GROUP].spec
-    size = codecs.state_size + codecs.observations.box_size
+    size = codecs.normalized_size
     # The variances are so small that some observations are clipped.
     moments = Moments(np.full(size, 1000.0), rng.uniform(0.3, 30, size), 1) if size and normalizes else None
     shape = {"activation": spec.activation, "inputs": spec.inputs, "trunk": spec.trunk, "state": spec.state}
@@ -199,3 +199,56 @@ def test_the_agilerl_export_refuses_what_it_cannot_represent_and_nothing_is_writ
     assert main(["export", str(tmp_path / "run"), "--format", "agilerl", "--out", str(tmp_path / "agent.pt")]) == 2
     assert "cannot stand for a discrete space that does not start at 0" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def push_right(observation):
+    return 1
+
+
+def test_a_baseline_plays_the_same_seeds_of_a_changed_env_and_the_difference_is_paired(cartpole, capsys):
+    command = ["evaluate", str(cartpole), "--episodes", "12", "--env.kwargs.max_episode_steps", "9"]
+    assert main([*command, "--json", "--baseline", f"{__name__}:push_right"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    gaps = np.subtract(result["returns"], result["baseline"]["returns"])
+    assert set(result["baseline"]["returns"]) == {8, 9}
+    assert result["difference"]["interval"] == pytest.approx(stats.t.interval(0.95, 11, gaps.mean(), stats.sem(gaps)))
+    policy = evopuffer.load_policy(cartpole)
+    itself = evopuffer.evaluate(cartpole, 12, baseline=lambda observation: policy.act(observation))
+    assert (itself.difference.returns, len(set(itself.returns)) > 1) == ([0] * 12, True)
+    with pytest.raises(evopuffer.EvopufferError, match="chose 5, which is not in Discrete"):
+        evopuffer.evaluate(cartpole, 2, baseline=lambda observation: 5)
+
+
+class Mixer(torch.nn.Module):
+    def __init__(self, space, width=5):
+        super().__init__()
+        self.image, self.rest = torch.nn.Conv2d(3, 2, 3, 2), torch.nn.Linear(5, width)
+
+    def forward(self, observation):
+        rest = torch.cat([observation["place"], observation["kind"]], 1)
+        return torch.cat([self.image(observation["image"]).flatten(1), torch.sin(self.rest(rest))], 1)
+
+
+class Scene(gymnasium.Env):
+    observation_space = spaces.Dict(image=spaces.Box(0, 255, (16, 16, 3), np.uint8), place=FAR, kind=spaces.Discrete(2))
+    action_space = spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), float(action[0]), True, False, {}
+
+
+def test_a_policy_with_ones_own_encoder_exports_to_onnx(tmp_path, capsys):
+    network = {"encoder": f"{__name__}:Mixer", "encoder_kwargs": {"width": 7}}
+    train_small(tmp_path, f"{__name__}:Scene", network=network, train={"total_steps": 600}, **ALONE)
+    command = ["export", str(tmp_path), "--format", "onnx", "--out", str(tmp_path / "policy.onnx")]
+    assert main(command) == 2
+    assert "--encoder" in capsys.readouterr().err
+    assert main([*command, "--encoder", network["encoder"]]) == 0
+    batch = gymnasium.vector.utils.batch_space(Scene.observation_space, 11).sample()
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    (actions,) = session.run(None, {f"observation.{key}": values for key, values in batch.items()})
+    np.testing.assert_allclose(actions, evopuffer.load_policy(tmp_path, encoder=Mixer).act_batch(batch), atol=1e-5)

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from evopuffer.engines.protocol import STATISTICS, Batch, Update
 from evopuffer.engines.stacked.batching import DeviceLink, as_columns
+from evopuffer.engines.stacked.extra_loss import ExtraLoss
 from evopuffer.engines.stacked.network import Stack, StackInputs, padded_spec
 from evopuffer.engines.stacked.ppo import StackedAdam, ppo_update
 from evopuffer.envs.spaces.observations import Pixels
@@ -41,8 +42,15 @@ _MAX_COMPARED = 16
 class ShapeBucket:
     """Members that are padded to one shape, with their weights and optimizer state on the device."""
 
-    def __init__(self, networks: Sequence[Network], link: DeviceLink, encoder: Encoder | None, bf16: bool) -> None:
-        self.link, self._bf16 = link, bf16
+    def __init__(
+        self,
+        networks: Sequence[Network],
+        link: DeviceLink,
+        encoder: Encoder | None,
+        bf16: bool,
+        extra_loss: ExtraLoss | None,
+    ) -> None:
+        self.link, self._bf16, self.extra_loss = link, bf16, extra_loss
         self.stack = stack = Stack([network.spec for network in networks], link.device, encoder)
         packed = {
             key: stack.pack([network.tensor_sets[key] for network in networks]) for key in networks[0].tensor_sets
@@ -114,7 +122,14 @@ class ShapeBucket:
 class StackedEngine:
     name = "stacked"
 
-    def __init__(self, device: str, threads: int, encoder: Encoder | None = None, bf16: bool = False) -> None:
+    def __init__(
+        self,
+        device: str,
+        threads: int,
+        encoder: Encoder | None = None,
+        bf16: bool = False,
+        extra_loss: ExtraLoss | None = None,
+    ) -> None:
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         gpus = torch.cuda.device_count()
@@ -124,7 +139,7 @@ class StackedEngine:
             )
         self.device, self.link = device, DeviceLink(torch.device(device))
         self.device_bytes = torch.cuda.mem_get_info(device)[0] if device.startswith("cuda") else None
-        self._threads, self._encoder, self._bf16 = threads, encoder, bf16
+        self._threads, self._encoder, self._bf16, self._extra_loss = threads, encoder, bf16, extra_loss
         self._pool: ThreadPoolExecutor | None = None
         self.is_out_of_time: Callable[[], bool] = lambda: False
         self._callers_threads = torch.get_num_threads()
@@ -181,7 +196,8 @@ class StackedEngine:
             by_key.setdefault(key, []).append(p)
         self._positions, self._buckets = list(by_key.values()), []
         for positions in self._positions:
-            self._buckets.append(ShapeBucket([networks[p] for p in positions], self.link, self._encoder, self._bf16))
+            own = [networks[p] for p in positions]
+            self._buckets.append(ShapeBucket(own, self.link, self._encoder, self._bf16, self._extra_loss))
         # `_order` sorts members by bucket, and `_inverse_order` undoes that.
         self._order = np.concatenate(self._positions)
         self._inverse_order = np.argsort(self._order)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from evopuffer.engines.protocol import ADAM_EPSILON, BETA_1, BETA_2, NORM_EPSILON, STATISTICS, Batch, bias_correction
 from evopuffer.engines.stacked.batching import DeviceLink, MicroBatches, Targets
+from evopuffer.engines.stacked.extra_loss import extra_losses
 from evopuffer.engines.stacked.network import StackInputs
 from evopuffer.networks.spec import LOG_STD, is_critics_own
 
@@ -86,7 +87,7 @@ def ppo_update(
         if is_out_of_time():
             break
         with torch.enable_grad():
-            losses, statistics = ppo_loss(*_forward(bucket, inputs, targets, is_critic_only), targets, settings)
+            losses, statistics = _losses(bucket, inputs, targets, settings, is_critic_only)
             loss = (losses * sample_weights).sum()
         # A user's encoder may have parameters that it never uses.
         parts = dict(zip(trained, torch.autograd.grad(loss, trained, materialize_grads=True), strict=True))
@@ -115,13 +116,18 @@ def ppo_update(
     return torch.cat([steps, diverged, totals], 1)
 
 
-def _forward(
-    bucket: "ShapeBucket", inputs: StackInputs, targets: Targets, is_critic_only: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the log-probabilities of the actions, the entropies and the values."""
+def _losses(
+    bucket: "ShapeBucket", inputs: StackInputs, targets: Targets, settings: Mapping[str, Tensor], is_critic_only: bool
+) -> tuple[Tensor, Tensor]:
+    """Run the networks, and return `ppo_loss` with any extra term added."""
     outputs, values = bucket.forward(inputs, is_critic_only)
     if outputs is None:
         # The actor is unchanged, so every ratio is 1.
-        return targets.log_probs, torch.zeros_like(values), values
+        return ppo_loss(targets.log_probs, torch.zeros_like(values), values, targets, settings)
     log_std, distribution = bucket.tensors.get(LOG_STD), bucket.stack.distribution
-    return *distribution.log_prob_and_entropy(outputs, log_std, targets.actions, targets.masks), values
+    log_probs, entropies = distribution.log_prob_and_entropy(outputs, log_std, targets.actions, targets.masks)
+    losses, statistics = ppo_loss(log_probs, entropies, values, targets, settings)
+    if bucket.extra_loss:
+        results = outputs, log_probs, values
+        losses = losses + extra_losses(bucket.extra_loss, bucket.stack, bucket.tensors, inputs, targets, results)
+    return losses, statistics

@@ -4,16 +4,13 @@ A row is IDLE if its agent does not act in the coming step: it waits for its tur
 may still get a reward in that step, or be terminated in it. `raw_ended` marks the end of the whole episode.
 """
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from evopuffer.config import names
 from evopuffer.config.curriculum import Stage
 from evopuffer.config.sections import RANDOM, AgentsConfig, EnvConfig
 from evopuffer.envs.adapters.instance import Built, EnvCopy, StagedCopy
@@ -34,51 +31,19 @@ from evopuffer.envs.adapters.turns import (
 from evopuffer.envs.buffers import CHOSEN, FORCED, IDLE, Buffers, Rows, StageEnv, closing_env, failure, reported_value
 from evopuffer.envs.factories import EnvFactory
 from evopuffer.envs.failures import cause_of
-from evopuffer.envs.importing import Reference
+from evopuffer.envs.rules import Rule
 from evopuffer.envs.spaces.actions import MASK_KEY
 from evopuffer.envs.spaces.agents import AgentSpec, Codecs, agent_spec_of
 from evopuffer.envs.wrappers.chain import WrapperChain
 from evopuffer.errors import ConfigError, StageError
 from evopuffer.seeding import EnvStream, env_generator
 
-_OPPONENT_ARGUMENTS = ("agent", "mask", "info", "env", "rng")
 _MAX_AGENTS = 1024
 _MAX_STATE_SIZE = 65_536
 
 
-class Opponent:
-    """The fixed opponent, which plays at random or calls a user's function."""
-
-    def __init__(self, name: str) -> None:
-        self._name, self._reference = name, None
-        if name.lower() == RANDOM:
-            return
-        if not name.startswith(names.GIVEN) and not all(names.split_name(name)):
-            raise ConfigError(f"the opponent '{name}' should be {RANDOM}, module:function or file.py:function")
-        self._reference = Reference(name)
-        try:
-            signature = inspect.signature(self._reference.load())
-            self._argument_names = [key for key in list(signature.parameters)[1:] if key in _OPPONENT_ARGUMENTS]
-            signature.bind(None, **dict.fromkeys(self._argument_names))
-        except (TypeError, ValueError) as error:
-            raise ConfigError(
-                f"the opponent '{name}' should be a function of an observation and any of "
-                f"{', '.join(_OPPONENT_ARGUMENTS)} ({error})"
-            ) from None
-
-    def act(self, codecs: Codecs, observation: Any, mask: NDArray[np.bool_] | None, context: Mapping[str, Any]) -> Any:
-        """Choose an action. `context` holds the `agent`, `info`, `env` and `rng` that the function may ask for."""
-        if self._reference is None:
-            noise = context["rng"].uniform(-1, 1, (1, codecs.head.size))
-            return codecs.actions.for_env(codecs.head.most_likely(noise, mask))[0]
-        available = {"mask": None if mask is None else mask.copy(), **context}
-        action = self._reference.load()(observation, **{name: available[name] for name in self._argument_names})
-        space = codecs.actions.space
-        if not space.contains(np.asarray(action, space.dtype) if space.shape else action):
-            raise ValueError(f"the opponent '{self._name}' chose {action!r}, which is not in {space}")
-        if mask is not None and not space.shape and space.dtype and not mask[action - getattr(space, "start", 0)]:
-            raise ValueError(f"the opponent '{self._name}' chose {action}, which the mask rules out")
-        return action
+def fixed_opponent(config: AgentsConfig) -> Rule:
+    return Rule(config.yardstick or RANDOM, "opponent", ("agent", "mask", "info", "env", "rng"))
 
 
 class _AgentGroup:
@@ -98,7 +63,7 @@ class PettingZooBatch:
         make: Callable[[int], EnvCopy],
         agent_spec: AgentSpec,
         detects_masks: bool,
-        opponent: Opponent,
+        opponent: Rule,
         buffers: Buffers,
         rows: Rows,
     ) -> None:
@@ -225,7 +190,7 @@ class PettingZooBatch:
         self, row: int, group: _AgentGroup, observation: Any, context: Mapping[str, Any]
     ) -> None:
         mask = self._buffers.masks[row, : group.codecs.mask_size] if group.codecs.mask_size else None
-        group.mask_reader.forced[row] = self._opponent.act(group.codecs, observation, mask, context)
+        group.mask_reader.forced[row] = self._opponent.act(group.codecs.actions, observation, mask, context)
         self._buffers.kinds[row] = FORCED
 
     def _state(self, copy: EnvCopy) -> Any:
@@ -252,7 +217,7 @@ class PettingZooAdapter:
         """`sample` is an env that `make` built, for inspection. `scored` is as in WrapperChain."""
         self._make, self._chain = make, WrapperChain(config.wrappers, scored_wrappers, for_pettingzoo=True)
         self._detects_masks = config.action_mask == "auto"
-        self._opponent = Opponent(agents.yardstick or RANDOM)
+        self._opponent = fixed_opponent(agents)
         _possible_agents(sample, config.id)
         env = self._chain.around(sample, RewardTap().around)
         possible = _possible_agents(env, config.id)

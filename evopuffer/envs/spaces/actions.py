@@ -19,6 +19,7 @@ from evopuffer.envs.spaces.structure import (
     has_both_bounds,
     leaves,
     path_name,
+    pick,
 )
 from evopuffer.errors import ConfigError
 
@@ -28,6 +29,7 @@ ActionBounds = Literal["rescale", "clip", "tanh"]
 CENTRE, REACH, LEAST, MOST, IS_SQUASHED, IS_ROUNDED = range(6)
 
 _LARGEST_INTEGER = 2.0**53
+_NEARLY_ONE = 0.9999
 
 MASK_KEY = "action_mask"
 MASK_METHOD = "action_masks"
@@ -84,11 +86,14 @@ class Head:
 class DiscreteDecoder:
     def __init__(self, space: Space[Any], categories: Categories, start: int) -> None:
         self.space = space
-        self.firsts = categories.firsts
+        self.counts, self.firsts = categories
         self.columns = slice(start, start + len(categories.counts))
 
     def decode(self, raw: NDArray[np.float32]) -> NDArray[Any]:
         return raw[:, self.columns].astype(np.int64) + self.firsts
+
+    def encode(self, actions: NDArray[np.float64]) -> NDArray[np.float64]:
+        return actions - self.firsts
 
     def mapping(self) -> NDArray[np.float64]:
         return np.array([(first, 1, -np.inf, np.inf, False, False) for first in self.firsts], np.float64)
@@ -118,6 +123,11 @@ class BoxDecoder:
             values = np.where(self.squashed, np.tanh(values), values)
         bounded = np.minimum(np.maximum(self.centre + self.reach * values, self.low), self.high)
         return np.rint(bounded) if self.is_whole else bounded
+
+    def encode(self, actions: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Undo `decode`. No finite sample is squashed to a bound, so one that comes close stands for it."""
+        values = (actions - self.centre) / np.where(self.reach, self.reach, 1)
+        return np.where(self.squashed, np.arctanh(values.clip(-_NEARLY_ONE, _NEARLY_ONE)), values)
 
     def mapping(self) -> NDArray[np.float64]:
         """Return `decode` as a table for compiled code: one row per dimension, with columns CENTRE to IS_ROUNDED."""
@@ -161,6 +171,22 @@ class ActionCodec:
         """Decode rows of raw actions into one batch, laid out as for a Gymnasium vector env."""
         return assemble(self.space, lambda path: self._batch(path, raw))
 
+    def encode(self, actions: Any) -> NDArray[np.float32]:
+        """Return the rows of raw actions that decode to this batch. Raise ValueError if one is outside the space."""
+        columns = []
+        for path, part in self.parts.items():
+            values = np.asarray(pick(actions, path, "action"), np.float64)
+            width = part.columns.stop - part.columns.start
+            if not values.ndim or values.size != len(values) * width:
+                raise ValueError(f"{path_name('action', path)} of shape {values.shape[1:]} does not fit {part.space}")
+            values = values.reshape(-1, width)
+            if not (is_inside := _is_inside(values, part).all(axis=1)).all():
+                outside = values[np.argmin(is_inside)].squeeze()
+                shown = np.array2string(outside, formatter={"float": "{:g}".format}, threshold=8)
+                raise ValueError(f"{path_name('action', path)} is {shown}, which is not in {part.space}")
+            columns.append(part.encode(values))
+        return np.hstack(columns).astype(np.float32)
+
     def for_env(self, raw: NDArray[np.float32]) -> list[Any]:
         """Decode rows of raw actions into a list of single actions, in the types that Gymnasium envs expect."""
         singles = {}
@@ -179,6 +205,14 @@ class ActionCodec:
     def _batch(self, path: LeafPath, raw: NDArray[np.float32]) -> NDArray[Any]:
         part = self.parts[path]
         return part.decode(raw).astype(part.space.dtype, copy=False).reshape(len(raw), *(part.space.shape or ()))
+
+
+def _is_inside(values: NDArray[np.float64], part: DiscreteDecoder | BoxDecoder) -> NDArray[np.bool_]:
+    if isinstance(part, BoxDecoder):
+        # A bound that was stored as float32 may lie just inside the number that the user meant.
+        is_at_bound = np.isclose(values, part.low) | np.isclose(values, part.high)
+        return np.isfinite(values) & (is_at_bound | ((part.low <= values) & (values <= part.high)))
+    return (values % 1 == 0) & (part.firsts <= values) & (values < part.firsts + part.counts)
 
 
 def flat_mask(mask: Any, space: Space[Any]) -> NDArray[np.bool_]:

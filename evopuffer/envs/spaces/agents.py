@@ -39,20 +39,46 @@ class Codecs:
     ) -> None:
         """For a central critic, `state_size` floats of the env's global state come before each observation."""
         self.mask_origin = mask_origin
-        # The network does not read the mask: it seldom adds to the rest of the observation, and can be far wider.
-        has_other_keys = isinstance(observation_space, spaces.Dict) and len(observation_space) > 1
-        unread = MASK_KEY if mask_origin == "observation" and has_other_keys else None
-        self.observations = ObservationCodec(observation_space, layout, unread)
+        self.state_size = state_size
+        self._lay_out(observation_space, layout, ())
         self.actions = ActionCodec(action_space, bounds)
         self.head = self.actions.head
         self.mask_size = 0 if mask_origin == "none" else self.head.logits
-        self.state_size, self.row_size = state_size, state_size + self.observations.size
+        self.row_size = state_size + self.observations.size
+
+    @property
+    def critic_size(self) -> int:
+        """How many floats at the start of a row only the critic reads."""
+        return self.row_size - self.actor_observations.size
+
+    @property
+    def normalized_size(self) -> int:
+        """How many floats at the start of a row are standardized."""
+        return self.state_size + self.observations.normalized_size
+
+    def hide_from_actor(self, keys: Sequence[str]) -> None:
+        """Give these keys of the observation to the critic alone. This has to come before any row is written."""
+        observations = self.observations
+        for image in (image for image in observations.image_fields if image.path and image.path[0] in keys):
+            raise ConfigError(f"network.critic_only takes no images, and {image.name} is one")
+        if keys and set(keys) >= set(getattr(observations.read_space, "spaces", ())):
+            raise ConfigError("network.critic_only leaves the actor nothing to read")
+        self._lay_out(observations.space, observations.layout, tuple(sorted(keys)))
+
+    def _lay_out(self, space: Space[Any], layout: ImageLayout, critic_only: tuple[str, ...]) -> None:
+        # The network does not read the mask: it seldom adds to the rest of the observation, and can be far wider.
+        has_other_keys = isinstance(space, spaces.Dict) and len(space) > 1
+        unread = [MASK_KEY] if self.mask_origin == "observation" and has_other_keys else []
+        self.critic_only = critic_only
+        self.observations = self.actor_observations = ObservationCodec(space, layout, unread, critic_only)
+        if critic_only:
+            self.actor_observations = ObservationCodec(space, layout, [*unread, *critic_only])
 
     def difference(self, other: "Codecs") -> tuple[str, object, object] | None:
         """Return the first difference that makes a network for these codecs unusable with `other`, or None."""
-        if not _same_space(self.observations.space, other.observations.space):
+        if not is_same_space(self.observations.space, other.observations.space):
             return "observation space", self.observations.space, other.observations.space
-        if not _same_space(self.actions.space, other.actions.space):
+        if not is_same_space(self.actions.space, other.actions.space):
             return "action space", self.actions.space, other.actions.space
         if self.head.dimensions and self.actions.bounds != other.actions.bounds:
             return "env.action_bounds", self.actions.bounds, other.actions.bounds
@@ -60,6 +86,8 @@ class Codecs:
             return "env.action_mask", self.mask_origin, other.mask_origin
         if self.state_size != other.state_size:
             return "central critic's state size", self.state_size, other.state_size
+        if self.critic_only != other.critic_only:
+            return "network.critic_only", list(self.critic_only), list(other.critic_only)
         ours, theirs = (
             [(image.path, image.channels_last) for image in codecs.observations.image_fields]
             for codecs in (self, other)
@@ -115,6 +143,21 @@ class AgentSpec:
             noise[:, :, is_in, : head.action_size] = head.draw_noise(rng, (steps, envs, int(is_in.sum())))
         return noise.reshape(steps, envs * self.size, -1)
 
+    @property
+    def critic_only(self) -> list[str]:
+        return sorted({key for codecs in self.codecs.values() for key in codecs.critic_only})
+
+    def hide_from_actors(self, keys: Sequence[str]) -> None:
+        """Apply `network.critic_only`. Each key has to be in the observation of some group."""
+        read = {group: codecs.observations.read_space for group, codecs in self.codecs.items()}
+        known = {group: list(space) if isinstance(space, spaces.Dict) else [] for group, space in read.items()}
+        names = [str(key) for own in known.values() for key in own]
+        for key in (key for key in keys if not any(key in own for own in known.values())):
+            has = f"has only the keys {', '.join(names)}.{suggestion(key, names)}" if names else "is no Dict"
+            raise ConfigError(f"network.critic_only has '{key}', but the observation {has}")
+        for group, codecs in self.codecs.items() if keys else ():
+            codecs.hide_from_actor([key for key in keys if key in known[group]])
+
     def check_fits(self, env: "AgentSpec", holder: str, env_id: str) -> None:
         """Raise ConfigError unless the env matches. `holder` names what was saved with this spec, as "the policy"."""
         if difference := self.difference(env):
@@ -149,7 +192,7 @@ def agent_spec_of(codecs: Mapping[str, Codecs], config: AgentsConfig) -> AgentSp
     return AgentSpec({group: codecs[first] for group, first in first_agents.items()}, groups, teams)
 
 
-def _same_space(one: Space[Any], other: Space[Any]) -> bool:
+def is_same_space(one: Space[Any], other: Space[Any]) -> bool:
     def identity(space: Space[Any]) -> list[Any]:
         # A Discrete's dtype is not stored, and makes no difference to a network.
         return [

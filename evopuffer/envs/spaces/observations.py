@@ -1,7 +1,7 @@
 """Encodes an env's observations as rows of floats, and their images as rows of bytes in [channels, height, width]."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -198,17 +198,28 @@ class ObservationCodec:
     """Writes an observation's images to a row of bytes, and its other leaves to a row of floats.
 
     Box leaves come first among the floats, since only they are normalized: normalizing a one-hot column would inflate
-    its rare states. The top-level key `unread` is left out.
+    its rare states. The top-level keys `unread` are left out. Those of `critic_only` come before all others, where an
+    actor can skip them, and so are normalized whatever they are.
     """
 
-    def __init__(self, space: Space[Any], layout: ImageLayout = "auto", unread: str | None = None) -> None:
+    def __init__(
+        self,
+        space: Space[Any],
+        layout: ImageLayout = "auto",
+        unread: Collection[str] = (),
+        critic_only: Collection[str] = (),
+    ) -> None:
+        def order(item: tuple[LeafPath, Space[Any]]) -> int:
+            path, leaf = item
+            return 0 if path and path[0] in critic_only else 1 if isinstance(leaf, spaces.Box) else 2
+
         self.space, self.layout, self.read_space = space, layout, space
         if unread and isinstance(space, spaces.Dict):
-            self.read_space = spaces.Dict([(key, child) for key, child in space.spaces.items() if key != unread])
+            self.read_space = spaces.Dict([(key, child) for key, child in space.spaces.items() if key not in unread])
         self.fields: list[Field] = []
         self.image_fields: list[ImageField] = []
         self.size = self.pixel_bytes = 0
-        for path, leaf in sorted(leaves(self.read_space), key=lambda item: not isinstance(item[1], spaces.Box)):
+        for path, leaf in sorted(leaves(self.read_space), key=order):
             if isinstance(leaf, spaces.Box) and (last := has_channels_last(path, leaf, layout)) is not None:
                 self.image_fields.append(ImageField(path, leaf, last, self.pixel_bytes))
                 self.pixel_bytes += self.image_fields[-1].image.nbytes
@@ -218,7 +229,7 @@ class ObservationCodec:
         if not self.size + self.pixel_bytes:
             raise ConfigError(f"the observation space {space} has nothing in it to read")
         self.images = tuple(field.image for field in self.image_fields)
-        self.box_size = sum(field.size for field in self.fields if isinstance(field.space, spaces.Box))
+        self.normalized_size = sum(field.size for field in self.fields if order((field.path, field.space)) < 2)
         self.vector_shape = space.shape if isinstance(space, spaces.Box) and len(space.shape) == 1 else None
         """An observation of this shape is copied straight into a row."""
 

@@ -74,6 +74,7 @@ def encode_members(members: Sequence[Member]) -> tuple[list[dict[str, Any]], Arr
                 groups[group][field] = moments and {
                     "count": moments.count,
                     "has_fixed_epsilon": moments.has_fixed_epsilon,
+                    "reward_scale": moments.reward_scale,
                 }
                 if moments:
                     tensors |= {f"{prefix}/{field}/mean": moments.mean, f"{prefix}/{field}/variance": moments.variance}
@@ -115,6 +116,7 @@ def encode_codecs(codecs: Codecs) -> tuple[dict[str, Any], Arrays]:
         "action_mask": codecs.mask_origin,
         "image_layout": codecs.observations.layout,
         "state_size": codecs.state_size,
+        "critic_only": list(codecs.critic_only),
     }
     return description, tensors
 
@@ -125,7 +127,9 @@ def decode_codecs(description: Mapping[str, Any], tensors: Arrays) -> Codecs:
     # Format 1 has none of these keys.
     bounds, mask_origin = description.get("action_bounds", "rescale"), description.get("action_mask", "none")
     layout, state_size = description.get("image_layout", "flat"), description.get("state_size", 0)
-    return Codecs(observations, actions, bounds, mask_origin, layout, state_size)
+    codecs = Codecs(observations, actions, bounds, mask_origin, layout, state_size)
+    codecs.hide_from_actor(description.get("critic_only", ()))
+    return codecs
 
 
 def encode_agent_spec(agent_spec: AgentSpec) -> tuple[dict[str, Any], Arrays]:
@@ -159,7 +163,8 @@ def _decode_learner(description: Mapping[str, Any], tensors: Arrays, prefix: str
             return None
         size = min(tensors[f"{prefix}/{field}/mean"].size, max_size)
         mean, variance = (checked_tensor(tensors, f"{prefix}/{field}/{name}", (size,)) for name in ("mean", "variance"))
-        return Moments(mean, variance, description[field]["count"], description[field].get("has_fixed_epsilon", True))
+        stored = {"has_fixed_epsilon": True, "reward_scale": 1.0} | description[field]
+        return Moments(mean, variance, stored["count"], stored["has_fixed_epsilon"], stored["reward_scale"])
 
     return Learner(Network.from_tensor_sets(spec, sets), *map(moments, _NORMALIZERS, (spec.row_size, 1)))
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -71,12 +72,15 @@ class StoredPolicy(NamedTuple):
         if build is None:
             raise ConfigError(
                 f"this policy has the encoder '{trunk.encoder.name}', and loading a policy imports nothing; "
-                "pass the class, as in load_policy(run_dir, encoder=MyEncoder)"
+                "pass the class, as in load_policy(run_dir, encoder=MyEncoder) "
+                "or export --encoder file.py:MyEncoder"
             )
         # The import is late because it loads torch.
         from evopuffer.networks.encoder import Encoder
 
-        encoder = Encoder(build, trunk.encoder.name, self.encoder_kwargs, self.agent_spec.codecs[group].observations)
+        encoder = Encoder(
+            build, trunk.encoder.name, self.encoder_kwargs, self.agent_spec.codecs[group].actor_observations
+        )
         if encoder.spec != trunk.encoder:
             raise ConfigError(f"the encoder given has other parameters or outputs than '{trunk.encoder.name}' had")
         return encoder
@@ -106,6 +110,7 @@ def policy_bytes(member: Member, agent_spec: AgentSpec, config: Config, stage: i
         if (moments := learner.observation_moments) is not None:
             group_tensors |= {"observations.mean": moments.mean, "observations.variance": moments.variance}
             description["has_fixed_epsilon"] = moments.has_fixed_epsilon
+        description["reward_scale"] = learner.return_moments and learner.return_moments.reward_scale
         description |= {**encode_shape(learner.network.spec), "encoder_kwargs": config.network.encoder_kwargs}
         groups[group] = {"observation_count": moments and moments.count, **description}
         tensors |= {f"{group}/{name}": tensor for name, tensor in group_tensors.items()}
@@ -148,11 +153,13 @@ def read_policy(path: Path) -> StoredPolicy:
 
 
 def _decode_learner(group: Mapping[str, Any], tensors: Arrays, codecs: Codecs) -> Learner:
-    spec = decode_shape(group, codecs.observations.size, codecs.head, codecs.state_size)
+    spec = decode_shape(group, codecs.actor_observations.size, codecs.head, codecs.critic_size)
     weights = {name: checked_tensor(tensors, name, shape) for name, shape in spec.shapes().items()}
     moments = None
     if group["observation_count"] is not None:
-        shape = (codecs.state_size + codecs.observations.box_size,)
+        shape = (codecs.normalized_size,)
         mean, variance = (checked_tensor(tensors, f"observations.{name}", shape) for name in ("mean", "variance"))
         moments = Moments(mean, variance, group["observation_count"], group.get("has_fixed_epsilon", True))
-    return Learner(with_fresh_optimizer(spec, weights), moments, None)
+    scale = group.get("reward_scale")
+    returns = None if scale is None else replace(Moments.empty(1), reward_scale=float(scale))
+    return Learner(with_fresh_optimizer(spec, weights), moments, returns)

@@ -68,6 +68,8 @@ def check_is_run(folder: Path) -> None:
     """A folder is a run if evopuffer wrote its config.yaml, or if it has one of evopuffer's checkpoints."""
     if (version := format_of(folder)) is not None:
         check_version(folder, "run", version, FORMAT_VERSION)
+    elif runs := sorted(folder.glob(f"seed-*/{CONFIG}")):
+        raise ConfigError(f"'{folder}' holds a run for each seed; give one of them, such as '{runs[0].parent}'")
     elif not _header(folder)[0] and not _has_checkpoints(folder):
         raise ConfigError(f"'{folder}' is not a run folder: it has no readable {CONFIG}")
     elif not _has_checkpoints(folder):

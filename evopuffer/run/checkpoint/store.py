@@ -102,7 +102,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         if run_state.numbers != [member.number for member in members] or len(pool) != len(run_state.pool):
             raise ValueError("its members are not the ones that it lists")
         expected = {
-            group: (codecs.state_size, codecs.observations.size, codecs.head)
+            group: (codecs.critic_size, codecs.actor_observations.size, codecs.head)
             for group, codecs in agent_spec.codecs.items()
         }
         for member in (*members, *pool):

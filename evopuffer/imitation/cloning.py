@@ -1,0 +1,125 @@
+"""Behaviour cloning: fits an actor to an expert's actions, and leaves it enough noise for PPO to improve on them.
+
+A clone's small errors lead to states that the expert never visits. So after the first round the clone plays, and the
+expert only says what it would have done (DAgger; Ross, Gordon and Bagnell, 2011). A dataset allows no such rounds.
+"""
+
+import math
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from evopuffer import seeding
+from evopuffer.config.schema import Config
+from evopuffer.engines.protocol import Batch, Samples, Settings, TrunkInputs
+from evopuffer.engines.stacked.engine import StackedEngine
+from evopuffer.envs.buffers import EnvAdapter, closing_env
+from evopuffer.envs.rules import Rule
+from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
+from evopuffer.errors import ConfigError
+from evopuffer.imitation.demonstrations import Demonstrations, ask_expert, read_dataset
+from evopuffer.networks.encoder import Encoder
+from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs
+from evopuffer.networks.member import Learner, Member, with_fresh_optimizer
+from evopuffer.networks.policy import Actor
+from evopuffer.networks.spec import LOG_STD, Templates, bias_name, weight_name
+from evopuffer.ppo.update import shuffled_minibatches
+from evopuffer.seeding import Stream
+
+_ROUNDS = 4
+# A round has an Adam step for every so many samples that there will be, within these bounds.
+_SAMPLES_PER_STEP, _STEP_BOUNDS = 40, (100, 2000)
+_MINIBATCH_SIZE = 128
+# A round's Adam steps are split evenly over these learning rates. A trunk gets a third of each.
+_LEARNING_RATES = (3e-3, 3e-3, 1e-3, 3e-4)
+_LONGEST_EPISODE = 1000
+# On average, a clone gives its most likely discrete action no more probability than this.
+_MOST_CERTAINTY = 0.9
+# Under `log_std_init: auto`, a clone's continuous noise is at least that of a new network times this.
+_LEAST_NOISE = 0.3
+_CALIBRATION_SAMPLES = 256
+
+
+def clone(member: Member, config: Config, adapter: EnvAdapter, templates: Templates, device: str) -> Learner:
+    """Return the member's learner, with an actor that is fitted to `config.imitation`, and a fresh optimizer."""
+    if adapter.agent_spec.is_multi_agent:
+        raise ConfigError(f"imitation is only for envs with one agent, and '{config.env.id}' has several")
+    imitation, codecs, encoder = (
+        config.imitation,
+        adapter.agent_spec.first_codecs,
+        templates[SINGLE_AGENT_GROUP].encoder,
+    )
+    learner, rng = member.learners[SINGLE_AGENT_GROUP], seeding.generator(config.train.seed, Stream.IMITATION)
+    least_log_std = learner.network.weights.get(LOG_STD, 0) + math.log(_LEAST_NOISE) * (
+        config.network.log_std_init == "auto"
+    )
+    explore = partial(_with_exploration, least_log_std=least_log_std, encoder=encoder)
+    with closing(StackedEngine(device, 1, encoder, extra_loss=lambda batch: -batch.log_probs)) as engine:
+        if imitation.dataset:
+            data = read_dataset(imitation.dataset, codecs, config.env.id, imitation.steps)
+            return explore(_fitted(engine, _normalizing(learner, data), data, _ROUNDS * _steps(data), rng), data)
+        expert, data = Rule(str(imitation.expert), "expert"), Demonstrations.empty(codecs, imitation.steps)
+        episode_cap, player = adapter.time_limit or _LONGEST_EPISODE, None
+        with closing_env(adapter.make_env()) as env:
+            for start, stop in pairwise(np.linspace(0, imitation.steps, _ROUNDS + 1).astype(int).tolist()):
+                ask_expert(expert, player, env, codecs, data.part(start, stop), episode_cap, rng)
+                learner = _normalizing(learner, data.part(start, stop))
+                learner = _fitted(engine, learner, data.part(0, stop), _steps(data), rng)
+                exploring = explore(learner, data.part(0, stop))
+                player = partial(Actor(exploring, codecs, encoder).act, info=None, rng=rng)
+        return exploring
+
+
+def _steps(data: Demonstrations) -> int:
+    return int(np.clip(len(data.actions) // _SAMPLES_PER_STEP, *_STEP_BOUNDS))
+
+
+def _normalizing(learner: Learner, data: Demonstrations) -> Learner:
+    moments = learner.observation_moments
+    return replace(learner, observation_moments=moments and moments.updated_with(data.observations))
+
+
+def _fitted(
+    engine: StackedEngine, learner: Learner, data: Demonstrations, steps: int, rng: np.random.Generator
+) -> Learner:
+    count, spec = len(data.actions), learner.network.spec
+    zeros = np.zeros(count, np.float32)
+    # No sample counts as chosen, which switches off PPO's policy loss and entropy bonus.
+    samples = Samples(learner.scaler(data.observations), data.actions, data.masks, zeros != 0, *[zeros] * 4)
+    states = np.zeros((count, *spec.recurrent_shape), np.float32)
+    trunk_inputs = None if spec.is_mlp else TrunkInputs(data.pixels.__getitem__, states, zeros == 0, 1)
+    steps //= len(_LEARNING_RATES)
+    engine.load([learner.network])
+    for rate in _LEARNING_RATES:
+        order, bounds = shuffled_minibatches(count, 1 + steps * 2 * _MINIBATCH_SIZE // count, _MINIBATCH_SIZE, rng)
+        settings = Settings(rate if spec.is_mlp else rate / 3, 1, math.inf, 0, 0, 1, math.inf, 1)
+        (update,) = engine.update([Batch(samples, order[: bounds[steps]], bounds[: steps + 1], settings, trunk_inputs)])
+        if update.diverged:
+            raise ConfigError("the clone diverged (NaN or inf in its update); turn ppo.normalize_observations on")
+    return replace(learner, network=engine.unload()[0])
+
+
+def _with_exploration(
+    learner: Learner, data: Demonstrations, least_log_std: np.ndarray | float, encoder: Encoder | None
+) -> Learner:
+    """Soften the logits and raise the noise. Neither changes a greedy action."""
+    network, spec = learner.network, learner.network.spec
+    weights = {name: tensor.copy() for name, tensor in network.weights.items()}
+    if spec.head.dimensions:
+        weights[LOG_STD] = np.maximum(weights[LOG_STD], least_log_std, dtype=np.float32)
+    rows = np.linspace(0, len(data.actions) - 1, _CALIBRATION_SAMPLES).astype(int)
+    inputs = Inputs(learner.scaler(data.observations[rows]), data.pixels[rows], np.zeros(0, np.float32))
+    outputs = layer_outputs(spec, weights, "actor", mlp_inputs(network, "actor", inputs, encoder))[-1]
+    for start, stop in pairwise(spec.head.starts):
+        is_legal = data.masks[rows, start:stop] if data.masks.size else np.ones((len(rows), stop - start), bool)
+        logits = np.where(is_legal, outputs[:, start:stop], -np.inf)[is_legal.sum(axis=1) > 1]
+        factor = 1.0
+        while len(logits) and torch.tensor(factor * logits).softmax(1).amax(1).mean() > _MOST_CERTAINTY:
+            factor *= 0.95
+        for name in (weight_name("actor", len(spec.actor)), bias_name("actor", len(spec.actor))):
+            weights[name][start:stop] *= factor
+    return replace(learner, network=with_fresh_optimizer(spec, weights))

@@ -1,0 +1,172 @@
+"""The HTML report: one file that has no scripts and loads nothing. All of its text is escaped here."""
+
+import base64
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from html import escape
+
+from evopuffer.config.loading import dump_config
+from evopuffer.estimates import Estimate, format_interval
+from evopuffer.report.effects import NETWORK_SIZE, GeneEffect
+from evopuffer.report.formatting import listed
+from evopuffer.report.record import RunRecord, flat_settings, grouped
+from evopuffer.report.run_log import ancestry, is_restart
+from evopuffer.run.checkpoint.logs import Row
+from evopuffer.text import counted, format_estimate, format_number
+
+_MOST_FINALISTS = 8
+
+_HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem; color: #222; }
+h1, p { overflow-wrap: anywhere; }
+img { width: 100%; margin-top: 1.5rem; }
+table { border-collapse: collapse; margin: 1rem 0; display: block; overflow-x: auto; white-space: nowrap; }
+th, td { text-align: left; padding: .2rem 1.1rem .2rem 0; border-bottom: 1px solid #ddd; }
+pre { overflow-x: auto; background: #f6f6f6; padding: 1rem; }
+.warning { background: #fff3cd; padding: .5rem 1rem; }
+</style>
+"""
+
+
+def report_page(runs: Sequence[RunRecord], effects: Sequence[GeneEffect], images: Mapping[str, bytes]) -> str:
+    """`images` holds the bytes of each PNG, by name."""
+
+    def shown(*names: str) -> Iterator[str]:
+        for name in (name for name in names if name in images):
+            yield f'<img alt="{name} plot" src="data:image/png;base64,{base64.b64encode(images[name]).decode()}">'
+
+    title = runs[0].title if len(runs) == 1 else f"{len(runs)} runs"
+    parts = [_HEAD, f"<title>{escape(title)} - evopuffer</title>", f"<h1>{escape(title)}</h1>", *_across_seeds(runs)]
+    headings = "run", "env", "seed", "winner", "score", "generations", "steps", "seconds"
+    parts.append(_table(headings, map(_result, runs)))
+    for run in runs:
+        summary = run.summary or {}
+        for warning in filter(None, [summary.get("warning"), *summary.get("diagnosis", [])]):
+            parts.append(f'<p class="warning">{escape(run.folder.name)}: {escape(warning)}</p>')
+    parts += shown("comparison", "seconds", "fitness", "info")
+    if len(runs) == 1:
+        parts += _winner(runs[0])
+    if effects:
+        parts += ["<h2>What the search learned</h2>", *_effects(runs, effects), *shown("effects")]
+    if len(runs) == 1:
+        config = f"<details><summary>config.yaml</summary><pre>{escape(dump_config(runs[0].config))}</pre></details>"
+        parts += ["<h2>Training</h2>", *shown("training", "family", "genes", "size"), "<h2>Config</h2>", config]
+    return "\n".join([*parts, "</html>\n"])
+
+
+def _result(run: RunRecord) -> tuple[object, ...]:
+    summary, last = run.summary, run.summary or run.generations[-1]
+    outcome = ("", "unfinished")
+    if summary:
+        outcome = summary["winner"], _estimate(summary["score"], summary["score_standard_error"]) or "unknown"
+    counts = len(run.generations), f"{last['steps']:,}", f"{last['seconds']:,.0f}"
+    return run.folder.name, run.title, run.config.train.seed, *outcome, *counts
+
+
+def _across_seeds(runs: Sequence[RunRecord]) -> Iterator[str]:
+    """Yield a table of the finished runs that differ only in their seeds, if there are such."""
+    rows = []
+    for label, group in grouped(runs).items():
+        summaries = [run.summary for run in group if run.summary]
+        measures = {"score": [own["score"] for own in summaries]}
+        for key in dict.fromkeys(key for own in summaries for key in own.get("score_info", ())):
+            measures[f"info: {key}"] = [own.get("score_info", {}).get(key) for own in summaries]
+        for name, values in measures.items():
+            if len(known := [value for value in values if value is not None]) > 1:
+                estimate = Estimate.of(known)
+                rows.append((label, name, len(known), format_interval(estimate.mean, estimate.interval)))
+    if rows:
+        yield _table(("runs", "measure", "seeds", "mean across seeds (95% interval)"), rows)
+
+
+def _winner(run: RunRecord) -> Iterator[str]:
+    summary, last = run.summary or {}, run.best_lineage()[-1]
+    yield f"<h2>{'The winner' if summary else 'The leader so far'}: member {run.best_member}</h2>"
+    sentences = [f"Why it won: {summary['reason']}."] if summary.get("reason") else []
+    births = ancestry(run.best_member, [birth for birth in run.births if birth["generation"] <= last["generation"]])[1]
+    for birth in list(filter(is_restart, births))[-1:]:
+        steps = run.generations[birth["generation"] - 2]["steps"]
+        sentences.append(
+            f"It descends from a restart on new weights at {steps:,} steps, which beat the lineage before it."
+        )
+    if sentences:
+        yield f"<p>{escape(' '.join(sentences))}</p>"
+    yield from _finalists(run)
+    shape = {"groups": last["groups"]} if "groups" in last else {"network": last["network"]}
+    yield _table(("setting", "value"), flat_settings({"ppo": last["genes"], **shape}))
+    if info := summary.get("score_info"):
+        yield _table(("info", "mean over the winner's greedy episodes"), info.items())
+
+
+def _finalists(run: RunRecord) -> Iterator[str]:
+    """Yield a table of the last generation's members, if there are several."""
+    rows = [row for row in run.metrics if row["generation"] == run.metrics[-1]["generation"]]
+    picked = {own["member"]: own for own in (run.summary or {}).get("finalists", ())}
+    sign, measure = run.config.fitness.sign, "cost" if run.config.fitness.minimize else "fitness"
+    rows.sort(key=lambda row: math.inf if row["fitness"] is None else -sign * row["fitness"])
+    genes = [name for name in rows[0]["genes"] if len({row["genes"].get(name) for row in rows}) > 1]
+
+    def cells(row: Row) -> list[object]:
+        pick = picked.get(row["member"], {})
+        scores = [(row["fitness"], row["fitness_standard_error"])] + [
+            (pick.get("mean"), pick.get("standard_error"))
+        ] * bool(picked)
+        name = f"{row['member']}{' (winner)' * bool(run.summary and row['member'] == run.best_member)}"
+        return [
+            name,
+            *(_estimate(*own) for own in scores),
+            *(row["genes"].get(name) for name in genes),
+            f"{row['parameters']:,}",
+        ]
+
+    if len(rows) > 1:
+        headings = "finalist", f"last {measure}", *["final pick"] * bool(picked), *genes, "weights"
+        yield _table(headings, map(cells, rows[:_MOST_FINALISTS]))
+
+
+def _effects(runs: Sequence[RunRecord], effects: Sequence[GeneEffect]) -> Iterator[str]:
+    run = runs[0]
+    measure = "cost" if run.config.fitness.minimize else "fitness"
+    scope = (
+        "over one generation, since members average their actors after each"
+        if run.config.pools
+        else "on average over training"
+    )
+    yield (
+        f"<p>A gene's effect is the gap in {measure} between its best and worst values, {scope}. It comes from "
+        f"{counted(len(effects[0].values), 'set')} of genes, and its interval holds for all genes at once. "
+        "&ldquo;No evidence&rdquo; does not say that a gene does nothing: "
+        "see how large an effect its interval allows.</p>"
+    )
+
+    def cells(own: GeneEffect) -> tuple[str, ...]:
+        interval = own.effect - own.margin, own.effect + own.margin
+        effect = format_interval(own.effect, interval, 3) if math.isfinite(own.margin) else "too few members to tell"
+        verdict = f"it or {listed(own.rivals, ' or ')} matters" if own.rivals else "matters"
+        worked = _range(own.name, *own.range_that_worked) if own.has_evidence else ""
+        tried = _range(own.name, own.values.min(), own.values.max())
+        return own.name, verdict if own.has_evidence else "no evidence", effect, worked, tried
+
+    yield _table(("gene", "finding", "effect (95% interval)", "range that worked", "range tried"), map(cells, effects))
+
+
+def _range(gene: str, low: float, high: float) -> str:
+    ends = dict.fromkeys(format_number(end, 4 if 0.9 < end < 1 else 3) for end in (low, high))
+    return " to ".join(ends) + " weights" * (gene == NETWORK_SIZE)
+
+
+def _estimate(mean: float | None, error: float | None) -> str:
+    return "" if mean is None else format_estimate(mean, math.nan if error is None else error)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def line(tag: str, cells: Sequence[object]) -> str:
+        texts = (format_number(cell) if isinstance(cell, float) else str(cell) for cell in cells)
+        return "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts) + "</tr>"
+
+    return "\n".join(["<table>", line("th", headings), *(line("td", row) for row in rows), "</table>"])

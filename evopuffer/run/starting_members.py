@@ -1,0 +1,143 @@
+"""Makes the members that a run starts with: new, resumed, warm-started or cloned from an expert."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from evopuffer.config.schema import Config
+from evopuffer.envs.buffers import EnvAdapter
+from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP, AgentSpec, Codecs
+from evopuffer.errors import ConfigError
+from evopuffer.networks.member import Learner, Member
+from evopuffer.networks.normalizer import Moments
+from evopuffer.networks.spec import NetworkSpec, Templates, TrunkSpec, is_critics_own
+from evopuffer.pbt.genes import clamp_minibatch_size
+from evopuffer.pbt.strategies import strategy_for
+from evopuffer.run.checkpoint import run_folder
+from evopuffer.run.checkpoint.policy_file import read_policy
+from evopuffer.run.checkpoint.store import STATE, Checkpoint, CheckpointStore, read_checkpoint
+
+
+def starting_members(
+    config: Config, adapter: EnvAdapter, templates: Templates, resumed: Checkpoint | None, device: str
+) -> list[Member]:
+    agent_spec = adapter.agent_spec
+    if resumed:
+        _check_fits(resumed, config, agent_spec, templates)
+        return list(resumed.members)
+    initial = strategy_for(config).initial_population(agent_spec, templates)
+    if config.imitation.source:
+        # This import and that of the SB3 reader are late because they load torch.
+        from evopuffer.imitation.cloning import clone
+
+        learner = clone(initial[0], config, adapter, templates, device)
+        return [_with_actor_of(learner, member) for member in initial]
+    if config.train.warm_start is None:
+        return initial
+    path = Path(config.train.warm_start)
+    if config.train.starts_from_file:
+        learners = _learners_in(path, config, agent_spec, templates)
+        return [replace(member, learners=learners) for member in initial]
+    return _from_checkpoint(initial, path, config, agent_spec, templates)
+
+
+def _with_actor_of(learner: Learner, member: Member) -> Member:
+    """The member keeps its own critic if that fits, since pooled members gain from critics that differ."""
+    own = member.learners[SINGLE_AGENT_GROUP].network
+    critic = {name: tensor for name, tensor in own.weights.items() if is_critics_own(name)}
+    weights = {**learner.network.weights, **(critic if own.spec == learner.network.spec else {})}
+    learner = replace(learner, network=replace(learner.network, weights=weights))
+    return replace(member, learners={SINGLE_AGENT_GROUP: learner})
+
+
+def _learners_in(path: Path, config: Config, agent_spec: AgentSpec, templates: Templates) -> Mapping[str, Learner]:
+    if not path.is_file():
+        raise ConfigError(f"train.warm_start: there is no file '{path}'")
+    if config.train.starts_from_sb3:
+        from evopuffer.imitation.sb3 import read_sb3_model
+
+        learners: Mapping[str, Learner] = {SINGLE_AGENT_GROUP: read_sb3_model(path, agent_spec, config.env.id)}
+    else:
+        policy = read_policy(path)
+        policy.agent_spec.check_fits(agent_spec, "the policy", config.env.id)
+        learners = policy.learners
+    # A policy file holds no statistics of the returns. They are gathered while the critic warms up.
+    returns = Moments.empty(1) if config.ppo.normalize_rewards else None
+    learners = {group: replace(learner, return_moments=returns) for group, learner in learners.items()}
+    for group, learner in learners.items():
+        _check_learner(learner, config, agent_spec.codecs[group], templates[group].spec, "policy")
+    return learners
+
+
+def _from_checkpoint(
+    initial: list[Member], path: Path, config: Config, agent_spec: AgentSpec, templates: Templates
+) -> list[Member]:
+    checkpoint = _find_checkpoint(path)
+    _check_fits(checkpoint, config, agent_spec, templates)
+    ranked = _best_first(checkpoint, path)
+    donors = ranked[:1] if config.train.warm_start_from == "winner" else ranked
+
+    members = []
+    for member in initial:
+        donor = donors[member.number % len(donors)]
+        genes = member.genes
+        # The first copy of a saved member keeps its genes. Further copies take those of the initial population.
+        if member.number < len(donors) and config.evolution.searches:
+            kept = {name: value for name, value in donor.genes.items() if name in genes}
+            if kept.get("horizon") not in config.horizons:
+                kept.pop("horizon", None)
+            genes = clamp_minibatch_size({**genes, **kept}, config)
+        # Pooled members average their actors, which works only if they have the same ancestor.
+        members.append(replace(member, genes=genes, learners=(donors[0] if config.pools else donor).learners))
+    return members
+
+
+def _check_fits(checkpoint: Checkpoint, config: Config, agent_spec: AgentSpec, templates: Templates) -> None:
+    checkpoint.agent_spec.check_fits(agent_spec, "the checkpoint", config.env.id)
+    for group, learner in checkpoint.members[0].learners.items():
+        _check_learner(learner, config, agent_spec.codecs[group], templates[group].spec, "checkpoint")
+
+
+def _check_learner(learner: Learner, config: Config, codecs: Codecs, spec: NetworkSpec, holder: str) -> None:
+    stored, wanted = _fixed_settings(learner.network.spec.trunk), _fixed_settings(spec.trunk)
+    for name in stored:
+        if stored[name] != wanted[name]:
+            raise ConfigError(f"network.{name} is not as it was when the {holder} was saved")
+    # A network is of no use without the normalizers that it was trained with, or with others added.
+    trained_with = {"normalize_rewards": learner.return_moments is not None}
+    if codecs.normalized_size:
+        trained_with["normalize_observations"] = learner.observation_moments is not None
+    for name, value in trained_with.items():
+        if getattr(config.ppo, name) != value:
+            raise ConfigError(f"ppo.{name} must be {str(value).lower()}, as it was when the {holder} was saved")
+
+
+def _fixed_settings(trunk: TrunkSpec | None) -> dict[str, object]:
+    """Return the `network` settings that no mutation changes."""
+    trunk = trunk or TrunkSpec(shared=False)
+    encoder = trunk.encoder and replace(trunk.encoder, name="")
+    return {"recurrent": bool(trunk.lstm), "encoder": encoder, "shared": trunk.shared}
+
+
+def _find_checkpoint(path: Path) -> Checkpoint:
+    if (path / STATE).exists():
+        return read_checkpoint(path)
+    run_folder.check_is_run(path)
+    if checkpoint := CheckpointStore(path / run_folder.CHECKPOINTS).newest():
+        return checkpoint
+    raise ConfigError(f"train.warm_start: the run '{path}' has no checkpoint yet")
+
+
+def _best_first(checkpoint: Checkpoint, path: Path) -> list[Member]:
+    run_state = checkpoint.run_state
+    members = {member.number: member for member in checkpoint.members if not member.diverged}
+    if not members:
+        raise ConfigError("train.warm_start: every member of the checkpoint has diverged")
+    is_winner_older = run_state.winner_generation is not None
+    order = dict.fromkeys(
+        [None if is_winner_older else run_state.winner, *run_state.fitness, run_state.leader, *members]
+    )
+    ranked = [members[number] for number in order if number in members]
+    if is_winner_older and (older := CheckpointStore(path / run_folder.CHECKPOINTS).with_winner()):
+        ranked = [member for member in older.members if member.number == older.run_state.winner] + ranked
+    return ranked

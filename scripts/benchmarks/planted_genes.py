@@ -1,0 +1,81 @@
+"""How often the report finds a gene that is known to matter, and how often it names one that is known to do nothing.
+
+Two genes do nothing in every case: limits on the KL and on the gradient's norm that no update comes near.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+from gymnasium import spaces
+
+import evopuffer
+from evopuffer.config.ppo import HYPERPARAMETERS
+from evopuffer.report.effects import gene_effects
+from evopuffer.report.record import RunRecord
+
+IDLE = {"target_kl": {"min": 100, "max": 1000}, "max_grad_norm": {"min": 1e4, "max": 1e5}}
+PLANTED = {
+    "learning_rate": ("native/cartpole", {"min": 1e-6, "max": 2e-3}, 8_000),
+    "gamma": (f"{__file__}:Patience", {"min": 0.3, "max": 0.99}, 4_000),
+    None: ("native/cartpole", None, 8_000),
+}
+SEARCHES = {
+    "random search of 16": ("random_search", 16),
+    "unpooled 16": ("tournament", 16),
+    "pooled 4": ("tournament", 4),
+}
+
+
+class Patience(gymnasium.Env[int, Any]):
+    """Action 0 pays 1 at once, and action 1 pays 2 five steps later, which is better only with a gamma above 0.87."""
+
+    observation_space = spaces.Discrete(11)  # type: ignore[assignment]
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict[str, Any]]:
+        self.time, self.waits = 0, False
+        return 0, {}
+
+    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+        self.waits = self.waits if self.time else bool(action)
+        self.time += 1
+        reward = 2.0 * (self.time == 6) if self.waits else 1.0 * (self.time == 1)
+        return min(self.time, 5) + 5 * self.waits, reward, self.time == 6, False, {}
+
+
+def findings(planted: str | None, strategy: str, size: int, seed: int) -> tuple[bool, bool, bool]:
+    """Return whether the planted gene ranks first, whether it has evidence, and whether an idle gene alone has."""
+    env, values, steps = PLANTED[planted]
+    genes = dict.fromkeys(HYPERPARAMETERS, "frozen") | IDLE | ({planted: values} if planted else {})
+    with tempfile.TemporaryDirectory() as folder:
+        config = {
+            "env": {"id": env, "workers": 0},
+            "population": {"size": size},
+            "ppo": {"target_kl": 300, "max_grad_norm": 3e4},
+            "evolution": {"strategy": strategy, "genes": genes, "architecture": {"rate": 0}},
+            "fitness": {"score_episodes": 1},
+            "train": {"total_steps": steps * size, "seed": seed, "run_dir": folder, "threads": 1},
+        }
+        evopuffer.train(config, quiet=True)
+        effects = gene_effects([RunRecord.read(Path(folder))])
+    found = [own.name for own in effects if own.has_evidence]
+    is_misled = any(own.name in IDLE and own.has_evidence and planted not in own.rivals for own in effects)
+    return effects[0].name == planted, planted in found, is_misled
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=10)
+    seeds = parser.parse_args().seeds
+    for name, (strategy, size) in SEARCHES.items():
+        for planted in PLANTED:
+            results = [findings(planted, strategy, size, seed) for seed in range(seeds)]
+            first, found, misled = map(sum, zip(*results, strict=True))
+            print(f"{name}, {planted}: first in {first}, evidence in {found}, idle gene named in {misled} of {seeds}")
+
+
+if __name__ == "__main__":
+    main()
