@@ -38,6 +38,8 @@ _ATARI_ARGUMENTS = {"screen_size": "size", "terminal_on_life_loss": "end_at_lost
 # These wrappers have built-in equivalents, which take their one argument by position.
 _WRAPPERS = {"FrameSkip": ("action_repeat", "skip", 4), "YAMLCompatResizeObservation": ("resize", "shape", None)}
 _LONGEST_EXPRESSION = 2000
+# gSDE sums noise over the last layer's units, so by default it explores more widely than the range of an action.
+_DEFAULT_SDE_LOG_STD = 0.5
 
 DIAMBRA_ENV = "evopuffer.envs.diambra_arena:diambra_arena"
 
@@ -120,10 +122,11 @@ def _sections(given: Table, options: Table, policy: str, envs: int, overrides: O
     ppo["value_coef"] = 2 * _checked(NonNegative, "vf_coef", given.pop("vf_coef", 0.5))
     target = given.pop("target_kl", None)
     ppo["target_kl"] = target and 1.5 * _checked(NonNegative, "target_kl", target)
-    network = _network(options, policy)
-    if given.get("use_sde"):
+    network, has_sde = _network(options, policy), bool(given.get("use_sde"))
+    if has_sde:
         # evopuffer's own correlated noise stands in for gSDE, whose deviation is in other units.
-        del ppo["noise_correlation"], network["log_std_init"]
+        del ppo["noise_correlation"]
+        network["log_std_init"] = "auto" if "log_std_init" in options else _DEFAULT_SDE_LOG_STD
     elif "log_std_init" in options:
         network["log_std_init"] = options.pop("log_std_init")
     for table, name, ours in (
@@ -134,7 +137,7 @@ def _sections(given: Table, options: Table, policy: str, envs: int, overrides: O
         if table.get(name) is ours:
             del table[name]
     layout = "flat" if policy.startswith("Mlp") else "auto"
-    env = {"num_envs": max(envs // size, 1), "action_bounds": "clip", "image_layout": layout}
+    env = {"num_envs": max(envs // size, 1), "action_bounds": "rescale" if has_sde else "clip", "image_layout": layout}
     return {"env": env, "population": {"size": size}, "network": network, "ppo": ppo}
 
 

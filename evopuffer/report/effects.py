@@ -24,7 +24,7 @@ Values = NDArray[np.float64]
 NETWORK_SIZE = "network size"
 
 # This is the chance that a report calls any gene important if none is.
-_FALSE_ALARMS = 0.05
+_FALSE_ALARMS = 0.01
 # A trial with this many generations has half the weight of a very long one.
 _HALF_WEIGHT_GENERATIONS = 3
 # A gene's curve is a parabola if it took this many values, and that leaves this many degrees of freedom. Else a line.

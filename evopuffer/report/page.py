@@ -152,7 +152,12 @@ def _effects(runs: Sequence[RunRecord], effects: Sequence[GeneEffect]) -> Iterat
         tried = _range(own.name, own.values.min(), own.values.max())
         return own.name, verdict if own.has_evidence else "no evidence", effect, worked, tried
 
-    yield _table(("gene", "finding", "effect (95% interval)", "range that worked", "range tried"), map(cells, effects))
+    yield _table(("gene", "finding", "effect (99% interval)", "range that worked", "range tried"), map(cells, effects))
+    if run.config.evolution.strategy == "tournament" and not any(own.has_evidence for own in effects):
+        yield (
+            "<p>A search spends its steps on the policy, and seldom tells genes apart. To measure them, train again "
+            "with <code>--evolution.strategy random_search --population.size 16</code>.</p>"
+        )
 
 
 def _range(gene: str, low: float, high: float) -> str:

@@ -16,17 +16,16 @@ from evopuffer.config.ppo import HYPERPARAMETERS
 from evopuffer.report.effects import gene_effects
 from evopuffer.report.record import RunRecord
 
+# The seeds below this one were used to choose the report's threshold.
+FIRST_SEED = 10
 IDLE = {"target_kl": {"min": 100, "max": 1000}, "max_grad_norm": {"min": 1e4, "max": 1e5}}
+# Each case has an env, the gene's range, the config's own value, and the steps for each member.
 PLANTED = {
-    "learning_rate": ("native/cartpole", {"min": 1e-6, "max": 2e-3}, 8_000),
-    "gamma": (f"{__file__}:Patience", {"min": 0.3, "max": 0.99}, 4_000),
-    None: ("native/cartpole", None, 8_000),
+    "learning_rate": ("native/cartpole", {"min": 1e-6, "max": 2e-3}, 1e-4, 6_000),
+    "gamma": (f"{__file__}:Patience", {"min": 0.3, "max": 0.99}, 0.7, 3_000),
+    None: ("native/cartpole", None, None, 6_000),
 }
-SEARCHES = {
-    "random search of 16": ("random_search", 16),
-    "unpooled 16": ("tournament", 16),
-    "pooled 4": ("tournament", 4),
-}
+SEARCHES = {"random search of 16": ("random_search", 16), "pooled 4": ("tournament", 4)}
 
 
 class Patience(gymnasium.Env[int, Any]):
@@ -48,13 +47,13 @@ class Patience(gymnasium.Env[int, Any]):
 
 def findings(planted: str | None, strategy: str, size: int, seed: int) -> tuple[bool, bool, bool]:
     """Return whether the planted gene ranks first, whether it has evidence, and whether an idle gene alone has."""
-    env, values, steps = PLANTED[planted]
+    env, values, own_value, steps = PLANTED[planted]
     genes = dict.fromkeys(HYPERPARAMETERS, "frozen") | IDLE | ({planted: values} if planted else {})
     with tempfile.TemporaryDirectory() as folder:
         config = {
             "env": {"id": env, "workers": 0},
             "population": {"size": size},
-            "ppo": {"target_kl": 300, "max_grad_norm": 3e4},
+            "ppo": {"target_kl": 300, "max_grad_norm": 3e4} | ({planted: own_value} if planted else {}),
             "evolution": {"strategy": strategy, "genes": genes, "architecture": {"rate": 0}},
             "fitness": {"score_episodes": 1},
             "train": {"total_steps": steps * size, "seed": seed, "run_dir": folder, "threads": 1},
@@ -72,7 +71,7 @@ def main() -> None:
     seeds = parser.parse_args().seeds
     for name, (strategy, size) in SEARCHES.items():
         for planted in PLANTED:
-            results = [findings(planted, strategy, size, seed) for seed in range(seeds)]
+            results = [findings(planted, strategy, size, seed) for seed in range(FIRST_SEED, FIRST_SEED + seeds)]
             first, found, misled = map(sum, zip(*results, strict=True))
             print(f"{name}, {planted}: first in {first}, evidence in {found}, idle gene named in {misled} of {seeds}")
 

@@ -41,7 +41,7 @@ def test_a_straight_effect_has_the_interval_of_a_plain_regression_whatever_all_m
     rates, levels = np.array([1e-4, 1e-4, 1e-3, 1e-3, 1e-2, 1e-2]), [1.0, 2.0, 4.0, 3.5, 7.0, 6.0]
     (effect,) = gene_effects([logs({"learning_rate": rates}, lambda m, generation: levels[m] + 50 * generation)])
     line = stats.linregress(np.log10(rates), levels)
-    assert (effect.effect, effect.margin) == pytest.approx((2 * line.slope, 2 * line.stderr * stats.t.ppf(0.975, 4)))
+    assert (effect.effect, effect.margin) == pytest.approx((2 * line.slope, 2 * line.stderr * stats.t.ppf(0.995, 4)))
     assert effect.range_that_worked == (1e-2, 1e-2)
 
 
@@ -66,7 +66,7 @@ def test_members_that_are_only_lucky_for_many_generations_seldom_make_a_gene_imp
         rng = np.random.default_rng(seed)
         luck = rng.normal(size=8)
         alarms += gene_effects([logs(drawn(rng, 8), lambda member, _, luck=luck: luck[member], 10)])[0].has_evidence
-    assert alarms <= 10
+    assert alarms <= 4
 
 
 def test_genes_that_varied_together_are_not_told_apart():
