@@ -32,6 +32,7 @@ class EnvStream(IntEnum):
     STAGE_VALUES = 1
     REVIEWS = 2
     OPPONENT = 3
+    POLICY = 4
 
 
 def generator(seed: int, stream: Stream, generation: int = 0, member: int = 0, rollout: int = 0) -> np.random.Generator:

@@ -39,6 +39,12 @@ FAULTS = {
     "critic: the actor learns from the advantages of before the fit": Fault(
         "ppo/update.py", "source.update(with_present_values(policy, frames, stale))", "pass", "ppo/test_off_policy.py"
     ),
+    "cost: the search maximizes it": Fault(
+        "envs/episodes.py", "return self.sign * info_values", "return info_values", "report/test_own_metrics.py"
+    ),
+    "imitation: the actor moves before the critic is fitted": Fault(
+        "ppo/update.py", "fit_critics if freezes_actors else", "fit_critics if False else", "test_imitation.py"
+    ),
     "mask: ignored when acting": Fault(
         "ppo/policy.py", "is_legal = not masked or masks[row, i]", "is_legal = True", "envs/test_masks.py"
     ),

@@ -132,7 +132,7 @@ def test_a_run_starts_from_one_policy_file(tmp_path):
 
 class Spaces(Probe):
     def __init__(self, case):
-        self.observation_space, self.action_space = SB3_SPACES[case]
+        self.observation_space, self.action_space = (SB3_SPACES | OTHER_SPACES)[case]
 
     def observe(self):
         return self.observation_space.sample()
@@ -147,6 +147,16 @@ SB3_SPACES = {
     "bits": (spaces.MultiDiscrete([3, 4]), spaces.MultiBinary(3)),
     "dict": (spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(-3, 3, (2, 2))), spaces.MultiDiscrete([3, 4])),
 }
+B_THEN_A = spaces.Dict([(key, SB3_SPACES["dict"][0][key]) for key in "ba"])
+OTHER_SPACES = {
+    "reordered": (B_THEN_A, spaces.MultiDiscrete([3, 4])),
+    "renamed": (spaces.Dict(a=B_THEN_A["a"], c=B_THEN_A["b"]), spaces.MultiDiscrete([3, 4])),
+    "image": (spaces.Box(0, 255, (3, 5, 5), np.uint8), spaces.Discrete(2)),
+}
+
+
+def spaces_env(case):
+    return {"id": f"{__name__}:Spaces", "kwargs": {"case": case}, "image_layout": "flat"}
 
 
 def saved_model(path, env, policy="MlpPolicy", **options):
@@ -158,19 +168,29 @@ def saved_model(path, env, policy="MlpPolicy", **options):
     return model
 
 
-@pytest.mark.parametrize("case", SB3_SPACES)
+@pytest.mark.parametrize("case", [*SB3_SPACES, "reordered"])
 def test_an_sb3_model_acts_as_it_did_on_1000_observations(tmp_path, case, monkeypatch):
     layers = {"net_arch": {"pi": [24, 8], "vf": [12]}, "activation_fn": torch.nn.ReLU} if case == "box" else {}
-    kind = "MultiInputPolicy" if case == "dict" else "MlpPolicy"
+    kind = "MultiInputPolicy" if case in ("dict", "reordered") else "MlpPolicy"
     model = saved_model(tmp_path / "model.zip", env := Spaces(case), kind, policy_kwargs=layers)
     monkeypatch.setattr("cloudpickle.loads", None)
     start = BRIEF | {"warm_start": tmp_path / "model.zip"}
-    train_small(tmp_path / "run", {"id": f"{__name__}:Spaces", "kwargs": {"case": case}}, train=start, **STILL)
+    train_small(tmp_path / "run", spaces_env(case.replace("reordered", "dict")), train=start, **STILL)
     (batch := batch_space(env.observation_space, 1000)).seed(0)
     observations = batch.sample()
     expected = model.predict(observations, deterministic=True)[0]
     assert len(np.unique(expected, axis=0)) > 1
     np.testing.assert_allclose(evopuffer.load_policy(tmp_path / "run").act_batch(observations), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("normalizes", [True, False])
+def test_an_sb3_critic_is_kept_only_if_its_values_are_in_the_runs_units(tmp_path, normalizes):
+    model = saved_model(tmp_path / "model.zip", "CartPole-v1")
+    ppo, start = STILL["ppo"] | {"normalize_rewards": normalizes}, BRIEF | {"warm_start": tmp_path / "model.zip"}
+    train_small(tmp_path / "run", "CartPole-v1", train=start, **STILL | {"ppo": ppo})
+    theirs = model.policy.predict_values(torch.ones(1, 4)).item()
+    ours = evopuffer.load_policy(tmp_path / "run").values(np.ones((1, 4)))
+    assert ours == pytest.approx([0 if normalizes else theirs], abs=1e-4)
 
 
 class Trap:
@@ -184,6 +204,8 @@ class Trap:
 def test_an_sb3_model_that_cannot_be_used_is_named_and_its_pickles_never_run(tmp_path):
     saved_model(tmp_path / "pole.zip", "CartPole-v1")
     saved_model(tmp_path / "gelu.zip", "CartPole-v1", policy_kwargs={"activation_fn": torch.nn.GELU})
+    saved_model(tmp_path / "dict.zip", Spaces("dict"), "MultiInputPolicy")
+    saved_model(tmp_path / "image.zip", Spaces("image"))
     torch.save({"weight": Trap(tmp_path / "ran")}, weights := io.BytesIO())
     with zipfile.ZipFile(tmp_path / "pole.zip") as good, zipfile.ZipFile(tmp_path / "trap.zip", "w") as trap:
         trap.writestr("data", good.read("data"))
@@ -191,6 +213,8 @@ def test_an_sb3_model_that_cannot_be_used_is_named_and_its_pickles_never_run(tmp
     (tmp_path / "pickle.zip").write_bytes(pickle.dumps(Trap(tmp_path / "ran")))
     for name, env, message in (
         ("pole", "Acrobot-v1", "is for the observation space Box \\(shape \\[4\\].*but 'Acrobot-v1' has"),
+        ("dict", spaces_env("renamed"), "is for the observation space Dict"),
+        ("image", spaces_env("image"), "the observation has an image"),
         ("gelu", "CartPole-v1", "its activation is GELU"),
         ("trap", "CartPole-v1", "hold more than tensors"),
         ("pickle", "CartPole-v1", "is not a Stable-Baselines3 model"),

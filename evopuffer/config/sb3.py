@@ -59,7 +59,9 @@ def from_zoo(data: Mapping[str, Any], overrides: Overrides) -> tuple[Table, str 
     for key in given.keys() & _OFF_POLICY_ARGUMENTS:
         raise ConfigError(f"the entry {name} has {key}, so it is for another algorithm; evopuffer trains only PPO")
     options = _table(given.pop("policy_kwargs", None), "policy_kwargs")
-    policy = str(given.pop("policy", "MlpPolicy"))
+    policy = str(given.pop("policy", "MlpPolicy")).lower()
+    if not policy.startswith(("mlp", "cnn", "multiinput")):
+        raise ConfigError(f"policy should be MlpPolicy, CnnPolicy or MultiInputPolicy, not '{policy[:40]}'")
     config = _sections(given, options, policy, _checked(Count, "n_envs", given.pop("n_envs", 1)), overrides)
     config["env"] |= {"id": env_id, "kwargs": _table(given.pop("env_kwargs", None), "env_kwargs")}
     config["env"]["wrappers"] = _wrappers(given)
@@ -77,7 +79,7 @@ def from_diambra(data: Mapping[str, Any], overrides: Overrides) -> tuple[Table, 
     # DIAMBRA's training script clips the values as it does the ratios.
     given.setdefault("clip_range_vf", given.get("clip_range"))
     engines = len(os.environ.get("DIAMBRA_ENVS", "").split()) or 1
-    config = _sections(given, options, "MultiInputPolicy", engines, overrides)
+    config = _sections(given, options, "multiinputpolicy", engines, overrides)
     config["env"]["evaluation"] = {"num_envs": 0}
     if overrides.get(("env", "id"), DIAMBRA_ENV) == DIAMBRA_ENV:
         kwargs = {name: _table(rest.pop(name, None), name) for name in ("settings", "wrappers_settings")}
@@ -136,18 +138,18 @@ def _sections(given: Table, options: Table, policy: str, envs: int, overrides: O
     ):
         if table.get(name) is ours:
             del table[name]
-    layout = "flat" if policy.startswith("Mlp") else "auto"
+    layout = "flat" if policy.startswith("mlp") else "auto"
     env = {"num_envs": max(envs // size, 1), "action_bounds": "rescale" if has_sde else "clip", "image_layout": layout}
     return {"env": env, "population": {"size": size}, "network": network, "ppo": ppo}
 
 
 def _network(options: Table, policy: str) -> Table:
     network: Table = dict(PLAIN_NETWORK)
-    if policy.startswith("Cnn"):
+    if policy.startswith("cnn"):
         network |= {"convolutions": _NATURE_CNN, "latent": 512}
-    if "Lstm" in policy:
+    if "lstm" in policy:
         network |= {"recurrent": "lstm", "lstm_size": options.pop("lstm_hidden_size", 256)}
-    layers = options.pop("net_arch", [] if policy.startswith("Cnn") else [64, 64])
+    layers = options.pop("net_arch", [] if policy.startswith("cnn") else [64, 64])
     # Before SB3 1.8 the table was the last item of a list, after any shared layers.
     if isinstance(layers, list) and layers and isinstance(layers[-1], dict):
         layers = {part: [*layers[:-1], *own] if isinstance(own, list) else own for part, own in layers[-1].items()}
@@ -222,6 +224,6 @@ def _parsed(value: Any, name: str) -> Any:
     if len(value) > _LONGEST_EXPRESSION:
         raise ConfigError(f"{name} is longer than the limit of {_LONGEST_EXPRESSION:,} characters")
     try:
-        return read(ast.parse(value.strip(), mode="eval").body)
+        return read(ast.parse(" ".join(value.split()), mode="eval").body)
     except (SyntaxError, ValueError, RecursionError):
         raise ConfigError(f"{name} should be like dict(key=value), not {value[:60]!r}") from None

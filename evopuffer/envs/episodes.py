@@ -69,7 +69,9 @@ def evaluation_scorings(config: Config) -> list[Scoring]:
     """Return the scorings of a saved policy: its return, and every `info` key that the run selected on or logged."""
     by_key = {key: _logged(key) for key in config.log.info_keys}
     if key := config.fitness.info_key:
-        by_key = {key: Scoring(key, config.fitness.info_reduce == "last", is_logged=True)} | by_key
+        selected_on = {key: Scoring(key, config.fitness.info_reduce == "last", is_logged=True)}
+        # It comes first, and keeps its own reduction even if it is logged too.
+        by_key = selected_on | by_key | selected_on
     return _with_columns([Scoring(), *by_key.values()])
 
 
@@ -124,9 +126,13 @@ class RecentEpisodes:
         return int(self._length_so_far.max())
 
     @property
-    def is_never_given(self) -> bool:
-        """Whether episodes have ended, and neither they nor the running ones have had a value."""
-        return bool(self._counts.any() and np.isnan(self.first_scores).all() and np.isnan(self._score_so_far).all())
+    def has_ended_episodes(self) -> bool:
+        return bool(self._counts.any())
+
+    @property
+    def has_no_values(self) -> bool:
+        """Whether neither an episode that has ended nor a running one has had a value."""
+        return bool(np.isnan(self.first_scores).all() and np.isnan(self._score_so_far).all())
 
     def mean_length(self, rows: Rows) -> float:
         """Return the mean length of the episodes that have ended in this generation, or NaN if none has."""

@@ -131,7 +131,7 @@ def reward_problem(reward: Any, env: Any = None) -> str | None:
     return (
         f"{problem}. If these are objectives, put a gymnasium.RewardWrapper that makes one number of them first in "
         "env.wrappers. If they belong to several agents, the same wrapper trains one policy that acts for all of them; "
-        "for a policy each, write the env as a PettingZoo ParallelEnv."
+        "for a policy each, write the env as a PettingZoo ParallelEnv, or give it Tuple spaces and no env.wrappers."
     )
 
 

@@ -70,7 +70,8 @@ class Replayer:
         trajectory = RecordedEpisode(seed, [copy.deepcopy(observation)])
         self.policy.reset(seed)
         self.show(env)
-        rng, info_values = np.random.default_rng(seed), [np.array(np.nan)] * len(self.logged)
+        rng = seeding.env_generator(seed, seeding.EnvStream.OPPONENT)
+        info_values = [np.array(np.nan)] * len(self.logged)
         for step in range(1, self.cap + 1):
             mask = env.get_wrapper_attr(MASK_METHOD)() if has_mask_method else None
             if baseline:
@@ -116,7 +117,7 @@ class Replayer:
         from evopuffer.envs.adapters.turns import as_multi_agent_env
 
         env = as_multi_agent_env(self.env)
-        rng = np.random.default_rng(seed)
+        rng = seeding.env_generator(seed, seeding.EnvStream.OPPONENT)
         agent_spec = self.agent_spec
         rivals = {agent for agent, team in zip(agent_spec.agents, agent_spec.teams, strict=False) if team != own_team}
         observations, infos = env.reset(seed)

@@ -19,6 +19,8 @@ from gymnasium import Space, spaces
 
 from evopuffer.envs.spaces.actions import BoxDecoder
 from evopuffer.envs.spaces.agents import AgentSpec, Codecs
+from evopuffer.envs.spaces.observations import Field
+from evopuffer.envs.spaces.structure import LeafPath
 from evopuffer.errors import ConfigError, warn
 from evopuffer.networks.member import Learner, with_fresh_optimizer
 from evopuffer.networks.spec import LOG_STD, PARTS, Floats, Layer, NetworkSpec, bias_name, weight_name
@@ -48,14 +50,15 @@ def read_sb3_model(path: Path, agent_spec: AgentSpec, env_id: str) -> Learner:
         "it squashes its actions": options.get("squash_output"),
         "env.action_bounds is tanh, and SB3 clips actions": codecs.head.squashed,
         f"'{env_id}' has several agents": agent_spec.is_multi_agent,
-        "the observation has an image": codecs.observations.images,
+        "the observation has an image": codecs.observations.images or any(map(_is_image, codecs.observations.fields)),
         "network.critic_only is set, and the model's actor reads every key": codecs.critic_only,
     }
     for problem in filter(problems.get, problems):
         raise ConfigError(f"cannot start from {path}: {problem}")
     _check_spaces(path, data, codecs, env_id)
+    paths = _input_paths(path, data, codecs.observations.space, env_id)
     try:
-        weights, spec = _weights(tensors, codecs, _ACTIVATIONS[activation])
+        weights, spec = _weights(tensors, codecs, _ACTIVATIONS[activation], paths)
     except (KeyError, ValueError, IndexError) as error:
         raise ConfigError(f"the layers of {path} do not fit the spaces of '{env_id}' ({error})") from None
     if data.get("_last_original_obs") is not None:
@@ -93,6 +96,25 @@ def _check_spaces(path: Path, data: Mapping[str, Any], codecs: Codecs, env_id: s
             raise ConfigError(f"{path} is for the {kind} space {shown}, but '{env_id}' has {space}")
 
 
+def _is_image(field: Field) -> bool:
+    """SB3 divides such a Box by 255, even under its MlpPolicy."""
+    return field.space.dtype == np.uint8 and len(field.space.shape or ()) == 3
+
+
+def _input_paths(path: Path, data: Mapping[str, Any], space: Space[Any], env_id: str) -> list[LeafPath]:
+    """Return the observation's parts in the order in which the model joins them."""
+    if not isinstance(space, spaces.Dict):
+        return [()]
+    printed = str(data["observation_space"].get("spaces"))
+    places = {
+        key: re.search(f"{re.escape(repr(key))}[:,] {re.escape(str(own))}", printed) for key, own in space.items()
+    }
+    starts = {key: place.start() for key, place in places.items() if place}
+    if len(starts) < len(space):
+        raise ConfigError(f"{path} is for the observation space Dict({printed[:300]}), but '{env_id}' has {space}")
+    return [(key,) for key in sorted(starts, key=starts.__getitem__)]
+
+
 def _printed(space: Space[Any], kind: str) -> dict[str, str]:
     """Return the fields that have to match, as SB3 prints them. An observation's bounds change no action."""
     if isinstance(space, spaces.Box):
@@ -101,9 +123,11 @@ def _printed(space: Space[Any], kind: str) -> dict[str, str]:
     return {name: str(getattr(space, name)) for name in ("n", "nvec") if hasattr(space, name)}
 
 
-def _weights(tensors: Mapping[str, Floats], codecs: Codecs, activation: str) -> tuple[dict[str, Floats], NetworkSpec]:
+def _weights(
+    tensors: Mapping[str, Floats], codecs: Codecs, activation: str, paths: list[LeafPath]
+) -> tuple[dict[str, Floats], NetworkSpec]:
     weights: dict[str, Floats] = {}
-    hidden, columns = {}, _input_columns(codecs)
+    hidden, columns = {}, _input_columns(codecs.observations.fields, paths)
     for part in PARTS:
         prefix, output = _PREFIXES[part]
         # The activations between the linear layers have the odd numbers.
@@ -125,10 +149,8 @@ def _weights(tensors: Mapping[str, Floats], codecs: Codecs, activation: str) -> 
     return {name: np.ascontiguousarray(weights[name], np.float32) for name in spec.shapes()}, spec
 
 
-def _input_columns(codecs: Codecs) -> list[int]:
-    """Return SB3's column for each of ours. It joins a Dict's entries in their own order, and we put Boxes first."""
-    space, fields = codecs.observations.space, codecs.observations.fields
-    paths = [(key,) for key in space] if isinstance(space, spaces.Dict) else [()]
+def _input_columns(fields: list[Field], paths: list[LeafPath]) -> list[int]:
+    """Return SB3's column for each of ours, which have the Boxes first."""
     sizes = {field.path: field.size for field in fields}
     starts = dict(zip(paths, np.cumsum([0, *(sizes[path] for path in paths)]).tolist(), strict=False))
     return [starts[field.path] + offset for field in fields for offset in range(field.size)]

@@ -19,6 +19,7 @@ from evopuffer.envs.spaces.structure import index_batch, leaves, path_name, pick
 from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs, trunk_activations
 from evopuffer.networks.member import Learner
 from evopuffer.networks.spec import LOG_STD, Floats, Templates
+from evopuffer.seeding import EnvStream, env_generator
 
 if TYPE_CHECKING:
     from evopuffer.networks.encoder import Encoder
@@ -212,7 +213,8 @@ class Policy:
         for agent in self._actors if agents is None else agents:
             self._actor(agent).reset()
         if seed is not None:
-            self._rng = np.random.default_rng(seed)
+            # The env is often given the same seed, and must not draw the same numbers.
+            self._rng = env_generator(seed, EnvStream.POLICY)
 
     def act(
         self, observation: Any, mask: Any = None, deterministic: bool = True, *, info: Mapping[Any, Any] | None = None

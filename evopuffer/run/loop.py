@@ -183,6 +183,9 @@ class Loop:
             state.pool = self._league.admit(fitness, self._everyone)
         gate_scores = {number: own.gate_scores for number, own in measurements.items() if own.scores}
         state.gate, reading = self._gate.read(state.gate, state.stage, state.steps, gate_scores)
+        if reading and self._config.fitness.minimize and not self._config.curriculum.info_key:
+            # Such a gate has no thresholds, and only shows the cost.
+            reading = replace(reading, mean=-reading.mean, lower_bound=math.nan)
 
         reports = [
             self._report(member, fitness, measurements, generation, means[member.number]) for member in self._everyone

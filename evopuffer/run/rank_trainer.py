@@ -15,6 +15,7 @@ from evopuffer.engines.protocol import STATISTICS, Engine, Update
 from evopuffer.envs.buffers import IDLE
 from evopuffer.envs.episodes import known_means
 from evopuffer.envs.vec_env import IndexMap, VecEnv
+from evopuffer.errors import warn
 from evopuffer.multiagent.collect import MultiAgentCollector
 from evopuffer.multiagent.matches import MatchRunner
 from evopuffer.networks.forward import Inputs
@@ -88,6 +89,8 @@ class RankTrainer:
         self._engines, self._evaluation_engines = engines, evaluation_engines
         self.vec_env, self._clock = vec_env, vec_env.clock
         self._strategy = strategy_for(config)
+        self._unchecked_info = bool(config.log.info_keys)
+        self._is_resumed = state.steps > 0
         self.members: Sequence[Member] = ()
         """The members as they were when the generation began. `snapshot` returns them as they are now."""
 
@@ -127,9 +130,16 @@ class RankTrainer:
             profile["inference"] += self.collector.inference_seconds
             if time < horizons[-1]:
                 self._update_those_due(time, progress)
-        for episodes in self.collector.episodes.by_info_key.values() if self._state.generation == 0 else ():
-            if episodes.is_never_given:
+        if self._unchecked_info and self.collector.episodes.for_fitness.has_ended_episodes:
+            self._check_info_keys()
+
+    def _check_info_keys(self) -> None:
+        """A resumed run only warns, since its key may be a rare one that it has been logging."""
+        self._unchecked_info = False
+        for episodes in (own for own in self.collector.episodes.by_info_key.values() if own.has_no_values):
+            if not self._is_resumed:
                 raise episodes.scoring.missing("ended")
+            warn(str(episodes.scoring.missing("ended")))
 
     def update(self, progress: float, planned_rollouts: int) -> dict[int, tuple[list[float], int]]:
         """Learn from the rollout. Return each member's gradient steps and sums of STATISTICS, and its env steps."""

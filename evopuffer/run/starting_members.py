@@ -10,7 +10,7 @@ from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP, AgentSpec, Codecs
 from evopuffer.errors import ConfigError
 from evopuffer.networks.member import Learner, Member
 from evopuffer.networks.normalizer import Moments
-from evopuffer.networks.spec import NetworkSpec, Templates, TrunkSpec, is_critics_own
+from evopuffer.networks.spec import NetworkSpec, Templates, TrunkSpec, bias_name, is_critics_own, weight_name
 from evopuffer.pbt.genes import clamp_minibatch_size
 from evopuffer.pbt.strategies import strategy_for
 from evopuffer.run.checkpoint import run_folder
@@ -56,17 +56,30 @@ def _learners_in(path: Path, config: Config, agent_spec: AgentSpec, templates: T
     if config.train.starts_from_sb3:
         from evopuffer.imitation.sb3 import read_sb3_model
 
+        if config.ppo.normalize_observations and agent_spec.first_codecs.normalized_size:
+            raise ConfigError(
+                "an SB3 model needs ppo.normalize_observations false, since VecNormalize's statistics are not read; "
+                "if it was trained with them, apply them in one of env.wrappers"
+            )
         learners: Mapping[str, Learner] = {SINGLE_AGENT_GROUP: read_sb3_model(path, agent_spec, config.env.id)}
     else:
         policy = read_policy(path)
         policy.agent_spec.check_fits(agent_spec, "the policy", config.env.id)
         learners = policy.learners
-    # A policy file holds no statistics of the returns. They are gathered while the critic warms up.
-    returns = Moments.empty(1) if config.ppo.normalize_rewards else None
-    learners = {group: replace(learner, return_moments=returns) for group, learner in learners.items()}
+    learners = {group: _with_reward_units(learner, config.ppo.normalize_rewards) for group, learner in learners.items()}
     for group, learner in learners.items():
         _check_learner(learner, config, agent_spec.codecs[group], templates[group].spec, "policy")
     return learners
+
+
+def _with_reward_units(learner: Learner, normalizes: bool) -> Learner:
+    """A file holds no statistics of the returns, so they are gathered while the critic warms up."""
+    network = learner.network
+    if normalizes != (learner.return_moments is not None):
+        # The values would be off by the scale of the returns, which takes far longer to unlearn than to learn anew.
+        output = [name("critic", len(network.spec.critic)) for name in (weight_name, bias_name)]
+        network = replace(network, weights={**network.weights, **{name: 0 * network.weights[name] for name in output}})
+    return replace(learner, network=network, return_moments=Moments.empty(1) if normalizes else None)
 
 
 def _from_checkpoint(

@@ -1,4 +1,4 @@
-"""One agent on RL Zoo's own entry for an env, beside the score that RL Zoo publishes. Name some envs to run only those."""
+"""One agent on RL Zoo's own entry for an env, beside RL Zoo's published score. Name some envs to run only those."""
 
 import importlib.util
 import statistics

@@ -111,6 +111,7 @@ def test_cartpole_trains_from_the_file(zoo, tmp_path):
         ("CartPole-v1", {"buffer_size": 5}, "for another algorithm"),
         ("CartPole-v1", {"vf_coef": "much"}, "vf_coef should be a number"),
         ("CartPole-v1", {"n_envs": 0}, "n_envs should be a whole number above 0"),
+        ("CartPole-v1", {"policy": "Mine"}, "policy should be MlpPolicy"),
         ("CartPole-v1", {"gamma": 2}, "ppo.gamma"),
         ("CartPole-v1", {"policy_kwargs": "dict(net_arch="}, "policy_kwargs should be like"),
         ("CartPole-v1", {"policy_kwargs": "[" * 5000}, "longer than the limit"),

@@ -252,3 +252,21 @@ def test_a_policy_with_ones_own_encoder_exports_to_onnx(tmp_path, capsys):
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     (actions,) = session.run(None, {f"observation.{key}": values for key, values in batch.items()})
     np.testing.assert_allclose(actions, evopuffer.load_policy(tmp_path, encoder=Mixer).act_batch(batch), atol=1e-5)
+
+
+class Coin(gymnasium.Env):
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = int(self.np_random.random() < 0.5)
+        return 0, {}
+
+    def step(self, action):
+        return 0, float(action == self.side), True, False, {}
+
+
+def test_neither_a_random_baseline_nor_sampled_actions_share_the_envs_random_numbers(tmp_path):
+    train_small(tmp_path, f"{__name__}:Coin", train={"total_steps": 300}, **ALONE)
+    result = evopuffer.evaluate(tmp_path, 400, deterministic=False, baseline="random")
+    assert (result.mean, result.baseline.mean) == pytest.approx((0.5, 0.5), abs=0.08)

@@ -118,3 +118,21 @@ def test_a_tracker_gets_points_within_a_generation(tmp_path, monkeypatch):
     assert {point.value for point in points} == {-2}
     assert np.sum([point.step < rows[0]["steps"] for point in points]) >= 3
     assert [point.value for point in board.Scalars("member_0/info.early")] == [-2] * rows[-1]["generation"]
+
+
+def test_a_missing_key_is_named_when_the_first_episodes_end_however_late_and_a_resume_only_warns(tmp_path, capsys):
+    env = probe("Constant", length=300)
+    with pytest.raises(EvopufferError, match="has 'missing'"):
+        train_small(tmp_path / "late", env, log={"info_keys": ["missing"]})
+    train_small(tmp_path / "resumed", probe("Reporting"), train=BRIEF)
+    evopuffer.resume(tmp_path / "resumed", {"log.info_keys": ["missing"], "train.total_steps": 6000}, quiet=True)
+    assert capsys.readouterr().err.count("has 'missing'") == 1
+
+
+def test_a_summed_cost_is_the_same_in_the_score_the_gate_and_an_evaluation(tmp_path):
+    fitness = {"info_key": "time", "info_reduce": "sum", "minimize": True}
+    curriculum = {"stages": [{"max_steps": 1000}, {}]}
+    sections = {"fitness": fitness, "curriculum": curriculum, "log": {"info_keys": ["time"]}, "train": BRIEF}
+    result, _ = train_small(tmp_path, probe("Reporting"), **sections)
+    gate = read_rows(tmp_path / "generations.jsonl")[0]["gate"]
+    assert result.score == gate["mean"] == evopuffer.evaluate(tmp_path, 2).info["time"] == 1 + 2 + 3 + 4 + 5
