@@ -26,6 +26,7 @@ class Method:
     settings: Mapping[str, Any] = field(default_factory=dict)
     budget: float = 1
     """The fraction of the task's steps that the method gets."""
+    budget_by_env: Mapping[str, float] = field(default_factory=dict)
     rate_factor: float = 1
     """The config's learning rate is this many times the default."""
 
@@ -39,11 +40,23 @@ _PLAIN = {
     for name, value in settings.items()
 }
 
+# On two idle cores, the population takes this many times one agent's seconds. docs/study.md has the command.
+_POPULATION_SECONDS = {
+    "native/cartpole": 2.2,
+    "native/mountain_car": 2.8,
+    "FrozenLake8x8-v1": 2.7,
+    "BallInCupCatch-v1": 1.25,
+    "InvertedDoublePendulum-v5": 1.3,
+    "Reacher-v5": 1.75,
+    "Swimmer-v5": 1.2,
+    "Walker2d-v5": 1.1,
+}
+
 SINGLE = "single"
 METHODS = {
     SINGLE: Method("one agent", ONE_AGENT),
     "half": Method("one agent, half the steps", ONE_AGENT, budget=0.5),
-    "double": Method("one agent, twice the steps", ONE_AGENT, budget=2),
+    "timed": Method("one agent, for the population's seconds", ONE_AGENT, budget=2, budget_by_env=_POPULATION_SECONDS),
     "plain": Method("one agent on plain PPO", ONE_AGENT | _PLAIN),
     "population": Method("the default population"),
     "copies": Method("copies, but no mutation", _NO_MUTATION),
@@ -68,7 +81,7 @@ def config_for(task: Task, method: Method, seed: int) -> Config:
         "env.workers": 0,
         "train.threads": 1,
         "train.seed": seed,
-        "train.total_steps": round(task.steps * method.budget),
+        "train.total_steps": round(task.steps * method.budget_by_env.get(task.env, method.budget)),
         "train.checkpoint_every": 1000,
         "fitness.score_episodes": 1 if task.scored_on else task.episodes,
         **task.settings,
