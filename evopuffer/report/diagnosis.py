@@ -10,8 +10,8 @@ from evopuffer.text import counted, format_number
 
 # Greedy play is far worse if it trails sampled play by this many standard errors and this fraction of the score.
 _GAP_ERRORS, _GAP_FRACTION = 4, 0.3
-# The winner has to be this many standard errors above untrained play.
-_LEARNING_ERRORS = 2
+# The winner has to be this many standard errors above untrained play, of which a run may have only 8 episodes.
+_LEARNING_ERRORS = 1.5
 # With fewer first episodes than this, their upper bound is so loose that even perfect play falls below it.
 _FEWEST_FIRST_EPISODES = 4
 # With fewer rollouts than this for each initial member, selection ranks networks that have barely been trained.

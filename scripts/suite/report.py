@@ -87,7 +87,7 @@ def plot_sweeps(results: Results, tasks: Sequence[str], labels: Labels, path: Pa
                 axes.plot(multiples, np.mean(scores, axis=0), **style)
             elif runs:
                 axes.plot(1, np.mean([normalized(run.score) for run in runs]), "o", markersize=9 - 2 * place, **style)
-        axes.set(title=task, xlabel=f"cumulative steps / {budget:,}")
+        axes.set(title=task, xlabel=f"cumulative steps / {budget:,}", xlim=(0, WHOLE_TRIALS + 0.3), ylim=(0, 1.05))
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set(ylabel="normalized greedy score, mean")

@@ -94,7 +94,8 @@ class Protein:
 
     def tell(self, fitness: float, is_whole: bool) -> None:
         if is_whole:
-            self._search.observe(self._values, fitness, 1.0)
+            # Protein's Pareto front is empty if the best two trials tie, so the later one wins.
+            self._search.observe(self._values, fitness + 1e-5 * self._search.suggestion_idx, 1.0)
 
 
 SAMPLERS: Mapping[str, Callable[[Mapping[str, Gene], Genes, int], Sampler]] = {"tpe": TPE, "protein": Protein}
