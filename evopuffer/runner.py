@@ -12,7 +12,7 @@ from evopuffer.config.resolving import Changes, for_new_run, for_resumed_run
 from evopuffer.config.schema import Config
 from evopuffer.envs.adapters.instance import keeping_envs_open
 from evopuffer.envs.check import warn_of_faults
-from evopuffer.envs.lookup import find_adapters
+from evopuffer.envs.lookup import find_adapters, shared_instance
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.errors import EvopufferError, Stopped, warn
 from evopuffer.jit import announcing_compilation
@@ -35,6 +35,7 @@ from evopuffer.run.checkpoint.stored_run import (
     stored_summary,
 )
 from evopuffer.run.control import CallbackControl, CheckpointSchedule, stop_requests
+from evopuffer.run.devices import choose_device
 from evopuffer.run.distributed import MAIN, Cluster, join_cluster
 from evopuffer.run.events import Start
 from evopuffer.run.loop import Loop
@@ -135,7 +136,9 @@ def _start(
         rank_slice = rank_slice_of(cluster, len(run_state.numbers))
         if rank_slice.positions:
             stack.enter_context(keeping_envs_open(config))
-        adapters = find_adapters(config, rank_slice.first_index(config.env))
+        device = choose_device(config, cluster, {}).name if config.env.is_on_device else "cpu"
+        instance = stack.enter_context(shared_instance(config.env, len(rank_slice.positions), device))
+        adapters = find_adapters(config, rank_slice.first_index(config.env), instance)
         config = with_whole_instances(config, adapters.training, cluster.is_main)
         agent_spec = adapters.training.agent_spec
         budget = budget_for(config, adapters, run_state, cluster)

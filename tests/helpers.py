@@ -25,7 +25,6 @@ from evopuffer.pbt.strategies import strategy_for
 from evopuffer.ppo.collect import SingleAgentCollector
 from evopuffer.ppo.policy import BatchedPolicy
 from evopuffer.ppo.update import update
-from evopuffer.run.distributed import Cluster
 from evopuffer.run.setup import choose_engine
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -148,7 +147,7 @@ def loaded_population(config):
     adapters, size = find_adapters(config), config.population.size
     templates = templates_for(config.network, adapters.training.agent_spec)
     with (
-        closing(choose_engine(config.train, 1, Cluster(), templates[SINGLE_AGENT_GROUP])) as engine,
+        closing(choose_engine(config.train, 1, "cpu", templates[SINGLE_AGENT_GROUP])) as engine,
         closing(VecEnv(config, adapters, RankSlice(range(size), size), 2)) as vec_env,
     ):
         yield (

@@ -102,6 +102,8 @@ class EvolutionConfig(Section):
     """A pooled search that stalls may [restart](evolution.md#pooling) after this many steps. `null` never does."""
     shared_rollouts: RolloutCount = 3
     """Without pooling, each MLP member also learns from this many others' rollouts. A target makes the default 7."""
+    share_across_processes: AutoOrBool = "auto"
+    """Whether members learn from other processes' steps too. With `auto` they [do not on GPUs](gpu.md#several-gpus)."""
     max_cost: Annotated[Annotated[Number, Field(ge=1)] | None, Nullable] = 3
     """No mutation raises a member's [compute](evolution.md#compute) above this many times the config's."""
     schedule: Annotated[list[Change], Field(max_length=1000), EmptyIfNull] = Field(default_factory=list)

@@ -28,6 +28,7 @@ RESUMABLE = (
     "train.checkpoint_every",
     "train.checkpoint_seconds",
     "train.keep_checkpoints",
+    "evolution.share_across_processes",
     "env.workers",
     "env.timeout",
     "env.restarts",

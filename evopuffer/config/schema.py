@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import field_validator, model_validator
 
+from evopuffer.config import large_batches
 from evopuffer.config.curriculum import CurriculumConfig
 from evopuffer.config.evolution import EvolutionConfig, FitnessConfig, PopulationConfig
 from evopuffer.config.genes import GenesConfig
@@ -87,6 +88,7 @@ class Config(Section):
 
     def _conditional_defaults(self, section: str) -> Collection[str]:
         keys = {"ppo": [*self._explicit_genes, *BUDGET_DEPENDENT], **POOLING_DEPENDENT}
+        keys["env"] = [*keys["env"], "backend"]
         competitive = {"ppo": PLAIN_DEFAULTS, "network": PLAIN_NETWORK, "fitness": _COMPETITIVE_FITNESS}
         return [*keys.get(section, ()), *(competitive.get(section, ()) if self.agents.competes else ())]
 
@@ -111,14 +113,31 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _fit_defaults_to_the_budget(self) -> Self:
+    def _fill_a_device_env(self) -> Self:
+        if self.env.is_on_device:
+            self._replace_defaults("env", {"num_envs": large_batches.device_env_count(self)})
+            object.__setattr__(self, "env", _with_defaults(self.env, {"num_envs": None}, "evaluation"))
+            # The simulator steps all of its envs, so those of a member that was dropped would go to waste.
+            self._replace_defaults("population", {"final_size": self.population.size})
+        return self
+
+    @model_validator(mode="after")
+    def _fit_defaults_to_the_budget_and_batch(self) -> Self:
         # A section that comes from another config may hold the defaults of that one's budget.
-        defaults = {name: PPOConfig.model_fields[name].default for name in BUDGET_DEPENDENT}
-        # An LSTM's time goes into the calls of each minibatch, and a schedule's horizons have to fit the default.
-        keeps_batch = self.network.recurrent != "none" or any(
-            "horizon" in change.genes for change in self.evolution.schedule
-        )
-        self._replace_defaults("ppo", defaults | defaults_for_budget(self.member_steps, keeps_batch))
+        self._replace_defaults("ppo", {name: PPOConfig.model_fields[name].default for name in BUDGET_DEPENDENT})
+        # A schedule's horizons have to fit the default.
+        keeps_horizon = any("horizon" in change.genes for change in self.evolution.schedule)
+        if not large_batches.has_large_batch(self):
+            # An LSTM's time goes into the calls of each minibatch.
+            keeps_batch = keeps_horizon or self.network.recurrent != "none"
+            self._replace_defaults("ppo", defaults_for_budget(self.member_steps, keeps_batch))
+            return self
+        self._replace_defaults("ppo", large_batches.large_batch_defaults(self, keeps_horizon))
+        # The learning rate follows the number of gradient steps, and larger minibatches make fewer.
+        steps = self.member_steps * PPOConfig.model_fields["minibatch_size"].default / self.ppo.minibatch_size
+        self._replace_defaults("ppo", defaults_for_budget(steps, keeps_batch=True))
+        gene = {"minibatch_size": large_batches.minibatch_gene(self)}
+        object.__setattr__(self, "evolution", _with_defaults(self.evolution, gene, "genes"))
         return self
 
     @model_validator(mode="after")
@@ -188,6 +207,12 @@ class Config(Section):
         conflicts = {"train.warm_start": self.train.warm_start, "network.recurrent": self.network.recurrent != "none"}
         for setting in filter(conflicts.get, conflicts) if self.imitation.source else ():
             raise ValueError(f"imitation does not work with {setting}; remove one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_a_device_env(self) -> Self:
+        if self.env.is_on_device:
+            large_batches.check_device_env(self)
         return self
 
     @model_validator(mode="after")

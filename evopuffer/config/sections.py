@@ -33,6 +33,7 @@ from evopuffer.config.values import (
 RANDOM = "random"
 _COMPETITIVE_ONLY = ("teams", "yardstick", "self_play", "pool_size")
 SECRET = re.compile(r"(^|api.?|_)key$|token|password|secret|^auth$|authorization|credential", re.IGNORECASE)
+_BACKEND_BY_PREFIX = {"tensor": "torch", "vmas": "torch", "gymnax": "jax", "playground": "jax"}
 _LOGIN_IN_A_URL = re.compile(r"://[^/@]*@")
 
 _Tracker = Annotated[
@@ -60,8 +61,8 @@ class EnvConfig(Section):
     """A Gymnasium id, `module:Id-v0`, `file.py:Class`, a PettingZoo module or `native/cartpole`; [more](envs.md)."""
     kwargs: Annotated[Arguments, given_under("env.kwargs", by_name=True)] = Field(default_factory=dict)
     """Arguments of the env's constructor."""
-    backend: Annotated[Literal["gymnasium", "envpool"], Word] = "gymnasium"
-    """The library that builds the env. With `envpool`, `id` and `kwargs` are passed to envpool."""
+    backend: Annotated[Literal["gymnasium", "envpool", "torch", "jax"], Word] = "gymnasium"
+    """`envpool` builds the env with envpool. `torch` and `jax` are for [device envs](gpu.md#device-envs)."""
     wrappers: Annotated[Wrappers, given_under("env.wrappers")] = Field(default_factory=list)
     """The wrappers around each env, innermost first; see [wrappers.md](wrappers.md)."""
     action_bounds: Annotated[Literal["rescale", "clip", "tanh"], Word] = "rescale"
@@ -71,7 +72,7 @@ class EnvConfig(Section):
     image_layout: Annotated[Literal["auto", "channels_first", "channels_last", "flat"], Word] = "auto"
     """`channels_first` or `channels_last` treats every Box of 3 or 4 axes as an image. `flat` treats none as one."""
     num_envs: Annotated[Count, Field(le=65_536)] = 8
-    """Env copies per member. By default [pooled](evolution.md#pooling) members split 8, and others have 8 each."""
+    """Env copies per member. By default pooled members split 8, and others have 8 each; a device env has more."""
     surplus_envs: Annotated[Integer, Field(ge=0, le=65_536)] = 0
     """Extra env copies per member. A rollout then takes steps from whichever envs are ready, and is not repeatable."""
     workers: Workers = "auto"
@@ -83,6 +84,10 @@ class EnvConfig(Section):
     reset_each_generation: StrictBool = False
     """Start every generation on fresh episodes."""
     evaluation: EvaluationConfig = EvaluationConfig()
+
+    @property
+    def is_on_device(self) -> bool:
+        return self.backend in ("torch", "jax")
 
     @property
     def least_workers(self) -> int:
@@ -98,6 +103,14 @@ class EnvConfig(Section):
 
     def _conditional_defaults(self, section: str) -> Collection[str]:
         return ["num_envs"] if section == "evaluation" else ()
+
+    @model_validator(mode="after")
+    def _backend_follows_the_id(self) -> Self:
+        prefix, _, name = self.id.partition("/")
+        # `tensor/my_env.py:MyEnv` is a file, whatever its folder is called.
+        if "backend" not in self.model_fields_set and name and prefix in _BACKEND_BY_PREFIX and ".py" not in name:
+            object.__setattr__(self, "backend", _BACKEND_BY_PREFIX[prefix])
+        return self
 
     @model_validator(mode="after")
     def _has_the_workers_it_needs(self) -> Self:
@@ -222,7 +235,7 @@ class TrainConfig(Section):
     engine: Annotated[Literal["auto", "fused", "stacked"], Word] = "auto"
     """The engine that runs the networks. `auto` is `fused` for separate MLPs on the CPU, and otherwise `stacked`."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$"), Word] = "auto"
-    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU, if there is one, for several processes or for `stacked`."""
+    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU [where it should be faster](gpu.md#choosing-the-device)."""
     precision: Annotated[Literal["auto", "float32", "bf16"], Word] = "auto"
     """Precision of the networks. `auto` is `bf16` under `accelerate launch --mixed_precision bf16`, else `float32`."""
     compression: Annotated[Literal["none", "zstd", "lz4"], WordOrNone] = "none"

@@ -104,6 +104,10 @@ class Update:
     totals: NDArray[np.float64]
     """The sum of each of STATISTICS over the gradient steps taken."""
 
+    @classmethod
+    def of(cls, row: NDArray[np.float64]) -> "Update":
+        return cls(int(row[0]), bool(row[1]), row[2:].copy())
+
 
 class Engine(Protocol):
     """An engine holds P networks with the same inputs and action head. Their shapes and settings may all differ."""

@@ -70,7 +70,8 @@ def warn_of_faults(config: Config, adapter: EnvAdapter, members: int) -> None:
 
 
 def check_at_length(config: Config, adapter: EnvAdapter) -> tuple[Trial, list[Finding]]:
-    trial, findings = _check(config, adapter, _LONG, 2, checks_seeding=True)
+    # A device env has one seed for all of its copies.
+    trial, findings = _check(config, adapter, _LONG, 1 if config.env.is_on_device else 2, checks_seeding=True)
     return trial, [*findings, episode_finding(trial, adapter.time_limit), reward_finding(trial)]
 
 

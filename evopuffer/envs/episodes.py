@@ -149,6 +149,9 @@ class RecentEpisodes:
         self._counts[rows] = self._counts_before[rows] = self._counts_read[rows] = self._length_so_far[rows] = 0
         self._score_so_far[rows], self._ended_steps[rows] = np.nan, 0
 
+    def drop_unfinished(self, is_dropped: NDArray[np.bool_]) -> None:
+        self._score_so_far[is_dropped], self._length_so_far[is_dropped] = np.nan, 0
+
     def begin_generation(self) -> None:
         self._counts_before[:] = self._counts
         self._ended_steps[:] = self.longest_ended = 0
@@ -248,6 +251,10 @@ class TrainingEpisodes:
     def begin_generation(self) -> None:
         for episodes in self._all:
             episodes.begin_generation()
+
+    def drop_unfinished(self, is_dropped: NDArray[np.bool_]) -> None:
+        for episodes in self._all:
+            episodes.drop_unfinished(is_dropped)
 
     def forget(self, position: int) -> None:
         for episodes in self._all:

@@ -38,9 +38,13 @@ _PACKAGES = {
     "Box2D": '"gymnasium[box2d]"',
     "cv2": "opencv-python-headless",
     "envpool": "envpool",
+    "gymnax": "gymnax",
+    "jax": "jax",
     "minigrid": "minigrid",
     "mpe2": "mpe2",
     "mujoco": '"gymnasium[mujoco]"',
+    "mujoco_playground": "playground",
+    "vmas": "vmas",
 }
 
 

@@ -1,11 +1,11 @@
 """Chooses the env adapter for the config's `env` section, by building one env and looking at its type."""
 
 import sys
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
@@ -27,6 +27,9 @@ from evopuffer.envs.failures import cause_of
 from evopuffer.envs.stepping import Overdue, Watchdog
 from evopuffer.errors import ConfigError, EnvError, EvopufferError
 
+if TYPE_CHECKING:
+    from evopuffer.envs.device.adapter import SharedInstance
+
 
 @dataclass(frozen=True)
 class Adapters:
@@ -35,11 +38,23 @@ class Adapters:
     """This is the same object as `training`, unless `env.evaluation` changes the env."""
 
 
-def find_adapters(config: Config, index: int = 0) -> Adapters:
-    env = config.env
+@contextmanager
+def shared_instance(config: EnvConfig, members: int = 1, device: str = "auto") -> Iterator["SharedInstance | None"]:
+    """Yield the holder of a device env's one instance in this process, or None for any other env."""
+    if not config.is_on_device:
+        yield None
+        return
+    from evopuffer.envs.device.adapter import SharedInstance
+
+    with closing(SharedInstance(members, device)) as instance:
+        yield instance
+
+
+def find_adapters(config: Config, index: int = 0, instance: "SharedInstance | None" = None) -> Adapters:
+    env, critic_only = config.env, config.network.critic_only
     stages = config.curriculum.resolved_stages()
     find = partial(
-        find_adapter, index=index, stages=stages, agents=config.agents, critic_only=config.network.critic_only
+        find_adapter, index=index, stages=stages, agents=config.agents, critic_only=critic_only, instance=instance
     )
     training = find(env, reviews=bool(config.curriculum.review_share))
     if training.agent_spec.is_multi_agent:
@@ -67,6 +82,7 @@ def find_adapter(
     reviews: bool = False,
     needs_single_envs: bool = False,
     critic_only: Sequence[str] = (),
+    instance: "SharedInstance | None" = None,
 ) -> EnvAdapter:
     """Return the adapter for an env. The sample env that is built gets `index`, and is closed before returning."""
     agents = agents or AgentsConfig()
@@ -76,7 +92,10 @@ def find_adapter(
         wrapping = wrapping._replace(
             needs_single_envs=wrapping.needs_single_envs or needs_single_envs or agents.central_critic
         )
-        adapter = _stage_adapter(config, agents, index, wrapping)
+        if config.is_on_device:
+            adapter = _device_adapter(config, agents, instance)
+        else:
+            adapter = _host_adapter(config, agents, index, wrapping)
         adapter.agent_spec.hide_from_actors(critic_only)
         return adapter
 
@@ -89,18 +108,33 @@ def _check_multi_agent_settings(config: Config) -> None:
         raise ConfigError(f"{setting} is only for envs with one agent, and '{config.env.id}' has several")
 
 
-def _stage_adapter(config: EnvConfig, agents: AgentsConfig, index: int, wrapping: Wrapping) -> StageAdapter:
+@contextmanager
+def _starting(config: EnvConfig, index: int) -> Iterator[None]:
+    with closing(Watchdog(config.timeout)) as watchdog:
+        try:
+            with watchdog:
+                yield
+        except Overdue:
+            raise EnvError(f"env {index} hung for {config.timeout:g} s (env.timeout) as it started") from None
+
+
+def _device_adapter(config: EnvConfig, agents: AgentsConfig, instance: "SharedInstance | None") -> StageAdapter:
+    from evopuffer.envs.device.adapter import DeviceAdapter, SharedInstance
+
+    for setting in agents.model_dump(exclude_defaults=True):
+        raise ConfigError(f"a device env's agents share one network and act alone; remove agents.{setting}")
+    with _starting(config, 0):
+        return DeviceAdapter(config, instance or SharedInstance(1, "auto"))
+
+
+def _host_adapter(config: EnvConfig, agents: AgentsConfig, index: int, wrapping: Wrapping) -> StageAdapter:
     if config.backend == "envpool":
         check_envpool_settings(config)
         make: EnvFactory = partial(_make_envpool, config, config.num_envs)
     else:
         make = find_maker(config.id, _with_atari_defaults(config))
-    with closing(Watchdog(config.timeout)) as watchdog:
-        try:
-            with watchdog:
-                adapter = _adapter_of(config, agents, make, index, wrapping)
-        except Overdue:
-            raise EnvError(f"env {index} hung for {config.timeout:g} s (env.timeout) as it started") from None
+    with _starting(config, index):
+        adapter = _adapter_of(config, agents, make, index, wrapping)
     adapter.takes_index = takes_index(make) and not adapter.compiled
     return adapter
 
@@ -173,7 +207,8 @@ def _build_sample(config: EnvConfig, make: EnvFactory, index: int) -> Any:
     except EvopufferError:
         raise
     except (Exception, SystemExit) as error:
-        raise ConfigError(f"cannot build env '{config.id}': {cause_of(error)}") from error
+        hint = "; for a device env, set env.backend to torch or jax" * ("'num_envs' and 'device'" in str(error))
+        raise ConfigError(f"cannot build env '{config.id}': {cause_of(error)}{hint}") from error
 
 
 def _is_multi_agent(env: Any) -> bool:

@@ -4,7 +4,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from types import FrameType
@@ -56,12 +56,13 @@ class SerialStepper:
         self._watchdog = Watchdog(timeout)
 
     def send(self, command: Command, buffer_group: int) -> None:
+        batch = self.batches[buffer_group]
+        self.watch(batch.step if command == Command.STEP else batch.reset, buffer_group)
+
+    def watch(self, call: Callable[[], None], buffer_group: int) -> None:
         try:
             with self._watchdog:
-                if command == Command.STEP:
-                    self.batches[buffer_group].step()
-                else:
-                    self.batches[buffer_group].reset()
+                call()
         except Overdue:
             raise EnvError(
                 hung(self.buffers.running_env(self._plans[buffer_group].rows), self._watchdog.seconds)

@@ -5,7 +5,7 @@ The member at position p of the batched policy owns `rows[p]` of each index map.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,8 +15,7 @@ from evopuffer.clock import Clock
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import EnvConfig
 from evopuffer.envs.adapters.instance import kept_envs
-from evopuffer.envs.adapters.native import NativeBatch
-from evopuffer.envs.buffers import Buffers, BufferShape, EnvAdapter, Rows
+from evopuffer.envs.buffers import BatchEnv, Buffers, BufferShape, EnvAdapter, Rows
 from evopuffer.envs.episodes import Scoring, scorings_of
 from evopuffer.envs.lookup import Adapters
 from evopuffer.envs.random_play import random_play
@@ -208,10 +207,14 @@ class VecEnv:
         check_outputs(buffer_group.rows, self.buffers, self.agent_spec)
         return None if dropped is None else np.intersect1d(dropped, buffer_group.rows)
 
-    def native_batch(self, buffer_group: BufferGroup) -> NativeBatch | None:
-        """Return the buffer group's envs if they are native and run in this process."""
-        batch = self._stepper.batches[buffer_group.number] if isinstance(self._stepper, SerialStepper) else None
-        return batch if isinstance(batch, NativeBatch) else None
+    def batch_in_process(self, buffer_group: BufferGroup) -> BatchEnv | None:
+        """Return the buffer group's envs, unless workers hold them."""
+        return self._stepper.batches[buffer_group.number] if isinstance(self._stepper, SerialStepper) else None
+
+    def watch(self, call: Callable[[], None], buffer_group: BufferGroup) -> None:
+        """Make a call to such envs, under `env.timeout`."""
+        assert isinstance(self._stepper, SerialStepper)
+        self._stepper.watch(call, buffer_group.number)
 
     def ready_groups(self) -> list[int]:
         """Wait until some buffer groups of an asynchronous index map have stepped, and return their numbers."""

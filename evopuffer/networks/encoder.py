@@ -75,6 +75,10 @@ class Encoder:
                 raise ConfigError(f"the encoder '{self._name}' is a {type(module).__name__}, not a torch.nn.Module")
             # A lazy layer gets its weights at its first call.
             self._output_size(module.eval())
+        # cuDNN has no backward pass for an RNN in eval mode. Without its dropout, training mode computes the same.
+        for layer in module.modules():
+            if isinstance(layer, nn.RNNBase):
+                layer.train().dropout = 0.0
         return module
 
     def new_weights(self, rng: np.random.Generator) -> dict[str, Floats]:

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from evopuffer.networks.spec import Floats
 
-_EPSILON = 1e-8
-_CLIP = 10.0
+EPSILON = 1e-8
+CLIP = 10.0
 
 # The epsilon is never more than this fraction of a variance, so that tiny numbers are scaled up like any others.
-_EPSILON_FRACTION = 0.01
+EPSILON_FRACTION = 0.01
 
 # A feature that varies less than this is constant, apart from a simulator's rounding errors.
-_SMALLEST_DEVIATION = 1e-12
+SMALLEST_DEVIATION = 1e-12
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Moments:
 
     @property
     def deviation(self) -> NDArray[np.float64]:
-        epsilon = _EPSILON if self.has_fixed_epsilon else np.minimum(_EPSILON, _EPSILON_FRACTION * self.variance)
+        epsilon = EPSILON if self.has_fixed_epsilon else np.minimum(EPSILON, EPSILON_FRACTION * self.variance)
         return np.sqrt(self.variance + epsilon)
 
     @classmethod
@@ -69,8 +69,8 @@ class Scaler(NamedTuple):
         shift[: len(moments.mean)] = moments.mean
         # The network has learned nothing about a feature that has never varied, so such a feature is ignored.
         deviation = moments.deviation
-        scale[: len(moments.mean)] = 1 / np.where(deviation > _SMALLEST_DEVIATION, deviation, np.inf)
-        return cls(shift, scale, _CLIP)
+        scale[: len(moments.mean)] = 1 / np.where(deviation > SMALLEST_DEVIATION, deviation, np.inf)
+        return cls(shift, scale, CLIP)
 
     def __call__(self, observations: Floats) -> Floats:
         return np.clip((observations - self.shift) * self.scale, -self.limit, self.limit)
@@ -81,13 +81,13 @@ def reward_scale(rewards: NDArray[np.float64], returns: Moments) -> float:
     deviation = returns.deviation.item()
     if not returns.has_fixed_epsilon and len(rewards):
         # In very short episodes, rewards far from 0 would otherwise all be clipped to the same value.
-        deviation = max(deviation, 2 * abs(rewards.mean()) / _CLIP)
+        deviation = max(deviation, 2 * abs(rewards.mean()) / CLIP)
     return deviation or 1.0
 
 
 def scaled_rewards(rewards: NDArray[np.float64], scale: float | None) -> NDArray[np.float64]:
     """Divide and clip the rewards, unless `scale` is None. Shifting them too would change the task."""
-    return rewards if scale is None else np.clip(rewards / scale, -_CLIP, _CLIP)
+    return rewards if scale is None else np.clip(rewards / scale, -CLIP, CLIP)
 
 
 class RunningMean:

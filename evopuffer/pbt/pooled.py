@@ -95,8 +95,8 @@ class PooledTournament(Tournament):
         return [members[0], *({**self._roomier_shape(spec), **values} for values in members[1:])]
 
     def rollout_sources(self, spec: NetworkSpec, numbers: Sequence[int], search: SearchState) -> list[tuple[int, ...]]:
-        """Each member learns from its whole lineage, itself included."""
-        lineages = [lineage.numbers for lineage in search.lineages] or [list(numbers)]
+        """Each member learns from all of its lineage that is in `numbers`, itself included."""
+        lineages = [[n for n in lineage.numbers if n in numbers] for lineage in search.lineages] or [list(numbers)]
         return [tuple(map(numbers.index, own)) for number in numbers for own in lineages if number in own]
 
     def next(self, history: History) -> Plan:

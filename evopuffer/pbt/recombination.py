@@ -6,11 +6,13 @@ therefore an update that no single setting's errors dominate. Critics are not av
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer.networks.member import Member, Network
+from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import is_critics_own
 from evopuffer.pbt.fitness import Fitness
 
@@ -59,12 +61,25 @@ def recombined(members: Mapping[int, Member], weights: Mapping[int, float]) -> d
     """Return the members that `weights` lists, each with the weighted mean of their actors and its Adam moments."""
     result = {number: members[number] for number in weights}
     for group in next(iter(result.values())).learners:
-        networks = {number: member.learners[group].network for number, member in result.items()}
-        mean = _mean_actor([(networks[number], weight) for number, weight in weights.items() if weight])
-        for number, network in networks.items():
-            sets = {key: {**tensors, **mean[key]} for key, tensors in network.tensor_sets.items()}
-            result[number] = result[number].with_network(group, Network.from_tensor_sets(network.spec, sets))
+        learners = {number: member.learners[group] for number, member in result.items()}
+        mean = _mean_actor([(learners[number].network, weight) for number, weight in weights.items() if weight])
+        moments = _mean_moments([(own, weights[n]) for n in weights if (own := learners[n].observation_moments)])
+        for number, learner in learners.items():
+            sets = {key: {**tensors, **mean[key]} for key, tensors in learner.network.tensor_sets.items()}
+            network = Network.from_tensor_sets(learner.network.spec, sets)
+            averaged = {group: replace(learner, network=network, observation_moments=moments)}
+            result[number] = replace(result[number], learners={**result[number].learners, **averaged})
     return result
+
+
+def _mean_moments(weighted: Sequence[tuple[Moments, float]]) -> Moments | None:
+    """The members' observation normalizers differ only if their processes share no steps."""
+    if not (weighted := [(own, weight) for own, weight in weighted if weight]):
+        return None
+    first = weighted[0][0]
+    mean = first.mean + sum(weight * (own.mean - first.mean) for own, weight in weighted)
+    variance = first.variance + sum(weight * (own.variance - first.variance) for own, weight in weighted)
+    return replace(first, mean=mean, variance=np.maximum(variance, 0))
 
 
 def _mean_actor(weighted: Sequence[tuple[Network, float]]) -> dict[str, dict[str, NDArray[np.generic]]]:

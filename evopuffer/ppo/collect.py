@@ -11,7 +11,7 @@ from evopuffer.envs.buffers import DROPPED, IDLE, Rows
 from evopuffer.envs.episodes import TrainingEpisodes
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.envs.vec_env import BufferGroup, VecEnv
-from evopuffer.networks.forward import resized_recurrent_state
+from evopuffer.networks.forward import Inputs, resized_recurrent_state
 from evopuffer.networks.spec import NO_RECURRENT_STATE
 from evopuffer.ppo.exploration import correlate_noise
 from evopuffer.ppo.fast_collect import step_asynchronously, step_in_compiled_code
@@ -40,6 +40,20 @@ class Collector(ABC):
     @abstractmethod
     def steps_taken(self, position: int) -> int:
         """Return how many env steps a member took in the rollout, without padding."""
+
+    def read_back(self) -> None:  # noqa: B027
+        """Bring `episodes` up to date. Only a collector on a device has put that off."""
+
+    @property
+    def has_reward(self) -> bool:
+        return any(rollout.rewards.any() for rollout in self.rollouts.values())
+
+    def sample_inputs(self, rows: int, images: int) -> dict[str, list[Inputs]]:
+        """Return up to `rows` raw inputs of each agent group and member, or up to `images` if they hold images."""
+        return {
+            group: [own.sample(p, images if own.planes.size else rows) for p in range(len(self.index_map.rows))]
+            for group, own in self.rollouts.items()
+        }
 
     def latest(self, steps: int) -> Mapping[str, Rollout]:
         """Return the last `steps` of each rollout."""

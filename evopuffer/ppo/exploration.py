@@ -20,17 +20,21 @@ from evopuffer.ppo.rollout import Trajectory
 # One in this many of a member's envs explores.
 _ENVS_PER_EXPLORER = 4
 # Rewards count as sparse while less than this fraction of a rollout's steps have a positive one.
-_SPARSE_FRACTION = 0.05
+SPARSE_FRACTION = 0.05
 # After this schedule progress all noise is independent, so that the policy ends on an unbiased gradient.
-_LAST_EXPLORATION = 0.5
+LAST_EXPLORATION = 0.5
 
 
 def next_noise_correlation(latest: Trajectory, config: PPOConfig, progress: float) -> float:
     """Return the correlation of the noise in a member's exploring envs for its next rollout."""
-    if not config.noise_correlation or progress >= _LAST_EXPLORATION:
+    if not config.noise_correlation or progress >= LAST_EXPLORATION:
         return 0.0
-    is_sparse = (latest.rewards[latest.is_real] > 0).sum() < _SPARSE_FRACTION * latest.is_real.sum()
+    is_sparse = (latest.rewards[latest.is_real] > 0).sum() < SPARSE_FRACTION * latest.is_real.sum()
     return config.noise_correlation if is_sparse else 0.0
+
+
+def explorer_count(envs: int) -> int:
+    return max(envs // _ENVS_PER_EXPLORER, 1)
 
 
 def explores_in_turn(envs: int, turn: int) -> bool:
@@ -43,7 +47,7 @@ def correlate_noise(noise: Floats, row_map: Rows, head: Head, correlations: NDAr
 
     `noise` is [T, rows, action size], and z[t] becomes c * z[t - 1] + sqrt(1 - c^2) * z[t].
     """
-    explorers = max(row_map.shape[1] // _ENVS_PER_EXPLORER, 1)
+    explorers = explorer_count(row_map.shape[1])
     for p in np.flatnonzero(correlations) if head.dimensions else ():
         _autoregress(noise, row_map[p, -explorers:], len(head.choices), correlations[p])
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from evopuffer.engines.fused import kernels
 from evopuffer.engines.fused.engine import FusedEngine
-from evopuffer.envs.adapters.native import step_copies
+from evopuffer.envs.adapters.native import NativeBatch, step_copies
 from evopuffer.envs.buffers import Rows
 from evopuffer.envs.validation import check_outputs, first_empty_mask, first_not_finite, float_outputs
 from evopuffer.envs.vec_env import BufferGroup, IndexMap, VecEnv
@@ -64,7 +64,8 @@ def step_in_compiled_code(
     loop, in the same order, so the rollout is the same bit for bit.
     """
     engine, buffers, group = policy.engine, vec_env.buffers, index_map.buffer_groups[0]
-    if not isinstance(engine, FusedEngine) or not (envs := vec_env.native_batch(group)) or vec_env.clock.must_stop():
+    envs = vec_env.batch_in_process(group)
+    if not isinstance(engine, FusedEngine) or not isinstance(envs, NativeBatch) or vec_env.clock.must_stop():
         return False
     head = policy.head.starts, policy.head.is_squashed
     checked = float_outputs(buffers), buffers.active, buffers.kinds, buffers.masks

@@ -34,7 +34,7 @@ class BatchedPolicy:
         self.spec = max((learner.network.spec for learner in learners), key=lambda spec: spec.recurrent_shape)
         """The spec with the largest recurrent state. All members have the same inputs, head and kinds of layers."""
         self.head = self.spec.head
-        self._refresh_scalers()
+        self.refresh_scalers()
         engine.load([learner.network for learner in learners])
 
     def __len__(self) -> int:
@@ -85,9 +85,9 @@ class BatchedPolicy:
     def update_normalizers(self, observations: Sequence[Floats]) -> None:
         pairs = zip(self.observation_moments, observations, strict=True)
         self.observation_moments = [moments and moments.updated_with(rows) for moments, rows in pairs]
-        self._refresh_scalers()
+        self.refresh_scalers()
 
-    def _refresh_scalers(self) -> None:
+    def refresh_scalers(self) -> None:
         scalers = [Scaler.of(moments, self.spec.row_size) for moments in self.observation_moments]
         shift, scale, limit = (np.array(column, np.float32) for column in zip(*scalers, strict=True))
         self.scaling = shift, scale, limit

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from evopuffer.envs.buffers import DROPPED, IDLE, Buffers, BufferShape, Rows
 from evopuffer.jit import kernel
+from evopuffer.networks.forward import Inputs
 from evopuffer.networks.spec import NO_RECURRENT_STATE, Floats
 from evopuffer.ppo.frames import FrameStore, PlaneIds, Planes
 
@@ -137,6 +138,15 @@ class Rollout:
         times, columns, final_observations, final_planes, _ = self.truncations_of(position)
         finals = times, columns % self.width, final_observations, self.frames.planes(final_planes)
         return Trajectory._make([*steps, self.frames.planes(planes), *finals])
+
+    def sample(self, position: int, count: int) -> Inputs:
+        """Return evenly spaced inputs of one member."""
+        kinds = self.kinds[:, self.columns_of(position)]
+        steps = np.flatnonzero(kinds[:-1] < IDLE)
+        steps = steps if len(steps) else np.arange(kinds.size)
+        chosen = steps[np.linspace(0, len(steps) - 1, min(count, len(steps))).astype(np.int64)]
+        at = chosen // self.width, position * self.width + chosen % self.width
+        return Inputs(self.observations[at], self.frames.read(self.planes[at]), self.recurrent_state[at])
 
     def part(self, start: int, stop: int) -> Self:
         """Return a view of some of the steps, for members whose horizon is shorter than the rollout."""

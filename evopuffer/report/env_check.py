@@ -9,10 +9,11 @@ from rich.text import Text
 
 from evopuffer.config.names import short_name
 from evopuffer.config.schema import Config
+from evopuffer.config.sections import EnvConfig
 from evopuffer.envs.buffers import EnvAdapter, round_up_to_multiple
 from evopuffer.envs.check import ZERO_SUM, check_at_length, is_zero_sum, try_stages
 from evopuffer.envs.findings import Finding, has_stalls
-from evopuffer.envs.lookup import find_adapters
+from evopuffer.envs.lookup import Adapters, find_adapters, shared_instance
 from evopuffer.envs.random_play import Trial, random_play
 from evopuffer.envs.spaces.actions import MASK_KEY, MASK_METHOD
 from evopuffer.envs.spaces.agents import AgentSpec, Codecs
@@ -42,9 +43,13 @@ Line = tuple[str | Text, ...]
 
 def check_env(config: Config) -> None:
     """Print the report. A problem that would end a run is raised, and one that is only suspect is a warning."""
+    with shared_instance(config.env, config.population.size, config.train.device) as instance:
+        _print_report(config, find_adapters(config, instance=instance))
+
+
+def _print_report(config: Config, adapters: Adapters) -> None:
     console = text_console()
     env = config.env
-    adapters = find_adapters(config)
     try_stages(config, adapters)
     adapter = adapters.training
     instance_envs = adapter.rows_per_instance // adapter.agent_spec.size
@@ -70,8 +75,10 @@ def check_env(config: Config) -> None:
         findings.append(Finding("memory", "warning", str(error)))
     _section(console, "Checks", [(finding.subject, _verdict(finding), finding.text) for finding in findings])
 
-    num_envs = min(config.population.size * env.num_envs, 2 * cores if is_expensive else max(_MOST_ENVS, 2 * cores))
-    rates = _step_rates(adapter, num_envs, env.timeout, cores)
+    num_envs = config.population.size * env.num_envs
+    if not env.is_on_device:
+        num_envs = min(num_envs, 2 * cores if is_expensive else max(_MOST_ENVS, 2 * cores))
+    rates = _step_rates(adapter, num_envs, env, cores)
     lines: list[Line] = [(f"{count} workers" if count else "serial", f"{rate:,.0f}") for count, rate in rates.items()]
     _section(console, f"Steps per second, {max(num_envs, instance_envs)} envs at random", lines)
     _section(console, "Recommended", _advice(config, adapter, trial, rates))
@@ -154,11 +161,11 @@ def _brief(space: Space[object]) -> str:
     return shown if len(shown) < 30 and "\n" not in shown else f"{type(space).__name__} {space.shape} {space.dtype}"
 
 
-def _step_rates(adapter: EnvAdapter, num_envs: int, timeout: float, cores: int) -> dict[int, float]:
+def _step_rates(adapter: EnvAdapter, num_envs: int, config: EnvConfig, cores: int) -> dict[int, float]:
     """Return the env steps per second under random actions, by number of workers."""
     rates = {}
-    for workers in (0, max(cores, 2)) if os.name == "posix" else (0,):
-        with random_play(adapter, num_envs, timeout, workers, cores) as play:
+    for workers in (0, max(cores, 2)) if os.name == "posix" and not config.is_on_device else (0,):
+        with random_play(adapter, num_envs, config.timeout, workers, cores) as play:
             rates[workers] = play.steps_per_second(_MEASURE_SECONDS)
     return rates
 
@@ -166,8 +173,8 @@ def _step_rates(adapter: EnvAdapter, num_envs: int, timeout: float, cores: int) 
 def _advice(config: Config, adapter: EnvAdapter, trial: Trial, rates: dict[int, float]) -> list[Line]:
     workers = max(rates, key=lambda count: rates[count] / (_MIN_WORKER_SPEEDUP if count else 1))
     why = f"{rates[workers] / rates[0]:.1f} times serial" if workers else "workers gain nothing here"
-    lines: list[Line] = [(f"--env.workers {workers}", why)]
-    if has_stalls(trial) and adapter.rows_per_instance == 1:
+    lines: list[Line] = [] if config.env.is_on_device else [(f"--env.workers {workers}", why)]
+    if has_stalls(trial) and adapter.rows_per_instance == 1 and not config.env.is_on_device:
         lines = lines if workers else [("--env.workers 2", "surplus envs need two workers or more")]
         lines.append((f"--env.surplus_envs {config.env.num_envs}", "a few slow steps take much of the time"))
     if not trial.lengths and not adapter.time_limit:

@@ -3,6 +3,7 @@
 Every message goes to or from the main process, which holds the whole population between generations.
 """
 
+import itertools
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,6 +35,8 @@ class Cluster:
     """How many processes run on this machine, including this one."""
     gpu: str | None = None
     """The device that the launcher gave this process."""
+    gpus = 0
+    """How many different GPUs it gave to the processes on this machine."""
 
     def __init__(self) -> None:
         self.cores = len(usable_cores())
@@ -64,10 +67,10 @@ class Cluster:
             self.send(rank, message)
         return json.loads(message)
 
-    def positions(self, rank: int, members: int) -> slice:
+    def positions(self, rank: int, members: int) -> range:
         """Return the positions of a rank's members. Counts differ by at most one, and the main rank always has some."""
         per_rank, extra = divmod(members, self.size)
-        return slice(rank * per_rank + min(rank, extra), (rank + 1) * per_rank + min(rank + 1, extra))
+        return range(rank * per_rank + min(rank, extra), (rank + 1) * per_rank + min(rank + 1, extra))
 
 
 def is_main_process() -> bool:
@@ -99,8 +102,8 @@ def scatter(cluster: Cluster, everyone: Sequence[Member]) -> list[Member]:
     if not cluster.is_main:
         return unpack_members(cluster.receive(MAIN))[0]
     for rank in cluster.others:
-        cluster.send(rank, pack_members(everyone[cluster.positions(rank, len(everyone))]))
-    return list(everyone[cluster.positions(MAIN, len(everyone))])
+        cluster.send(rank, pack_members([everyone[p] for p in cluster.positions(rank, len(everyone))]))
+    return [everyone[p] for p in cluster.positions(MAIN, len(everyone))]
 
 
 def broadcast(cluster: Cluster, everyone: Sequence[Member]) -> list[Member]:
@@ -152,7 +155,7 @@ def exchange_trajectories(
     """
 
     def positions_of(rank: int) -> range:
-        return range(len(sources))[cluster.positions(rank, len(sources))]
+        return cluster.positions(rank, len(sources))
 
     def wanted_by(rank: int) -> set[int]:
         return {source for position in positions_of(rank) for source in sources[position]} - set(positions_of(rank))
@@ -171,6 +174,24 @@ def exchange_trajectories(
     own_sources = [sources[position] for position in positions_of(cluster.rank)]
     joined = {group: side_by_side([by_position[source] for source in group]) for group in set(own_sources)}
     return [joined[group] for group in own_sources]
+
+
+def exchange_rollouts(
+    cluster: Cluster, own: Mapping[str, NDArray[Any]], members: int
+) -> dict[range, dict[str, NDArray[Any]]]:
+    """Return the other processes' arrays, by their members' positions. Every process with members must call this."""
+    ranks = [rank for rank in range(cluster.size) if cluster.positions(rank, members)]
+    messages = {cluster.rank: tensor_bytes(dict(own))}
+    if cluster.is_main:
+        messages |= {rank: cluster.receive(rank) for rank in ranks[1:]}
+        for rank, source in itertools.product(ranks[1:], ranks):
+            if rank != source:
+                cluster.send(rank, messages[source])
+    else:
+        cluster.send(MAIN, messages[cluster.rank])
+        messages |= {source: cluster.receive(MAIN) for source in ranks if source != cluster.rank}
+    del messages[cluster.rank]
+    return {cluster.positions(rank, members): safetensors.numpy.load(message) for rank, message in messages.items()}
 
 
 def is_alone() -> bool:

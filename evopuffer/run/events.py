@@ -23,6 +23,7 @@ class Start:
 
     engine: str
     device: str
+    device_reason: str
     processes: int
     threads: int
     workers: int

@@ -22,6 +22,7 @@ from evopuffer.pbt.genes import apply_shape_genes
 from evopuffer.pbt.lineages import SearchState
 from evopuffer.pbt.strategies import strategy_for
 from evopuffer.ppo.frames import Compression, FrameStore
+from evopuffer.run.devices import updates_on_device
 
 # The interpreter takes this much with Numba, PyTorch and AgileRL loaded.
 _BASE_BYTES = 600e6
@@ -31,6 +32,7 @@ _BASE_BYTES = 600e6
 _MEMBER_BYTES = 20
 _COPIES_ON_MAIN = 4
 _ENGINE_BYTES = 56
+_SAMPLE_BYTES_ON_DEVICE = 150
 # Compression is measured on a few steps of random play. Frames of trained play may differ more, hence the margin.
 _SAMPLED_STEPS = 100
 _SAMPLE_MARGIN = 1.5
@@ -103,7 +105,7 @@ class MemoryPlanner:
         pixel_bytes = codecs.observations.pixel_bytes
         agents = int(self._adapter.agent_spec.group_mask(group).sum())
         rows = members * (config.env.num_envs + config.env.surplus_envs) * agents
-        samples = rows * (config.horizons[-1] + 1)
+        samples = new_samples = rows * (config.horizons[-1] + 1)
         # A sample of a shared or an earlier rollout takes as much memory as a new one.
         sources = max(map(len, strategy.rollout_sources(spec, range(size), SearchState())), default=0)
         reused = _most_reused_rollouts(config, genes, spec)
@@ -118,12 +120,22 @@ class MemoryPlanner:
         weights = spec.parameter_count
         # In competition, every member and past winner is also loaded as an opponent.
         opponents = (size + config.agents.pool_size) * config.agents.competes
-        device: float = (members + opponents) * weights * _ENGINE_BYTES + samples * (sample_bytes + 12 * epochs)
+        on_device, on_host = (
+            samples * (sample_bytes + 12 * epochs),
+            samples * (2 * sample_bytes + frame_bytes + 8 * epochs),
+        )
+        if updates_on_device(config, self._adapter.agent_spec, not on_cpu):
+            # Each step is stored once, with room for a final observation, and moves as rollouts age. A sample is an
+            # index into those, with its scalars and its place in each epoch's shuffle.
+            on_device = new_samples * (2 + reused) * 2 * (sample_bytes + pixel_bytes)
+            on_device += samples * (_SAMPLE_BYTES_ON_DEVICE + 4 * recurrent_size + 60 * epochs)
+            on_host = 0 if config.env.is_on_device else new_samples * (sample_bytes + 2 * pixel_bytes)
+        device: float = (members + opponents) * weights * _ENGINE_BYTES + on_device
         device += self._activation_bytes(
             config, spec, members, min(minibatch_size, config.batch_envs * config.horizons[-1]), on_cpu
         )
         host = max(size, opponents) * weights * _MEMBER_BYTES * _COPIES_ON_MAIN + device * on_cpu
-        host += samples * (2 * sample_bytes + frame_bytes + 8 * epochs) + 6 * rows * (4 * spec.row_size + pixel_bytes)
+        host += on_host + 6 * rows * (4 * spec.row_size + pixel_bytes)
         return MemoryNeed(host, device)
 
     def _activation_bytes(self, config: Config, spec: NetworkSpec, members: int, batch: int, on_cpu: bool) -> float:
@@ -171,8 +183,9 @@ def _wide_spaces(agent_spec: AgentSpec) -> list[str]:
 
 def _remedies(config: Config, has_images: bool, fits: Callable[[Changes], bool]) -> list[Changes]:
     """Return the least change of each setting that fits by itself or, if there is none, several changes together."""
+    can_compress = has_images and config.train.compression != "zstd" and not config.env.is_on_device
     candidates: dict[str, list[Any]] = {
-        "train.compression": ["zstd"] if has_images and config.train.compression != "zstd" else [],
+        "train.compression": ["zstd"] if can_compress else [],
         "ppo.reuse_rollouts": [0] if config.ppo.reuse_rollouts else [],
         "env.num_envs": list(_halves(config.env.num_envs, 1)),
         "ppo.horizon": list(_halves(config.ppo.horizon, 16)) if len(config.horizons) == 1 else [],

@@ -4,16 +4,15 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from evopuffer import seeding
-from evopuffer.config.ppo import PPOConfig
 from evopuffer.config.schema import Config
 from evopuffer.engines.protocol import STATISTICS, Engine, Update
-from evopuffer.envs.buffers import IDLE
 from evopuffer.envs.episodes import known_means
+from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.envs.vec_env import IndexMap, VecEnv
 from evopuffer.errors import warn
 from evopuffer.multiagent.collect import MultiAgentCollector
@@ -26,12 +25,15 @@ from evopuffer.ppo.collect import Collector, SingleAgentCollector
 from evopuffer.ppo.evaluate import EvaluationResult, Evaluator
 from evopuffer.ppo.exploration import explores_in_turn
 from evopuffer.ppo.policy import BatchedPolicy, load_policies
-from evopuffer.ppo.rollout import Rollout
 from evopuffer.ppo.update import update
 from evopuffer.run.budget import EpisodeQuota, critic_warm_up_steps
+from evopuffer.run.devices import shares_across_processes, updates_on_device
 from evopuffer.run.distributed import Cluster, exchange_trajectories
 from evopuffer.run.state import RunState
 from evopuffer.seeding import Stream
+
+if TYPE_CHECKING:
+    from evopuffer.run.device_training import DeviceTraining
 
 # These many inputs are kept for refitting a child's layers. They span the generation, because envs whose episodes are
 # equally long stay in step, and one rollout then shows only one phase of an episode.
@@ -74,7 +76,7 @@ class TrainingSummary(NamedTuple):
 
 
 class RankTrainer:
-    """Nothing that a member does depends on which process holds it, or on which other members that process holds."""
+    """With host envs on a CPU, nothing that a member does depends on which process holds it, or with which others."""
 
     def __init__(
         self,
@@ -85,7 +87,13 @@ class RankTrainer:
         vec_env: VecEnv,
         cluster: Cluster,
     ) -> None:
-        self._config, self._state, self._cluster = config, state, cluster
+        self._config, self._state = config, state
+        on_gpu = any(engine.device != "cpu" for engine in engines.values())
+        self._sharing = cluster if shares_across_processes(config, on_gpu) else Cluster()
+        """The processes whose members may learn from each other's steps."""
+        self._updates_on_device = updates_on_device(config, vec_env.agent_spec, on_gpu)
+        self._on_device: DeviceTraining | None = None
+        self._sizes = 0, 0
         self._engines, self._evaluation_engines = engines, evaluation_engines
         self.vec_env, self._clock = vec_env, vec_env.clock
         self._strategy = strategy_for(config)
@@ -95,27 +103,46 @@ class RankTrainer:
         """The members as they were when the generation began. `snapshot` returns them as they are now."""
 
     def begin_generation(self, members: Sequence[Member]) -> None:
-        if members and len(members) != len(self.members):
-            kind = MultiAgentCollector if self.vec_env.agent_spec.is_multi_agent else SingleAgentCollector
-            self.collector: Collector = kind(self.vec_env, len(members), self._config)
         self.members = members
-        if members:
-            self._policies = load_policies(self._engines, members)
-            self._ppo_configs = [self._config.ppo.with_genes(member.genes) for member in members]
-            self._calibration, self._has_reward = _CalibrationBuffer(len(members)), False
-            self.collector.episodes.begin_generation()
-            self.vec_env.set_stage(self._state.stage)
+        if not members:
+            return
+        numbers = self._state.numbers if self._sharing.size > 1 else [member.number for member in members]
+        if self._sizes != (sizes := (len(members), len(numbers))):
+            self._sizes, self.collector = sizes, self._new_collector(*sizes)
+        self._policies = load_policies(self._engines, members)
+        self._ppo_configs = [self._config.ppo.with_genes(member.genes) for member in members]
+        self._sources = {
+            group: self._strategy.rollout_sources(policy.spec, numbers, self._state.search)
+            for group, policy in self._policies.items()
+        }
+        if self._on_device:
+            policy, sources = self._policies[SINGLE_AGENT_GROUP], self._sources[SINGLE_AGENT_GROUP]
+            self._on_device.ppo.load(policy, self._ppo_configs, sources)
+        self._calibration, self._has_reward = _CalibrationBuffer(), False
+        self.collector.episodes.begin_generation()
+        self.vec_env.set_stage(self._state.stage)
+
+    def _new_collector(self, own: int, sharing: int) -> Collector:
+        if not self._updates_on_device:
+            kind = MultiAgentCollector if self.vec_env.agent_spec.is_multi_agent else SingleAgentCollector
+            return kind(self.vec_env, own, self._config)
+        from evopuffer.run.device_training import DeviceTraining
+
+        engine = self._engines[SINGLE_AGENT_GROUP]
+        self._on_device = DeviceTraining(self._config, self.vec_env, engine, self._sharing, sharing)
+        return self._on_device.collector
 
     def restart(self, numbers: Collection[int]) -> None:
         """Start some members on new episodes. The others have to be at the positions where they were."""
         rows = self.collector.index_map.rows.shape[1]
-        self.collector.restart(
-            {
-                p: seeding.env_seeds(self.rng(Stream.ENV_SEEDS, member.number), rows)
-                for p, member in enumerate(self.members)
-                if member.number in numbers
-            }
-        )
+        seeds = {
+            p: seeding.env_seeds(self.rng(Stream.ENV_SEEDS, member.number), rows)
+            for p, member in enumerate(self.members)
+            if member.number in numbers
+        }
+        self.collector.restart(seeds)
+        if self._on_device:
+            self._on_device.ppo.forget(list(seeds))
 
     def collect(self, progress: float) -> None:
         """Take one rollout. Members whose horizon is shorter than the longest are also updated along the way."""
@@ -130,11 +157,14 @@ class RankTrainer:
             profile["inference"] += self.collector.inference_seconds
             if time < horizons[-1]:
                 self._update_those_due(time, progress)
-        if self._unchecked_info and self.collector.episodes.for_fitness.has_ended_episodes:
+        if self._unchecked_info:
             self._check_info_keys()
 
     def _check_info_keys(self) -> None:
         """A resumed run only warns, since its key may be a rare one that it has been logging."""
+        self.collector.read_back()
+        if not self.collector.episodes.for_fitness.has_ended_episodes:
+            return
         self._unchecked_info = False
         for episodes in (own for own in self.collector.episodes.by_info_key.values() if own.has_no_values):
             if not self._is_resumed:
@@ -145,9 +175,8 @@ class RankTrainer:
         """Learn from the rollout. Return each member's gradient steps and sums of STATISTICS, and its env steps."""
         self._update_those_due(self._config.horizons[-1], progress)
         with self._clock.timing("learning"):
-            rollouts = self.collector.rollouts
-            self._has_reward = self._has_reward or any(rollout.rewards.any() for rollout in rollouts.values())
-            self._calibration.add(rollouts, planned_rollouts)
+            self._has_reward = self._has_reward or self.collector.has_reward
+            self._calibration.add(self.collector, planned_rollouts)
         return {
             member.number: (self._statistic_sums[p].tolist(), self.collector.steps_taken(p))
             for p, member in enumerate(self.members)
@@ -155,6 +184,7 @@ class RankTrainer:
 
     def ended_episodes(self) -> dict[int, list[tuple[float, int, dict[str, float]]]]:
         """Return the score, the length and the logged `info` of each episode that ended in the rollout, by member."""
+        self.collector.read_back()
         episodes, sign, ended = self.collector.episodes, self._config.fitness.sign, {}
         for member, envs in zip(self.members, episodes.envs, strict=True):
             info = {key: own.just_ended(envs) for key, own in episodes.by_info_key.items()}
@@ -258,27 +288,30 @@ class RankTrainer:
 
     def _update_those_due(self, time: int, progress: float) -> None:
         """Update the members whose horizon divides `time`, on that many of the latest steps."""
-        with self._clock.timing("learning"):
-            for horizon in [horizon for horizon in self._config.horizons if time % horizon == 0]:
-                configs = [config if config.horizon == horizon else None for config in self._ppo_configs]
-                for group, rollout in self.collector.latest(horizon).items():
-                    results = self._update_group(self._policies[group], rollout, configs, progress)
-                    self._statistic_sums += [np.append(result.steps, result.totals) for result in results]
-
-    def _update_group(
-        self, policy: BatchedPolicy, rollout: Rollout, configs: Sequence[PPOConfig | None], progress: float
-    ) -> list[Update]:
-        state, others = self._state, []
+        state = self._state
         is_frozen = state.trained_steps < critic_warm_up_steps(self._config)
-        if sources := self._strategy.rollout_sources(policy.spec, state.numbers, state.search):
-            others = exchange_trajectories(self._cluster, [rollout.trajectory(p) for p in range(len(policy))], sources)
+        with self._clock.timing("learning"):
+            if self._on_device:
+                sources = self._sources[SINGLE_AGENT_GROUP]
+                updates = [self._on_device.update(sources, progress, self._rngs[0], is_frozen)]
+            else:
+                due = [horizon for horizon in self._config.horizons if time % horizon == 0]
+                updates = [self._update_on_host(g, h, progress, is_frozen) for h in due for g in self._policies]
+        for results in updates:
+            self._statistic_sums += [np.append(result.steps, result.totals) for result in results]
+        turn = state.generation + (state.unfinished.done if state.unfinished else 0)
+        for rollout in self.collector.rollouts.values() if self._config.pools else ():
+            rollout.noise_correlations *= [explores_in_turn(rollout.width, turn + own.number) for own in self.members]
+
+    def _update_on_host(self, group: str, horizon: int, progress: float, is_frozen: bool) -> list[Update]:
+        policy, rollout, others = self._policies[group], self.collector.latest(horizon)[group], []
+        configs = [config if config.horizon == horizon else None for config in self._ppo_configs]
+        if sources := self._sources[group]:
+            others = exchange_trajectories(self._sharing, [rollout.trajectory(p) for p in range(len(policy))], sources)
         if not self._config.pools:
             return update(policy, rollout, configs, progress, self._rngs, shared=others, freezes_actors=is_frozen)
         rngs = [self.rng(Stream.POOLED_UPDATE, own.number if self._strategy.is_ensemble else 0) for own in self.members]
-        results = update(policy, rollout, configs, progress, rngs, pooled=others, freezes_actors=is_frozen)
-        turn = state.generation + (state.unfinished.done if state.unfinished else 0)
-        rollout.noise_correlations *= [explores_in_turn(rollout.width, turn + own.number) for own in self.members]
-        return results
+        return update(policy, rollout, configs, progress, rngs, pooled=others, freezes_actors=is_frozen)
 
     def _has_diverged(self, position: int) -> bool:
         return any(policy.diverged[position] for policy in self._policies.values())
@@ -291,12 +324,11 @@ class RankTrainer:
 class _CalibrationBuffer:
     """Keeps a sample of each member's raw inputs, spread over a generation's rollouts."""
 
-    def __init__(self, members: int) -> None:
-        self._members = members
+    def __init__(self) -> None:
         self._samples: list[dict[str, list[Inputs]]] = []
         self._rollouts, self._stride = 0, 1
 
-    def add(self, rollouts: Mapping[str, Rollout], planned_rollouts: int) -> None:
+    def add(self, collector: Collector, planned_rollouts: int) -> None:
         is_due = self._rollouts % self._stride == 0
         self._rollouts += 1
         if not is_due:
@@ -304,7 +336,7 @@ class _CalibrationBuffer:
         # A limit on time may end the generation long before its planned rollouts.
         spread = min(planned_rollouts, 4 * self._rollouts, 4 * _CALIBRATION_ROLLOUTS)
         self._samples.append(
-            {group: [_sample(own, p, spread) for p in range(self._members)] for group, own in rollouts.items()}
+            collector.sample_inputs(-(-_CALIBRATION_SAMPLES // spread), -(-_CALIBRATION_IMAGES // spread))
         )
         if len(self._samples) > _CALIBRATION_ROLLOUTS:
             self._samples = self._samples[::2]
@@ -315,14 +347,3 @@ class _CalibrationBuffer:
             group: Inputs._make(map(np.concatenate, zip(*(own[group][position] for own in self._samples), strict=True)))
             for group in (self._samples[0] if self._samples else ())
         }
-
-
-def _sample(rollout: Rollout, position: int, spread: int) -> Inputs:
-    """Return evenly spaced inputs of one member, from one of `spread` rollouts."""
-    count = -(-(_CALIBRATION_IMAGES if rollout.planes.size else _CALIBRATION_SAMPLES) // spread)
-    kinds = rollout.kinds[:, rollout.columns_of(position)]
-    steps = np.flatnonzero(kinds[:-1] < IDLE)
-    steps = steps if len(steps) else np.arange(kinds.size)
-    chosen = steps[np.linspace(0, len(steps) - 1, min(count, len(steps))).astype(np.int64)]
-    at = chosen // rollout.width, position * rollout.width + chosen % rollout.width
-    return Inputs(rollout.observations[at], rollout.frames.read(rollout.planes[at]), rollout.recurrent_state[at])

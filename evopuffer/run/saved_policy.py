@@ -13,7 +13,7 @@ from evopuffer.envs.adapters.instance import keeping_envs_open
 from evopuffer.envs.buffers import EnvAdapter
 from evopuffer.envs.episodes import evaluation_scorings
 from evopuffer.envs.importing import Reference
-from evopuffer.envs.lookup import Adapters, find_adapter
+from evopuffer.envs.lookup import Adapters, find_adapter, shared_instance
 from evopuffer.envs.vec_env import RankSlice, VecEnv
 from evopuffer.errors import ConfigError
 from evopuffer.networks.member import Member
@@ -21,6 +21,7 @@ from evopuffer.networks.policy import Policy
 from evopuffer.ppo.evaluate import EvaluationResult
 from evopuffer.run.budget import EpisodeQuota, episode_cap
 from evopuffer.run.checkpoint.stored_run import stored_config, stored_policy
+from evopuffer.run.devices import choose_device
 from evopuffer.run.distributed import Cluster
 from evopuffer.run.rank_trainer import RankTrainer
 from evopuffer.run.setup import open_engines
@@ -63,6 +64,7 @@ class SavedPolicy:
         self.stage_number = number
         self._stage = None if number is None else stages[number]
         stack.enter_context(keeping_envs_open(load_config(config, {("env", "workers"): "auto"})))
+        self._instance = stack.enter_context(shared_instance(config.env))
         self.agent_spec = self._adapter.agent_spec
         if config.log.info_keys and not self._adapter.has_info:
             raise ConfigError(f"log.info_keys has '{config.log.info_keys[0]}', but a native env gives no info")
@@ -86,9 +88,10 @@ class SavedPolicy:
             {"env": env, "agents": self.config.agents.model_dump(), "population": {"size": 1}, "train": train}
         )
         adapters, scorings = Adapters(adapter, adapter), evaluation_scorings(self.config)
+        device = choose_device(config, cluster, self._templates).name
         with (
             threadpool_limits(1, "blas"),
-            open_engines(config.train, cluster.cores, cluster, self._templates) as engines,
+            open_engines(config.train, cluster.cores, device, self._templates) as engines,
             closing(
                 VecEnv(config, adapters, RankSlice(range(1), 1), cluster.cores, clock, scorings=scorings)
             ) as vec_env,
@@ -108,4 +111,5 @@ class SavedPolicy:
             agents=agents,
             needs_single_envs=agents.competes,
             critic_only=self.config.network.critic_only,
+            instance=self._instance,
         )

@@ -21,6 +21,7 @@ from evopuffer.pbt.mutation import check_schedule
 from evopuffer.run import events
 from evopuffer.run.budget import Budget
 from evopuffer.run.checkpoint.store import Checkpoint
+from evopuffer.run.devices import choose_device
 from evopuffer.run.distributed import Cluster
 from evopuffer.run.league import League
 from evopuffer.run.loop import Loop
@@ -31,7 +32,7 @@ from evopuffer.run.state import RunState
 
 
 def rank_slice_of(cluster: Cluster, population: int) -> RankSlice:
-    return RankSlice(range(population)[cluster.positions(cluster.rank, population)], population)
+    return RankSlice(cluster.positions(cluster.rank, population), population)
 
 
 def with_whole_instances(config: Config, adapter: EnvAdapter, warns: bool) -> Config:
@@ -75,10 +76,12 @@ def open_loop(
     threads = cluster.cores if config.train.threads == "auto" else config.train.threads
     rank_slice = rank_slice_of(cluster, size)
     clock = Clock(state.seconds, state.profile)
+    device = choose_device(config, cluster, templates)
+    train = config.train.model_copy(update={"engine": "stacked"}) if config.env.is_on_device else config.train
     with ExitStack() as stack:
 
         def new_engines() -> dict[str, Engine]:
-            return stack.enter_context(open_engines(config.train, threads, cluster, templates))
+            return stack.enter_context(open_engines(train, threads, device.name, templates))
 
         engines = new_engines()
         for engine in engines.values():
@@ -100,26 +103,21 @@ def open_loop(
             pool = checkpoint.pool if checkpoint else ()
             league = League(config.agents, state, trainer, new_engines(), cluster, pool)
         memory_gb = round(need.host / 1e9, 1)
-        start = events.Start(engine.name, engine.device, cluster.size, threads, vec_env.workers, memory_gb)
+        start = events.Start(engine.name, *device, cluster.size, threads, vec_env.workers, memory_gb)
         yield Loop(config, templates, cluster, budget, members, trainer, league), start
 
 
 @contextmanager
-def open_engines(
-    config: TrainConfig, threads: int, cluster: Cluster, templates: Templates
-) -> Iterator[dict[str, Engine]]:
+def open_engines(config: TrainConfig, threads: int, device: str, templates: Templates) -> Iterator[dict[str, Engine]]:
     """Yield one engine for each agent group."""
     with ExitStack() as stack:
         yield {
-            group: stack.enter_context(closing(choose_engine(config, threads, cluster, template)))
+            group: stack.enter_context(closing(choose_engine(config, threads, device, template)))
             for group, template in templates.items()
         }
 
 
-def choose_engine(
-    config: TrainConfig, threads: int, cluster: Cluster, template: NetworkTemplate | None = None
-) -> Engine:
-    device = choose_device(config, cluster)
+def choose_engine(config: TrainConfig, threads: int, device: str, template: NetworkTemplate | None = None) -> Engine:
     bf16 = _wants_bf16(config)
     has_trunk = template is not None and not template.spec.is_mlp
     if config.engine == "fused" and config.extra_loss:
@@ -135,21 +133,6 @@ def choose_engine(
     from evopuffer.engines.fused.engine import FusedEngine
 
     return FusedEngine(threads)
-
-
-def choose_device(config: TrainConfig, cluster: Cluster) -> str:
-    """Return this process's device. In a run of one process, `auto` is left for the stacked engine to resolve."""
-    if config.engine == "fused":
-        if config.device.startswith("cuda"):
-            raise ConfigError(f"train.engine 'fused' runs only on the CPU, but train.device is '{config.device}'")
-        return "cpu"
-    if cluster.size == 1 or config.device == "cpu":
-        return config.device
-    if config.device == "auto":
-        return cluster.gpu or "cpu"
-    if config.device != "cuda":
-        raise ConfigError(f"train.device '{config.device}' would put every process on one GPU; use 'cuda'")
-    return cluster.gpu or "cuda"
 
 
 def _wants_bf16(config: TrainConfig) -> bool:

@@ -42,11 +42,14 @@ class LaunchedCluster(Cluster):
         self._heartbeat = Heartbeat(self.rank, self.size)
 
         host, cores, quotas = socket.gethostname(), allowed_cores(), cpu_quotas()
-        processes = self.exchange({"host": host, "cores": sorted(cores), "quotas": quotas})
+        # A scheduler may show each process only its own GPU, as cuda:0, so GPUs are told apart by their ids.
+        gpu = self.gpu and str(torch.cuda.get_device_properties(self.gpu).uuid)
+        processes = self.exchange({"host": host, "cores": sorted(cores), "quotas": quotas, "gpu": gpu})
         on_this_host = [process for process in processes if process["host"] == host]
         by_cores = allotted_cores(cores, [set(process["cores"]) for process in on_this_host])
         self.cores = min([by_cores, *shares_of_quotas(quotas, [process["quotas"] for process in on_this_host])])
         self.neighbours = len(on_this_host)
+        self.gpus = len({process["gpu"] for process in on_this_host if process["gpu"]})
 
     def send(self, rank: int, message: bytes) -> None:
         with self._heartbeat.explaining_failures(rank):

@@ -3,8 +3,10 @@
 Each function is one core's part. It warms up, waits at `barrier` for the others, and returns its rate.
 """
 
+import json
 import multiprocessing
 import os
+import subprocess
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -19,6 +21,7 @@ from threadpoolctl import threadpool_limits
 from workload import CONFIG, CORES
 
 from evopuffer.config.loading import load_config
+from evopuffer.config.schema import Config
 
 
 @contextmanager
@@ -32,6 +35,33 @@ def every_core() -> Iterator[Callable[..., float]]:
             return sum(job.result() for job in [pool.submit(part, *arguments, barrier) for _ in range(CORES)])
 
         yield rate
+
+
+def rejax(python: str, config: Config, members: int, updates: int, barrier: Any = None) -> float:
+    """Time `members` agents with the config's work. Without a barrier, this one process has the whole machine."""
+    ppo, network = config.ppo, config.network
+    settings = {
+        "num_envs": config.env.num_envs,
+        "num_steps": ppo.horizon,
+        "num_epochs": ppo.epochs,
+        "num_minibatches": config.rollout_steps // ppo.minibatch_size,
+        "normalize_observations": ppo.normalize_observations,
+        "normalize_rewards": ppo.normalize_rewards,
+        "agent_kwargs": {"hidden_layer_sizes": network.hidden, "activation": network.activation},
+    }
+    command = [python, str(Path(__file__).with_name("rejax_loop.py")), json.dumps([members, updates, settings])]
+    if barrier:
+        # XLA starts a thread for every core that it may use, and those of two processes would compete.
+        command = ["taskset", "--cpu-list", str(sorted(os.sched_getaffinity(0))[barrier.wait()]), *command]
+    environment = os.environ | {"JAX_PLATFORMS": config.train.device}
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+    ) as process:
+        assert process.stdout
+        process.stdout.readline()
+        if barrier:
+            barrier.wait()
+        return float(process.communicate("\n")[0])
 
 
 def sb3(env_id: str, steps: int, barrier: Any) -> float:

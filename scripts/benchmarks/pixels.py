@@ -35,16 +35,18 @@ def workload(changes: dict[str, Any]) -> Config:
     return load_config("pong.yaml", {tuple(key.split(".")): value for key, value in (fixed | changes).items()})
 
 
-def ours(compression: Compression) -> tuple[float, bytes]:
+def ours(compression: Compression, device: str = "cpu", cores: int = CORES) -> tuple[float, bytes]:
     """Return the steps per second, and the weights that it ends with."""
     steps = CORES * (TIMED_ROLLOUTS + 1) * workload({}).rollout_steps + 100
     with tempfile.TemporaryDirectory() as folder:
         settings = {"train.compression": compression, "train.total_steps": steps, "train.run_dir": folder}
-        run_dir = evopuffer.train(workload(settings | {"env.workers": CORES}), quiet=True).run_dir
+        run_dir = evopuffer.train(
+            workload(settings | {"env.workers": cores, "train.device": device}), quiet=True
+        ).run_dir
         return steady_rate(run_dir), (run_dir / "best/policy.safetensors").read_bytes()
 
 
-def sb3(seed: int, threads: int, barrier: Any) -> float:
+def sb3(seed: int, threads: int, barrier: Any, device: str = "cpu") -> float:
     import ale_py
     import gymnasium
     import torch
@@ -58,7 +60,7 @@ def sb3(seed: int, threads: int, barrier: Any) -> float:
     envs = VecFrameStack(make_atari_env(config.env.id, config.env.num_envs, seed, env_kwargs={"frameskip": 1}), 4)
     ppo = config.ppo
     model = PPO(
-        "CnnPolicy", envs, n_steps=ppo.horizon, batch_size=ppo.minibatch_size, n_epochs=ppo.epochs, device="cpu"
+        "CnnPolicy", envs, n_steps=ppo.horizon, batch_size=ppo.minibatch_size, n_epochs=ppo.epochs, device=device
     )
     model.learn(config.rollout_steps)
     barrier.wait()

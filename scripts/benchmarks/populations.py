@@ -1,7 +1,7 @@
 """What unlike members cost each engine, beside the arithmetic that they ask for. Run it on an idle machine.
 
-Each round times identical members, and then a new population that is as unlike as evolution makes one. With
-`--device cuda --engines stacked` this is the GPU benchmark. Other arguments override the settings of the workload.
+Each round times identical members, and then a new population that is as unlike as evolution makes one. Other
+arguments override the settings of the workload.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from evopuffer.networks.member import Member
 from evopuffer.networks.spec import templates_for
 from evopuffer.pbt.mutation import CalibrationBatches, ChildPlan, make_child, mutate_genes
 from evopuffer.pbt.strategies import strategy_for
+from evopuffer.run.devices import choose_device
 from evopuffer.run.distributed import Cluster
 from evopuffer.run.rank_trainer import RankTrainer
 from evopuffer.run.setup import open_engines
@@ -61,7 +62,7 @@ def one_round(config: Config, rollouts: int, seed: int) -> tuple[float, float, f
         return make_child(parent, parent.number, order, inputs, config, templates)[0]
 
     with (
-        open_engines(config.train, cluster.cores, cluster, templates) as engines,
+        open_engines(config.train, cluster.cores, choose_device(config, cluster, templates).name, templates) as engines,
         closing(VecEnv(config, adapters, RankSlice(range(size), size), cluster.cores)) as vec_env,
     ):
         trainer = RankTrainer(config, RunState(numbers=list(range(size))), engines, {}, vec_env, cluster)

@@ -4,16 +4,12 @@ All get two cores, and none is timed while it starts up. Run it on an idle machi
 """
 
 import argparse
-import multiprocessing
 import statistics
 import tempfile
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import peers
-from workload import CONFIG, CORES, flops_per_step, steady_rate
+from workload import CONFIG, CORES, flops_per_step, in_a_fresh_process, steady_rate
 
 import evopuffer
 from evopuffer.callbacks import Generation
@@ -25,11 +21,6 @@ from evopuffer.networks.spec import templates_for
 def _workload(env_id: str, engine: str, steps: int, folder: str) -> evopuffer.Config:
     train = {"engine": engine, "device": "cpu", "threads": CORES, "total_steps": steps, "run_dir": folder}
     return load_config(CONFIG, {("env", "id"): env_id} | {("train", key): value for key, value in train.items()})
-
-
-def in_a_fresh_process(measure: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, *arguments).result()
 
 
 def native(engine: str, steps: int) -> float:

@@ -1,7 +1,11 @@
 """The reference workload: its arithmetic, and how fast a run of it goes."""
 
 import json
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from evopuffer.networks.spec import PARTS, NetworkSpec
 
@@ -20,3 +24,8 @@ def steady_rate(run_dir: Path) -> float:
     # Steps that were only played, to top up a fitness, cost time here but are not counted.
     trained = (last["steps"] - last["evaluation_steps"]) - (first["steps"] - first["evaluation_steps"])
     return trained / (last["seconds"] - first["seconds"])
+
+
+def in_a_fresh_process(measure: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, *arguments).result()

@@ -111,7 +111,7 @@ def sweep(population: Config, sampler: str) -> tuple[float, int, float, Curve]:
     budget = Budget(config, (adapters.training.time_limit, adapters.evaluation.time_limit), run_state)
     with (
         threadpool_limits(1, "blas"),
-        open_engines(config.train, 1, cluster, templates) as engines,
+        open_engines(config.train, 1, "cpu", templates) as engines,
         closing(VecEnv(config, adapters, RankSlice(range(1), 1), 1)) as vec_env,
     ):
         (initial,) = strategy_for(config).initial_population(adapters.training.agent_spec, templates)

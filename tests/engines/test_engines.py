@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,14 +14,13 @@ from evopuffer.config.loading import load_config
 from evopuffer.config.sections import TrainConfig
 from evopuffer.engines.fused import kernels
 from evopuffer.engines.protocol import Batch, Samples, Settings
-from evopuffer.engines.stacked.engine import shape_buckets
 from evopuffer.envs.spaces.actions import Head
 from evopuffer.networks import surgery
 from evopuffer.ppo.collect import SingleAgentCollector
 from evopuffer.ppo.update import shuffled_minibatches
-from evopuffer.run.distributed import Cluster
 from evopuffer.run.setup import choose_engine
 
+from device_envs import needs_cuda
 from helpers import (
     CONTINUOUS,
     DISCRETE,
@@ -49,32 +47,17 @@ POPULATION = [
         if name != "tanh"
     ),
 ]
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 heads = pytest.mark.parametrize("head", [DISCRETE, CONTINUOUS, MIXED], ids=["discrete", "box", "mixed"])
-
-
-def in_two_buckets(specs, batches):
-    learning = [p for p, batch in enumerate(batches) if batch]
-    return [bucket for bucket in (tuple(learning[::-2]), tuple(learning[-2::-2])) if bucket] or [()]
 
 
 @pytest.fixture(
     scope="module",
-    params=[
-        ("fused", "cpu", "apart"),
-        ("stacked", "cpu", "together"),
-        ("stacked", "cpu", "buckets"),
-        pytest.param(("stacked", "cuda", "together"), marks=needs_cuda),
-    ],
+    params=[("fused", "cpu"), ("stacked", "cpu"), pytest.param(("stacked", "cuda"), marks=needs_cuda)],
     ids="-".join,
 )
 def engine(request):
-    name, device, plan = request.param
-    buckets = in_two_buckets if plan == "buckets" else lambda specs, batches: [tuple(range(len(specs)))]
-    with (
-        mock.patch("evopuffer.engines.stacked.engine.shape_buckets", buckets),
-        closing(choose_engine(TrainConfig(engine=name, device=device), 2, Cluster())) as engine,
-    ):
+    name, device = request.param
+    with closing(choose_engine(TrainConfig(engine=name), 2, device)) as engine:
         yield engine
 
 
@@ -89,6 +72,8 @@ def make_batch(rng, agent, count, epochs, minibatch_size, settings, staleness=0.
     is_mixed = agent.head == MIXED
     masks, chosen = rng.random((count, agent.head.logits * is_mixed)) < 0.6, rng.random(count) >= 0.2 * is_mixed
     masks[:, agent.head.starts[:-1] if is_mixed else []] = True
+    # PyTorch's distributions, which the plain agent uses, refuse an empty batch.
+    chosen[0] = True
     torch.manual_seed(int(rng.integers(2**31)))
     with torch.no_grad():
         actions = np.column_stack([part.sample().float() for part in agent.distributions(features, masks)])
@@ -318,17 +303,8 @@ def test_new_weights_take_no_oversized_first_steps(engine):
     assert max(largest) < 1.2 * BASE.learning_rate
 
 
-def test_on_a_cpu_similar_members_share_a_shape_bucket_and_a_far_more_expensive_one_gets_its_own():
-    rng = np.random.default_rng(0)
-    small, large = (random_network(rng, actor=widths) for widths in ((16, 16), (256, 256, 256)))
-    brief, long = (make_batch(rng, PlainAgent(small), 512, epochs, 128, BASE) for epochs in (2, 12))
-    assert shape_buckets([small.spec] * 3, [brief] * 3) == [(0, 1, 2)]
-    buckets = shape_buckets([small.spec, large.spec, small.spec, small.spec], [brief, long, None, brief])
-    assert [sorted(bucket) for bucket in buckets] == [[1], [0, 3]]
-
-
 def test_fused_kernels_compile_once_whatever_the_shapes():
-    engine = choose_engine(TrainConfig(engine="fused"), 2, Cluster())
+    engine = choose_engine(TrainConfig(engine="fused"), 2, "cpu")
     for head in (DISCRETE, CONTINUOUS, MIXED):
         networks, _, batches = population(head)
         for count in (1, len(networks)):

@@ -18,6 +18,7 @@ from evopuffer.ppo.collect import SingleAgentCollector
 from evopuffer.ppo.update import shuffled_minibatches
 
 import pixel_envs
+from device_envs import needs_cuda
 from helpers import MIXED, assert_same_tensors, collect_and_update, loaded_population, random_network, small_config
 from plain_trunk import DeepAgent
 
@@ -37,7 +38,6 @@ POPULATIONS = {
 }
 WORK = [((8, 8), 48, 2, 16), ((), 37, 3, 12), ((5,), 160, 1, 160)]
 kinds = pytest.mark.parametrize("kind", POPULATIONS)
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 @pytest.fixture(params=["cpu", "grouped as on a GPU", pytest.param("cuda", marks=needs_cuda)])

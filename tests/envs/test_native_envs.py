@@ -132,7 +132,7 @@ def test_steps_taken_in_one_kernel_give_the_run_that_single_steps_give(tmp_path,
     with monkeypatch.context() as patch:
         patch.delattr(Collector, "_step_in_lockstep")
         compiled = run("compiled")
-    monkeypatch.setattr(VecEnv, "native_batch", lambda vec_env, buffer_group: None)
+    monkeypatch.setattr(VecEnv, "batch_in_process", lambda vec_env, buffer_group: None)
     assert run("single") == compiled
 
 

@@ -23,7 +23,6 @@ from evopuffer.multiagent.collect import MultiAgentCollector
 from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs
 from evopuffer.ppo.policy import load_policies
 from evopuffer.ppo.update import update
-from evopuffer.run.distributed import Cluster
 from evopuffer.run.setup import open_engines
 
 from game_envs import Comings
@@ -50,7 +49,7 @@ def learned_from(env, horizon, rollouts=1, **sections):
     (member,), templates = first_generation(config)
     found, rngs = {group: [] for group in templates}, [np.random.default_rng(0)]
     with (
-        open_engines(config.train, 1, Cluster(), templates) as engines,
+        open_engines(config.train, 1, "cpu", templates) as engines,
         closing(VecEnv(config, find_adapters(config), RankSlice(range(1), 1), 1)) as vec_env,
     ):
         policies, collector = load_policies(engines, [member]), MultiAgentCollector(vec_env, 1, config)

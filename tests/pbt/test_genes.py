@@ -100,7 +100,7 @@ def test_the_first_member_has_the_configs_values_and_the_rest_cover_each_range()
 @pytest.mark.parametrize("engine", ENGINES)
 def test_the_initial_population_spreads_over_shapes_and_a_frozen_gene_keeps_the_configs_value(tmp_path, engine):
     genes = {"width": {"choices": [8, 24]}, "depth": {}, "activation": {}, "learning_rate": "frozen"}
-    evolution = {"genes": genes, "patience": 1, "gene_rate": 1}
+    evolution = {"genes": genes, "patience": 1, "gene_rate": 1, "pooling": False}
     # The members after the first divide evenly among 2 widths, 3 depths and all the activations.
     count = math.lcm(2, 3, len(ACTIVATIONS))
     sections = {"population": {"size": 1 + count}, "ppo": {"learning_rate": 1e-3}, "train": {"engine": engine}}

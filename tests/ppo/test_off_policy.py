@@ -77,7 +77,8 @@ ENVS = {
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("env", ENVS.values(), ids=ENVS)
 def test_shared_steps_of_an_equal_policy_give_the_same_samples_as_its_own_update(engine, env):
-    config = load_config(small_config(env=env, ppo=RAW, population={"size": 3}, train={"engine": engine}))
+    sections = {"population": {"size": 3}, "evolution": {"pooling": False}, "train": {"engine": engine}}
+    config = load_config(small_config(env=env, ppo=RAW, **sections))
     with loaded_population(config) as (policy, vec_env):
         rollout, trajectories = collected(policy, vec_env, config)
         given = []

@@ -5,18 +5,14 @@ import shutil
 import signal
 import socket
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import evopuffer
-from evopuffer.config.sections import TrainConfig
-from evopuffer.errors import ConfigError
 from evopuffer.machine import allotted_cores, usable_cores
 from evopuffer.run.checkpoint.store import read_checkpoint
 from evopuffer.run.distributed import Cluster
-from evopuffer.run.setup import choose_device
 
 from helpers import (
     ROOT,
@@ -338,7 +334,7 @@ def test_bad_input_on_the_main_process_ends_the_others_too(tmp_path):
 def test_members_are_split_evenly_and_none_is_left_out(members, expected):
     cluster = Cluster()
     cluster.size = 3
-    by_rank = [list(range(members))[cluster.positions(rank, members)] for rank in range(3)]
+    by_rank = [list(cluster.positions(rank, members)) for rank in range(3)]
     assert [len(held) for held in by_rank] == expected
     assert [member for held in by_rank for member in held] == list(range(members))
 
@@ -351,9 +347,16 @@ def test_processes_share_the_cores_that_they_have_in_common():
     assert allotted_cores({0, 1, 2, 3}, [{0, 1, 2, 3}, {4, 5, 6, 7}]) == 4
 
 
-def test_each_process_takes_the_gpu_that_its_launcher_gave_it():
-    cluster = SimpleNamespace(size=4, gpu="cuda:2")
-    settings = [{}, {"device": "cuda"}, {"device": "cpu"}, {"engine": "fused"}]
-    assert [choose_device(TrainConfig(**keys), cluster) for keys in settings] == ["cuda:2", "cuda:2", "cpu", "cpu"]
-    with pytest.raises(ConfigError, match="every process on one GPU"):
-        choose_device(TrainConfig(device="cuda:0"), cluster)
+@pytest.mark.parametrize("shares", ["auto", True])
+def test_two_processes_learn_on_a_device_env(tmp_path, shares):
+    env = {"id": "device_envs:Match", "backend": "torch", "kwargs": {"masked": True}}
+    ppo = {"learning_rate": 0.01, "horizon": 8, "gamma": 0.5, "critic_epochs": 0, "reuse_rollouts": 0, "epochs": 1}
+    genes = dict.fromkeys(("epochs", "reuse_rollouts", "critic_epochs"), "frozen")
+    evolution = {"share_across_processes": shares, "genes": genes, "architecture": {"rate": 0}}
+    config = small_config(tmp_path / "run", env, ppo=ppo, evolution=evolution, train={"total_steps": 5000})
+    finished(accelerate("--config", write_config(tmp_path / "config.yaml", config)))
+    assert (summary(tmp_path / "run")["score"], summary(tmp_path / "run")["processes"]) == (4, 2)
+    # The return normalizer counts every new step that its member has learned from.
+    checkpoint = read_checkpoint(checkpoints(tmp_path / "run")[-1])
+    counts = {member.learners["agent"].return_moments.count for member in checkpoint.members}
+    assert counts == {checkpoint.run_state.trained_steps // (1 if shares is True else 2)}

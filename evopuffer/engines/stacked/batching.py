@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evopuffer.engines.protocol import IMAGES_AT_ONCE, Batch, Settings
+from evopuffer.engines.protocol import IMAGES_AT_ONCE, Batch
 from evopuffer.engines.stacked.network import StackInputs
 from evopuffer.networks.spec import Floats, NetworkSpec
 
@@ -128,10 +128,9 @@ class MicroBatches:
         self._plan = plan = plan_micro_batches(batches, spec, link.device.type == "cpu")
         # A member without a batch never steps, so any settings will do for it.
         settings = np.array([(batch or first).settings for batch in batches], np.float32)
-        columns, *self._schedule = link.to_device(
+        self.settings, *self._schedule = link.to_device(
             settings, plan.indices, plan.sample_weights, plan.completes[..., None]
         )
-        self.settings = dict(zip(Settings._fields, columns.split(1, dim=1), strict=True))
 
     def __iter__(self) -> Iterator[tuple[StackInputs, Targets, Tensor, Tensor, NDArray[np.bool_]]]:
         """Yield inputs, targets, sample weights, and the plan's `completes` both on the device and on the host."""

@@ -224,14 +224,27 @@ class Distribution:
         categorical = self._categorical(outputs[:, : head.logits], actions[:, :parts], masks)
         return categorical[0] + gaussian[0], categorical[1] + gaussian[1]
 
-    def _categorical(self, logits: Tensor, actions: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
+    def sample(self, outputs: Tensor, log_std: Tensor | None, masks: Tensor, noise: Tensor) -> Tensor:
+        """Return raw actions. `noise` is Gumbel for each logit, and standard normal for each mean."""
+        logits, parts = self.head.logits, []
+        if logits:
+            # A diverged member's actions still have to be legal. Its NaN is found by its next update.
+            perturbed = (outputs[:, :logits] + noise[:, :logits]).nan_to_num_().clamp_(min=MASKED_LOGIT / 2)
+            parts.append(self._by_categorical(perturbed, masks).max(2).indices.float())
+        if log_std is not None:
+            parts.append(torch.addcmul(outputs[:, logits:], noise[:, logits:], log_std.exp()).nan_to_num_(0, 0, 0))
+        return torch.cat(parts, 1)
+
+    def _by_categorical(self, logits: Tensor, masks: Tensor) -> Tensor:
+        """Return the logits as [P, categoricals, widest, B], with MASKED_LOGIT for masked actions and padding."""
         if masks.shape[1]:
             logits = logits.masked_fill(masks == 0, MASKED_LOGIT)
         if self._indices is None:
-            logits = logits.unflatten(1, self._is_padding.shape[:2])
-        else:
-            logits = logits[:, self._indices].masked_fill(self._is_padding, MASKED_LOGIT)
-        log_probs = logits.log_softmax(2)
+            return logits.unflatten(1, self._is_padding.shape[:2])
+        return logits[:, self._indices].masked_fill(self._is_padding, MASKED_LOGIT)
+
+    def _categorical(self, logits: Tensor, actions: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs = self._by_categorical(logits, masks).log_softmax(2)
         chosen = log_probs.gather(2, actions.long()[:, :, None])
         return chosen.sum((1, 2)), -(log_probs.exp() * log_probs).sum((1, 2))
 

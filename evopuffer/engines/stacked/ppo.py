@@ -11,14 +11,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evopuffer.engines.protocol import ADAM_EPSILON, BETA_1, BETA_2, NORM_EPSILON, STATISTICS, Batch, bias_correction
-from evopuffer.engines.stacked.batching import DeviceLink, MicroBatches, Targets
+from evopuffer.engines.protocol import (
+    ADAM_EPSILON,
+    BETA_1,
+    BETA_2,
+    NORM_EPSILON,
+    STATISTICS,
+    Batch,
+    Settings,
+    bias_correction,
+)
+from evopuffer.engines.stacked.batching import MicroBatches, Targets
 from evopuffer.engines.stacked.extra_loss import extra_losses
 from evopuffer.engines.stacked.network import StackInputs
-from evopuffer.networks.spec import LOG_STD, is_critics_own
+from evopuffer.networks.spec import LOG_STD, Floats, is_critics_own
 
 if TYPE_CHECKING:
-    from evopuffer.engines.stacked.engine import ShapeBucket
+    from evopuffer.engines.stacked.bucket import ShapeBucket
 
 
 def ppo_loss(
@@ -45,11 +54,15 @@ def ppo_loss(
 class StackedAdam:
     """Adam (Kingma and Ba, 2015) on [P, size] tensors, with a learning rate for each weight and a step mask."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], steps: NDArray[np.int64], link: DeviceLink) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        """`tensors` has the weights, both moments, and what `corrections` returns."""
         self._weights, self._first, self._second = (tensors[k] for k in ("weights", "first_moments", "second_moments"))
-        corrections = link.to_device(bias_correction(BETA_1, steps), bias_correction(BETA_2, steps))
-        self._first_correction, self._second_correction = corrections
+        self._first_correction, self._second_correction = tensors["first_correction"], tensors["second_correction"]
         self._ones, self._scratch = torch.ones_like(self._first), torch.empty_like(self._first)
+
+    @staticmethod
+    def corrections(steps: NDArray[np.int64]) -> dict[str, Floats]:
+        return {"first_correction": bias_correction(BETA_1, steps), "second_correction": bias_correction(BETA_2, steps)}
 
     def step(self, gradient: Tensor, learning_rates: Tensor, stepping: Tensor) -> None:
         """Step the members, or the weights, where `stepping` is true. The gradient has to be finite everywhere."""
@@ -63,71 +76,94 @@ class StackedAdam:
         self._weights.addcmul_(direction, -learning_rates * stepping)
 
 
+class GradientSteps:
+    """The gradient steps of one update of a shape bucket. Nothing here waits for a GPU, so a graph can replay it."""
+
+    def __init__(self, bucket: "ShapeBucket", settings: Tensor, is_critic_only: bool) -> None:
+        """`settings` is [P, len(Settings)]. The caller may change it in place before each `begin`."""
+        self._bucket, self._is_critic_only = bucket, is_critic_only
+        self._settings = dict(zip(Settings._fields, settings.split(1, dim=1), strict=True))
+        self._trained = [leaf for name, leaf in bucket.tensors.items() if not is_critic_only or is_critics_own(name)]
+        self._gradient = torch.zeros_like(bucket.on_device["weights"])
+        self._learning_rates = torch.zeros_like(self._gradient)
+        self._means = self._gradient.new_zeros((len(settings), len(STATISTICS) - 1))
+        self.outcomes = self._gradient.new_zeros((len(settings), 2 + len(STATISTICS)))
+        """Each member's gradient steps, whether it has diverged, and the sums of its STATISTICS."""
+        self.is_running = self._gradient.new_zeros((len(settings), 1), dtype=torch.bool)
+        """A member's update ends at a gradient that is not finite, or at a KL above its target."""
+        self.changed = [self._gradient, self._learning_rates, self._means, self.outcomes, self.is_running]
+
+    @property
+    def has_ended(self) -> bool:
+        """Reading a tensor would make the host wait for a GPU, so a GPU continues with every step masked."""
+        return self.is_running.is_cpu and not self.is_running.any()
+
+    def begin(self) -> None:
+        self.outcomes.zero_()
+        self.is_running.fill_(True)
+        self._learning_rates.copy_(self._settings["learning_rate"])
+        for name, rates in self._bucket.stack.views(self._learning_rates).items():
+            if name.startswith("critic."):
+                rates.mul_(self._settings["critic_lr_scale"][..., None])
+
+    def accumulate(self, inputs: StackInputs, targets: Targets, sample_weights: Tensor) -> None:
+        """Add the gradient of some samples. The weights of a member's whole minibatch sum to 1."""
+        with torch.enable_grad():
+            losses, statistics = self._losses(inputs, targets)
+            loss = (losses * sample_weights).sum()
+        # A user's encoder may have parameters that it never uses.
+        parts = dict(zip(self._trained, torch.autograd.grad(loss, self._trained, materialize_grads=True), strict=True))
+        all_parts = [parts[leaf] if leaf in parts else torch.zeros_like(leaf) for leaf in self._bucket.tensors.values()]
+        self._gradient += torch.cat([part.reshape(len(part), -1) for part in all_parts], 1)
+        self._means += (statistics * sample_weights[:, None]).sum(2)
+
+    def step(self, completes: Tensor, keeps_others: bool = False) -> None:
+        """Step the members whose minibatch is complete. With `keeps_others`, the rest go on accumulating."""
+        gradient, means, settings = self._gradient, self._means, self._settings
+        norm = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
+        is_due = completes & self.is_running
+        diverges = is_due & ~norm.isfinite()
+        stepping = is_due & ~diverges & ~(means[:, STATISTICS.index("approx_kl"), None] > settings["target_kl"])
+        self.is_running &= stepping | ~is_due
+        scale = (settings["max_grad_norm"] / (norm + NORM_EPSILON)).clamp_(max=1) * stepping
+        moving = stepping & self._bucket.is_critic_weight_on_device if self._is_critic_only else stepping
+        self._bucket.optimizer.step((gradient * scale).nan_to_num_(0, 0, 0), self._learning_rates, moving)
+        self.outcomes += torch.cat([stepping, diverges, torch.where(stepping, torch.cat([means, norm], 1), 0)], 1)
+        if keeps_others:
+            gradient.mul_((~completes).float())
+            means.masked_fill_(completes, 0)
+        else:
+            gradient.zero_()
+            means.zero_()
+
+    def _losses(self, inputs: StackInputs, targets: Targets) -> tuple[Tensor, Tensor]:
+        """Run the networks, and return `ppo_loss` with any extra term added."""
+        bucket = self._bucket
+        outputs, values, _ = bucket.forward(inputs, runs_actor=not self._is_critic_only)
+        assert values is not None
+        if outputs is None:
+            # The actor is unchanged, so every ratio is 1.
+            return ppo_loss(targets.log_probs, torch.zeros_like(values), values, targets, self._settings)
+        log_std, distribution = bucket.tensors.get(LOG_STD), bucket.stack.distribution
+        log_probs, entropies = distribution.log_prob_and_entropy(outputs, log_std, targets.actions, targets.masks)
+        losses, statistics = ppo_loss(log_probs, entropies, values, targets, self._settings)
+        if bucket.extra_loss:
+            results = outputs, log_probs, values
+            losses = losses + extra_losses(bucket.extra_loss, bucket.stack, bucket.tensors, inputs, targets, results)
+        return losses, statistics
+
+
 def ppo_update(
     bucket: "ShapeBucket", batches: Sequence[Batch | None], is_critic_only: bool, is_out_of_time: Callable[[], bool]
 ) -> Tensor:
-    """Run every epoch, and return each member's steps, divergence and STATISTICS. Nothing here waits for a GPU.
-
-    Minibatches of different sizes are cut into micro-batches of one size. A member accumulates its gradient until its
-    minibatch is complete, and then steps.
-    """
+    """Run every epoch of batches that the host has prepared, and return `GradientSteps.outcomes`."""
     micro_batches = MicroBatches(batches, bucket.stack.specs[0], bucket.link)
-    settings, gradient = micro_batches.settings, torch.zeros_like(bucket.on_device["weights"])
-    means, totals, steps = (gradient.new_zeros((len(batches), n)) for n in (len(STATISTICS) - 1, len(STATISTICS), 1))
-    diverged = torch.zeros_like(steps, dtype=torch.bool)
-    running = ~diverged
-    learning_rates = settings["learning_rate"].expand_as(gradient).clone()
-    for name, rates in bucket.stack.views(learning_rates).items():
-        if name.startswith("critic."):
-            rates.mul_(settings["critic_lr_scale"][..., None])
-    trained = [leaf for name, leaf in bucket.tensors.items() if not is_critic_only or is_critics_own(name)]
-    (is_trained,) = bucket.link.to_device(bucket.is_critic_weight) if is_critic_only else [None]
-
+    steps = GradientSteps(bucket, micro_batches.settings, is_critic_only)
+    steps.begin()
     for inputs, targets, sample_weights, completes, completes_on_host in micro_batches:
-        if is_out_of_time():
+        if is_out_of_time() or steps.has_ended:
             break
-        with torch.enable_grad():
-            losses, statistics = _losses(bucket, inputs, targets, settings, is_critic_only)
-            loss = (losses * sample_weights).sum()
-        # A user's encoder may have parameters that it never uses.
-        parts = dict(zip(trained, torch.autograd.grad(loss, trained, materialize_grads=True), strict=True))
-        all_parts = [parts[leaf] if leaf in parts else torch.zeros_like(leaf) for leaf in bucket.tensors.values()]
-        gradient += torch.cat([part.reshape(len(part), -1) for part in all_parts], 1)
-        means += (statistics * sample_weights[:, None]).sum(2)
-        if not completes_on_host.any():
-            continue
-
-        # A member's update ends at a gradient that is not finite, or at a KL above its target.
-        norm = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
-        is_due = completes & running
-        diverged |= is_due & ~norm.isfinite()
-        stepping = is_due & ~diverged & ~(means[:, STATISTICS.index("approx_kl"), None] > settings["target_kl"])
-        running &= stepping | ~is_due
-        # Reading a tensor would make the host wait for a GPU, so a GPU continues with every step masked.
-        if gradient.is_cpu and not running.any():
-            break
-        scale = (settings["max_grad_norm"] / (norm + NORM_EPSILON)).clamp_(max=1) * stepping
-        moving = stepping if is_trained is None else stepping & is_trained
-        bucket.optimizer.step((gradient * scale).nan_to_num_(0, 0, 0), learning_rates, moving)
-        steps += stepping
-        totals += torch.where(stepping, torch.cat([means, norm], 1), 0)
-        gradient = gradient.zero_() if completes_on_host.all() else gradient.mul_((~completes).float())
-        means.masked_fill_(completes, 0)
-    return torch.cat([steps, diverged, totals], 1)
-
-
-def _losses(
-    bucket: "ShapeBucket", inputs: StackInputs, targets: Targets, settings: Mapping[str, Tensor], is_critic_only: bool
-) -> tuple[Tensor, Tensor]:
-    """Run the networks, and return `ppo_loss` with any extra term added."""
-    outputs, values = bucket.forward(inputs, is_critic_only)
-    if outputs is None:
-        # The actor is unchanged, so every ratio is 1.
-        return ppo_loss(targets.log_probs, torch.zeros_like(values), values, targets, settings)
-    log_std, distribution = bucket.tensors.get(LOG_STD), bucket.stack.distribution
-    log_probs, entropies = distribution.log_prob_and_entropy(outputs, log_std, targets.actions, targets.masks)
-    losses, statistics = ppo_loss(log_probs, entropies, values, targets, settings)
-    if bucket.extra_loss:
-        results = outputs, log_probs, values
-        losses = losses + extra_losses(bucket.extra_loss, bucket.stack, bucket.tensors, inputs, targets, results)
-    return losses, statistics
+        steps.accumulate(inputs, targets, sample_weights)
+        if completes_on_host.any():
+            steps.step(completes, keeps_others=not completes_on_host.all())
+    return steps.outcomes

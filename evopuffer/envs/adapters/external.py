@@ -192,9 +192,7 @@ class ExternalAdapter:
         return SingleEnvView(_with_stage_parameters(self._make_single(index), stage), self.codecs)
 
     def check_stage(self, stage: Stage, reviews: bool) -> int | None:
-        features = {"options": stage.options, "a range": stage.has_ranges, "curriculum.review_share": reviews}
-        for feature in filter(features.get, features):
-            raise StageError(f"these envs come in a batch that starts its own episodes, which rules out {feature}")
+        check_batched_stage(stage, reviews)
         return self.time_limit
 
 
@@ -243,6 +241,12 @@ class SingleEnvView(gymnasium.Env[Any, Any]):
                 codecs, index_batch(self._observations, index), info, lambda: self._instance.action_masks()[index]
             )
         return codecs.actions.for_env(codecs.head.most_likely(np.zeros((1, codecs.head.size)), mask))[0]
+
+
+def check_batched_stage(stage: Stage, reviews: bool) -> None:
+    features = {"options": stage.options, "a range": stage.has_ranges, "curriculum.review_share": reviews}
+    for feature in filter(features.get, features):
+        raise StageError(f"these envs come in a batch that starts its own episodes, which rules out {feature}")
 
 
 def _with_stage_parameters(instance: ExternalVecEnv, stage: Stage | None) -> ExternalVecEnv:

@@ -1,0 +1,1 @@
+"""The device envs that come with evopuffer."""

@@ -1,0 +1,1 @@
+"""Device envs: batched simulators whose tensors stay on their device. Importing these modules loads PyTorch."""

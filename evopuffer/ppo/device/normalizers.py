@@ -1,0 +1,93 @@
+"""The normalizers of a shape bucket's members, on the device. networks/normalizer.py explains their rules."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from evopuffer.engines.stacked.batching import DeviceLink
+from evopuffer.networks.normalizer import CLIP, EPSILON, EPSILON_FRACTION, SMALLEST_DEVIATION, Moments
+
+
+class DeviceMoments:
+    def __init__(self, members: Sequence[Moments], link: DeviceLink) -> None:
+        self._link, size = link, len(members[0].mean)
+        self.packed = torch.zeros(len(members), 2 * size + 3, dtype=torch.float64, device=link.device)
+        """Every field of each member's Moments. `unpacked` reads a copy of it on the host."""
+        fields = self.packed.split([size, size, 1, 1, 1], 1)
+        self.mean, self.variance, self._count, self._has_fixed_epsilon, self.reward_scale = fields
+
+    def load(self, members: Sequence[Moments]) -> None:
+        rows = [[*own.mean, *own.variance, own.count, own.has_fixed_epsilon, own.reward_scale] for own in members]
+        self.packed.copy_(self._link.to_device(np.array(rows, np.float64))[0])
+
+    @staticmethod
+    def unpacked(row: NDArray[np.float64], earlier: Moments) -> Moments:
+        mean, variance = row[:-3].reshape(2, -1).copy()
+        return replace(earlier, mean=mean, variance=variance, count=int(row[-3]), reward_scale=float(row[-1]))
+
+    @property
+    def deviation(self) -> Tensor:
+        epsilon = torch.where(self._has_fixed_epsilon != 0, EPSILON, EPSILON_FRACTION * self.variance)
+        return (self.variance + epsilon.clamp_(max=EPSILON)).sqrt_()
+
+    def add(self, samples: Tensor, is_counted: Tensor) -> None:
+        """`samples` is [P, n, columns], of which the first are tracked, and `is_counted` is [P, n]."""
+        samples, is_counted = samples[..., : self.mean.shape[1]].double(), is_counted[..., None]
+        count = is_counted.sum(1)
+        mean = torch.where(is_counted, samples, 0).sum(1) / count.clamp(min=1)
+        variance = torch.where(is_counted, samples - mean[:, None], 0).square_().sum(1) / count.clamp(min=1)
+        self._count += count
+        fraction, shift = count / self._count.clamp(min=1), mean - self.mean
+        self.variance.lerp_(variance, fraction).add_(fraction * (1 - fraction) * shift.square())
+        self.mean.addcmul_(fraction, shift)
+
+    def update_reward_scale(self, mean_rewards: Tensor) -> None:
+        floor = torch.where(self._has_fixed_epsilon != 0, 0, 2 * mean_rewards.abs() / CLIP)
+        scale = torch.maximum(self.deviation, floor)
+        self.reward_scale.copy_(torch.where(scale > 0, scale, 1))
+
+
+class DeviceNormalizers:
+    """A normalizer that is switched off has no moments, in any member."""
+
+    def __init__(
+        self, observations: Sequence[Moments | None], returns: Sequence[Moments | None], size: int, link: DeviceLink
+    ) -> None:
+        self.observations, self.returns = (
+            DeviceMoments(list(filter(None, own)), link) if own[0] else None for own in (observations, returns)
+        )
+        self._shift = torch.zeros(len(observations), 1, size, device=link.device)
+        self._scale = torch.ones_like(self._shift)
+        self.changed = [self._shift, self._scale, *(own.packed for own in (self.observations, self.returns) if own)]
+
+    def load(self, observations: Sequence[Moments | None], returns: Sequence[Moments | None]) -> None:
+        for moments, given in ((self.observations, observations), (self.returns, returns)):
+            if moments:
+                moments.load(list(filter(None, given)))
+        self._refresh_scaling()
+
+    def normalize(self, observations: Tensor) -> Tensor:
+        """Map raw [P, n, features] to the networks' [P, features, n]."""
+        if not self.observations:
+            return observations.mT
+        return (observations - self._shift).mul_(self._scale).clamp_(-CLIP, CLIP).mT
+
+    def scale_rewards(self, rewards: Tensor) -> Tensor:
+        if not self.returns:
+            return rewards
+        return (rewards / self.returns.reward_scale[..., None].float()).clamp_(-CLIP, CLIP)
+
+    def add_observations(self, observations: Tensor, is_counted: Tensor) -> None:
+        if self.observations:
+            self.observations.add(observations, is_counted)
+            self._refresh_scaling()
+
+    def _refresh_scaling(self) -> None:
+        if moments := self.observations:
+            deviation = moments.deviation
+            self._shift[:, 0, : deviation.shape[1]] = moments.mean
+            self._scale[:, 0, : deviation.shape[1]] = torch.where(deviation > SMALLEST_DEVIATION, 1 / deviation, 0)
