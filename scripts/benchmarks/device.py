@@ -95,12 +95,15 @@ def main() -> None:
     parser.add_argument("--tests", default=NOT_RUN, help="the tests' outcome, for the table's first row")
     options = parser.parse_args()
     device, scale = options.device, 128 if options.small else 1
-    updates = 1 if options.small else 40 if device == "cuda" else 3
+
+    def updates(members: int) -> int:
+        return 1 if options.small else 40 if device == "cuda" else max(16 // members, 3)
+
     rows = [("tests", options.tests, "passed")]
     for members, target in ((1, ""), (8, "5,000,000"))[options.small :]:
-        config = workload(device, members, 2048 // scale, updates)
-        rows += against_rejax(config, updates, options.rejax, options.rounds, target)
-    rows.append(population_cost(device, 4 if options.small else 256, updates))
+        config = workload(device, members, 2048 // scale, updates(members))
+        rows += against_rejax(config, updates(members), options.rejax, options.rounds, target)
+    rows.append(population_cost(device, 4 if options.small else 256, updates(64)))
     rows += [pong(device)] if device == "cuda" else []
     print(f"\n{'on ' + device:50} {'measured':>26}  target on a GPU")
     for name, figure, target in rows:

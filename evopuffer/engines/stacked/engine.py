@@ -47,6 +47,9 @@ class StackedEngine:
         self.is_out_of_time: Callable[[], bool] = lambda: False
         self._callers_threads = torch.get_num_threads()
         torch.set_num_threads(threads)
+        # glibc hands freed activations back to the system, and every pass then waits for new pages. Once it has seen a
+        # block this large freed, it keeps twice as much.
+        torch.empty(30 * 2**20, dtype=torch.uint8)
 
     @engine_settings()
     def load(self, networks: Sequence[Network]) -> None:
