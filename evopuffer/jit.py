@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+import numpy as np
 from numba.core import caching, ccallback, event, serialize
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -22,6 +23,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _CACHE_EXPIRY_SECONDS = 30 * 24 * 3600
 _kernels: list[Any] = []
+
+int64: Any = np.int64
+"""Wrap a constant argument in this. Numba would otherwise compile the function once more, for that one value."""
 
 
 def kernel(function: Function) -> Function:
@@ -35,6 +39,11 @@ def kernel(function: Function) -> Function:
 def routine(function: Function) -> Function:
     """Compile a function that only compiled code calls. It is cached as part of its callers."""
     return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def inner_loop(function: Function) -> Function:
+    """Compile a routine that allocates nothing. It then counts no references, each of which is an atomic operation."""
+    return numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function)
 
 
 def c_function(signature: Any, function: Callable[..., Any]) -> Any:

@@ -1,5 +1,7 @@
 """Opens a new or resumed run on every process that takes part, and attaches its observers."""
 
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, chdir, closing, contextmanager, nullcontext
 from functools import partial
@@ -16,6 +18,7 @@ from evopuffer.envs.lookup import find_adapters, shared_instance
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.errors import EvopufferError, Stopped, warn
 from evopuffer.jit import announcing_compilation
+from evopuffer.networks import evolvable_process
 from evopuffer.report.plots import plot_on_exit
 from evopuffer.report.run_log import RunLog, write_history
 from evopuffer.report.status import reporting
@@ -44,6 +47,8 @@ from evopuffer.run.state import RunState
 from evopuffer.text import escape_controls
 
 _SILENT_START_SECONDS = 5
+# A shorter run often ends without a change of shape.
+_FEWEST_STEPS_TO_IMPORT_AHEAD = 20_000
 
 
 class Run:
@@ -133,12 +138,17 @@ def _start(
         if config and cluster.is_main:
             check_trackers(config.log)
         config, run_state = _broadcast_config_and_state(cluster, config, checkpoint)
+        if cluster.is_main and _will_import_agilerl(config, run_state):
+            stack.enter_context(evolvable_process.started_ahead())
         rank_slice = rank_slice_of(cluster, len(run_state.numbers))
         if rank_slice.positions:
             stack.enter_context(keeping_envs_open(config))
         device = choose_device(config, cluster, {}).name if config.env.is_on_device else "cpu"
         instance = stack.enter_context(shared_instance(config.env, len(rank_slice.positions), device))
         adapters = find_adapters(config, rank_slice.first_index(config.env), instance)
+        if config.env.workers != 0 and not adapters.training.compiled:
+            # PyTorch's idle threads would spin on cores that the workers need. It reads this when it is imported.
+            os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         config = with_whole_instances(config, adapters.training, cluster.is_main)
         agent_spec = adapters.training.agent_spec
         budget = budget_for(config, adapters, run_state, cluster)
@@ -153,6 +163,13 @@ def _start(
         stack.enter_context(threadpool_limits(1, "blas"))
         loop, start = stack.enter_context(open_loop(config, adapters, cluster, budget, checkpoint))
     return Run(cluster, config, agent_spec, loop, home), start
+
+
+def _will_import_agilerl(config: Config, run_state: RunState) -> bool:
+    evolution = config.evolution
+    mutates = evolution.strategy == "tournament" and evolution.architecture.rate > 0 and config.population.size > 1
+    is_worth_it = config.train.total_steps - run_state.steps >= _FEWEST_STEPS_TO_IMPORT_AHEAD
+    return mutates and is_worth_it and "agilerl.modules" not in sys.modules
 
 
 def _limit_reached(budget: Budget) -> str:

@@ -33,7 +33,7 @@ fi
 if [ "$extra" = dev ]; then
   # These pin other versions of our dependencies, and work with ours. Where one has no wheel, its tests are skipped.
   for package in pufferlib-core==3.0.23 rl-zoo3==2.9.2 lbforaging==2.0.0 rware==2.0.0 diambra-arena==2.2.7 \
-    diambra-engine==2.2.4 dacite==1.9.2 inputs==0.5 screeninfo==0.8.1 gymnax==1.1.0; do
+    diambra-engine==2.2.4 dacite==1.9.2 inputs==0.5 screeninfo==0.8.1 gymnax==1.1.0 sb3-contrib==2.9.2 popgym==1.0.7; do
     .venv/bin/python -m pip install --no-deps --only-binary :all: "$package" >>.venv/install.log 2>&1 || true
   done
 fi

@@ -106,6 +106,10 @@ class PPOConfig(Section):
             return self.critic_epochs
         return _MLP_CRITIC_EPOCHS if is_mlp else 0
 
+    def passes(self, is_mlp: bool) -> float:
+        """Return how often each step is trained on in all. A pass of the critic alone counts as half."""
+        return (self.epochs + self.critic_epochs_for(is_mlp) / 2) * (1 + self.reused_rollouts(is_mlp))
+
     def initial_gene(self, name: str, is_mlp: bool = True) -> float | None:
         """Return a setting as a gene's value: the start of a schedule, or None for a limit that is switched off."""
         automatic = {"reuse_rollouts": self.reused_rollouts, "critic_epochs": self.critic_epochs_for}

@@ -233,7 +233,7 @@ class TrainConfig(Section):
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     """The seed from which every random stream is derived."""
     engine: Annotated[Literal["auto", "fused", "stacked"], Word] = "auto"
-    """The engine that runs the networks. `auto` is `fused` for separate MLPs on the CPU, and otherwise `stacked`."""
+    """The engine that runs the networks. `auto` is `fused` for MLPs and LSTMs on the CPU, and otherwise `stacked`."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$"), Word] = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU [where it should be faster](gpu.md#choosing-the-device)."""
     precision: Annotated[Literal["auto", "float32", "bf16"], Word] = "auto"

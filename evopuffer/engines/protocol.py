@@ -19,9 +19,9 @@ use, so a shared trunk stays as it is, and the gradient's norm is that of those 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,8 @@ from evopuffer.envs.spaces.observations import Pixels
 from evopuffer.jit import routine
 from evopuffer.networks.member import Network
 from evopuffer.networks.spec import Floats
+
+Result = TypeVar("Result")
 
 BETA_1 = 0.9
 BETA_2 = 0.999
@@ -109,6 +111,9 @@ class Update:
         return cls(int(row[0]), bool(row[1]), row[2:].copy())
 
 
+NO_UPDATE = Update(0, False, np.zeros(len(STATISTICS)))
+
+
 class Engine(Protocol):
     """An engine holds P networks with the same inputs and action head. Their shapes and settings may all differ."""
 
@@ -128,8 +133,17 @@ class Engine(Protocol):
         Networks with a trunk also take pixels and a recurrent state, and append their value and flattened next state.
         """
 
-    def values(self, features: Sequence[Floats]) -> list[Floats]:
-        """Return each critic's values for its own rows of features. The networks must have no trunk."""
+    def outputs(self, features: Mapping[int, Floats]) -> dict[int, Floats]:
+        """Return `infer`'s outputs for some networks, each for its own rows of features. They must have no trunk."""
+
+    def values(self, features: Mapping[int, Floats]) -> dict[int, Floats]:
+        """Return the critics' values, in the same way."""
+
+    def in_groups(self, job: Callable[[list[int]], Result], costs: Mapping[int, float]) -> list[Result]:
+        """Call `job` on groups of the positions in `costs`. Jobs may run at once, each on its own members.
+
+        The stacked engine has one group of all. The fused engine gives each member a thread.
+        """
 
     def update(self, batches: Sequence[Batch | None]) -> list[Update]:
         """Run a PPO update for each network. A network whose batch is None stays as it is."""

@@ -16,14 +16,14 @@ from evopuffer.networks.encoder import standard_torch_settings
 from evopuffer.networks.spec import Layer
 
 
-def add_units(layers: Sequence[Layer], hidden: int, count: int, rng: np.random.Generator) -> list[Layer]:
+def add_units(layers: Sequence[Layer], hidden: int, count: int, seed: int) -> list[Layer]:
     """Add units to hidden layer number `hidden`, with random incoming weights and outgoing weights of zero."""
 
     def change(module: EvolvableMLP) -> None:
         module.add_node(hidden_layer=hidden, numb_new_nodes=count)
-        preserve_added_nodes(module, hidden, len(layers[hidden][1]), rng, noise_scale=0.0)
+        preserve_added_nodes(module, hidden, len(layers[hidden][1]), np.random.default_rng(seed), noise_scale=0.0)
 
-    return _changed(layers, change, int(rng.integers(2**31)))
+    return _changed(layers, change, seed)
 
 
 def remove_units(layers: Sequence[Layer], hidden: int, count: int) -> list[Layer]:

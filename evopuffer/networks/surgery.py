@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer.activations import ACTIVATIONS
-from evopuffer.clock import off_the_clock
+from evopuffer.networks.evolvable_process import call_evolvable
 from evopuffer.networks.forward import layer_outputs
 from evopuffer.networks.member import OPTIMIZER_SLOTS, Network, initial_tensor
 from evopuffer.networks.spec import PARTS, Conv, Floats, Layer, Part, TrunkSpec, bias_name, weight_name
@@ -245,7 +245,9 @@ def widen_mlp(network: Network, part: Part, hidden: int, count: int, rng: np.ran
     editor = TensorEditor(network)
     units = network.spec.hidden(part)[hidden]
     _select_units(editor, part, hidden, np.arange(units), count)
-    return _with_layers(editor, part, _evolvable().add_units(network.layers(part), hidden, count, rng))
+    return _with_layers(
+        editor, part, call_evolvable("add_units", network.layers(part), hidden, count, int(rng.integers(2**31)))
+    )
 
 
 def narrow_mlp(network: Network, part: Part, hidden: int, count: int, features: Floats) -> Network:
@@ -257,7 +259,7 @@ def narrow_mlp(network: Network, part: Part, hidden: int, count: int, features: 
     order = np.argsort(-activations.std(axis=0) * np.linalg.norm(next_weight, axis=0), kind="stable")
     # AgileRL removes the last units of a layer, so the least useful are moved there first.
     layers[hidden : hidden + 2] = (weight[order], bias[order]), (next_weight[:, order], next_bias)
-    layers = _evolvable().remove_units(layers, hidden, count)
+    layers = call_evolvable("remove_units", layers, hidden, count)
     kept = order[:-count]
     targets = activations @ next_weight.T + next_bias
     layers[hidden + 1] = _refitted(layers[hidden + 1][0], activations[:, kept], targets)
@@ -269,7 +271,7 @@ def deepen_mlp(network: Network, part: Part, features: Floats) -> Network:
     """Add a hidden layer before the outputs. This is exact for ReLU, and close for tanh."""
     editor = TensorEditor(network)
     activation = ACTIVATIONS[network.spec.activation]
-    layers = _evolvable().add_layer(network.layers(part))
+    layers = call_evolvable("add_layer", network.layers(part))
     if not activation.is_idempotent:
         *_, hidden, outputs = layer_outputs(network.spec, network.weights, part, features)
         layers[-2] = (layers[-2][0] * _IDENTITY_GAIN, layers[-2][1])
@@ -281,7 +283,7 @@ def deepen_mlp(network: Network, part: Part, features: Floats) -> Network:
 
 def shallow_mlp(network: Network, part: Part, features: Floats) -> Network:
     """Remove the last hidden layer. The outputs become the best linear fit from the layer before it."""
-    layers = _evolvable().remove_layer(network.layers(part))
+    layers = call_evolvable("remove_layer", network.layers(part))
     *_, activations, _, outputs = layer_outputs(network.spec, network.weights, part, features)
     layers[-1] = _refitted(np.zeros_like(layers[-1][0]), activations, outputs)
     return _with_layers(TensorEditor(network), part, layers, fresh=len(layers) - 1)
@@ -301,13 +303,6 @@ def _with_conv(trunk: TrunkSpec, layer: str, **changes: int) -> TrunkSpec:
 
 def _with_convs(trunk: TrunkSpec, image: int, convs: tuple[Conv, ...]) -> TrunkSpec:
     return replace(trunk, convs=(*trunk.convs[:image], convs, *trunk.convs[image + 1 :]))
-
-
-def _evolvable() -> Any:
-    # This loads torch and AgileRL, which take seconds to import, and the fused engine needs neither.
-    with off_the_clock():
-        from evopuffer.networks import evolvable
-    return evolvable
 
 
 def _select_units(editor: TensorEditor, part: Part, hidden: int, kept: NDArray[np.int64], added: int = 0) -> None:

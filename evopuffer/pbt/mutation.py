@@ -196,7 +196,7 @@ def relative_cost(member: Member, config: PPOConfig, templates: Templates) -> fl
     """
 
     def cost(ppo: PPOConfig, specs: Iterable[NetworkSpec]) -> float:
-        return sum(_passes(ppo, spec) * (_MULTIPLICATIONS_PER_SAMPLE + _multiplications(spec)) for spec in specs)
+        return sum(ppo.passes(spec.is_mlp) * (_MULTIPLICATIONS_PER_SAMPLE + _multiplications(spec)) for spec in specs)
 
     baseline = cost(config, (template.spec for template in templates.values()))
     return cost(config.with_genes(member.genes), member.specs.values()) / baseline
@@ -217,11 +217,6 @@ def _forgetting_returns(learner: Learner) -> Learner:
 def _is_affordable(member: Member, parent: Member, config: Config, templates: Templates) -> bool:
     limit = max(config.evolution.max_cost or math.inf, relative_cost(parent, config.ppo, templates))
     return relative_cost(member, config.ppo, templates) <= limit
-
-
-def _passes(ppo: PPOConfig, spec: NetworkSpec) -> float:
-    """Count the passes over each step, where one that fits the critic alone is half a pass."""
-    return (ppo.epochs + ppo.critic_epochs_for(spec.is_mlp) / 2) * (1 + ppo.reused_rollouts(spec.is_mlp))
 
 
 def _multiplications(spec: NetworkSpec) -> int:

@@ -1,5 +1,6 @@
 """From a trajectory and its values to PPO's samples: reward scaling, bootstrapping and advantages."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -103,19 +104,22 @@ def running_returns(
     return returns
 
 
-def values_from_acting(policy: BatchedPolicy, rollout: Rollout) -> list[Floats]:
-    """Return each member's values, for networks with a trunk, whose critics already ran as they acted.
+def values_from_acting(policy: BatchedPolicy, rollout: Rollout, positions: Collection[int]) -> dict[int, Floats]:
+    """Return some members' values, for networks with a trunk, whose critics already ran as they acted.
 
     A trunk is expensive, so it runs again only where nobody acted: where each env stopped, and at the truncations.
     """
-    inputs, width = [], rollout.width
-    for p in range(len(policy)):
+    inputs, stops, width = {}, {}, rollout.width
+    for p in positions:
         columns, finals = np.arange(p * width, (p + 1) * width), rollout.truncations_of(p)
+        stops[p] = rollout.lengths[columns], columns
         observations, planes, recurrent_state = (
-            np.vstack([getattr(rollout, name)[rollout.lengths[columns], columns], getattr(finals, name)])
+            np.vstack([getattr(rollout, name)[stops[p]], getattr(finals, name)])
             for name in ("observations", "planes", "recurrent_state")
         )
-        inputs.append(Inputs(observations, rollout.frames.read(planes), recurrent_state))
-    values = [own_values for _, own_values, _ in policy.infer_each(inputs)]
-    rollout.values[rollout.lengths, np.arange(len(rollout.lengths))] = np.concatenate([own[:width] for own in values])
-    return [np.append(rollout.values[:, rollout.columns_of(p)], own[width:]) for p, own in enumerate(values)]
+        inputs[p] = Inputs(observations, rollout.frames.read(planes), recurrent_state)
+    values = {}
+    for p, (_, own, _) in policy.infer_each(inputs).items():
+        rollout.values[stops[p]] = own[:width]
+        values[p] = np.append(rollout.values[:, rollout.columns_of(p)], own[width:])
+    return values

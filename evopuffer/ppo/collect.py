@@ -133,7 +133,9 @@ class SingleAgentCollector(Collector):
         elif self.index_map.is_asynchronous:
             step = self._start_step, self._finish_step
             step_asynchronously(vec_env, self.index_map, rollout, range(start, stop), self._num_envs, *step)
-        elif not step_in_compiled_code(policy, vec_env, self.index_map, rollout, start, self._noise):
+        elif not step_in_compiled_code(
+            policy, vec_env, self.index_map, rollout, start, self._noise, self._recurrent_state
+        ):
             rollout.lengths[:] = self._step_in_lockstep(start, stop)
         if (is_short := rollout.lengths < stop).any():
             rollout.kinds[(np.arange(rollout.horizon + 1)[:, None] >= rollout.lengths) & is_short] = IDLE

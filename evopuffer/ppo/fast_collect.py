@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.fused import kernels
+from evopuffer.engines.fused import inference
 from evopuffer.engines.fused.engine import FusedEngine
 from evopuffer.envs.adapters.native import NativeBatch, step_copies
 from evopuffer.envs.buffers import Rows
@@ -56,7 +56,13 @@ def step_asynchronously(
 
 
 def step_in_compiled_code(
-    policy: BatchedPolicy, vec_env: VecEnv, index_map: IndexMap, rollout: Rollout, start: int, noise: Floats
+    policy: BatchedPolicy,
+    vec_env: VecEnv,
+    index_map: IndexMap,
+    rollout: Rollout,
+    start: int,
+    noise: Floats,
+    recurrent_state: Floats,
 ) -> bool:
     """Take a step for each row of `noise`. Return False, and take none, unless native envs meet the fused engine.
 
@@ -72,16 +78,18 @@ def step_in_compiled_code(
     stored = rollout.copy_from, rollout.copy_to, rollout.log_probs
 
     def steps_of(p: int) -> _Arrays:
-        scaling = tuple(array[p : p + 1] for array in policy.scaling)
-        actor = scaling, engine.actor(p), head
-        return _take_steps(
-            group.row_map[p : p + 1], start, noise, buffers.actions, *actor, envs.arrays, checked, stored
-        )
+        member = slice(p, p + 1)
+        scaling = tuple(array[member] for array in policy.scaling)
+        # Numba compiles only the branches of the one that is not None.
+        actor = engine.actor(p) if policy.spec.is_mlp else None
+        trunks = None if actor else (engine.networks(member), rollout.recurrent_state, rollout.values)
+        acting = scaling, actor, trunks, head, recurrent_state
+        return _take_steps(group.row_map[member], start, noise, buffers.actions, *acting, envs.arrays, checked, stored)
 
-    # Native envs have no images, and the fused engine has no recurrent state.
-    for times, rows, observations in engine.in_parallel(steps_of, [1] * len(policy)):
-        empty = rollout.planes[times, rows], rollout.recurrent_state[times, rows]
-        rollout.truncations.append(Truncations(times, rows, observations, *empty))
+    for members in engine.in_groups(lambda own: list(map(steps_of, own)), dict.fromkeys(range(len(policy)), 1)):
+        for times, rows, observations, states in members:
+            # Native envs have no images.
+            rollout.truncations.append(Truncations(times, rows, observations, rollout.planes[times, rows], states))
     # A member stops where its env returns something unusable, and leaves that in the buffers.
     check_outputs(group.rows, buffers, vec_env.agent_spec)
     rollout.lengths[:] = start + len(noise)
@@ -95,24 +103,35 @@ def _take_steps(
     noise: Floats,
     actions: Floats,
     scaling: _Arrays,
-    actor: _Arrays,
+    actor: Any,
+    trunks: Any,
     head: _Arrays,
+    recurrent_state: Floats,
     envs: Any,
     checked: Any,
     rollout: Any,
 ) -> _Arrays:
-    """Return the times, rows and final observations of the episodes that a time limit cut off."""
-    (shift, scale, limit), (states, tables, depths, log_std), (starts, is_squashed) = scaling, actor, head
+    """Return the times, rows, final observations and recurrent states of the episodes that a time limit cut off."""
+    (shift, scale, limit), (starts, is_squashed) = scaling, head
     (numbers, active, kinds, masks), (copy_from, copy_to, log_probs), rows = checked, rollout, row_map[0]
     observations, final_observations, terminated, ended = numbers[0], numbers[1], copy_to[5], copy_to[10]
-    outputs = np.empty((1, len(rows), starts[-1] + 2 * len(log_std)), np.float32)
-    for n in range(len(rows)):
-        for i in range(len(log_std)):
-            outputs[0, n, starts[-1] + len(log_std) + i] = log_std[i]
+    width, state_size = starts[-1] + 2 * len(is_squashed), recurrent_state[0].size
+    outputs = np.zeros((1, len(rows), width + 1 + state_size), np.float32)
+    if actor is not None:
+        for n in range(len(rows)):
+            for i in range(len(is_squashed)):
+                outputs[0, n, width - len(is_squashed) + i] = actor[3][i]
     places = np.empty((2, len(noise) * len(rows)), np.int64)
     finals, count = np.empty((places.shape[1], observations.shape[1]), np.float32), 0
+    final_states = np.empty((places.shape[1], state_size), np.float32)
+    own_state = recurrent_state[rows[0] : rows[-1] + 1]
     for time in range(start, start + len(noise)):
-        kernels.infer(states, tables, depths, normalize_rows(row_map, observations, shift, scale, limit), outputs)
+        features = normalize_rows(row_map, observations, shift, scale, limit)
+        if actor is not None:
+            inference.infer(actor[0], actor[1], actor[2], features, outputs)
+        if trunks is not None:
+            no_steps = np.zeros((1, 0, len(rows)), np.bool_)
+            inference.unroll(trunks[0], features, own_state.reshape((1, *own_state.shape)), no_steps, outputs)
         greedy = time < 0  # This is never true. A literal would compile `sample_actions` a second time.
         sample_actions(
             row_map, outputs, starts, is_squashed, masks, noise[time - start], greedy, actions, log_probs[time]
@@ -128,5 +147,14 @@ def _take_steps(
                     places[0, count], places[1, count] = time, row
                     for i in range(finals.shape[1]):
                         finals[count, i] = final_observations[row, i]
+                    for i in range(state_size):
+                        final_states[count, i] = outputs[0, row - rows[0], width + 1 + i]
                     count += 1
-    return places[0, :count].copy(), places[1, :count].copy(), finals[:count].copy()
+        if trunks is not None:
+            for n, row in enumerate(rows):
+                trunks[2][time, row] = outputs[0, n, width]
+                live, stored = own_state[n].ravel(), trunks[1][time + 1, row].ravel()
+                for i in range(state_size):
+                    live[i] = stored[i] = 0 if ended[time, row] else outputs[0, n, width + 1 + i]
+    states = final_states[:count].copy().reshape((count, *recurrent_state.shape[1:]))
+    return places[0, :count].copy(), places[1, :count].copy(), finals[:count].copy(), states

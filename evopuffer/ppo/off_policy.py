@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from evopuffer.engines.fused.engine import FusedEngine
 from evopuffer.engines.protocol import HALF_LOG_TWO_PI, log_tanh_derivative
 from evopuffer.envs.buffers import CHOSEN, FORCED, IDLE
 from evopuffer.envs.spaces.actions import Head
@@ -24,6 +25,8 @@ from evopuffer.ppo.rollout import Trajectory
 
 _Evaluated = dict[int, tuple[Floats, Floats]]
 """For each position, the actor's outputs for a trajectory's steps, and the values of all its observations."""
+_Steps = tuple[Floats, Floats, Floats]
+"""The outputs, the values and the next recurrent states of a trajectory's entries."""
 
 
 def off_policy_experience(
@@ -50,7 +53,7 @@ def with_present_values(
 ) -> dict[int, Experience]:
     """Return the experiences with the values that the members' critics give now."""
     if policy.spec.is_mlp:
-        values = _mlp_values(policy, {p: own.features for p, own in experiences.items()})
+        values = policy.engine.values({p: own.features for p, own in experiences.items()})
     else:
         evaluated = _run_trunks(policy, frames, {p: own.trajectory for p, own in experiences.items()})
         values = {p: own_values for p, (_, own_values) in evaluated.items()}
@@ -78,26 +81,36 @@ def _with_state_shape(trajectory: Trajectory, shape: Shape) -> Trajectory:
 
 
 def _run_mlps(policy: BatchedPolicy, features: Mapping[int, Floats]) -> _Evaluated:
-    padded = np.zeros((len(policy), max(map(len, features.values())), policy.spec.row_size), np.float32)
-    for p, own in features.items():
-        padded[p, : len(own)] = own
-    outputs, values = policy.engine.infer(padded), _mlp_values(policy, features)
+    outputs, values = policy.engine.outputs(features), policy.engine.values(features)
     return {p: (outputs[p], values[p]) for p in features}
-
-
-def _mlp_values(policy: BatchedPolicy, features: Mapping[int, Floats]) -> dict[int, Floats]:
-    nothing = np.zeros((0, policy.spec.row_size), np.float32)
-    values = policy.engine.values([features.get(p, nothing) for p in range(len(policy))])
-    return {p: values[p] for p in features}
 
 
 def _run_trunks(policy: BatchedPolicy, frames: FrameStore, trajectories: Mapping[int, Trajectory]) -> _Evaluated:
     """Run the present networks through the trajectories, and overwrite all but their first recurrent states."""
+    if isinstance(policy.engine, FusedEngine):
+        steps = {p: _unroll(policy, p, own) for p, own in trajectories.items()}
+    else:
+        steps = _run_step_by_step(policy, frames, trajectories)
+    finals = {}
+    for p, own in trajectories.items():
+        if len(own.truncation_times):
+            final_states = steps[p][2][own.truncation_times, own.truncation_columns]
+            finals[p] = Inputs(own.final_observations, frames.decode(own.final_planes), final_states)
+    final_values = {p: own for p, (_, own, _) in policy.infer_each(finals).items()} if finals else {}
+    none = np.zeros(0, np.float32)
+    return {p: (outputs, np.append(values, final_values.get(p, none))) for p, (outputs, values, _) in steps.items()}
 
-    def infer(inputs: Mapping[int, Inputs]) -> list[tuple[Floats, Floats, Floats]]:
-        nothing = Inputs._make(field[:0] for field in next(iter(inputs.values())))
-        return policy.infer_each([inputs.get(p, nothing) for p in range(len(policy))])
 
+def _unroll(policy: BatchedPolicy, p: int, own: Trajectory) -> _Steps:
+    count, states = own.kinds.size, own.recurrent_state
+    flat = own.observations.reshape(count, -1), states.reshape(count, *states.shape[2:])
+    outputs, values, next_states = policy.unroll(p, *flat, own.is_boundary)
+    return np.ascontiguousarray(outputs), values, next_states.reshape(states.shape)
+
+
+def _run_step_by_step(
+    policy: BatchedPolicy, frames: FrameStore, trajectories: Mapping[int, Trajectory]
+) -> dict[int, _Steps]:
     width = policy.head.size + policy.head.dimensions
     outputs = {p: np.zeros((*own.kinds.shape, width), np.float32) for p, own in trajectories.items()}
     values = {p: np.zeros(own.kinds.shape, np.float32) for p, own in trajectories.items()}
@@ -113,18 +126,10 @@ def _run_trunks(policy: BatchedPolicy, frames: FrameStore, trajectories: Mapping
                 own.recurrent_state[t, own.ended[t - 1] | (own.kinds[t - 1] >= IDLE)] = 0
             at = t, is_needed[p][t]
             inputs[p] = Inputs(own.observations[at], frames.decode(own.planes[at]), own.recurrent_state[at])
-        results = infer(inputs)
-        for p in trajectories:
-            at, (own_outputs, own_values, own_states) = (t, is_needed[p][t]), results[p]
+        for p, (own_outputs, own_values, own_states) in policy.infer_each(inputs).items():
+            at = t, is_needed[p][t]
             outputs[p][at], values[p][at], next_states[p][at] = own_outputs[:, :width], own_values, own_states
-
-    finals = {}
-    for p, own in trajectories.items():
-        final_states = next_states[p][own.truncation_times, own.truncation_columns]
-        finals[p] = Inputs(own.final_observations, frames.decode(own.final_planes), final_states)
-    has_finals = any(len(own.truncation_times) for own in trajectories.values())
-    final_values = [own for _, own, _ in infer(finals)] if has_finals else [np.zeros(0, np.float32)] * len(policy)
-    return {p: (outputs[p].reshape(-1, width), np.append(values[p], final_values[p])) for p in trajectories}
+    return {p: (outputs[p].reshape(-1, width), values[p], next_states[p]) for p in trajectories}
 
 
 def _importance_ratios(head: Head, outputs: Floats, trajectory: Trajectory) -> tuple[Floats, Floats]:

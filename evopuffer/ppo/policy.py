@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from evopuffer.engines.fused.engine import FusedEngine
 from evopuffer.engines.protocol import HALF_LOG_TWO_PI, Engine, log_tanh_derivative
 from evopuffer.envs.buffers import Buffers, Rows
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
@@ -68,24 +69,37 @@ class BatchedPolicy:
         width = self.head.size + self.head.dimensions
         return outputs, outputs[..., width], outputs[..., width + 1 :].reshape(recurrent_state.shape)
 
-    def infer_each(self, inputs: Sequence[Inputs]) -> list[tuple[Floats, Floats, Floats]]:
-        """Return `infer`'s results for networks with a trunk, given any number of raw inputs for each member."""
-        counts = np.array([len(own.features) for own in inputs])
+    def infer_each(self, inputs: Mapping[int, Inputs]) -> dict[int, tuple[Floats, Floats, Floats]]:
+        """Return `infer`'s results for some networks with a trunk, given any number of raw inputs for each."""
+        if isinstance(self.engine, FusedEngine):
+            no_steps = {p: np.zeros((0, len(own.features)), bool) for p, own in inputs.items()}
+            return {p: self.unroll(p, own.features, own.recurrent_state, no_steps[p]) for p, own in inputs.items()}
+        counts = np.array([len(inputs[p].features) if p in inputs else 0 for p in range(len(self))])
         # Every member gets as many rows as the one with the most. The results of the surplus are dropped.
         row_map = ((counts.cumsum() - counts)[:, None] + np.arange(counts.max())) % counts.sum()
-        outputs, values, next_state = self.infer(row_map, Inputs._make(map(np.concatenate, zip(*inputs, strict=True))))
+        joined = Inputs._make(map(np.concatenate, zip(*(inputs[p] for p in sorted(inputs)), strict=True)))
+        outputs, values, next_state = self.infer(row_map, joined)
         assert values is not None
         assert next_state is not None
-        return [(outputs[p, :n], values[p, :n], next_state[p, :n]) for p, n in enumerate(counts)]
+        return {p: (outputs[p, : counts[p]], values[p, : counts[p]], next_state[p, : counts[p]]) for p in inputs}
+
+    def unroll(
+        self, position: int, observations: Floats, states: Floats, resets: NDArray[np.bool_]
+    ) -> tuple[Floats, Floats, Floats]:
+        """Return `infer`'s results for one member's steps in order of time, from the fused engine."""
+        assert isinstance(self.engine, FusedEngine)
+        outputs = self.engine.unroll(position, self.normalize(position, observations), states, resets)
+        width = self.head.size + self.head.dimensions
+        return outputs[:, :width], outputs[:, width], outputs[:, width + 1 :].reshape(states.shape)
 
     def normalize(self, position: int, observations: Floats) -> Floats:
         scaling = (array[position : position + 1] for array in self.scaling)
         return normalize_rows(np.arange(len(observations))[None], observations, *scaling)[0]
 
-    def update_normalizers(self, observations: Sequence[Floats]) -> None:
-        pairs = zip(self.observation_moments, observations, strict=True)
-        self.observation_moments = [moments and moments.updated_with(rows) for moments, rows in pairs]
-        self.refresh_scalers()
+    def add_observations(self, position: int, observations: Floats) -> None:
+        """Update a member's normalizer. It takes effect at `refresh_scalers`."""
+        if moments := self.observation_moments[position]:
+            self.observation_moments[position] = moments.updated_with(observations)
 
     def refresh_scalers(self) -> None:
         scalers = [Scaler.of(moments, self.spec.row_size) for moments in self.observation_moments]

@@ -5,15 +5,15 @@ actor does not follow the errors of a critic that has not yet seen the newest st
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer.config.ppo import PPOConfig
 from evopuffer.config.values import schedule_ends
-from evopuffer.engines.protocol import Batch, Samples, Settings, TrunkInputs, Update
+from evopuffer.engines.protocol import NO_UPDATE, Batch, Samples, Settings, TrunkInputs, Update
 from evopuffer.networks.normalizer import reward_scale
 from evopuffer.ppo.advantages import Experience, running_returns, to_samples, values_from_acting
 from evopuffer.ppo.exploration import next_noise_correlation
@@ -41,51 +41,79 @@ def update(
     A member whose config is None is skipped. `progress` runs from 0 to 1 through the schedules.
     With `freezes_actors`, the critics get the actors' epochs too, and the observation normalizers stay as they are.
     """
-    due = {p: config for p, config in enumerate(configs) if config}
-    trajectories = pooled or [rollout.trajectory(p) for p in range(len(policy))]
-    is_mlp, frames = policy.spec.is_mlp, rollout.frames
-    # Earlier rollouts have another length if a program has changed the member's horizon since.
-    earlier = {p: [old for old in rollout.earlier[p] if len(old.rewards) == rollout.horizon] for p in due}
-    given = {p: others for p in due if (others := [*pooled[p : p + 1], *shared[p : p + 1], *earlier[p]])}
-    explained: dict[int, float] = {}
-    # A diverging member may overflow here. Its update finds that out, and no other member is affected.
-    with np.errstate(all="ignore"):
-        scales = {p: _update_reward_scale(policy, rollout, p, trajectories[p], config) for p, config in due.items()}
-        sources = [] if pooled else [_new_experience(policy, rollout, trajectories)]
-        sources += [off_policy_experience(policy, frames, given, rngs)] if given else []
 
-        def batches(epochs: Mapping[int, int]) -> list[Batch | None]:
-            result: list[Batch | None] = [None] * len(policy)
+    def train(positions: list[int]) -> dict[int, Update]:
+        trajectories = {p: pooled[p] if pooled else rollout.trajectory(p) for p in positions}
+        others = {p: [*pooled[p : p + 1], *shared[p : p + 1]] for p in positions}
+        # A diverging member may overflow here. Its update finds that out, and no other member is affected.
+        with np.errstate(all="ignore"):
+            group = _GroupUpdate(policy, rollout, {p: due[p] for p in positions}, trajectories, progress, rngs)
+            return group.run(others, bool(pooled), freezes_actors)
+
+    due = {p: config for p, config in enumerate(configs) if config}
+    costs = {p: config.passes(policy.spec.is_mlp) for p, config in due.items()}
+    updates = {p: own for group in policy.engine.in_groups(train, costs) for p, own in group.items()} if due else {}
+    policy.refresh_scalers()
+    return [updates.get(p, NO_UPDATE) for p in range(len(policy))]
+
+
+@dataclass(frozen=True)
+class _GroupUpdate:
+    """The update of some members. It touches nothing of the others', which may be updated on other threads."""
+
+    policy: BatchedPolicy
+    rollout: Rollout
+    configs: Mapping[int, PPOConfig]
+    trajectories: Mapping[int, Trajectory]
+    progress: float
+    rngs: Sequence[np.random.Generator]
+
+    def run(self, others: Mapping[int, list[Trajectory]], is_pooled: bool, freezes_actors: bool) -> dict[int, Update]:
+        policy, rollout, configs, trajectories = self.policy, self.rollout, self.configs, self.trajectories
+        is_mlp, frames, explained = policy.spec.is_mlp, rollout.frames, {}
+        # Earlier rollouts have another length if a program has changed the member's horizon since.
+        earlier = {p: [old for old in rollout.earlier[p] if len(old.rewards) == rollout.horizon] for p in configs}
+        given = {p: parts for p in configs if (parts := others[p] + earlier[p])}
+        scales = {p: _update_reward_scale(policy, rollout, p, trajectories[p], config) for p, config in configs.items()}
+        sources = [] if is_pooled else [_new_experience(policy, rollout, trajectories)]
+        sources += [off_policy_experience(policy, frames, given, self.rngs)] if given else []
+
+        def trained(
+            train: Callable[[list[Batch | None]], list[Update]], epochs: Mapping[int, int]
+        ) -> dict[int, Update]:
+            batches: list[Batch | None] = [None] * len(policy)
             for p, count in epochs.items():
                 if trajectories[p].is_real.any() and not policy.diverged[p]:
                     parts = [source[p] for source in sources if p in source]
-                    result[p] = batch = _batch(policy, frames, parts, scales[p], due[p], count, progress, rngs[p])
+                    batches[p] = batch = _batch(
+                        policy, frames, parts, scales[p], configs[p], count, self.progress, self.rngs[p]
+                    )
                     if p not in explained:
                         explained[p] = explained_variance(batch.samples)
-            return result
+            updates = train(batches)
+            for p in epochs:
+                policy.diverged[p] |= updates[p].diverged
+            return {p: updates[p] for p in epochs}
 
-        if critic_epochs := {p: count for p, config in due.items() if (count := config.critic_epochs_for(is_mlp))}:
-            _note_divergence(policy, policy.engine.fit_critics(batches(critic_epochs)))
+        if critic_epochs := {p: count for p, config in configs.items() if (count := config.critic_epochs_for(is_mlp))}:
+            trained(policy.engine.fit_critics, critic_epochs)
             for source in sources:
                 if stale := {p: source[p] for p in critic_epochs if p in source}:
                     source.update(with_present_values(policy, frames, stale))
         train = policy.engine.fit_critics if freezes_actors else policy.engine.update
-        updates = train(batches({p: config.epochs for p, config in due.items()}))
-    if freezes_actors:
-        # The actors were not run, so their entropy and KL would be logged as 0.
-        updates = [replace(own, steps=0, totals=0 * own.totals) for own in updates]
-    _note_divergence(policy, updates)
-    for p, value in explained.items():
-        policy.explained_variances[p].add(value)
+        updates = trained(train, {p: config.epochs for p, config in configs.items()})
 
-    for p, config in due.items():
-        rollout.earlier[p] = [trajectories[p], *earlier[p]][: config.reused_rollouts(is_mlp)]
-        rollout.noise_correlations[p] = next_noise_correlation(trajectories[p], config, progress)
-    # The normalizers change only now, so that the update saw every observation as the policy did when it acted.
-    if not freezes_actors:
-        seen = [own.observations[:-1][own.is_real & (p in due)] for p, own in enumerate(trajectories)]
-        policy.update_normalizers(seen)
-    return updates
+        for p, config in configs.items():
+            policy.explained_variances[p].add(explained.get(p, math.nan))
+            rollout.earlier[p] = [trajectories[p], *earlier[p]][: config.reused_rollouts(is_mlp)]
+            rollout.noise_correlations[p] = next_noise_correlation(trajectories[p], config, self.progress)
+            if freezes_actors:
+                # The actors were not run, so their entropy and KL would be logged as 0.
+                updates[p] = replace(NO_UPDATE, diverged=updates[p].diverged)
+            else:
+                # The normalizers change only now, so the update saw every observation as the policy did when it acted.
+                policy.add_observations(p, trajectories[p].observations[:-1][trajectories[p].is_real])
+        return updates
 
 
 def explained_variance(samples: Samples) -> float:
@@ -124,18 +152,14 @@ def shuffled_minibatches(
 
 
 def _new_experience(
-    policy: BatchedPolicy, rollout: Rollout, trajectories: Sequence[Trajectory]
+    policy: BatchedPolicy, rollout: Rollout, trajectories: Mapping[int, Trajectory]
 ) -> dict[int, Experience]:
-    features = [policy.normalize(p, own.all_observations()) for p, own in enumerate(trajectories)]
-    values = policy.engine.values(features) if policy.spec.is_mlp else values_from_acting(policy, rollout)
+    features = {p: policy.normalize(p, own.all_observations()) for p, own in trajectories.items()}
+    values = policy.engine.values(features) if policy.spec.is_mlp else values_from_acting(policy, rollout, features)
     return {
         p: Experience(own, features[p], values[p], np.ones_like(own.log_probs), own.is_real)
-        for p, own in enumerate(trajectories)
+        for p, own in trajectories.items()
     }
-
-
-def _note_divergence(policy: BatchedPolicy, updates: Sequence[Update]) -> None:
-    policy.diverged = [was or result.diverged for was, result in zip(policy.diverged, updates, strict=True)]
 
 
 def _update_reward_scale(

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from evopuffer.config.schema import Config
+from evopuffer.engines.fused.engine import can_run
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.errors import ConfigError
 from evopuffer.networks.spec import Templates
@@ -11,6 +12,8 @@ from evopuffer.run.distributed import Cluster
 # A gradient step on a GPU is some 150 small kernels, or about 0.4 ms whatever its size. In that time, the fused engine
 # takes about this many weights times samples on each core. This is an estimate, and was not measured on a GPU.
 _WORK_OF_A_CORE = 8e6
+# With an LSTM, a gradient step has this many times the kernels.
+_LSTM_KERNELS = 5
 
 
 class Device(NamedTuple):
@@ -51,15 +54,16 @@ def _reason_for_a_gpu(config: Config, cluster: Cluster, templates: Templates) ->
     train = config.train
     if config.env.is_on_device:
         return "the env runs there too"
-    if not all(template.spec.is_mlp for template in templates.values()):
-        return "a CNN, an LSTM or an encoder should be faster there"
+    if not all(can_run(template.spec) for template in templates.values()):
+        return "a CNN or an encoder should be faster there"
     if train.engine == "stacked" or train.extra_loss or train.precision == "bf16":
         return "the stacked engine should be faster there"
     members = -(-config.population.size // cluster.size)
     weights = sum(template.spec.parameter_count for template in templates.values())
     samples = min(config.ppo.minibatch_size, config.batch_envs * config.ppo.horizon)
     work = members * weights * samples / min(cluster.cores, members)
-    return "networks and minibatches this large should be faster there" if work > _WORK_OF_A_CORE else None
+    limit = _WORK_OF_A_CORE * (_LSTM_KERNELS if config.network.recurrent == "lstm" else 1)
+    return "networks and minibatches this large should be faster there" if work > limit else None
 
 
 def _gpu_of(setting: str, cluster: Cluster) -> str:

@@ -9,6 +9,7 @@ from evopuffer.clock import Clock
 from evopuffer.config.loading import load_config
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import TrainConfig
+from evopuffer.engines.fused.engine import FusedEngine, can_run
 from evopuffer.engines.protocol import Engine
 from evopuffer.envs.buffers import EnvAdapter, round_up_to_multiple
 from evopuffer.envs.check import ZERO_SUM, is_zero_sum, try_stages
@@ -119,19 +120,17 @@ def open_engines(config: TrainConfig, threads: int, device: str, templates: Temp
 
 def choose_engine(config: TrainConfig, threads: int, device: str, template: NetworkTemplate | None = None) -> Engine:
     bf16 = _wants_bf16(config)
-    has_trunk = template is not None and not template.spec.is_mlp
+    needs_torch = template is not None and not can_run(template.spec)
     if config.engine == "fused" and config.extra_loss:
         raise ConfigError("train.extra_loss needs PyTorch's gradients, so train.engine should be 'stacked' or 'auto'")
-    if config.engine == "fused" and (has_trunk or bf16):
-        need = "a CNN, an LSTM, an encoder or a shared trunk" if has_trunk else "bf16"
-        raise ConfigError(f"train.engine 'fused' trains separate MLPs in float32; {need} needs 'stacked' or 'auto'")
-    if config.engine == "stacked" or device.startswith("cuda") or has_trunk or bf16 or config.extra_loss:
+    if config.engine == "fused" and (needs_torch or bf16):
+        need = "a CNN or an encoder" if needs_torch else "bf16"
+        raise ConfigError(f"train.engine 'fused' trains MLPs and LSTMs in float32; {need} needs 'stacked' or 'auto'")
+    if config.engine == "stacked" or device.startswith("cuda") or needs_torch or bf16 or config.extra_loss:
         from evopuffer.engines.stacked.engine import StackedEngine
 
         extra_loss = Reference(config.extra_loss).load() if config.extra_loss else None
         return StackedEngine(device, threads, template.encoder if template else None, bf16, extra_loss)
-    from evopuffer.engines.fused.engine import FusedEngine
-
     return FusedEngine(threads)
 
 

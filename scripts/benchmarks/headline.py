@@ -1,95 +1,94 @@
-"""A whole search on LunarLander-v3, beside one Stable-Baselines3 run on RL Zoo's tuned settings. Run it when idle.
+"""The time until RL Zoo's score: a whole search on the defaults, beside one run of a peer on RL Zoo's tuned settings.
 
-Both are timed from the start of a fresh process, one after the other. evopuffer's time runs to its exit, and includes
-confirming 200 and scoring the winner. SB3's ends as soon as either its last 100 training episodes or 64 greedy ones
-average 200, and those greedy episodes are played off its clock. It takes about an hour.
+Both train on Gymnasium's own env, in a fresh process. evopuffer's time runs to its exit, and includes confirming the
+score and scoring the winner; run that part when the machine is idle. zoo_peer.py says how a peer is timed. Each run is
+saved as it ends, and the same command goes on from there.
 """
 
 import argparse
 import json
-import multiprocessing
 import statistics
+import subprocess
+import sys
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from env_stepping import plain_loop
 from training_command import train
+from workload import CORES
 
-ENV, TARGET, BUDGET = "LunarLander-v3", 200, 4_000_000
-COMMAND = [ENV, "--train.target_fitness", str(TARGET), "--train.total_steps", str(BUDGET)]
-ZOO_ENVS = 16
-ZOO: dict[str, Any] = {
-    "n_steps": 1024,
-    "batch_size": 64,
-    "gae_lambda": 0.98,
-    "gamma": 0.999,
-    "n_epochs": 4,
-    "ent_coef": 0.01,
+# These are RL Zoo's published scores, and the steps of its runs.
+ZOO = {
+    "CartPole-v1": (500, 100_000),
+    "Acrobot-v1": (-73.5, 1_000_000),
+    "Pendulum-v1": (-172, 100_000),
+    "LunarLander-v3": (242, 1_000_000),
+    "Hopper-v5": (2410, 1_000_000),
+    "HalfCheetah-v5": (5819, 1_000_000),
 }
-# Greedy episodes are tried once the latest training episodes average this. It only saves waiting.
-PROMISING = 50
+OURS, PEERS = "evopuffer", ("stable_baselines3", "sbx")
+BUDGET_FACTOR = 2
 
 
-def sb3(seed: int) -> tuple[float, int]:
-    """Return when it reached the target, by a clock that stood still for greedy episodes, and its steps."""
-    import torch
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.evaluation import evaluate_policy
-
-    # A second thread does not speed up networks this small.
-    torch.set_num_threads(1)
-    model = PPO("MlpPolicy", make_vec_env(ENV, ZOO_ENVS, seed), device="cpu", seed=seed, **ZOO)
-    spare_envs, off_the_clock = make_vec_env(ENV, ZOO_ENVS, 10_000 + seed), 0.0
-
-    def plays_well() -> bool:
-        returns: list[Any] = []
-        while len(returns) < 64:
-            returns += evaluate_policy(model, spare_envs, ZOO_ENVS, return_episode_rewards=True)[0]  # type: ignore[arg-type]
-            if statistics.fmean(returns) < TARGET - 20:
-                break
-        return statistics.fmean(returns) >= TARGET
-
-    while model.num_timesteps < BUDGET:
-        model.learn(ZOO_ENVS * ZOO["n_steps"], reset_num_timesteps=False)
-        now, latest = time.time(), [episode["r"] for episode in model.ep_info_buffer or ()]
-        if statistics.fmean(latest) >= TARGET or (statistics.fmean(latest[-ZOO_ENVS:]) >= PROMISING and plays_well()):
-            return now - off_the_clock, model.num_timesteps
-        off_the_clock += time.time() - now
-    raise SystemExit(f"SB3 has not reached {TARGET} in {BUDGET:,} steps")
-
-
-def ours(backend: str, seed: int) -> float:
+def ours(env_id: str, seed: int) -> dict[str, Any]:
+    score, steps = ZOO[env_id]
     with tempfile.TemporaryDirectory() as folder:
-        seconds = train([*COMMAND, "--env.backend", backend], seed, folder)
+        seconds = train(
+            [env_id, f"--train.target_fitness={score}", f"--train.total_steps={BUDGET_FACTOR * steps}"], seed, folder
+        )
         summary = json.loads(Path(folder, "summary.json").read_text())
-    outcome = f"ended by {summary['ending']}, scores {summary['score']:.0f} ±{summary['score_standard_error']:.0f}"
-    print(f"seed {seed}, evopuffer on {backend}: {seconds:.0f} s, {summary['steps']:,} steps, {outcome}", flush=True)
-    return seconds
+    outcome = {"seconds": seconds, "steps": summary["steps"], "has_reached": summary["ending"] == "target"}
+    return outcome | {"score": summary["score"], "env_seconds": summary["steps"] / (CORES * plain_loop(env_id, 1, 8))}
 
 
-def theirs(seed: int) -> float:
-    start = time.time()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        ended, steps = pool.submit(sb3, seed).result()
-    print(f"seed {seed}, SB3 on gymnasium: {ended - start:.0f} s, {steps:,} steps", flush=True)
-    return ended - start
+def peer(python: str, library: str, env_id: str, seed: int) -> dict[str, Any]:
+    command = [python, str(Path(__file__).with_name("zoo_peer.py")), library, env_id, str(ZOO[env_id][0]), str(seed)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[-1])
+
+
+def report(runs: list[dict[str, Any]]) -> None:
+    """A run that ended without the score has a star."""
+    medians: dict[str, dict[str, tuple[float, float]]] = {library: {} for library in (OURS, *PEERS)}
+    for env_id, (_, budget) in ZOO.items():
+        for library, own in medians.items():
+            if found := [run for run in runs if (run["env"], run["library"]) == (env_id, library)]:
+                whole = statistics.median(run["seconds"] * budget / run["steps"] for run in found)
+                own[env_id] = statistics.median(run["seconds"] for run in found), whole
+                each = [f"{run['seconds']:.0f} s{'*' * (not run['has_reached'])} ({run['steps']:,})" for run in found]
+                floor = statistics.median(run.get("env_seconds", 0) for run in found)
+                last = f"the env alone {floor:.1f} s" if library == OURS else f"a whole run about {whole:.0f} s"
+                print(f"{env_id:15} {library:18} {', '.join(each)}; {last}")
+    for library in PEERS:
+        if tasks := medians[OURS].keys() & medians[library].keys():
+            shares = [
+                statistics.geometric_mean(medians[OURS][t][0] / medians[library][t][i] for t in tasks) for i in (0, 1)
+            ]
+            print(f"on {len(tasks)} tasks: {shares[0]:.2f} of {library}'s time, {shares[1]:.2f} of its whole run")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3, help="how many, counting from 0")
-    rounds = [
-        (ours("envpool", seed), ours("gymnasium", seed), theirs(seed)) for seed in range(parser.parse_args().seeds)
-    ]
-    print(
-        "median seconds: envpool {:.0f}, gymnasium {:.0f}, SB3 {:.0f}".format(
-            *map(statistics.median, zip(*rounds, strict=True))
-        )
-    )
-    print(f"median share of SB3's time, on gymnasium: {statistics.median(own / peer for _, own, peer in rounds):.2f}")
+    parser.add_argument("--envs", nargs="+", choices=ZOO, default=list(ZOO))
+    parser.add_argument("--libraries", nargs="+", choices=[OURS, *PEERS], default=[OURS, PEERS[0]])
+    parser.add_argument("--python", default=sys.executable, help="the Python of an environment that has the peer")
+    parser.add_argument("--seeds", type=int, default=3, help="how many, counting from 0; 0 only reports")
+    parser.add_argument("--out", type=Path, default=Path("runs/headline.jsonl"))
+    options = parser.parse_args()
+    options.out.parent.mkdir(exist_ok=True)
+    options.out.touch()
+
+    def saved() -> list[dict[str, Any]]:
+        return list(map(json.loads, options.out.read_text().splitlines()))
+
+    for seed in range(options.seeds):
+        for key in ({"env": env, "library": own, "seed": seed} for env in options.envs for own in options.libraries):
+            if not any(key.items() <= run.items() for run in saved()):
+                library, env_id = key["library"], key["env"]
+                result = ours(env_id, seed) if library == OURS else peer(options.python, library, env_id, seed)
+                with options.out.open("a") as file:
+                    print(json.dumps(key | result), file=file)
+    report(saved())
 
 
 if __name__ == "__main__":

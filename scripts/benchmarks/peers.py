@@ -10,7 +10,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from workload import CONFIG, CORES
 
 from evopuffer.config.loading import load_config
 from evopuffer.config.schema import Config
+from evopuffer.envs.lookup import find_adapter
 
 
 @contextmanager
@@ -65,7 +66,23 @@ def rejax(python: str, config: Config, members: int, updates: int, barrier: Any 
 
 
 def sb3(env_id: str, steps: int, barrier: Any) -> float:
-    model = _sb3_model(env_id)
+    return _timed(_sb3_model(env_id), steps, barrier)
+
+
+def recurrent_ppo(config: Config, steps: int, barrier: Any) -> float:
+    from sb3_contrib import RecurrentPPO
+
+    model = _model(
+        RecurrentPPO,
+        "MlpLstmPolicy",
+        find_adapter(config.env).make_env,
+        config,
+        lstm_hidden_size=config.network.lstm_size,
+    )
+    return _timed(model, steps, barrier)
+
+
+def _timed(model: Any, steps: int, barrier: Any) -> float:
     barrier.wait()
     before, start = model.num_timesteps, time.perf_counter()
     model.learn(steps, reset_num_timesteps=False)
@@ -74,19 +91,23 @@ def sb3(env_id: str, steps: int, barrier: Any) -> float:
 
 @cache
 def _sb3_model(env_id: str) -> Any:
-    import torch
     from stable_baselines3 import PPO
+
+    return _model(PPO, "MlpPolicy", env_id, load_config(CONFIG))
+
+
+def _model(algorithm: Any, policy: str, env: Any, config: Config, **policy_kwargs: Any) -> Any:
+    import torch
     from stable_baselines3.common.env_util import make_vec_env
 
     torch.set_num_threads(1)
-    config = load_config(CONFIG)
-    model = PPO(
-        "MlpPolicy",
-        make_vec_env(env_id, config.env.num_envs),
+    model = algorithm(
+        policy,
+        make_vec_env(env, config.env.num_envs),
         n_steps=config.ppo.horizon,
         batch_size=config.ppo.minibatch_size,
         n_epochs=config.ppo.epochs,
-        policy_kwargs={"net_arch": {"pi": config.network.hidden, "vf": config.network.hidden}},
+        policy_kwargs={"net_arch": {"pi": config.network.hidden, "vf": config.network.hidden}, **policy_kwargs},
         device="cpu",
     )
     return model.learn(config.rollout_steps)
@@ -96,41 +117,6 @@ def raw_env(env_id: str, seconds: float, barrier: Any) -> float:
     config = load_config(CONFIG)
     barrier.wait()
     return plain_loop(env_id, seconds, config.population.size * config.env.num_envs // CORES)
-
-
-def agilerl(env_id: str, steps: int, barrier: Any) -> float:
-    """Train on envs in this process, which is several times faster than its default of a process for each."""
-    import torch
-    from agilerl.algorithms import PPO
-    from agilerl.training.train_on_policy import train_on_policy
-    from agilerl.utils.utils import make_vect_envs
-
-    torch.set_num_threads(1)
-    config = load_config(CONFIG)
-    envs = make_vect_envs(env_id, config.env.num_envs, should_async_vector=False)
-    # An encoder and a head of one layer each. It has a layer between them that cannot be left out.
-    first, second = ({"hidden_size": [width], "activation": "Tanh"} for width in config.network.hidden)
-    agent = PPO(
-        envs.single_observation_space,
-        envs.single_action_space,
-        net_config={"encoder_config": first, "head_config": second},
-        batch_size=config.ppo.minibatch_size,
-        learn_step=config.rollout_steps,
-        update_epochs=config.ppo.epochs,
-        share_encoders=False,
-        num_envs=config.env.num_envs,
-    )
-
-    def train(count: int) -> None:
-        with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
-            limits = {"max_steps": agent.metrics.steps + count, "evo_steps": count, "eval_steps": 1}
-            train_on_policy(envs, env_id, "PPO", [agent], **limits)
-
-    train(config.rollout_steps)
-    barrier.wait()
-    before, start = agent.metrics.steps, time.perf_counter()
-    train(steps)
-    return (agent.metrics.steps - before) / (time.perf_counter() - start)
 
 
 def sgemm_flops(products: int, barrier: Any) -> float:

@@ -12,6 +12,8 @@ from evopuffer.run.distributed import Cluster
 
 from helpers import first_generation
 
+CNN = {"env.id": "pixel_envs:Catch"}
+
 
 def config_of(settings):
     return load_config({"env": {"id": "CartPole-v1"}}, by_key_path(settings))
@@ -38,10 +40,12 @@ def chosen(settings, gpus=1, processes=1):
         ({}, False, "networks this small"),
         ({"env.num_envs": 1024}, True, "this large"),
         ({"network.hidden": [512, 512]}, True, "this large"),
-        ({"network.recurrent": "lstm"}, True, "an LSTM"),
+        ({"network.recurrent": "lstm"}, False, "networks this small"),
+        ({"network.recurrent": "lstm", "network.lstm_size": 512}, True, "this large"),
+        (CNN, True, "a CNN"),
         ({"env.id": "tensor/cartpole"}, True, "the env runs there"),
         ({"train.device": "cuda"}, True, "set by train.device"),
-        ({"train.device": "cpu", "network.recurrent": "lstm"}, False, "set by train.device"),
+        (CNN | {"train.device": "cpu"}, False, "set by train.device"),
         ({"train.engine": "fused", "network.hidden": [512, 512]}, False, "fused"),
     ],
 )
@@ -53,14 +57,14 @@ def test_a_gpu_is_taken_where_it_should_be_faster(settings, takes_gpu, reason, p
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_without_a_gpu_auto_says_so(processes):
-    assert chosen({"network.recurrent": "lstm"}, 0, processes) == ("cpu", "no GPU is available")
+    assert chosen(CNN, 0, processes) == ("cpu", "no GPU is available")
 
 
 @pytest.mark.parametrize(
     ("settings", "gpus", "processes", "message"),
     [
         (
-            {"network.recurrent": "lstm"},
+            CNN,
             2,
             4,
             r"more processes \(4\) than GPUs \(2\); lower the launcher's --num_processes",

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from evopuffer.activations import ACTIVATIONS
 from evopuffer.config.loading import load_config
 from evopuffer.config.sections import TrainConfig
-from evopuffer.engines.fused import kernels
+from evopuffer.engines.fused import inference
+from evopuffer.engines.fused.update import update as update_kernel
 from evopuffer.engines.protocol import Batch, Samples, Settings
 from evopuffer.envs.spaces.actions import Head
 from evopuffer.networks import surgery
@@ -120,7 +121,7 @@ def test_outputs_and_values_match(engine, head):
     features = 3 * np.random.default_rng(1).standard_normal((len(networks), 300, 5), dtype=np.float32)
     engine.load(networks)
     outputs = engine.infer(features)
-    values = engine.values([rows[: 7 + 90 * p] for p, rows in enumerate(features)])
+    values = engine.values({p: rows[: 7 + 90 * p] for p, rows in enumerate(features)})
     for p, agent in enumerate(agents):
         expected = agent.actor(torch.tensor(features[p])).detach().numpy()
         if head.dimensions:
@@ -310,10 +311,12 @@ def test_fused_kernels_compile_once_whatever_the_shapes():
         for count in (1, len(networks)):
             engine.load(networks[:count])
             engine.infer(np.zeros((count, 3, 5), np.float32))
-            engine.values([np.zeros((1, 5), np.float32)] * count)
+            engine.values(dict.fromkeys(range(count), np.zeros((1, 5), np.float32)))
             engine.update(batches()[:count])
     engine.close()
-    assert len(kernels.update.signatures) == len(kernels.infer.signatures) == 1
+    assert len(inference.infer.signatures) == 1
+    # The other signature, if a test has compiled it, is that for LSTMs.
+    assert sum(str(arguments[5]) == "none" for arguments in update_kernel.signatures) == 1
 
 
 def test_the_stacked_engine_ends_an_update_when_the_run_is_out_of_time():

@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 import torch
 
+import evopuffer
 from evopuffer.config.loading import load_config
 from evopuffer.config.ppo import PLAIN_PPO
+from evopuffer.engines.fused.engine import FusedEngine
 from evopuffer.engines.protocol import Batch, Samples, Settings, TrunkInputs
 from evopuffer.engines.stacked.batching import DeviceLink
 from evopuffer.engines.stacked.engine import StackedEngine
 from evopuffer.envs.spaces.observations import Image
+from evopuffer.envs.vec_env import VecEnv
 from evopuffer.networks.forward import Inputs, trunk_activations
 from evopuffer.networks.spec import Conv, TrunkSpec
 from evopuffer.ppo.collect import SingleAgentCollector
@@ -19,7 +22,16 @@ from evopuffer.ppo.update import shuffled_minibatches
 
 import pixel_envs
 from device_envs import needs_cuda
-from helpers import MIXED, assert_same_tensors, collect_and_update, loaded_population, random_network, small_config
+from helpers import (
+    ENGINES,
+    MIXED,
+    assert_same_tensors,
+    collect_and_update,
+    loaded_population,
+    random_network,
+    small_config,
+    train_small,
+)
 from plain_trunk import DeepAgent
 
 SETTINGS = Settings(1e-3, 0.2, np.inf, 0.01, 0.5, 0.5, np.inf, 2.0)
@@ -32,18 +44,23 @@ CONVS = [
 POPULATIONS = {
     "cnn": [TrunkSpec(True, IMAGES, CONVS[i], latent) for i, latent in [(0, 12), (1, 9), (0, 12)]],
     "lstm": [TrunkSpec(False, lstm=units) for units in (6, 11, 3)],
+    "shared lstm": [TrunkSpec(True, lstm=units) for units in (19, 8, 3)],
     "both": [TrunkSpec(True, IMAGES, CONVS[i], 8, units) for i, units in [(0, 5), (1, 9), (0, 7)]],
     "both, separate": [TrunkSpec(False, IMAGES, CONVS[i], 8, units) for i, units in [(0, 5), (1, 9), (0, 7)]],
     "shared layer": [TrunkSpec(True, latent=latent) for latent in (10, 4, 10)],
 }
-WORK = [((8, 8), 48, 2, 16), ((), 37, 3, 12), ((5,), 160, 1, 160)]
+WORK = [((8, 8), 48, 2, 16), ((), 37, 3, 12), ((5,), 300, 1, 300)]
 kinds = pytest.mark.parametrize("kind", POPULATIONS)
 
 
-@pytest.fixture(params=["cpu", "grouped as on a GPU", pytest.param("cuda", marks=needs_cuda)])
-def engine(request, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    engine = StackedEngine("cuda" if request.param == "cuda" else "cpu", 2)
+@pytest.fixture(params=["fused", "cpu", "grouped as on a GPU", pytest.param("cuda", marks=needs_cuda)])
+def engine(request, monkeypatch, kind):
+    if request.param == "fused" and POPULATIONS[kind][0].images:
+        pytest.skip("the fused engine has no convolutions")
+    # With two threads, a member that has no shared trunk is trained by both.
+    engine = (
+        FusedEngine(2) if request.param == "fused" else StackedEngine("cuda" if request.param == "cuda" else "cpu", 2)
+    )
     if request.param == "grouped as on a GPU":
         engine.device = "gpu"
         monkeypatch.setattr(
@@ -288,3 +305,49 @@ def test_a_reused_rollout_is_read_by_the_updated_network_as_in_a_step_by_step_lo
         endings, rejected = endings.union(*(loop.endings for loop in loops)), rejected + (~reused.chosen).sum()
     assert endings == {"terminated", "truncated"}
     assert rejected
+
+
+TRUNKS = {
+    "lstm": {"recurrent": "lstm", "lstm_size": 10},
+    "shared lstm": {"recurrent": "lstm", "lstm_size": 10, "shared": True},
+    "shared layer": {"shared": True, "latent": 10},
+}
+ENVS = {
+    "native": ({"id": "native/cartpole", "kwargs": {"max_episode_steps": 17}}, {}),
+    "masked": ({"id": "space_envs:Legal", "kwargs": {"origin": "info"}}, {}),
+    "idle": ({"id": "probe_envs:reporting_vector", "kwargs": {"mode": "NextStep"}}, {}),
+    "privileged": ({"id": "probe_envs:Weather-v0"}, {"critic_only": ["luck"]}),
+}
+
+
+@pytest.mark.parametrize(("env", "extra"), ENVS.values(), ids=ENVS)
+@pytest.mark.parametrize("network", TRUNKS.values(), ids=TRUNKS)
+def test_both_engines_act_reuse_and_learn_alike_with_a_trunk(network, env, extra):
+    ppo = {"horizon": 24, "sequence_length": 5, "minibatch_size": 40, "reuse_rollouts": 1, "critic_epochs": 1}
+    sections = {"network": network | extra, "ppo": ppo, "population": {"size": 2}, "evolution": {"pooling": False}}
+    results = []
+    for engine in ENGINES:
+        config = load_config(small_config(env=env, **sections, train={"engine": engine}))
+        with loaded_population(config) as (policy, vec_env):
+            collector, rngs = SingleAgentCollector(vec_env, 2, config), [np.random.default_rng(p) for p in range(2)]
+            collector.restart(dict(enumerate(collector.index_map.rows)))
+            for _ in range(3):
+                collect_and_update(policy, collector, config, rngs)
+            results.append(policy.engine.unload())
+    for fused, stacked in zip(*results, strict=True):
+        for key, tensors in stacked.tensor_sets.items():
+            assert_same_tensors(fused.tensor_sets[key], tensors, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("network", [{}, *TRUNKS.values()], ids=["mlp", *TRUNKS])
+def test_a_fused_run_is_the_same_on_any_threads_and_in_one_kernel_or_step_by_step(tmp_path, monkeypatch, network):
+    def run(threads):
+        evolution = {"noise_gate": 0, "architecture": {"rate": 1 if network else 0}}
+        sections = {"network": network, "population": {"size": 2}, "evolution": evolution, "ppo": {"target_kl": 1e-4}}
+        train = {"threads": threads, "total_steps": 3000, "engine": "fused"}
+        metrics = train_small(tmp_path / str(threads), ENVS["native"][0], **sections, train=train)[1]
+        return metrics, evopuffer.load_policy(tmp_path / str(threads)).act(np.ones(4, np.float32))
+
+    alone, paired = run(1), run(4)
+    monkeypatch.setattr(VecEnv, "batch_in_process", lambda vec_env, buffer_group: None)
+    assert alone == paired == run(2)

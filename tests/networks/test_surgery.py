@@ -12,7 +12,7 @@ from evopuffer.config.loading import load_config
 from evopuffer.config.ppo import PLAIN_DEFAULTS, PLAIN_NETWORK
 from evopuffer.envs.lookup import find_adapter
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
-from evopuffer.networks import evolvable, surgery
+from evopuffer.networks import evolvable, evolvable_process, surgery
 from evopuffer.networks.policy import Policy
 from evopuffer.pbt.architecture import MLP_OPERATIONS, MutationContext, mutate_architecture
 from evopuffer.ppo.collect import SingleAgentCollector
@@ -45,7 +45,7 @@ def random_layers(*sizes):
 
 def test_agilerl_adds_and_removes_units_at_the_end_of_a_layer():
     layers = random_layers(3, 4, 5, 2)
-    wider = evolvable.add_units(layers, 0, 3, np.random.default_rng(0))
+    wider = evolvable.add_units(layers, 0, 3, 0)
     assert [weight.shape for weight, _ in wider] == [(7, 3), (5, 7), (2, 5)]
     assert wider[0][0][4:].all()
     assert not wider[1][0][:, 4:].any()
@@ -64,7 +64,7 @@ def test_new_units_depend_on_our_generator_and_leave_torchs_alone():
     layers, results = random_layers(3, 4, 2), []
     for torch_seed, our_seed in [(0, 0), (1, 0), (1, 1)]:
         before = torch.manual_seed(torch_seed).get_state()
-        results.append(evolvable.add_units(layers, 0, 3, np.random.default_rng(our_seed))[0][0])
+        results.append(evolvable.add_units(layers, 0, 3, our_seed)[0][0])
         assert torch.equal(torch.get_rng_state(), before)
     assert np.array_equal(results[0], results[1])
     assert not np.array_equal(results[1], results[2])
@@ -209,3 +209,16 @@ def test_limits_that_leave_no_room_leave_the_network_alone():
     limits = ArchitectureConfig(min_width=16, max_width=16, min_depth=2, max_depth=2)
     context = MutationContext(plain_inputs(FEATURES), limits, np.random.default_rng(0))
     assert mutate_architecture(network, context) == (network, [])
+
+
+def test_the_process_for_agilerl_gives_what_a_call_here_gives_and_may_die(monkeypatch):
+    layers = random_network(np.random.default_rng(0)).layers("actor")
+    expected = evolvable.add_units(layers, 0, 3, 7)
+    with evolvable_process.started_ahead():
+        (process,) = evolvable_process._processes
+        with monkeypatch.context() as patch:
+            patch.delattr(evolvable, "add_units")
+            np.testing.assert_equal(evolvable_process.call_evolvable("add_units", layers, 0, 3, 7), expected)
+        process.kill()
+        process.wait()
+        np.testing.assert_equal(evolvable_process.call_evolvable("add_units", layers, 0, 3, 7), expected)

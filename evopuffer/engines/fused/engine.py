@@ -1,19 +1,23 @@
 """The fused engine: packs networks into flat arrays and runs their kernels on threads."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.fused import kernels, mlp
-from evopuffer.engines.protocol import BETA_1, BETA_2, STATISTICS, Batch, Update, bias_correction
+from evopuffer.engines.fused import inference, pairing
+from evopuffer.engines.fused.layout import CRITIC_START, LOG_STD_START, layout_of
+from evopuffer.engines.fused.products import CACHE_LINE
+from evopuffer.engines.fused.update import ACTOR, CRITIC, FIRST_MOMENT, SECOND_MOMENT, WEIGHTS, update
+from evopuffer.engines.protocol import BETA_1, BETA_2, NO_UPDATE, STATISTICS, Batch, Result, Update, bias_correction
 from evopuffer.networks.member import Network
-from evopuffer.networks.spec import PARTS, Floats, NetworkSpec, Part, weight_name
+from evopuffer.networks.spec import PARTS, Floats, NetworkSpec, Part
 
-Result = TypeVar("Result")
+
+def can_run(spec: NetworkSpec) -> bool:
+    return not spec.trunk or not (spec.trunk.images or spec.trunk.encoder)
 
 
 class FusedEngine:
@@ -22,120 +26,155 @@ class FusedEngine:
     device_bytes: int | None = None
 
     def __init__(self, threads: int) -> None:
+        self._thread_count = threads
+        self._unfinished: set[int] = set()
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix="evopuffer")
+        self._paired_threads = ThreadPoolExecutor(threads, thread_name_prefix="evopuffer-paired")
         self.is_out_of_time: Callable[[], bool] = lambda: False
 
     def load(self, networks: Sequence[Network]) -> None:
-        self._specs = [network.spec for network in networks]
-        self._head = self._specs[0].head
-        self._sizes = [spec.parameter_count for spec in self._specs]
-        self._steps = [_flatten(network.spec, network.optimizer["steps"]) for network in networks]
-        self._states = np.zeros((len(networks), 5, max(self._sizes)), np.float32)
-        for state, network, steps in zip(self._states, networks, self._steps, strict=True):
-            state[:, : len(steps)] = (
-                _flatten(network.spec, network.weights),
-                _flatten(network.spec, network.optimizer["first_moments"]),
-                _flatten(network.spec, network.optimizer["second_moments"]),
+        self._layouts = layouts = [layout_of(network.spec) for network in networks]
+        self._spec, self._head = layouts[0].spec, layouts[0].spec.head
+        self._steps = [own.flatten(network.optimizer["steps"]) for own, network in zip(layouts, networks, strict=True)]
+        # The odd number of cache lines keeps the same weight's five numbers from competing for one place in the cache.
+        self._states = _aligned_zeros((5, len(networks), max(layout.size for layout in layouts) | CACHE_LINE))
+        for p, (layout, network, steps) in enumerate(zip(layouts, networks, self._steps, strict=True)):
+            self._states[:, p, : layout.size] = (
+                layout.flatten(network.weights),
+                layout.flatten(network.optimizer["first_moments"]),
+                layout.flatten(network.optimizer["second_moments"]),
                 bias_correction(BETA_1, steps),
                 bias_correction(BETA_2, steps),
             )
-        self._depths = {part: np.array([len(spec.layers(part)) for spec in self._specs]) for part in PARTS}
-        self._tables = {part: _tables(self._specs, part) for part in PARTS}
-        self._log_std_columns = np.array(self._sizes)[:, None] + np.arange(-self._head.dimensions, 0)
+        self._weights = self._states[WEIGHTS]
+        self._depths = {part: np.array([len(layout.tables[part]) for layout in layouts]) for part in PARTS}
+        self._tables = {part: _padded([layout.tables[part] for layout in layouts]) for part in PARTS}
+        self._trunks = np.array([layout.trunk for layout in layouts])
+        self._log_std_columns = np.array([[own.spans[LOG_STD_START]] for own in layouts]) + np.arange(
+            self._head.dimensions
+        )
 
-    def infer(self, features: Floats, pixels: object = None, recurrent_state: object = None) -> Floats:
-        size = self._head.size
-        outputs = np.empty((*features.shape[:2], size + self._head.dimensions), np.float32)
-        kernels.infer(self._states, self._tables["actor"], self._depths["actor"], features, outputs)
-        if self._head.dimensions:
-            members = np.arange(len(outputs))[:, None]
-            outputs[:, :, size:] = self._states[members, kernels.WEIGHTS, self._log_std_columns][:, None]
-        return outputs
+    def infer(self, features: Floats, pixels: object = None, recurrent_state: Floats | None = None) -> Floats:
+        if recurrent_state is not None:
+            return self._unroll(
+                slice(None), features, recurrent_state, np.zeros((len(features), 0, features.shape[1]), bool)
+            )
+        return self._run("actor", slice(None), features)
 
-    def values(self, features: Sequence[Floats]) -> list[Floats]:
-        def values_of(p: int) -> Floats:
-            member = slice(p, p + 1)
-            outputs = np.empty((1, len(features[p]), 1), np.float32)
-            tables, depths = self._tables["critic"][member], self._depths["critic"][member]
-            kernels.infer(self._states[member], tables, depths, features[p][None], outputs)
-            return outputs.ravel()
+    def unroll(self, p: int, features: Floats, states: Floats, resets: NDArray[np.bool_]) -> Floats:
+        """Return `infer`'s outputs for one member's [T * N, ...] steps. See `inference.unroll` for the arguments."""
+        return self._unroll(slice(p, p + 1), features[None], states[None], resets[None])[0]
 
-        return self.in_parallel(values_of, [len(rows) for rows in features])
+    def outputs(self, features: Mapping[int, Floats]) -> dict[int, Floats]:
+        return {p: self._run("actor", slice(p, p + 1), own[None])[0] for p, own in features.items()}
+
+    def values(self, features: Mapping[int, Floats]) -> dict[int, Floats]:
+        return {p: self._run("critic", slice(p, p + 1), own[None]).ravel() for p, own in features.items()}
 
     def update(self, batches: Sequence[Batch | None]) -> list[Update]:
-        return self._train(batches, is_critic_only=False)
+        # A member takes a second thread if every unfinished job could have one. A shared trunk cannot be divided.
+        is_paired = 2 * max(len(self._unfinished), 1) <= self._thread_count
+        is_paired &= not (self._spec.trunk and self._spec.trunk.shared)
+        train = self._train_in_a_pair if is_paired else self._train
+        return [train(p, batch) if batch else NO_UPDATE for p, batch in enumerate(batches)]
 
     def fit_critics(self, batches: Sequence[Batch | None]) -> list[Update]:
-        return self._train(batches, is_critic_only=True)
+        return [self._train(p, batch, (CRITIC, CRITIC)) if batch else NO_UPDATE for p, batch in enumerate(batches)]
 
-    def _train(self, batches: Sequence[Batch | None], is_critic_only: bool) -> list[Update]:
-        def update_of(p: int) -> Update:
-            batch, totals = batches[p], np.zeros(len(STATISTICS))
-            if batch is None:
-                return Update(0, False, totals)
-            actor, critic = (self._tables[part][p, : self._depths[part][p]] for part in PARTS)
-            network = (self._states[p], self._sizes[p], actor, critic, self._head.starts, self._head.is_squashed)
-            work = (batch.samples, batch.order, batch.bounds, batch.settings)
-            steps, diverged = kernels.update(*network, *work, is_critic_only, totals)
-            critic_weights = slice(critic[0, mlp.WEIGHT_START], self._sizes[p] - self._head.dimensions)
-            self._steps[p][critic_weights if is_critic_only else ...] += steps
-            return Update(steps, diverged, totals)
+    def in_groups(self, job: Callable[[list[int]], Result], costs: Mapping[int, float]) -> list[Result]:
+        if self._thread_count == 1 or len(costs) == 1:
+            return [job(list(costs))]
+        # The most expensive jobs start first, so that the threads finish close together.
+        order = sorted(costs, key=lambda p: -costs[p] * self._layouts[p].size)
+        self._unfinished = set(order)
 
-        return self.in_parallel(update_of, [len(batch.order) if batch else 0 for batch in batches])
+        def run(p: int) -> Result:
+            result = job([p])
+            self._unfinished.discard(p)
+            return result
+
+        return list(self._threads.map(run, order))
 
     def actor(self, p: int) -> tuple[NDArray[Any], ...]:
-        """Return the arguments that `kernels.infer` needs for one member's actor, and its log standard deviations."""
+        """Return the arguments that `inference.infer` needs for one member's actor, and its log standard deviations."""
         member = slice(p, p + 1)
-        log_std = self._states[p, kernels.WEIGHTS, self._log_std_columns[p]]
-        return self._states[member], self._tables["actor"][member], self._depths["actor"][member], log_std
+        log_std = self._weights[p, self._log_std_columns[p]]
+        return self._weights[member], self._tables["actor"][member], self._depths["actor"][member], log_std
+
+    def networks(self, members: slice) -> tuple[NDArray[Any], ...]:
+        """Return the first argument of `inference.unroll`."""
+        tables = [own[part] for part in PARTS for own in (self._tables, self._depths)]
+        return tuple(array[members] for array in (self._weights, *tables, self._trunks, self._log_std_columns))
 
     def unload(self) -> list[Network]:
-        rows = (kernels.WEIGHTS, kernels.FIRST_MOMENT, kernels.SECOND_MOMENT)
         networks = []
-        for spec, state, steps in zip(self._specs, self._states, self._steps, strict=True):
-            weights, first, second = (_unflatten(spec, state[row]) for row in rows)
-            optimizer = {"first_moments": first, "second_moments": second, "steps": _unflatten(spec, steps)}
-            networks.append(Network(spec, weights, optimizer))
+        for p, (layout, steps) in enumerate(zip(self._layouts, self._steps, strict=True)):
+            weights, first, second = (
+                layout.unflatten(self._states[row, p]) for row in (WEIGHTS, FIRST_MOMENT, SECOND_MOMENT)
+            )
+            optimizer = {"first_moments": first, "second_moments": second, "steps": layout.unflatten(steps)}
+            networks.append(Network(layout.spec, weights, optimizer))
         return networks
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
+        # Nothing is cancelled here, since one thread of a pair would wait for the other forever.
+        self._paired_threads.shutdown()
 
-    def in_parallel(self, job: Callable[[int], Result], samples: Sequence[int]) -> list[Result]:
-        # Handing a single job to a thread would only add the time of waking it.
-        if len(samples) == 1:
-            return [job(0)]
-        # The most expensive jobs start first, so that the threads finish close together.
-        order = sorted(range(len(samples)), key=lambda p: -samples[p] * self._sizes[p])
-        futures = {p: self._threads.submit(job, p) for p in order}
-        return [futures[p].result() for p in range(len(samples))]
+    def _run(self, part: Part, members: slice, features: Floats) -> Floats:
+        size, dimensions = (self._head.size, self._head.dimensions) if part == "actor" else (1, 0)
+        outputs, weights = np.empty((*features.shape[:2], size + dimensions), np.float32), self._weights[members]
+        inference.infer(weights, self._tables[part][members], self._depths[part][members], features, outputs)
+        if dimensions:
+            outputs[:, :, size:] = weights[np.arange(len(weights))[:, None], self._log_std_columns[members]][:, None]
+        return outputs
+
+    def _unroll(self, members: slice, features: Floats, states: Floats, resets: NDArray[np.bool_]) -> Floats:
+        width = self._head.size + self._head.dimensions + 1 + int(np.prod(states.shape[2:]))
+        outputs = np.zeros((*features.shape[:2], width), np.float32)
+        inference.unroll(self.networks(members), features, states, resets, outputs)
+        return outputs
+
+    def _train(
+        self,
+        p: int,
+        batch: Batch,
+        parts: tuple[int, int] = (ACTOR, CRITIC),
+        locks: pairing.Locks = pairing.ALONE,
+        shared: NDArray[np.float64] | None = None,
+    ) -> Update:
+        layout, head, totals = self._layouts[p], self._head, np.zeros(len(STATISTICS))
+        network = (
+            tuple(self._states[:, p]),
+            layout.spans,
+            *layout.tables.values(),
+            layout.trunk,
+            head.starts,
+            head.is_squashed,
+        )
+        sequences = batch.trunk_inputs[1:] if batch.trunk_inputs and layout.spec.is_recurrent else None
+        work = batch.samples, batch.order, batch.bounds, batch.settings, sequences
+        steps, diverged = update(
+            network, *work, parts, locks, np.zeros((2, 2, 2)) if shared is None else shared, totals
+        )
+        edges = 0, layout.spans[CRITIC_START], layout.size
+        self._steps[p][edges[parts[0]] : edges[parts[1] + 1]] += steps
+        return Update(steps, diverged, totals)
+
+    def _train_in_a_pair(self, p: int, batch: Batch) -> Update:
+        """Train the actor on one thread and the critic on another. The result is the same, bit for bit."""
+        shared = np.zeros((2, 2, 2))
+        with pairing.new_locks() as locks:
+            actor, critic = self._paired_threads.map(
+                lambda own: self._train(p, batch, (own, own), locks, shared), (ACTOR, CRITIC)
+            )
+        return Update(actor.steps, actor.diverged, actor.totals + critic.totals)
 
 
-def _flatten(spec: NetworkSpec, tensors: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
-    return np.concatenate([tensors[name].ravel() for name in spec.shapes()])
+def _aligned_zeros(shape: tuple[int, ...]) -> Floats:
+    buffer = np.zeros(np.prod(shape) + CACHE_LINE, np.float32)
+    return buffer[-buffer.ctypes.data // buffer.itemsize % CACHE_LINE :][: np.prod(shape)].reshape(shape)
 
 
-def _offsets(spec: NetworkSpec) -> dict[str, int]:
-    ends = np.cumsum([math.prod(shape) for shape in spec.shapes().values()]).tolist()
-    return dict(zip(spec.shapes(), [0, *ends], strict=False))
-
-
-def _unflatten(spec: NetworkSpec, flat: NDArray[Any]) -> dict[str, NDArray[Any]]:
-    starts = _offsets(spec)
-    return {
-        name: flat[starts[name] :][: math.prod(shape)].reshape(shape).copy() for name, shape in spec.shapes().items()
-    }
-
-
-def _tables(specs: Sequence[NetworkSpec], part: Part) -> mlp.Table:
-    """Return every member's table of layers for its actor or its critic, padded to the deepest."""
-    tables = np.zeros((len(specs), max(len(spec.layers(part)) for spec in specs), 5), np.int64)
-    for table, spec in zip(tables, specs, strict=True):
-        # The actor's rows start after the central critic's state, so its layers never overwrite the critic's inputs.
-        starts = _offsets(spec)
-        row = spec.state if part == "actor" else 0
-        for layer, (inputs, outputs) in enumerate(spec.layers(part)):
-            activation = mlp.ACTIVATION_CODES[spec.activation] if layer < len(spec.hidden(part)) else mlp.LINEAR
-            table[layer] = inputs, outputs, starts[weight_name(part, layer)], row, activation
-            row += inputs
-    return tables
+def _padded(tables: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
+    return np.array([np.pad(table, ((0, max(map(len, tables)) - len(table)), (0, 0))) for table in tables])

@@ -87,6 +87,36 @@ def total(typing_context: Any, vector: Any) -> Any:
     return types.float32(_vector), generate
 
 
+@intrinsic
+def add_totals(typing_context: Any, array: Any, index: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Add the totals of four vectors to four neighbouring elements, in far fewer instructions than one at a time."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def shuffled(first: Any, second: Any, lanes: list[int]) -> Any:
+            return builder.shuffle_vector(first, second, ir.VectorType(_INDEX, len(lanes))(lanes))
+
+        def folded(first: Any, second: Any, low: list[int], high: list[int]) -> Any:
+            """Add two selections from each group of four lanes. Lanes from LANES on are those of `second`."""
+            picks = ([group + lane for group in range(0, LANES, 4) for lane in own] for own in (low, high))
+            return builder.fadd(*(shuffled(first, second, lanes) for lanes in picks))
+
+        interleaved = [0, LANES, 1, LANES + 1], [2, LANES + 2, 3, LANES + 3]
+        pairs = [folded(arguments[i], arguments[i + 1], *interleaved) for i in (2, 4)]
+        sums = folded(pairs[0], pairs[1], [0, 1, LANES, LANES + 1], [2, 3, LANES + 2, LANES + 3])
+        while (half := sums.type.count // 2) >= 4:
+            sums = builder.fadd(*(shuffled(sums, sums, list(range(start, start + half))) for start in (0, half)))
+        pointer = builder.bitcast(_pointer(context, builder, array, *arguments[:2]), sums.type.as_pointer())
+        builder.store(builder.fadd(builder.load(pointer, align=4), sums), pointer, align=4)
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp, _vector, _vector, _vector, _vector), generate
+
+
+@intrinsic
+def square_root(typing_context: Any, vector: Any) -> Any:
+    return _vector(_vector), lambda context, builder, signature, arguments: _call(builder, "sqrt", _VECTOR, arguments)
+
+
 def _binary(emit: Callable[[Any, Any, Any], Any]) -> Any:
     @intrinsic
     def operation(typing_context: Any, a: Any, b: Any) -> Any:
@@ -103,6 +133,10 @@ divide = _binary(lambda builder, a, b: builder.fdiv(a, b))
 at_least = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
 at_most = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), b, a))
 where_positive = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, _ZERO), b, _ZERO))
+# This one gives 0 where the magnitude of `a` is below `b`.
+unless_smaller = _binary(
+    lambda builder, a, b: builder.select(builder.fcmp_ordered("<", _call(builder, "fabs", _VECTOR, [a]), b), _ZERO, a)
+)
 
 
 def _pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:

@@ -3,7 +3,7 @@
 MLPs and LSTMs of any shapes share a bucket, by padding. Convolutions share one only if their shapes match.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evopuffer.engines.protocol import Batch, Update
+from evopuffer.engines.protocol import Batch, Result, Update
 from evopuffer.engines.stacked.batching import DeviceLink, as_columns
 from evopuffer.engines.stacked.bucket import ShapeBucket
 from evopuffer.engines.stacked.extra_loss import ExtraLoss
@@ -81,15 +81,22 @@ class StackedEngine:
         outputs = self.link.to_host(self._for_each_bucket(lambda i: self.buckets[i].infer(by_bucket[i])))
         return outputs if self._is_in_order else outputs[self._inverse_order]
 
+    def outputs(self, features: Mapping[int, Floats]) -> dict[int, Floats]:
+        outputs = self.infer(np.ascontiguousarray(self._as_columns(features).mT))
+        return {p: outputs[p, : len(own)] for p, own in features.items()}
+
     @engine_settings()
-    def values(self, features: Sequence[Floats]) -> list[Floats]:
+    def values(self, features: Mapping[int, Floats]) -> dict[int, Floats]:
         (bucket,) = self.buckets
-        (columns,) = self.link.to_device(as_columns(features))
+        (columns,) = self.link.to_device(self._as_columns(features))
         with torch.no_grad():
             on_device = bucket.forward(StackInputs(columns), runs_actor=False).values
         assert on_device is not None
         values = self.link.to_host(on_device)
-        return [row[: len(member_features)] for row, member_features in zip(values, features, strict=True)]
+        return {p: values[p, : len(own)] for p, own in features.items()}
+
+    def in_groups(self, job: Callable[[list[int]], Result], costs: Mapping[int, float]) -> list[Result]:
+        return [job(list(costs))]
 
     @engine_settings()
     def update(self, batches: Sequence[Batch | None]) -> list[Update]:
@@ -107,6 +114,9 @@ class StackedEngine:
     def close(self) -> None:
         self._stop_pool()
         torch.set_num_threads(self._callers_threads)
+
+    def _as_columns(self, features: Mapping[int, Floats]) -> Floats:
+        return as_columns([features.get(p) for p in range(len(self._specs))])
 
     def _train(self, batches: Sequence[Batch | None], is_critic_only: bool) -> list[Update]:
         by_bucket = [[batches[p] for p in positions] for positions in self.positions]

@@ -1,9 +1,8 @@
-"""The fused engine's kernels: inference for the population, and one member's whole PPO update.
+"""The losses of engines/protocol.py for the fused engine, with their gradients derived by hand.
 
-The losses are those of engines/protocol.py, with their gradients derived by hand. `outputs` and `gradients` are
-[outputs, columns] views of the workspace, and column j belongs to sample `chunk[j]`. Each loss function writes the
-gradient of the minibatch's loss to `gradients`, and adds the chunk's contribution to `means`, which is in the order of
-STATISTICS. `sample_weight` is one over the minibatch size.
+`outputs` and `gradients` are [outputs, columns] views of the workspace, and column j belongs to sample `chunk[j]`. Each
+loss function writes the gradient of the minibatch's loss to `gradients`, and adds the chunk's contribution to `means`,
+which is in the order of STATISTICS. `sample_weight` is one over the minibatch size.
 """
 
 import math
@@ -12,28 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.fused import mlp, simd
-from evopuffer.engines.fused.mlp import CHUNK, Table
-from evopuffer.engines.protocol import (
-    ADAM_EPSILON,
-    BETA_1,
-    BETA_2,
-    HALF_LOG_TWO_PI,
-    MASKED_LOGIT,
-    NORM_EPSILON,
-    STATISTICS,
-    Samples,
-    Settings,
-    log_tanh_derivative,
-)
-from evopuffer.jit import kernel, routine
+from evopuffer.engines.protocol import HALF_LOG_TWO_PI, MASKED_LOGIT, STATISTICS, Samples, Settings, log_tanh_derivative
+from evopuffer.jit import inner_loop, routine
 from evopuffer.networks.spec import Floats
-
-# These index the rows of a member's state array. The corrections are Adam's bias corrections.
-WEIGHTS, FIRST_MOMENT, SECOND_MOMENT, FIRST_CORRECTION, SECOND_CORRECTION = range(5)
-
-# A dead unit's Adam moments decay into denormal numbers, which many processors handle a hundred times slower.
-_NEGLIGIBLE = 1e-30
 
 Indices = NDArray[np.int64]
 Means = NDArray[np.float64]
@@ -48,82 +28,6 @@ class HeadState(NamedTuple):
     is_squashed: NDArray[np.bool_]
     log_std: Floats
     log_std_gradient: Floats
-
-
-@kernel
-def infer(states: Floats, tables: Table, depths: NDArray[np.int64], features: Floats, outputs: Floats) -> None:
-    """Run member p's MLP, `tables[p, : depths[p]]`, on `features[p]`, and fill the first columns of `outputs[p]`."""
-    rows, count = 0, features.shape[1]
-    for p in range(len(states)):
-        rows = max(rows, mlp.unit_count(tables[p, : depths[p]]))
-    workspace, stride = mlp.new_workspace(rows, count)
-    for p in range(len(states)):
-        layers = tables[p, : depths[p]]
-        for first in range(0, count, CHUNK):
-            size = min(CHUNK, count - first)
-            for i in range(features.shape[2]):
-                for j in range(size):
-                    workspace[i * stride + j] = features[p, first + j, i]
-            mlp.forward(states[p, WEIGHTS], layers, workspace, stride, mlp.padded(size))
-            output_row = mlp.output_row(layers)
-            for i in range(layers[-1, mlp.OUTPUTS]):
-                for j in range(size):
-                    outputs[p, first + j, i] = workspace[(output_row + i) * stride + j]
-
-
-@kernel
-def update(
-    state: Floats,
-    size: int,
-    actor: Table,
-    critic: Table,
-    starts: Indices,
-    is_squashed: NDArray[np.bool_],
-    samples: Samples,
-    order: Indices,
-    bounds: Indices,
-    settings: Settings,
-    is_critic_only: bool,
-    totals: Means,
-) -> tuple[int, bool]:
-    """Train on every minibatch, and return the number of gradient steps and whether the member diverged."""
-    weights, gradient = state[WEIGHTS], np.empty(size, np.float32)
-    means = np.empty(len(totals))
-    workspace, stride = mlp.new_workspace(2 * max(mlp.unit_count(actor), mlp.unit_count(critic)), len(order))
-    # A Gaussian head's log standard deviations are the last of the weights.
-    log_std_start = size - len(is_squashed)
-    head = HeadState(starts, is_squashed, weights[log_std_start:size], gradient[log_std_start:])
-    learning_rates, critic_start = np.full(size, settings.learning_rate, np.float32), critic[0, mlp.WEIGHT_START]
-    learning_rates[critic_start:log_std_start] = settings.learning_rate * settings.critic_lr_scale
-    start = critic_start if is_critic_only else 0
-    end = log_std_start if is_critic_only else size
-    for step in range(len(bounds) - 1):
-        gradient[start:end], means[:] = 0.0, 0.0
-        sample_weight = 1.0 / (bounds[step + 1] - bounds[step])
-        for first in range(bounds[step], bounds[step + 1], CHUNK):
-            chunk = order[first : min(first + CHUNK, bounds[step + 1])]
-            columns = _gather(samples.features, chunk, workspace, stride)
-
-            if not is_critic_only:
-                outputs, gradients = _mlp_forward(weights, actor, workspace, stride, columns)
-                policy_loss(outputs, gradients, head, samples, chunk, sample_weight, settings, means)
-                mlp.backward(weights, gradient, actor, workspace, stride, columns)
-
-            outputs, gradients = _mlp_forward(weights, critic, workspace, stride, columns)
-            value_loss(outputs, gradients, samples, chunk, sample_weight, settings, means)
-            mlp.backward(weights, gradient, critic, workspace, stride, columns)
-
-        norm = _norm(gradient[start:end])
-        if not math.isfinite(norm):
-            return step, True
-        if means[APPROX_KL] > settings.target_kl:
-            return step, False
-        scale = min(settings.max_grad_norm / (norm + NORM_EPSILON), 1.0)
-        _adam_step(state, start, gradient[start:end], scale, learning_rates[start:end])
-        means[GRADIENT_NORM] = norm
-        for i in range(len(totals)):
-            totals[i] += means[i]
-    return len(bounds) - 1, False
 
 
 @routine
@@ -166,7 +70,7 @@ def policy_loss(
     _gaussian_backward(gradients, head, samples, chunk, upstream)
 
 
-@routine
+@inner_loop
 def value_loss(
     outputs: Floats,
     gradients: Floats,
@@ -190,28 +94,7 @@ def value_loss(
     means[VALUE_LOSS] += 0.5 * sample_weight * squares
 
 
-@routine
-def _gather(features: Floats, chunk: Indices, workspace: Floats, stride: int) -> int:
-    """Copy samples into the workspace as columns, and return the number of columns, padding included."""
-    columns = mlp.padded(len(chunk))
-    for j in range(columns):
-        sample = chunk[min(j, len(chunk) - 1)]
-        for i in range(features.shape[1]):
-            workspace[i * stride + j] = features[sample, i]
-    return columns
-
-
-@routine
-def _mlp_forward(weights: Floats, layers: Table, workspace: Floats, stride: int, columns: int) -> tuple[Floats, Floats]:
-    """Return the MLP's outputs and a buffer for their gradients, zeroed so that padding columns have no effect."""
-    mlp.forward(weights, layers, workspace, stride, columns)
-    output_row, units = mlp.output_row(layers), mlp.unit_count(layers)
-    gradients = workspace[(units + output_row) * stride : 2 * units * stride]
-    gradients[:] = 0.0
-    return workspace[output_row * stride : units * stride].reshape(-1, stride), gradients.reshape(-1, stride)
-
-
-@routine
+@inner_loop
 def _categorical_forward(
     outputs: Floats,
     gradients: Floats,
@@ -245,7 +128,7 @@ def _categorical_forward(
         entropies[part, j] = entropy
 
 
-@routine
+@inner_loop
 def _categorical_backward(
     outputs: Floats,
     gradients: Floats,
@@ -265,7 +148,7 @@ def _categorical_backward(
         gradients[starts[part] + int(actions[chunk[j], part]), j] += upstream[0, j]
 
 
-@routine
+@inner_loop
 def _gaussian_forward(
     outputs: Floats,
     gradients: Floats,
@@ -288,7 +171,7 @@ def _gaussian_forward(
             entropies[parts, j] += 0.5 + log_scale
 
 
-@routine
+@inner_loop
 def _gaussian_backward(gradients: Floats, head: HeadState, samples: Samples, chunk: Indices, upstream: Floats) -> None:
     """Apply d log_prob / d mean = z / std, d log_prob / d log_std = z^2 - 1, and d entropy / d log_std = 1.
 
@@ -306,7 +189,7 @@ def _gaussian_backward(gradients: Floats, head: HeadState, samples: Samples, chu
         head.log_std_gradient[i] += log_std_gradient
 
 
-@routine
+@inner_loop
 def _surrogate(log_ratio: float, advantage: float, clip_range: float) -> tuple[float, float, float, bool]:
     """Return a sample's policy loss, d loss / d log_prob, its KL estimate, and whether its ratio was clipped."""
     ratio = np.float64(math.exp(log_ratio))
@@ -314,36 +197,3 @@ def _surrogate(log_ratio: float, advantage: float, clip_range: float) -> tuple[f
     if clipped_ratio * advantage < ratio * advantage:
         return -clipped_ratio * advantage, 0.0, ratio - 1 - log_ratio, True
     return -ratio * advantage, -ratio * advantage, ratio - 1 - log_ratio, clipped_ratio != ratio
-
-
-@routine
-def _norm(gradient: Floats) -> float:
-    vector_end = len(gradient) // simd.LANES * simd.LANES
-    squares = simd.constant(0.0)
-    for at in range(0, vector_end, simd.LANES):
-        squares = simd.multiply_add(simd.load(gradient, at), simd.load(gradient, at), squares)
-    total = simd.total(squares)
-    for at in range(vector_end, len(gradient)):
-        total += gradient[at] * gradient[at]
-    return math.sqrt(total)
-
-
-@routine
-def _adam_step(state: Floats, start: int, gradient: Floats, scale: float, learning_rates: Floats) -> None:
-    """Apply algorithm 1 of Kingma and Ba (2015) to the weights from `start` on, as far as the gradient reaches."""
-    # Every constant is float32, or the loops would run in float64.
-    one, zero, negligible = np.float32(1), np.float32(0), np.float32(_NEGLIGIBLE)
-    factor, epsilon = np.float32(scale), np.float32(ADAM_EPSILON)
-    blend_1, blend_2 = np.float32(1 - BETA_1), np.float32(1 - BETA_2)
-    weights, first, second = state[WEIGHTS][start:], state[FIRST_MOMENT][start:], state[SECOND_MOMENT][start:]
-    first_correction, second_correction = state[FIRST_CORRECTION][start:], state[SECOND_CORRECTION][start:]
-    for i in range(len(gradient)):
-        g = factor * gradient[i]
-        m, v = first[i] + blend_1 * (g - first[i]), second[i] + blend_2 * (g * g - second[i])
-        first[i], second[i] = (m if abs(m) > negligible else zero), (v if v > negligible else zero)
-    for i in range(len(gradient)):
-        first_correction[i] += blend_1 * (one - first_correction[i])
-        second_correction[i] += blend_2 * (one - second_correction[i])
-    for i in range(len(gradient)):
-        denominator = math.sqrt(second[i] / second_correction[i]) + epsilon
-        weights[i] -= learning_rates[i] * first[i] / (first_correction[i] * denominator)
