@@ -39,6 +39,15 @@ FAULTS = {
     "critic: the actor learns from the advantages of before the fit": Fault(
         "ppo/update.py", "source.update(with_present_values(policy, frames, stale))", "pass", "ppo/test_off_policy.py"
     ),
+    "lstm: the fused engine's gradient flows past a restart": Fault(
+        "engines/fused/lstm.py", "if follows:", "if True:", "engines/test_trunks.py"
+    ),
+    "sharing: on a device, a step counts in full whatever its ratio": Fault(
+        "ppo/device/samples.py",
+        "copy_(self._ratios.mT.flatten())",
+        "copy_(self._ratios.mT.flatten() > 0)",
+        "device/test_update.py",
+    ),
     "cost: the search maximizes it": Fault(
         "envs/episodes.py", "return self.sign * info_values", "return info_values", "report/test_own_metrics.py"
     ),
@@ -64,7 +73,7 @@ FAULTS = {
         "pbt/strategy.py", "parents[child_plan.parent]", "parents[number]", "run/test_runs.py"
     ),
     "pooling: a member's normalizers and reuse see only its own steps": Fault(
-        "ppo/update.py", "trajectories = pooled or [", "trajectories = [", "ppo/test_off_policy.py"
+        "ppo/update.py", "pooled[p] if pooled else rollout", "rollout", "ppo/test_off_policy.py"
     ),
     "pooling: critics are averaged too": Fault(
         "pbt/recombination.py", "in first.weights if not is_critics_own(name)", "in first.weights", "pbt/test_pooled.py"

@@ -16,7 +16,7 @@ _FEWEST_ENVS_OF_A_MEMBER = 8
 _LARGE_BATCH_ENVS = 256
 _HORIZON = 32
 _MINIBATCHES = 8
-_SMALLEST_MINIBATCH = 128
+_SMALLEST_MINIBATCH, _LARGEST_MINIBATCH = 128, 2**19
 
 
 def device_env_count(config: "Config") -> int:
@@ -33,13 +33,16 @@ def large_batch_defaults(config: "Config", keeps_horizon: bool) -> dict[str, Any
     """Return `ppo` defaults under which an update has the same number of gradient steps for any number of envs."""
     ppo = config.ppo
     horizon = ppo.horizon if keeps_horizon or "horizon" in ppo.model_fields_set else _HORIZON
-    return {"horizon": horizon, "minibatch_size": max(config.batch_envs * horizon // _MINIBATCHES, _SMALLEST_MINIBATCH)}
+    size = min(max(config.batch_envs * horizon // _MINIBATCHES, _SMALLEST_MINIBATCH), _LARGEST_MINIBATCH)
+    return {"horizon": horizon, "minibatch_size": size}
 
 
 def minibatch_gene(config: "Config") -> Gene:
     """On a device, an update is as long as that of the member with the smallest minibatch, so none gets a smaller."""
     size = config.ppo.minibatch_size
-    return config.evolution.genes.minibatch_size.model_copy(update={"min": size, "max": 4 * size})
+    return config.evolution.genes.minibatch_size.model_copy(
+        update={"min": size, "max": max(min(4 * size, _LARGEST_MINIBATCH), size)}
+    )
 
 
 def check_device_env(config: "Config") -> None:

@@ -21,7 +21,10 @@ _processes: list[subprocess.Popen[bytes]] = []
 @contextmanager
 def started_ahead() -> Iterator[None]:
     """Start the process for the calls within the block. If this one is killed, it ends as its input closes."""
-    pipe, environment = subprocess.PIPE, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+    pipe, environment = (
+        subprocess.PIPE,
+        os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"},
+    )
     command = [sys.executable, "-P", "-m", __name__]
     # In a session of its own, it does not get the terminal's Ctrl-C.
     with subprocess.Popen(
@@ -44,10 +47,13 @@ def call_evolvable(function: str, *arguments: Any) -> list[Layer]:
         for process in _processes[-1:]:
             assert process.stdin
             assert process.stdout
-            with suppress(EOFError, OSError):
+            with suppress(EOFError, OSError, pickle.UnpicklingError):
                 pickle.dump((function, arguments), process.stdin)
                 process.stdin.flush()
                 return pickle.load(process.stdout)
+            # A reply that is still on its way must never be taken for that of a later call.
+            process.kill()
+            process.wait()
         from evopuffer.networks import evolvable
     return getattr(evolvable, function)(*arguments)
 

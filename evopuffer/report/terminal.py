@@ -72,7 +72,8 @@ class Terminal(events.Observer):
             self._print(line)
         processes = f" in each of {start.processes} processes" if start.processes > 1 else ""
         cores = f"{counted(start.threads, 'thread')} and {counted(start.workers, 'env worker')}"
-        self._print(f"{start.engine} engine on {start.device} ({start.device_reason}), {cores}{processes}")
+        self._print(f"{start.engine} engine on {start.device}, {cores}{processes}")
+        self._print(f"why {start.device}: {start.device_reason}")
         self._print(
             f"memory: at most about {start.memory_gb:g} GB{' a process' * (start.processes > 1)}, besides the envs' own"
         )

@@ -200,7 +200,7 @@ def test_the_commands_check_and_train_a_device_env(tmp_path):
         2,
     ]
     trained = run_command("train", "tensor/cartpole", *flags, cwd=tmp_path)
-    assert "stacked engine on cpu (set by train.device)" in trained.stdout
+    assert "\nwhy cpu: set by train.device\n" in trained.stdout
     assert (
         json.loads((tmp_path / "run/summary.json").read_text())["steps"]
         == read_rows(tmp_path / "run/generations.jsonl")[-1]["steps"]
