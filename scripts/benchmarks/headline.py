@@ -7,6 +7,7 @@ saved as it ends, and the same command goes on from there.
 
 import argparse
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -42,18 +43,19 @@ def ours(env_id: str, seed: int) -> dict[str, Any]:
     return outcome | {"score": summary["score"], "env_seconds": summary["steps"] / (CORES * plain_loop(env_id, 1, 8))}
 
 
-def peer(python: str, library: str, env_id: str, seed: int) -> dict[str, Any]:
+def peer(python: str, library: str, env_id: str, seed: int, max_seconds: float) -> dict[str, Any]:
     command = [python, str(Path(__file__).with_name("zoo_peer.py")), library, env_id, str(ZOO[env_id][0]), str(seed)]
+    command.append(str(max_seconds))
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[-1])
 
 
 def report(runs: list[dict[str, Any]]) -> None:
     """A run that ended without the score has a star."""
     medians: dict[str, dict[str, tuple[float, float]]] = {library: {} for library in (OURS, *PEERS)}
-    for env_id, (_, budget) in ZOO.items():
+    for env_id in ZOO:
         for library, own in medians.items():
             if found := [run for run in runs if (run["env"], run["library"]) == (env_id, library)]:
-                whole = statistics.median(run["seconds"] * budget / run["steps"] for run in found)
+                whole = statistics.median(run.get("whole_run_seconds", 0) for run in found)
                 own[env_id] = statistics.median(run["seconds"] for run in found), whole
                 each = [f"{run['seconds']:.0f} s{'*' * (not run['has_reached'])} ({run['steps']:,})" for run in found]
                 floor = statistics.median(run.get("env_seconds", 0) for run in found)
@@ -73,6 +75,7 @@ def main() -> None:
     parser.add_argument("--libraries", nargs="+", choices=[OURS, *PEERS], default=[OURS, PEERS[0]])
     parser.add_argument("--python", default=sys.executable, help="the Python of an environment that has the peer")
     parser.add_argument("--seeds", type=int, default=3, help="how many, counting from 0; 0 only reports")
+    parser.add_argument("--peer-seconds", type=float, default=math.inf, help="a peer is stopped after this long")
     parser.add_argument("--out", type=Path, default=Path("runs/headline.jsonl"))
     options = parser.parse_args()
     options.out.parent.mkdir(exist_ok=True)
@@ -85,7 +88,11 @@ def main() -> None:
         for key in ({"env": env, "library": own, "seed": seed} for env in options.envs for own in options.libraries):
             if not any(key.items() <= run.items() for run in saved()):
                 library, env_id = key["library"], key["env"]
-                result = ours(env_id, seed) if library == OURS else peer(options.python, library, env_id, seed)
+                result = (
+                    ours(env_id, seed)
+                    if library == OURS
+                    else peer(options.python, library, env_id, seed, options.peer_seconds)
+                )
                 with options.out.open("a") as file:
                     print(json.dumps(key | result), file=file)
     report(saved())

@@ -1,7 +1,7 @@
 """One run of Stable-Baselines3, or of SBX, on RL Zoo's tuned settings, until it has RL Zoo's score.
 
-It stops as soon as its last 100 training episodes, or 64 greedy ones that are played off its clock, reach that score.
-The clock is the CPU time of the process, which has one thread. The last line of its output is the result.
+It stops as soon as its last 100 training episodes, or 64 greedy ones that are played off its clock, reach that score,
+or else at a limit of time. The clock is the CPU time of the process. The last line of its output is the result.
 """
 
 import importlib
@@ -46,20 +46,23 @@ def zoo_settings(library: str, env_id: str) -> dict[str, Any]:
 
 
 class UntilScore(BaseCallback):
-    def __init__(self, score: float, budget: int, spare_envs: Any) -> None:
+    def __init__(self, score: float, budget: int, spare_envs: Any, max_seconds: float) -> None:
         super().__init__()
         self._score, self._interval, self._spare_envs = score, budget // _CHECKS, spare_envs
+        self._max_seconds = max_seconds
+        self.rollout_starts: list[tuple[float, int]] = []
         self._checked, self.off_the_clock, self.has_reached = 0, 0.0, False
 
     def _on_rollout_start(self) -> None:
         start, latest = time.process_time(), [episode["r"] for episode in self.model.ep_info_buffer or ()]
+        self.rollout_starts.append((start - self.off_the_clock, self.num_timesteps))
         self.has_reached = len(latest) == 100 and statistics.fmean(latest) >= self._score
         if not self.has_reached and self.num_timesteps >= self._checked + self._interval:
             self._checked, self.has_reached = self.num_timesteps, self._plays_well()
         self.off_the_clock += time.process_time() - start
 
     def _on_step(self) -> bool:
-        return not self.has_reached
+        return not self.has_reached and time.process_time() - self.off_the_clock < self._max_seconds
 
     def _plays_well(self) -> bool:
         if isinstance(self._spare_envs, VecNormalize):
@@ -72,7 +75,7 @@ class UntilScore(BaseCallback):
         return statistics.fmean(returns) >= self._score
 
 
-def main(library: str, env_id: str, score: float, seed: int) -> None:
+def main(library: str, env_id: str, score: float, seed: int, max_seconds: float) -> None:
     # A second thread does not speed up networks this small.
     torch.set_num_threads(1)
     settings = zoo_settings(library, env_id)
@@ -81,10 +84,14 @@ def main(library: str, env_id: str, score: float, seed: int) -> None:
     if settings.pop("normalize", False):
         envs, spare_envs = VecNormalize(envs, gamma=settings["gamma"]), VecNormalize(spare_envs, training=False)
     model = importlib.import_module(library).PPO(env=envs, device="cpu", seed=seed, **settings)
-    model.learn(budget, callback := UntilScore(score, budget, spare_envs))
+    model.learn(budget, callback := UntilScore(score, budget, spare_envs, max_seconds))
     seconds = time.process_time() - callback.off_the_clock
-    print(json.dumps({"seconds": seconds, "steps": model.num_timesteps, "has_reached": callback.has_reached}))
+    # The first rollout is left out of the rate, since it includes any compiling.
+    (first_time, first_steps), (last_time, last_steps) = callback.rollout_starts[1], callback.rollout_starts[-1]
+    whole = last_time + (budget - last_steps) * (last_time - first_time) / (last_steps - first_steps)
+    outcome = {"seconds": seconds, "steps": model.num_timesteps, "has_reached": callback.has_reached}
+    print(json.dumps(outcome | {"whole_run_seconds": whole}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], float(sys.argv[3]), int(sys.argv[4]))
+    main(sys.argv[1], sys.argv[2], float(sys.argv[3]), int(sys.argv[4]), float(sys.argv[5]))

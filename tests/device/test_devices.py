@@ -6,11 +6,11 @@ import pytest
 
 from evopuffer.config.loading import load_config
 from evopuffer.config.resolving import by_key_path
+from evopuffer.envs.lookup import find_adapters
 from evopuffer.errors import ConfigError
+from evopuffer.networks.spec import templates_for
 from evopuffer.run.devices import choose_device, shares_across_processes
 from evopuffer.run.distributed import Cluster
-
-from helpers import first_generation
 
 CNN = {"env.id": "pixel_envs:Catch"}
 
@@ -30,7 +30,7 @@ def chosen(settings, gpus=1, processes=1):
             "cuda:1" if gpus else None,
         )
     with mock.patch("evopuffer.run.devices._gpu_count", return_value=gpus):
-        return choose_device(config, cluster, first_generation(config)[1])
+        return choose_device(config, cluster, templates_for(config.network, find_adapters(config).training.agent_spec))
 
 
 @pytest.mark.parametrize(("processes", "gpu"), [(1, "cuda"), (2, "cuda:1")])
