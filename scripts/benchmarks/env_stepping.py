@@ -56,11 +56,12 @@ def timed(sweep: Callable[[int], object], envs: int, seconds: float) -> float:
 
 
 @cache
-def _plain_envs(env_id: str, count: int) -> tuple[list[gymnasium.Env[Any, Any]], list[list[int]]]:
+def _plain_envs(env_id: str, count: int) -> tuple[list[gymnasium.Env[Any, Any]], list[list[Any]]]:
     envs = [gymnasium.make(env_id, disable_env_checker=True) for _ in range(count)]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
-    return envs, [[int(env.action_space.sample()) for env in envs] for _ in range(211)]
+    actions = [[env.action_space.sample() for env in envs] for _ in range(211)]
+    return envs, [[action if action.shape else int(action) for action in row] for row in actions]
 
 
 def plain_loop(env_id: str, seconds: float, count: int = ENVS) -> float:

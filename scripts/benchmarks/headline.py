@@ -51,22 +51,19 @@ def peer(python: str, library: str, env_id: str, seed: int, max_seconds: float) 
 
 def report(runs: list[dict[str, Any]]) -> None:
     """A run that ended without the score has a star."""
-    medians: dict[str, dict[str, tuple[float, float]]] = {library: {} for library in (OURS, *PEERS)}
+    medians: dict[str, dict[str, float]] = {library: {} for library in (OURS, *PEERS)}
     for env_id in ZOO:
         for library, own in medians.items():
             if found := [run for run in runs if (run["env"], run["library"]) == (env_id, library)]:
-                whole = statistics.median(run.get("whole_run_seconds", 0) for run in found)
-                own[env_id] = statistics.median(run["seconds"] for run in found), whole
+                own[env_id] = statistics.median(run.get("whole_run_seconds", run["seconds"]) for run in found)
                 each = [f"{run['seconds']:.0f} s{'*' * (not run['has_reached'])} ({run['steps']:,})" for run in found]
                 floor = statistics.median(run.get("env_seconds", 0) for run in found)
-                last = f"the env alone {floor:.1f} s" if library == OURS else f"a whole run about {whole:.0f} s"
+                last = f"the env alone {floor:.1f} s" if library == OURS else f"a whole run about {own[env_id]:.0f} s"
                 print(f"{env_id:15} {library:18} {', '.join(each)}; {last}")
     for library in PEERS:
         if tasks := medians[OURS].keys() & medians[library].keys():
-            shares = [
-                statistics.geometric_mean(medians[OURS][t][0] / medians[library][t][i] for t in tasks) for i in (0, 1)
-            ]
-            print(f"on {len(tasks)} tasks: {shares[0]:.2f} of {library}'s time, {shares[1]:.2f} of its whole run")
+            share = statistics.geometric_mean(medians[OURS][task] / medians[library][task] for task in tasks)
+            print(f"on {len(tasks)} tasks, {share:.2f} of the time of a whole run of {library}")
 
 
 def main() -> None:
