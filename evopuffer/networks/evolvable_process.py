@@ -21,10 +21,8 @@ _processes: list[subprocess.Popen[bytes]] = []
 @contextmanager
 def started_ahead() -> Iterator[None]:
     """Start the process for the calls within the block. If this one is killed, it ends as its input closes."""
-    pipe, environment = (
-        subprocess.PIPE,
-        os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"},
-    )
+    pipe = subprocess.PIPE
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-P", "-m", __name__]
     # In a session of its own, it does not get the terminal's Ctrl-C.
     with subprocess.Popen(

@@ -120,16 +120,17 @@ class MemoryPlanner:
         weights = spec.parameter_count
         # In competition, every member and past winner is also loaded as an opponent.
         opponents = (size + config.agents.pool_size) * config.agents.competes
-        on_device, on_host = (
-            samples * (sample_bytes + 12 * epochs),
-            samples * (2 * sample_bytes + frame_bytes + 8 * epochs),
-        )
+        on_device: float
+        on_host: float
         if updates_on_device(config, self._adapter.agent_spec, not on_cpu):
             # Each step is stored once, with room for a final observation, and moves as rollouts age. A sample is an
             # index into those, with its scalars and its place in each epoch's shuffle.
             on_device = new_samples * (2 + reused) * 2 * (sample_bytes + pixel_bytes)
             on_device += samples * (_SAMPLE_BYTES_ON_DEVICE + 4 * recurrent_size + 60 * epochs)
             on_host = 0 if config.env.is_on_device else new_samples * (sample_bytes + 2 * pixel_bytes)
+        else:
+            on_device = samples * (sample_bytes + 12 * epochs)
+            on_host = samples * (2 * sample_bytes + frame_bytes + 8 * epochs)
         device: float = (members + opponents) * weights * _ENGINE_BYTES + on_device
         device += self._activation_bytes(
             config, spec, members, min(minibatch_size, config.batch_envs * config.horizons[-1]), on_cpu
