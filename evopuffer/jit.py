@@ -4,6 +4,7 @@ import hashlib
 import os
 import pickle
 import shutil
+import sys
 import tempfile
 import threading
 import time
@@ -202,6 +203,9 @@ def _default_root() -> Path:
 
 def _temporary_root() -> Path:
     """Return a fallback for a read-only home, as in containers. Cached code gets run, so only its user may write."""
+    if sys.platform == "win32":
+        # There, each user has a temporary folder of their own.
+        return Path(tempfile.gettempdir(), "evopuffer")
     root = Path(tempfile.gettempdir(), f"evopuffer-{os.getuid()}")
     root.mkdir(0o700, exist_ok=True)
     if (status := root.lstat()).st_uid != os.getuid() or status.st_mode & 0o022:

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import psutil
+
 _PROCESS = Path("/proc/self")
 
 
@@ -43,8 +45,8 @@ def shares_of_quotas(own_quotas: Mapping[str, int], all_quotas: Sequence[Mapping
 
 
 def usable_memory() -> float:
-    """Return the machine's memory or this process's tightest limit, in bytes, or inf if the system reports neither."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf]
+    """Return the machine's memory or this process's tightest limit, in bytes."""
+    limits = [psutil.virtual_memory().total]
     for folder in _cgroups("memory"):
         limits += _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
     return min(limits)

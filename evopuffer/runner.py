@@ -23,7 +23,7 @@ from evopuffer.report.plots import plot_on_exit
 from evopuffer.report.run_log import RunLog, write_history
 from evopuffer.report.status import reporting
 from evopuffer.report.terminal import LiveView, Terminal, text_console
-from evopuffer.report.trackers import Trackers, check_trackers
+from evopuffer.report.trackers import Trackers, check_trackers, log_in
 from evopuffer.run.budget import Budget
 from evopuffer.run.checkpoint import run_folder
 from evopuffer.run.checkpoint.files import write_atomically
@@ -134,9 +134,11 @@ def _start(
     """Start the envs and engines, and write nothing. `stack` closes them."""
     home = Path.cwd()
     verbose = cluster.is_main and not quiet
+    if config and cluster.is_main:
+        check_trackers(config.log)
+    if config and verbose:
+        log_in(config.log)
     with reporting("starting", partial(print, flush=True), _SILENT_START_SECONDS) if verbose else nullcontext():
-        if config and cluster.is_main:
-            check_trackers(config.log)
         config, run_state = _broadcast_config_and_state(cluster, config, checkpoint)
         if cluster.is_main and _will_import_agilerl(config, run_state):
             stack.enter_context(evolvable_process.started_ahead())

@@ -1,7 +1,9 @@
 """Formatting of numbers and user-supplied text, shared by the terminal, the plots and the HTML report."""
 
 import math
+import re
 import shlex
+import sys
 
 _SMALLEST_IN_FULL, _LARGEST_IN_FULL = 1e-3, 1e9
 
@@ -32,7 +34,11 @@ def escape_controls(text: str) -> str:
 
 
 def shell_quote(text: str) -> str:
-    """Quote a path for a command that the user may paste."""
+    """Quote a path for a command that the user may paste. On Windows it is for PowerShell."""
+    if sys.platform == "win32":
+        # PowerShell also takes typographic quotes for quotes.
+        quoted = re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", escape_controls(text))
+        return text if re.fullmatch(r"[\w\\/:.][\w\\/:.-]*", text) else f"'{quoted}'"
     if text.isprintable():
         return shlex.quote(text)
     return "$'" + escape_controls(text.replace("\\", "\\\\")).replace("'", "\\'") + "'"

@@ -82,7 +82,7 @@ def _print_profile(result: "Result") -> None:
     from evopuffer.run.distributed import is_main_process
 
     if is_main_process():
-        parts = json.loads((result.run_dir / SUMMARY).read_text()).get("profile", {})
+        parts = json.loads((result.run_dir / SUMMARY).read_bytes()).get("profile", {})
         parts["other"] = max(result.seconds - sum(parts.values()), 0)
         print(f"\n{'part':10} {'seconds':>8} {'share':>6}")
         for part, seconds in parts.items():

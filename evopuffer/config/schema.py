@@ -128,7 +128,7 @@ class Config(Section):
         # A schedule's horizons have to fit the default.
         keeps_horizon = any("horizon" in change.genes for change in self.evolution.schedule)
         if not large_batches.has_large_batch(self):
-            # An LSTM's time goes into the calls of each minibatch.
+            # With an LSTM, a smaller minibatch would hold only a few sequences.
             keeps_batch = keeps_horizon or self.network.recurrent != "none"
             self._replace_defaults("ppo", defaults_for_budget(self.member_steps, keeps_batch))
             return self

@@ -207,11 +207,11 @@ class EpisodeStatistics:
 
     def add(self, rows: Rows, acted: NDArray[np.bool_]) -> None:
         """Add the step that these rows have just taken."""
-        rewards, so_far = self._buffers.raw_rewards[rows], self._returns[rows]
-        self._returns[rows] = np.where(np.isnan(so_far), np.where(acted | (rewards != 0), 0, np.nan), so_far) + rewards
-        for scoring, info_values in zip(self._scorings, self._info_values, strict=True):
+        _add_rewards(rows, acted, self._buffers.raw_rewards, self._returns)
+        for position, scoring in enumerate(self._scorings):
             if scoring.info_key:
-                values = scoring.values(rewards, self._buffers.info_values[rows])
+                info_values = self._info_values[position]
+                values = scoring.values(self._buffers.raw_rewards[rows], self._buffers.info_values[rows])
                 info_values[rows] = scoring.accumulate(info_values[rows], values)
 
     def team_returns(self, rows: Rows, team: NDArray[np.bool_] | bool) -> Scores:
@@ -259,6 +259,14 @@ class TrainingEpisodes:
     def forget(self, position: int) -> None:
         for episodes in self._all:
             episodes.forget(self.envs[position])
+
+
+@kernel
+def _add_rewards(rows: Rows, acted: NDArray[np.bool_], rewards: Scores, returns: Scores) -> None:
+    for i, row in enumerate(rows):
+        if math.isnan(returns[row]) and (acted[i] or rewards[row] != 0):
+            returns[row] = 0.0
+        returns[row] += rewards[row]
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 import math
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +13,12 @@ from typing import Protocol
 
 from evopuffer.envs.buffers import Buffers, EnvAdapter, Rows
 from evopuffer.errors import EnvError
+from evopuffer.processes import signal_main_thread
+
+if sys.platform == "win32":
+    _ALARM = signal.SIGBREAK
+else:
+    _ALARM = signal.SIGALRM
 
 
 class Command(IntEnum):
@@ -88,8 +95,8 @@ class Overdue(BaseException):
 class Watchdog:
     """Raises Overdue in a `with` block that takes too long.
 
-    A signal interrupts Python code, sleeps and waits on sockets, but not a loop in compiled code. Only the main thread
-    can handle signals, so the watchdog does nothing in other threads, or if the user already handles SIGALRM.
+    A signal interrupts Python code, but not a loop in compiled code. Only the main thread can handle signals, so the
+    watchdog does nothing in other threads, or if the user already handles its signal.
     """
 
     def __init__(self, seconds: float) -> None:
@@ -97,10 +104,10 @@ class Watchdog:
         self._deadline = math.inf
         self._closed = threading.Event()
         is_main = threading.current_thread() is threading.main_thread()
-        is_free = hasattr(signal, "SIGALRM") and signal.getsignal(signal.SIGALRM) == signal.SIG_DFL
+        is_free = signal.getsignal(_ALARM) == signal.SIG_DFL
         self._armed = is_main and is_free and math.isfinite(seconds)
         if self._armed:
-            signal.signal(signal.SIGALRM, self._interrupt)
+            signal.signal(_ALARM, self._interrupt)
             self._thread = threading.Thread(target=self._watch, name="evopuffer-watchdog", daemon=True)
             self._thread.start()
 
@@ -115,12 +122,12 @@ class Watchdog:
             self._armed = False
             self._closed.set()
             self._thread.join()
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.signal(_ALARM, signal.SIG_DFL)
 
     def _watch(self) -> None:
         while not self._closed.wait(min(self.seconds, 0.5)):
             if time.monotonic() > self._deadline:
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
+                signal_main_thread(_ALARM)
 
     def _interrupt(self, signal_number: int, frame: FrameType | None) -> None:
         if time.monotonic() > self._deadline:

@@ -4,7 +4,6 @@ A member has training rows and separate evaluation rows, so that evaluation neve
 The member at position p of the batched policy owns `rows[p]` of each index map.
 """
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -32,6 +31,12 @@ _MEASURE_SECONDS = 0.05
 _WORKER_START_SECONDS = 0.4
 _DISPATCH_SECONDS = 20e-6
 _ROUND_TRIP_SECONDS = 80e-6
+# A measured step of one env includes this much, which a batch of any size pays once.
+_BATCH_SECONDS = 20e-6
+# Workers that have no core to themselves sleep between steps, and waking them takes this much longer.
+_WAKE_SECONDS = 250e-6
+# A crash of an env in the trainer's process ends the run unexplained, so stepping envs there has to gain this much.
+_WORTH_STEPPING_IN_TRAINER = 1.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,11 +76,15 @@ class RankSlice:
 
 
 class EnvLayout:
-    def __init__(self, config: EnvConfig, adapters: Adapters, rank_slice: RankSlice, workers: int, cores: int) -> None:
+    def __init__(
+        self, config: EnvConfig, adapters: Adapters, rank_slice: RankSlice, workers: int, cores: int, group_count: int
+    ) -> None:
         self.plans: list[BufferGroupPlan] = []
         self.indices = np.zeros(0, np.int64)
         self.indices_used = 0
-        self._rank_slice = rank_slice
+        self.second_halves: list[int] = []
+        """The rows of the later half of each index map's envs, in the order of their buffer groups."""
+        self._rank_slice, self._group_count = rank_slice, group_count
         evaluation_envs = config.evaluation.num_envs or config.num_envs
         envs = config.num_envs + config.surplus_envs
         adapter = adapters.training
@@ -115,14 +124,15 @@ class EnvLayout:
         self.indices_used += self._rank_slice.population * width // size
         rows += len(self.indices) - rows.size
 
-        # Without surplus envs, the groups must not depend on the worker count, or the stacked engine's rounding would.
-        count = min(group_count or (1 if adapter.compiled else _BUFFER_GROUPS), instances)
+        count = min(group_count or (1 if adapter.compiled else self._group_count), instances)
         buffer_groups = []
         for group_index, part in enumerate(np.array_split(rows, count, axis=1)):
             row_map = np.ascontiguousarray(part).reshape(len(positions), part.shape[1] * adapter.rows_per_instance)
             buffer_groups.append(BufferGroup(len(self.plans), row_map, row_map.ravel()))
             worker = group_index % worker_count if worker_count else None
             self.plans.append(BufferGroupPlan(adapter, row_map.ravel(), worker))
+        in_order = np.concatenate([group.rows for group in buffer_groups]).reshape(-1, adapter.rows_per_instance)
+        self.second_halves += in_order[-(-len(in_order) // 2) :].ravel().tolist()
         return IndexMap(rows.reshape(len(positions), width), buffer_groups, bool(worker_count))
 
 
@@ -136,6 +146,7 @@ class VecEnv:
         clock: Clock | None = None,
         mean_size: float = 1.0,
         scorings: Sequence[Scoring] = (),
+        is_fused: bool = False,
     ) -> None:
         """`mean_size` is the population's size on average over the run, as a fraction of its first size."""
         self.clock = clock or Clock()
@@ -143,14 +154,19 @@ class VecEnv:
         self.agent_spec = adapters.training.agent_spec
         self.scorings = scorings or scorings_of(config)
         self.workers = _worker_count(config, adapters.training, rank_slice, cores, mean_size)
-        layout = EnvLayout(env, adapters, rank_slice, self.workers, cores)
+        # Without workers nothing overlaps, and one group costs less. But the results must not depend on the worker
+        # count, and the stacked engine's rounding and the draws of several agents depend on the groups.
+        has_one_group = is_fused and not (self.workers or self.agent_spec.is_multi_agent)
+        layout = EnvLayout(env, adapters, rank_slice, self.workers, cores, 1 if has_one_group else _BUFFER_GROUPS)
         self.training, self.top_up, self.evaluation = layout.training, layout.top_up, layout.evaluation
         info_keys = tuple(scoring.info_key for scoring in self.scorings if scoring.info_key)
         shape = BufferShape.of(self.agent_spec, len(layout.indices), info_keys)
         kept_envs.is_keeping = False
-        kept_rows = np.flatnonzero(np.isin(layout.indices, kept_envs.indices)).tolist()
+        local_rows = np.flatnonzero(np.isin(layout.indices, kept_envs.indices)).tolist()
+        if env.workers == "auto" and not env.least_workers and _trainer_takes_half(self.workers, cores):
+            local_rows += layout.second_halves
         self._stepper: Stepper = (
-            WorkerPool(shape, layout.plans, self.workers, env.timeout, cores, env.restarts, kept_rows)
+            WorkerPool(shape, layout.plans, self.workers, env.timeout, cores, env.restarts, local_rows)
             if self.workers
             else SerialStepper(Buffers(shape), layout.plans, env.timeout)
         )
@@ -233,13 +249,17 @@ def measure_step_seconds(adapter: EnvAdapter, timeout: float, index: int = 0) ->
 
 def best_worker_count(step_seconds: float, envs: int, total_steps: int, cores: int) -> int:
     """Return the worker count with the shortest predicted run. On average, `envs` envs step together."""
-    if cores < 2 or os.name != "posix":
+    if cores < 2:
         return 0
 
     def run_seconds(workers: int) -> float:
         if workers == 0:
             return total_steps * step_seconds
-        batch_seconds = -(-envs // workers) * step_seconds + workers * _DISPATCH_SECONDS + _ROUND_TRIP_SECONDS
+        if _trainer_takes_half(workers, cores):
+            stepping = -(-envs // 2) * step_seconds * _WORTH_STEPPING_IN_TRAINER
+        else:
+            stepping = -(-envs // workers) * step_seconds + _WAKE_SECONDS * (workers >= cores)
+        batch_seconds = stepping + workers * _DISPATCH_SECONDS + _ROUND_TRIP_SECONDS
         return _WORKER_START_SECONDS + total_steps / envs * batch_seconds
 
     return min(range(min(most_workers(cores), envs) + 1), key=run_seconds)
@@ -248,6 +268,11 @@ def best_worker_count(step_seconds: float, envs: int, total_steps: int, cores: i
 def most_workers(cores: int) -> int:
     """Return the most workers worth starting. The trainer mostly sleeps, so with few cores it shares one."""
     return cores if cores <= 4 else cores - 1
+
+
+def _trainer_takes_half(workers: int, cores: int) -> bool:
+    """Return whether `workers: auto` has the trainer step envs too. Each process then has a core, and never sleeps."""
+    return (workers, cores) == (1, 2)
 
 
 def _worker_count(config: Config, adapter: EnvAdapter, rank_slice: RankSlice, cores: int, mean_size: float) -> int:
@@ -268,5 +293,5 @@ def _worker_count(config: Config, adapter: EnvAdapter, rank_slice: RankSlice, co
         return 0
     mean_instances = round(max(members * mean_size, 1) * instances)
     steps = config.train.total_steps * members // config.population.size // envs_per_instance
-    seconds = measure_step_seconds(adapter, env.timeout, rank_slice.first_index(env))
+    seconds = measure_step_seconds(adapter, env.timeout, rank_slice.first_index(env)) - _BATCH_SECONDS
     return min(best_worker_count(seconds, mean_instances, steps, cores), limit)

@@ -1,8 +1,9 @@
 """The entry point of a worker process, which steps its rows of each buffer group on command.
 
 A worker is a fresh interpreter started with `python -m`, so the user's script is never run again and needs no main
-guard. A MESSAGE holds a command and a buffer group. The reply is DONE, or FAILED followed by the error's text. As
-it exits, a worker sends CLOSE_FAILED and a cause for each distinct error from its envs' close().
+guard. It talks to the trainer through a socket. A MESSAGE holds a command and a buffer group. The reply is DONE, or
+FAILED followed by the error's text. As it exits, a worker sends CLOSE_FAILED and a cause for each distinct error from
+its envs' close().
 """
 
 import atexit
@@ -11,15 +12,18 @@ import math
 import mmap
 import os
 import pickle
-import select
+import selectors
 import signal
+import socket
 import struct
 import sys
 import threading
 import time
 import traceback
-from typing import BinaryIO
+from functools import partial
+from typing import IO
 
+from evopuffer import processes
 from evopuffer.envs.buffers import Buffers, close_failures
 from evopuffer.envs.stepping import SerialStepper
 from evopuffer.errors import EnvError
@@ -32,67 +36,110 @@ CLOSE_FAILED = b"\2"
 
 CLOSE_SECONDS = 2.0
 
+# On a busy machine, the other end may be waiting for this very core. A sleep of 0 does this on Windows only.
+_yield_core = getattr(os, "sched_yield", partial(time.sleep, 0))
 
-def readable(poller: "select.poll", spin_seconds: float, block_seconds: float | None) -> bool:
-    """Wait for data to read. It spins before it sleeps, since waking up can take longer than a cheap env step."""
-    deadline = time.perf_counter() + spin_seconds
-    while time.perf_counter() < deadline:
-        if poller.poll(0):
-            return True
-    return bool(poller.poll(None if block_seconds is None else 1000 * block_seconds))
+
+class Channel:
+    """One end of the socket between the trainer and a worker. If the other end has gone, it reads as closed."""
+
+    def __init__(self, connection: socket.socket, spin_seconds: float) -> None:
+        self.socket, self._spin_seconds = connection, spin_seconds
+        if connection.family in (socket.AF_INET, socket.AF_INET6):
+            # On Windows a socket pair is a TCP connection, which would hold back small messages.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(connection, selectors.EVENT_READ)
+
+    def is_readable(self, seconds: float | None) -> bool:
+        """Wait that long for data. It spins before it sleeps, since waking up can take longer than a cheap env step."""
+        deadline = time.perf_counter() + self._spin_seconds
+        while time.perf_counter() < deadline:
+            if self._selector.select(0):
+                return True
+            _yield_core()
+        return bool(self._selector.select(seconds))
+
+    def send(self, message: bytes) -> None:
+        try:  # noqa: SIM105 (`suppress` is slow for this path)
+            self.socket.sendall(message)
+        except ConnectionError:
+            pass
+
+    def receive(self, size: int) -> bytes:
+        try:
+            return self.socket.recv(size)
+        except ConnectionError:
+            return b""
+
+    def receive_rest(self, seconds: float | None) -> bytes:
+        """Read until the other end has finished, or has been silent for that long."""
+        rest = b""
+        while self.is_readable(seconds) and (part := self.receive(1 << 16)):
+            rest += part
+        return rest
+
+    def finish_sending(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._selector.close()
+        self.socket.close()
 
 
 def main() -> None:
-    trainer_pid, commands, replies, memory, setup = map(int, sys.argv[1:])
-    for descriptor in (commands, replies, memory):
-        os.set_inheritable(descriptor, False)
+    trainer_pid, connection, memory, setup = map(int, sys.argv[1:5])
+    channel = Channel(socket.socket(fileno=connection), float(sys.argv[5]))
+    channel.socket.set_inheritable(False)
     # A scheduler signals every process of a job, and the trainer needs its envs for as long as it takes to save.
     # A handler, unlike SIG_IGN, is not inherited by the programs that envs start.
     for signal_number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signal_number, lambda *_: None)
-    # Under SCHED_BATCH, a waking worker never preempts the trainer, which may still have commands to send to others.
+    # Under Linux's SCHED_BATCH, a waking worker never preempts the trainer, which may have more commands to send.
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # This handler is registered before any env exists, so it runs after all the envs' exit handlers.
-    atexit.register(_kill_process_group)
+    atexit.register(_exit_with_descendants)
     threading.Thread(target=_exit_with_trainer, args=(trainer_pid,), daemon=True).start()
     close_failures.warns = False
     try:
-        with os.fdopen(setup, "rb") as file:
-            _serve(commands, replies, memory, file)
+        with processes.inherited_file(memory) as memory_file, processes.inherited_file(setup) as setup_file:
+            _serve(channel, memory_file, setup_file)
     except Exception as error:
         text = str(error) if isinstance(error, EnvError) else f"a worker failed:\n{traceback.format_exc()}"
-        with contextlib.suppress(BrokenPipeError):
-            os.write(replies, FAILED + text.encode(errors="replace"))
+        channel.send(FAILED + text.encode(errors="replace"))
+    channel.finish_sending()
+    # Closing a TCP connection with commands unread would discard the last replies.
+    channel.receive_rest(CLOSE_SECONDS)
 
 
-def _serve(commands: int, replies: int, memory: int, setup: BinaryIO) -> None:
+def _serve(channel: Channel, memory: IO[bytes], setup: IO[bytes]) -> None:
     sys.path[:] = pickle.load(setup)
-    shape, plans, spin_seconds = pickle.load(setup)
+    shape, plans = pickle.load(setup)
     # The trainer enforces env.timeout, so the worker has no time limit of its own.
-    stepper = SerialStepper(Buffers(shape, lambda size: mmap.mmap(memory, size)), plans, math.inf)
-    poller = select.poll()
-    poller.register(commands, select.POLLIN)
+    stepper = SerialStepper(Buffers(shape, lambda size: mmap.mmap(memory.fileno(), size)), plans, math.inf)
     with contextlib.closing(stepper):
-        while readable(poller, spin_seconds, None) and (message := os.read(commands, MESSAGE.size)):
+        while channel.is_readable(None) and (message := channel.receive(MESSAGE.size)):
             stepper.send(*MESSAGE.unpack(message))
-            os.write(replies, DONE)
+            channel.send(DONE)
     for cause in close_failures.causes:
-        os.write(replies, CLOSE_FAILED + cause.encode(errors="replace"))
+        channel.send(CLOSE_FAILED + cause.encode(errors="replace"))
 
 
 def _exit_with_trainer(trainer_pid: int) -> None:
     """Kill this worker and every process that its envs started if the trainer dies, even while an env hangs."""
-    while os.getppid() == trainer_pid:
+    is_trainer_alive = processes.liveness_of(trainer_pid)
+    while is_trainer_alive():
         time.sleep(0.25)
     time.sleep(CLOSE_SECONDS)
-    _kill_process_group()
+    _exit_with_descendants()
 
 
-def _kill_process_group() -> None:
+def _exit_with_descendants() -> None:
     with contextlib.suppress(OSError):
         sys.stdout.flush()
-    os.killpg(0, signal.SIGKILL)
+    processes.kill_with_descendants(os.getpid())
 
 
 if __name__ == "__main__":

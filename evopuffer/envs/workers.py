@@ -4,11 +4,11 @@ import contextlib
 import mmap
 import os
 import pickle
-import select
+import selectors
 import signal
+import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -19,45 +19,33 @@ from typing import IO, NamedTuple
 import cloudpickle
 import numpy as np
 
+from evopuffer import processes
 from evopuffer.envs.buffers import Buffers, BufferShape, Rows, close_failures
 from evopuffer.envs.stepping import BufferGroupPlan, Command, SerialStepper, hung
-from evopuffer.envs.worker_main import CLOSE_FAILED, CLOSE_SECONDS, DONE, FAILED, MESSAGE, readable
+from evopuffer.envs.worker_main import CLOSE_FAILED, CLOSE_SECONDS, DONE, FAILED, MESSAGE, Channel
 from evopuffer.errors import ConfigError, EnvError, warn
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
-_SPIN_SECONDS = 200e-6
+_SPIN_SECONDS = 500e-6
 
 _LIVENESS_SECONDS = 0.5
 
 
 class WorkerProcess:
-    def __init__(self, memory: int, setup: bytes) -> None:
-        child_commands, self._commands = os.pipe()
-        self.replies, child_replies = os.pipe()
-        self.poller = select.poll()
-        self.poller.register(self.replies, select.POLLIN)
-        search_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-        with nameless_file() as file:
+    def __init__(self, memory: IO[bytes], setup: bytes, spin_seconds: float) -> None:
+        own_end, other_end = socket.socketpair()
+        self.channel = Channel(own_end, spin_seconds)
+        with other_end, processes.nameless_file() as file:
             file.write(pickle.dumps(sys.path) + setup)
             file.seek(0)
-            child_fds = (child_commands, child_replies, memory, file.fileno())
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "evopuffer.envs.worker_main", str(os.getpid()), *map(str, child_fds)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=child_fds,
-                env=_ONE_THREAD | os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
-                # Ctrl-C then reaches only the trainer, which closes the pool in order.
-                start_new_session=True,
+            handles = other_end.fileno(), processes.handle_of(memory), processes.handle_of(file)
+            arguments, environment = (os.getpid(), *handles, spin_seconds), _ONE_THREAD | os.environ
+            # The rest of the path comes later, or a file in the user's folder could pass for a library.
+            import_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+            self._process = processes.start_module(
+                "evopuffer.envs.worker_main", arguments, environment, import_path, handles, stdin=subprocess.DEVNULL
             )
-        os.close(child_commands)
-        os.close(child_replies)
-
-    def send(self, message: bytes) -> None:
-        try:  # noqa: SIM105 (`suppress` is slow for this path)
-            os.write(self._commands, message)
-        except BrokenPipeError:
-            pass  # Waiting for the reply finds out why the worker died.
 
     def has_died(self) -> bool:
         return self._process.poll() is not None
@@ -66,28 +54,15 @@ class WorkerProcess:
         code = self._process.wait()
         return f"exit code {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
 
-    def dismiss(self) -> None:
-        """Ask the worker to close its envs and exit."""
-        os.close(self._commands)
-
     def end(self, deadline: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(max(deadline - time.monotonic(), 0))
-        # Killing the whole process group also ends any processes that envs started and left behind.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        processes.kill_with_descendants(self._process.pid)
         self._process.wait()
-        unread = os.read(self.replies, 1 << 16) if self.poller.poll(0) else b""
-        os.close(self.replies)
+        unread = self.channel.receive_rest(0)
+        self.channel.close()
         for cause in unread.split(CLOSE_FAILED)[1:]:
             close_failures.add(cause.decode(errors="replace"))
-
-
-def nameless_file() -> IO[bytes]:
-    """Open an anonymous file, which cannot be left behind and is not limited by the size of /dev/shm."""
-    if hasattr(os, "memfd_create"):
-        return os.fdopen(os.memfd_create("evopuffer"), "r+b")
-    return tempfile.TemporaryFile()
 
 
 class _Request(NamedTuple):
@@ -117,9 +92,10 @@ class WorkerPool:
         restarts: int = 0,
         local_rows: Sequence[int] = (),
     ) -> None:
-        """The envs of `local_rows` are open in this process already, and are stepped here while the workers step."""
+        """The envs of `local_rows` are stepped in this process, while the workers step theirs."""
         self._local: SerialStepper | None = None
         self._local_commands: dict[int, Command] = {}
+        self._has_local_rows = [bool(np.isin(plan.rows, local_rows).any()) for plan in plans]
         self._timeout = timeout
         self._max_restarts = restarts
         self.restarts = 0
@@ -128,7 +104,7 @@ class WorkerPool:
         self._workers: list[_Worker] = []
         # This marks the rows whose env was lost with a failed worker and has not been reset since.
         self._lost = np.zeros(shape.rows, np.bool_)
-        self._memory = nameless_file()
+        self._memory = processes.nameless_file()
         try:
             self.buffers = Buffers(shape, self._allocate_shared)
             if local_rows:
@@ -137,8 +113,8 @@ class WorkerPool:
                 plans = [replace(plan, rows=np.setdiff1d(plan.rows, local_rows)) for plan in plans]
             for index in range(workers):
                 worker_plans = [replace(plan, rows=_rows_of_worker(plan, index, workers)) for plan in plans]
-                setup = _pickled((shape, worker_plans, self._spin_seconds))
-                process = WorkerProcess(self._memory.fileno(), setup)
+                setup = _pickled((shape, worker_plans))
+                process = WorkerProcess(self._memory, setup, self._spin_seconds)
                 self._workers.append(_Worker([plan.rows for plan in worker_plans], setup, process))
         except BaseException:
             self.close()
@@ -154,7 +130,7 @@ class WorkerPool:
         self._local_commands[buffer_group] = command
 
     def wait(self, buffer_group: int) -> Rows | None:
-        if self._local:
+        if self._local and self._has_local_rows[buffer_group]:
             self._local.send(self._local_commands[buffer_group], buffer_group)
         dropped = []
         for worker in self._workers_by_group[buffer_group]:
@@ -173,17 +149,17 @@ class WorkerPool:
 
     def ready_groups(self) -> list[int]:
         """Wait until a worker finishes or fails its oldest buffer group. Each group must have a single worker."""
-        busy = {worker.process.replies: worker for worker in self._workers if worker.requests}
-        poller = select.poll()
-        for descriptor in busy:
-            poller.register(descriptor, select.POLLIN)
-        while True:
-            ready = [busy[descriptor] for descriptor, _ in poller.poll(1000 * _LIVENESS_SECONDS)]
-            ready = ready or [
-                worker for worker in busy.values() if worker.process.has_died() or self._is_overdue(worker)
-            ]
-            if ready:
-                return [worker.requests[0].buffer_group for worker in ready]
+        busy = {worker.process.channel.socket: worker for worker in self._workers if worker.requests}
+        with selectors.DefaultSelector() as selector:
+            for connection, worker in busy.items():
+                selector.register(connection, selectors.EVENT_READ, worker)
+            while True:
+                ready = [key.data for key, _ in selector.select(_LIVENESS_SECONDS)]
+                ready = ready or [
+                    worker for worker in busy.values() if worker.process.has_died() or self._is_overdue(worker)
+                ]
+                if ready:
+                    return [worker.requests[0].buffer_group for worker in ready]
 
     def close(self) -> None:
         workers, self._workers = self._workers, []
@@ -204,23 +180,23 @@ class WorkerPool:
         if not worker.requests:
             worker.busy_since = time.monotonic()
         worker.requests.append(_Request(command, buffer_group, is_dropped))
-        worker.process.send(MESSAGE.pack(Command.RESET if is_dropped else command, buffer_group))
+        worker.process.channel.send(MESSAGE.pack(Command.RESET if is_dropped else command, buffer_group))
 
     def _await_reply(self, worker: _Worker) -> str | None:
         """Wait for the reply to the worker's oldest request. Return why it failed, or None if it succeeded."""
         process = worker.process
-        while not readable(process.poller, self._spin_seconds, _LIVENESS_SECONDS):
-            # A process that an env forked can hold the pipe open after its worker has died.
+        while not process.channel.is_readable(_LIVENESS_SECONDS):
+            # A process that an env forked can hold the socket open after its worker has died.
             if process.has_died():
                 break
             if self._is_overdue(worker):
                 return hung(self._culprit(worker), self._timeout)
         else:
-            reply = os.read(process.replies, 1)
+            reply = process.channel.receive(1)
             if reply == DONE:
                 return None
             if reply == FAILED:
-                return os.read(process.replies, 1 << 16).decode(errors="replace")
+                return process.channel.receive_rest(CLOSE_SECONDS).decode(errors="replace")
         cause = process.cause_of_death()
         return f"{self._culprit(worker)} ended with {cause}"
 
@@ -231,7 +207,7 @@ class WorkerPool:
         self.restarts += 1
         count = f"{self.restarts} of {self._max_restarts}"
         warn(f"an env failed, so its worker is replaced and its episodes are dropped ({count})", failure)
-        process, failed.process = failed.process, WorkerProcess(self._memory.fileno(), failed.setup)
+        process, failed.process = failed.process, WorkerProcess(self._memory, failed.setup, self._spin_seconds)
         _stop_processes([process])
         rows = np.concatenate(failed.rows_by_group)
         self.buffers.busy[rows] = False
@@ -258,11 +234,12 @@ def _rows_of_worker(plan: BufferGroupPlan, index: int, workers: int) -> Rows:
     return plan.rows.reshape(-1, plan.adapter.rows_per_instance)[index::workers].flatten()
 
 
-def _stop_processes(processes: Sequence[WorkerProcess]) -> None:
-    for process in processes:
-        process.dismiss()
+def _stop_processes(workers: Sequence[WorkerProcess]) -> None:
+    """A worker closes its envs and exits once no more commands can come."""
+    for process in workers:
+        process.channel.finish_sending()
     deadline = time.monotonic() + CLOSE_SECONDS
-    for process in processes:
+    for process in workers:
         process.end(deadline)
 
 

@@ -27,7 +27,7 @@ from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs
 from evopuffer.networks.member import Learner, Member, with_fresh_optimizer
 from evopuffer.networks.policy import Actor
 from evopuffer.networks.spec import LOG_STD, Templates, bias_name, weight_name
-from evopuffer.ppo.update import shuffled_minibatches
+from evopuffer.ppo.batches import moments_of, shuffled_minibatches
 from evopuffer.seeding import Stream
 
 _ROUNDS = 4
@@ -80,7 +80,8 @@ def _steps(data: Demonstrations) -> int:
 
 def _normalizing(learner: Learner, data: Demonstrations) -> Learner:
     moments = learner.observation_moments
-    return replace(learner, observation_moments=moments and moments.updated_with(data.observations))
+    seen = moments_of(data.observations, np.ones(len(data.observations), np.bool_))
+    return replace(learner, observation_moments=moments and moments.joined(seen))
 
 
 def _fitted(

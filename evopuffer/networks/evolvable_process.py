@@ -4,6 +4,7 @@ Importing PyTorch and AgileRL takes seconds, and the fused engine needs neither.
 import would hold the GIL and stall training.
 """
 
+import gc
 import os
 import pickle
 import subprocess
@@ -14,6 +15,7 @@ from typing import Any
 
 from evopuffer.clock import off_the_clock
 from evopuffer.networks.spec import Layer
+from evopuffer.processes import kill_with_descendants, start_module
 
 _processes: list[subprocess.Popen[bytes]] = []
 
@@ -22,20 +24,18 @@ _processes: list[subprocess.Popen[bytes]] = []
 def started_ahead() -> Iterator[None]:
     """Start the process for the calls within the block. If this one is killed, it ends as its input closes."""
     pipe = subprocess.PIPE
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-P", "-m", __name__]
-    # In a session of its own, it does not get the terminal's Ctrl-C.
-    with subprocess.Popen(
-        command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment, start_new_session=True
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    with start_module(
+        __name__, (), environment, sys.path, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
     ) as process:
         _processes.append(process)
         try:
             yield
         finally:
             _processes.remove(process)
-            process.kill()
+            kill_with_descendants(process.pid)
             assert process.stdin
-            with suppress(BrokenPipeError):
+            with suppress(OSError):
                 process.stdin.close()
 
 
@@ -50,7 +50,7 @@ def call_evolvable(function: str, *arguments: Any) -> list[Layer]:
                 process.stdin.flush()
                 return pickle.load(process.stdout)
             # A reply that is still on its way must never be taken for that of a later call.
-            process.kill()
+            kill_with_descendants(process.pid)
             process.wait()
         from evopuffer.networks import evolvable
     return getattr(evolvable, function)(*arguments)
@@ -58,8 +58,12 @@ def call_evolvable(function: str, *arguments: Any) -> list[Layer]:
 
 def _serve() -> None:
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
+    # Collecting garbage would be a third of the import.
+    gc.disable()
     from evopuffer.networks import evolvable
 
+    gc.freeze()
+    gc.enable()
     while True:
         function, arguments = pickle.load(sys.stdin.buffer)
         pickle.dump(getattr(evolvable, function)(*arguments), replies)

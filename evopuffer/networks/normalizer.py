@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,16 +38,13 @@ class Moments:
     def empty(cls, size: int) -> Self:
         return cls(np.zeros(size), np.ones(size), 0)
 
-    def updated_with(self, samples: NDArray[Any]) -> "Moments":
-        """Return these moments updated with the first columns of `samples` (Chan, Golub and LeVeque, 1979)."""
-        if not len(samples):
+    def joined(self, batch: "Moments") -> "Moments":
+        """Return these moments updated with the first columns of a batch's (Chan, Golub and LeVeque, 1979)."""
+        if not batch.count:
             return self
-        # With few features, reducing along contiguous memory is several times faster.
-        columns = np.ascontiguousarray(samples.T[: len(self.mean)], np.float64)
-        mean = columns.mean(axis=1)
-        variance = np.square(columns - mean[:, None]).mean(axis=1)
-        count = self.count + len(samples)
-        fraction = len(samples) / count
+        mean, variance = batch.mean[: len(self.mean)], batch.variance[: len(self.mean)]
+        count = self.count + batch.count
+        fraction = batch.count / count
         shift = mean - self.mean
         pooled = (1 - fraction) * self.variance + fraction * variance + fraction * (1 - fraction) * shift**2
         return replace(self, mean=self.mean + fraction * shift, variance=pooled, count=count)
@@ -76,12 +73,12 @@ class Scaler(NamedTuple):
         return np.clip((observations - self.shift) * self.scale, -self.limit, self.limit)
 
 
-def reward_scale(rewards: NDArray[np.float64], returns: Moments) -> float:
+def reward_scale(mean_reward: float, returns: Moments) -> float:
     """Return the standard deviation of the discounted return, by which an update divides all of its rewards."""
     deviation = returns.deviation.item()
-    if not returns.has_fixed_epsilon and len(rewards):
+    if not returns.has_fixed_epsilon:
         # In very short episodes, rewards far from 0 would otherwise all be clipped to the same value.
-        deviation = max(deviation, 2 * abs(rewards.mean()) / CLIP)
+        deviation = max(deviation, 2 * abs(mean_reward) / CLIP)
     return deviation or 1.0
 
 

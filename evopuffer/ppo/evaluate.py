@@ -13,8 +13,11 @@ from evopuffer.envs.buffers import IDLE, Rows
 from evopuffer.envs.episodes import EpisodeStatistics, Reduction, gate_position
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.envs.vec_env import BufferGroup, IndexMap, VecEnv
+from evopuffer.jit import kernel
 from evopuffer.networks.spec import Floats
 from evopuffer.ppo.policy import BatchedPolicy
+
+_Flags = NDArray[np.bool_]
 
 FIXED_OPPONENT = -1
 """In place of a member's position, this stands for `agents.yardstick` or for random play."""
@@ -122,34 +125,37 @@ class Evaluator:
     def _play_round(self, cap: int, rng: np.random.Generator, greedy: bool) -> bool:
         """Step the active rows until each has ended or reached the cap. Return whether the clock stopped any."""
         buffers, index_map, clock = self._buffers, self._index_map, self._vec_env.clock
-        noise, acted = np.zeros_like(buffers.actions), np.zeros_like(buffers.active)
-        playing = [group for group in index_map.buffer_groups if buffers.active[group.rows].any()]
-        is_first, is_cut = True, False
+        noise = np.zeros_like(buffers.actions)
+        rows_of = {group: group.rows[buffers.active[group.rows]] for group in index_map.buffer_groups}
+        playing = [group for group, rows in rows_of.items() if len(rows)]
+        acted: dict[BufferGroup, NDArray[np.bool_]] = {}
+        is_cut = False
         while playing:
             if not greedy:
                 envs = index_map.rows.shape[1] // self._agent_spec.size
                 noise[index_map.rows] = self._agent_spec.draw_noise(rng, 1, envs)
             for buffer_group in tuple(playing):
-                rows = buffer_group.rows[buffers.active[buffer_group.rows]]
-                if not is_first:
-                    rows = self._finish_step(buffer_group, rows, acted[rows], cap)
+                rows = rows_of[buffer_group]
+                if buffer_group in acted:
+                    rows_of[buffer_group] = rows = self._finish_step(buffer_group, rows, acted[buffer_group], cap)
                     if not len(rows) or clock.must_stop():
                         buffers.active[rows] = False
                         is_cut |= bool(len(rows))
                         playing.remove(buffer_group)
                         continue
                 self._act(buffer_group, rows, noise, greedy)
-                acted[rows] = buffers.kinds[rows] < IDLE
+                acted[buffer_group] = buffers.kinds[rows] < IDLE
                 self._vec_env.step(buffer_group)
-            is_first = False
         return is_cut
 
     def _finish_step(self, buffer_group: BufferGroup, rows: Rows, acted: NDArray[np.bool_], cap: int) -> Rows:
         """Wait for the step of `rows`, and return those of them that go on."""
         buffers, dropped = self._buffers, self._vec_env.wait(buffer_group)
         self._statistics.add(rows, acted)
-        self._lengths[rows] += 1
         self._vec_env.clock.steps += len(rows) // self._agent_spec.size
+        flags = buffers.terminated, buffers.truncated, buffers.raw_ended
+        if _count_step(rows, *flags, self._lengths, cap) and dropped is None:
+            return rows
         self._forget(rows[buffers.terminated[rows] | buffers.truncated[rows]])
         if dropped is not None:
             self._clear(dropped[buffers.active[dropped]])
@@ -160,7 +166,7 @@ class Evaluator:
     def _clear(self, rows: Rows) -> None:
         self._statistics.clear(rows)
         self._forget(rows)
-        self._lengths[rows] = 0
+        self._lengths[rows], self._ended[rows] = 0, False
 
     def _add(self, result: EvaluationResult, rows: Rows, teams: NDArray[np.int64]) -> None:
         """Add a round's episodes to a member's result. `rows` is [episodes, agents], and `teams` are the member's."""
@@ -210,3 +216,15 @@ class Evaluator:
     def _forget(self, rows: Rows) -> None:
         if self._recurrent_state.size:
             self._recurrent_state[rows] = 0
+
+
+@kernel
+def _count_step(
+    rows: Rows, terminated: _Flags, truncated: _Flags, raw_ended: _Flags, lengths: NDArray[np.int64], cap: int
+) -> bool:
+    """Add a step to the rows' lengths, and return whether all of their episodes simply go on, as they mostly do."""
+    all_go_on = True
+    for row in rows:
+        lengths[row] += 1
+        all_go_on &= lengths[row] < cap and not (terminated[row] or truncated[row] or raw_ended[row])
+    return all_go_on

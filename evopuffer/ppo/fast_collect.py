@@ -81,7 +81,7 @@ def step_in_compiled_code(
         member = slice(p, p + 1)
         scaling = tuple(array[member] for array in policy.scaling)
         # Numba compiles only the branches of the one that is not None.
-        actor = engine.actor(p) if policy.spec.is_mlp else None
+        actor = engine.mlps("actor", member) if policy.spec.is_mlp else None
         trunks = None if actor else (engine.networks(member), rollout.recurrent_state, rollout.values)
         acting = scaling, actor, trunks, head, recurrent_state
         return _take_steps(group.row_map[member], start, noise, buffers.actions, *acting, envs.arrays, checked, stored)
@@ -117,10 +117,6 @@ def _take_steps(
     observations, final_observations, terminated, ended = numbers[0], numbers[1], copy_to[5], copy_to[10]
     width, state_size = starts[-1] + 2 * len(is_squashed), recurrent_state[0].size
     outputs = np.zeros((1, len(rows), width + 1 + state_size), np.float32)
-    if actor is not None:
-        for n in range(len(rows)):
-            for i in range(len(is_squashed)):
-                outputs[0, n, width - len(is_squashed) + i] = actor[3][i]
     places = np.empty((2, len(noise) * len(rows)), np.int64)
     finals, count = np.empty((places.shape[1], observations.shape[1]), np.float32), 0
     final_states = np.empty((places.shape[1], state_size), np.float32)
@@ -128,7 +124,7 @@ def _take_steps(
     for time in range(start, start + len(noise)):
         features = normalize_rows(row_map, observations, shift, scale, limit)
         if actor is not None:
-            inference.infer(actor[0], actor[1], actor[2], features, outputs)
+            inference.infer(actor, features, outputs)
         if trunks is not None:
             no_steps = np.zeros((1, 0, len(rows)), np.bool_)
             inference.unroll(trunks[0], features, own_state.reshape((1, *own_state.shape)), no_steps, outputs)

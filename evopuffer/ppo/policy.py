@@ -19,6 +19,7 @@ from evopuffer.networks.forward import Inputs
 from evopuffer.networks.member import Member
 from evopuffer.networks.normalizer import RunningMean, Scaler
 from evopuffer.networks.spec import Floats
+from evopuffer.ppo.batches import moments_of
 
 
 class BatchedPolicy:
@@ -96,10 +97,10 @@ class BatchedPolicy:
         scaling = (array[position : position + 1] for array in self.scaling)
         return normalize_rows(np.arange(len(observations))[None], observations, *scaling)[0]
 
-    def add_observations(self, position: int, observations: Floats) -> None:
+    def add_observations(self, position: int, observations: Floats, is_counted: NDArray[np.bool_]) -> None:
         """Update a member's normalizer. It takes effect at `refresh_scalers`."""
         if moments := self.observation_moments[position]:
-            self.observation_moments[position] = moments.updated_with(observations)
+            self.observation_moments[position] = moments.joined(moments_of(observations, is_counted))
 
     def refresh_scalers(self) -> None:
         scalers = [Scaler.of(moments, self.spec.row_size) for moments in self.observation_moments]

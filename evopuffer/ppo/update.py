@@ -9,20 +9,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from evopuffer.config.ppo import PPOConfig
 from evopuffer.config.values import schedule_ends
-from evopuffer.engines.protocol import NO_UPDATE, Batch, Samples, Settings, TrunkInputs, Update
+from evopuffer.engines.protocol import NO_UPDATE, Batch, Settings, TrunkInputs, Update
 from evopuffer.networks.normalizer import reward_scale
 from evopuffer.ppo.advantages import Experience, running_returns, to_samples, values_from_acting
+from evopuffer.ppo.batches import (
+    Indices,
+    explained_variance,
+    moments_of,
+    selected,
+    shuffled_minibatches,
+    standardize_advantages,
+)
 from evopuffer.ppo.exploration import next_noise_correlation
 from evopuffer.ppo.frames import FrameStore
 from evopuffer.ppo.off_policy import off_policy_experience, with_present_values
 from evopuffer.ppo.policy import BatchedPolicy
 from evopuffer.ppo.rollout import Rollout, Trajectory
-
-_Indices = NDArray[np.int64]
 
 
 def update(
@@ -112,14 +117,8 @@ class _GroupUpdate:
                 updates[p] = replace(NO_UPDATE, diverged=updates[p].diverged)
             else:
                 # The normalizers change only now, so the update saw every observation as the policy did when it acted.
-                policy.add_observations(p, trajectories[p].observations[:-1][trajectories[p].is_real])
+                policy.add_observations(p, trajectories[p].observations[:-1], trajectories[p].is_real)
         return updates
-
-
-def explained_variance(samples: Samples) -> float:
-    """Return the fraction of the variance of the returns that the values account for, or NaN if there is none."""
-    variance = samples.returns.var() if len(samples.returns) else 0
-    return float(1 - (samples.returns - samples.values).var() / variance) if variance else math.nan
 
 
 def settings_at(config: PPOConfig, progress: float) -> Settings:
@@ -132,23 +131,6 @@ def settings_at(config: PPOConfig, progress: float) -> Settings:
         return start + (end - start) * progress
 
     return Settings._make(value(getattr(config, name)) for name in Settings._fields)
-
-
-def shuffled_minibatches(
-    samples: int, epochs: int, size: int, rng: np.random.Generator, sequence_length: int = 1
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Return a Batch's `order` and `bounds`. Every epoch uses every sample, and sequences stay together.
-
-    A remainder of less than half a minibatch joins the one before it, or a few samples would get a whole Adam step.
-    """
-    sequences, size = -(-samples // sequence_length), max(round(size / sequence_length), 1)
-    starts = np.arange(max((2 * sequences + size) // (2 * size), 1)) * size
-    bounds = np.append(np.arange(epochs)[:, None] * sequences + starts, epochs * sequences)
-    order = np.concatenate([rng.permutation(sequences) for _ in range(epochs)])
-    if sequence_length > 1:
-        # The last sequence may wrap around to the first samples.
-        order = (sequence_length * order[:, None] + np.arange(sequence_length)).ravel() % samples
-    return order, bounds * sequence_length
 
 
 def _new_experience(
@@ -170,8 +152,9 @@ def _update_reward_scale(
         return None
     carried = rollout.discounted_returns.setdefault(p, np.zeros(own.rewards.shape[1]))
     returns = running_returns(own.rewards, own.ended, own.kinds[:-1], float(config.gamma), carried)
-    moments = moments.updated_with(returns[own.is_real][:, None])
-    scale = reward_scale(own.rewards[own.is_real], moments)
+    is_real = own.is_real
+    moments = moments.joined(moments_of(returns, is_real))
+    scale = reward_scale(moments_of(own.rewards, is_real).mean.item(), moments)
     policy.return_moments[p] = replace(moments, reward_scale=scale)
     return scale
 
@@ -190,26 +173,20 @@ def _batch(
     kept = [part.trajectory.is_real if policy.spec.is_recurrent else part.accepted for part in parts]
     # These are the times and columns of the kept steps. For an LSTM, each env's steps follow one another.
     places = [own.T.nonzero()[::-1] if length > 1 else own.nonzero() for own in kept]
-    selected = [
-        [field.take(times * part.ratios.shape[1] + columns, axis=0) for field in to_samples(part, scale, config)]
-        for part, (times, columns) in zip(parts, places, strict=True)
-    ]
-    samples = Samples._make(map(np.concatenate, zip(*selected, strict=True)))
-
-    # Standardizing the whole batch keeps the minibatch size out of the objective. A single advantage would become 0.
-    if len(used := samples.advantages[samples.chosen]) > 1:
-        samples = samples._replace(advantages=(samples.advantages - used.mean()) / (used.std() + 1e-8))
+    indices = [times * own.shape[1] + columns for own, (times, columns) in zip(kept, places, strict=True)]
+    samples = selected([to_samples(part, scale, config) for part in parts], indices)
+    standardize_advantages(samples)
     order = shuffled_minibatches(len(samples.features), epochs, config.minibatch_size, rng, length)
     trunk_inputs = None if policy.spec.is_mlp else _trunk_inputs(frames, parts, places, length)
     return Batch(samples, *order, settings_at(config, progress), trunk_inputs)
 
 
 def _trunk_inputs(
-    frames: FrameStore, parts: Sequence[Experience], places: Sequence[tuple[_Indices, ...]], sequence_length: int
+    frames: FrameStore, parts: Sequence[Experience], places: Sequence[tuple[Indices, ...]], sequence_length: int
 ) -> TrunkInputs:
-    selected = [
+    inputs = [
         (own.planes[t, n], own.recurrent_state[t, n], (t == 0) | own.is_boundary[t - 1, n])
         for (own, *_), (t, n) in zip(parts, places, strict=True)
     ]
-    planes, states, restarts = map(np.concatenate, zip(*selected, strict=True))
+    planes, states, restarts = map(np.concatenate, zip(*inputs, strict=True))
     return TrunkInputs(lambda indices: frames.decode(planes[indices]), states, restarts, sequence_length)

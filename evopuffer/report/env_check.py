@@ -1,7 +1,5 @@
 """Run `evopuffer check`: describe an env, validate it, time it, and print recommended settings."""
 
-import os
-
 from gymnasium import Space, spaces
 from rich.console import Console
 from rich.table import Table
@@ -24,6 +22,8 @@ from evopuffer.machine import usable_cores
 from evopuffer.networks.spec import PARTS, NetworkSpec, templates_for
 from evopuffer.report.formatting import agent_lines, listed
 from evopuffer.report.terminal import text_console
+from evopuffer.run.devices import choose_device
+from evopuffer.run.distributed import Cluster
 from evopuffer.run.memory import MemoryPlanner
 from evopuffer.text import escape_controls
 
@@ -43,7 +43,8 @@ Line = tuple[str | Text, ...]
 
 def check_env(config: Config) -> None:
     """Print the report. A problem that would end a run is raised, and one that is only suspect is a warning."""
-    with shared_instance(config.env, config.population.size, config.train.device) as instance:
+    device = choose_device(config, Cluster(), {}).name if config.env.is_on_device else "cpu"
+    with shared_instance(config.env, config.population.size, device) as instance:
         _print_report(config, find_adapters(config, instance=instance))
 
 
@@ -164,7 +165,7 @@ def _brief(space: Space[object]) -> str:
 def _step_rates(adapter: EnvAdapter, num_envs: int, config: EnvConfig, cores: int) -> dict[int, float]:
     """Return the env steps per second under random actions, by number of workers."""
     rates = {}
-    for workers in (0, max(cores, 2)) if os.name == "posix" and not config.is_on_device else (0,):
+    for workers in (0, max(cores, 2)) if not config.is_on_device else (0,):
         with random_play(adapter, num_envs, config.timeout, workers, cores) as play:
             rates[workers] = play.steps_per_second(_MEASURE_SECONDS)
     return rates

@@ -7,10 +7,12 @@ import io
 import json
 import math
 import os
-import select
+import queue
 import statistics
 import sys
+import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -127,12 +129,14 @@ def main() -> None:
     config = stored_config(folder)
     sent = read_rows(folder / run_folder.GENERATIONS)[: state["generations"]]
     client = client_for(name, folder, config, state["id"], sent[-1]["steps"] if sent else 0)
+    state["url"] = client.url
+    write_atomically(state_file(folder, name), json.dumps(state).encode(), sync=False)
     for row, members in _rows(folder):
         if row["generation"] <= state["generations"]:
             continue
         client.log(scalars_of(row, members, config.fitness.minimize) if members else row)
         if members:
-            state |= {"generations": row["generation"], "url": client.url}
+            state["generations"] = row["generation"]
             write_atomically(state_file(folder, name), json.dumps(state).encode(), sync=False)
     if (run := RunRecord.read(folder)).summary:
         client.log_results(run)
@@ -154,11 +158,14 @@ def _rows(folder: Path) -> Iterator[tuple[Row, list[Row]]]:
     with (
         (folder / run_folder.GENERATIONS).open("rb") as generations,
         (folder / run_folder.METRICS).open("rb") as metrics,
-        io.FileIO(sys.stdin.fileno(), closefd=False) as points,
     ):
+        points: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=_read_stdin, args=(points,), daemon=True).start()
         line, last = None, 0
         while line != b"":
-            line = points.readline() if select.select([points], [], [], _POLL_SECONDS)[0] else None
+            line = None
+            with suppress(queue.Empty):
+                line = points.get(timeout=_POLL_SECONDS)
             point = json.loads(line) if line else {}
             # A point waits for the generations before its own. The members' rows are written before a generation's.
             while last + 1 < point.get("generation", math.inf) and (generation := _next_row(generations)):
@@ -166,6 +173,14 @@ def _rows(folder: Path) -> Iterator[tuple[Row, list[Row]]]:
                 yield generation, [json.loads(metrics.readline()) for _ in range(generation["members"])]
             if point:
                 yield point, []
+
+
+def _read_stdin(lines: queue.SimpleQueue[bytes]) -> None:
+    """An empty line marks the end. The read is unbuffered, since a buffer's lock would abort an exit on an error."""
+    with io.FileIO(sys.stdin.fileno(), closefd=False) as stdin:
+        for line in stdin:
+            lines.put(line)
+    lines.put(b"")
 
 
 def _next_row(file: BinaryIO) -> Any:

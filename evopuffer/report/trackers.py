@@ -4,26 +4,28 @@ import importlib.util
 import json
 import math
 import os
+import queue
 import secrets
-import select
-import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 from evopuffer.callbacks import Episode, Update
 from evopuffer.config.sections import SECRET, LogConfig
 from evopuffer.errors import ConfigError, warn
 from evopuffer.networks.normalizer import RunningMean
+from evopuffer.processes import kill_with_descendants, start_module
 from evopuffer.run import events
 from evopuffer.run.checkpoint import run_folder
 from evopuffer.run.checkpoint.files import write_atomically, writing
+from evopuffer.text import escape_controls
 
 # These variables would make Accelerate mistake a tracker's process for one of the run's ranks.
 _LAUNCHER_PREFIXES = (
@@ -42,6 +44,8 @@ _LAUNCHER_PREFIXES = (
 _SHUTDOWN_SECONDS = 5
 # The `training/` series get a point this often, however long a generation is.
 _POINT_SECONDS = 5
+# A tracker that has fallen this many points behind misses the later ones.
+_MOST_WAITING_POINTS = 1000
 
 
 def check_trackers(config: LogConfig) -> None:
@@ -51,9 +55,41 @@ def check_trackers(config: LogConfig) -> None:
             raise ConfigError(f"log.trackers has {name}, which is not installed; run: pip install {name}")
 
 
+def log_in(config: LogConfig) -> None:
+    """Let W&B ask for a login now, in a terminal. Its own process has none to ask in."""
+    mode = config.options.get("wandb", {}).get("mode") or os.environ.get("WANDB_MODE", "online")
+    if "wandb" in config.trackers and mode == "online" and sys.stdin and sys.stdin.isatty():
+        # It asks only if it has no key. If it gets none, the tracker fails with a warning, and the run goes on.
+        subprocess.run([sys.executable, "-P", "-c", "import wandb; wandb.login(verify=False)"], check=False)
+
+
 def state_file(folder: Path, name: str) -> Path:
     """Return the file with a tracker's run `id`, how many `generations` it has been sent, and perhaps a `url`."""
     return folder / run_folder.TRACKERS / f"{name}.json"
+
+
+class _TrackerProcess:
+    """It finishes when its stdin closes, which happens however this process ends."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        environment = {key: value for key, value in os.environ.items() if not key.startswith(_LAUNCHER_PREFIXES)}
+        environment |= {"OMP_NUM_THREADS": "1"}
+        self.output = output = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `Trackers._reap`)
+        streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
+        self.process = start_module(
+            "evopuffer.report.tracker_main", (name, folder.absolute()), environment, sys.path, **streams
+        )
+        self.has_shown_url = False
+        self.lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        """A thread writes these to its stdin, which may be full. An empty one closes it."""
+        threading.Thread(target=self._write_lines, name=f"evopuffer-{name}", daemon=True).start()
+
+    def _write_lines(self) -> None:
+        assert self.process.stdin is not None
+        with suppress(OSError), self.process.stdin as stdin:
+            while line := self.lines.get():
+                stdin.write(line)
+                stdin.flush()
 
 
 class Trackers(events.Observer):
@@ -64,20 +100,10 @@ class Trackers(events.Observer):
         self._generation = self._last_generation = generation
         self._means: dict[str, RunningMean] = defaultdict(RunningMean)
         self._last_point_time = time.monotonic()
-        environment = {key: value for key, value in os.environ.items() if not key.startswith(_LAUNCHER_PREFIXES)}
-        environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-        self._running: dict[str, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
+        self._running: dict[str, _TrackerProcess] = {}
         for name in dict.fromkeys(config.trackers):
             _rewind(state_file(folder, name), generation)
-            output = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `_reap`)
-            command = [sys.executable, "-P", "-m", "evopuffer.report.tracker_main", name, str(folder.absolute())]
-            # The tracker finishes when its stdin closes, which happens however this process ends.
-            process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment, start_new_session=True
-            )
-            assert process.stdin is not None
-            os.set_blocking(process.stdin.fileno(), False)
-            self._running[name] = process, output
+            self._running[name] = _TrackerProcess(name, folder)
 
     def on_episodes(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes if self._running else ():
@@ -94,46 +120,58 @@ class Trackers(events.Observer):
     def on_progress(self, steps: int, seconds: float) -> None:
         if self._running and time.monotonic() - self._last_point_time >= _POINT_SECONDS:
             self._send_point(steps, seconds)
+            self._check_processes()
 
     def on_generation(self, event: events.Generation) -> None:
         self._last_generation = event.run_state.generation
-        for name in [name for name, (process, _) in self._running.items() if process.poll() is not None]:
-            self._reap(name)
+        self._check_processes()
 
     def on_finish(self, event: events.Finish) -> None:
         self._has_finished = True
 
     def close(self) -> None:
         deadline = time.monotonic() + (self._timeout if self._has_finished else min(self._timeout, _SHUTDOWN_SECONDS))
-        for process, _ in self._running.values():
-            assert process.stdin is not None
-            process.stdin.close()
+        for tracker in self._running.values():
+            tracker.lines.put(b"")
         try:
-            for process, _ in self._running.values():
+            for tracker in self._running.values():
                 with suppress(subprocess.TimeoutExpired):
-                    process.wait(max(deadline - time.monotonic(), 0))
+                    tracker.process.wait(max(deadline - time.monotonic(), 0))
         finally:
             for name in list(self._running):
                 self._reap(name)
 
     def _send_point(self, steps: int, seconds: float) -> None:
-        """Send the means since the last point. A tracker that has fallen a whole pipe behind misses it."""
+        """Send the means since the last point."""
         point = {"steps": steps, "generation": self._last_generation + 1, "seconds": seconds}
         point |= {f"training/{name}": mean.value for name, mean in self._means.items() if math.isfinite(mean.value)}
         self._means.clear()
         self._last_point_time = time.monotonic()
-        line = json.dumps(point).encode() + b"\n"
-        # A longer line might be written only in part.
-        for process, _ in self._running.values() if len(line) <= select.PIPE_BUF else ():
-            assert process.stdin is not None
-            with suppress(BlockingIOError, BrokenPipeError):
-                os.write(process.stdin.fileno(), line)
+        for tracker in self._running.values():
+            if tracker.lines.qsize() < _MOST_WAITING_POINTS:
+                tracker.lines.put(json.dumps(point).encode() + b"\n")
+
+    def _check_processes(self) -> None:
+        for name, tracker in list(self._running.items()):
+            if tracker.process.poll() is not None:
+                self._reap(name)
+            elif not tracker.has_shown_url:
+                tracker.has_shown_url = self._show_url(name)
+
+    def _show_url(self, name: str) -> bool:
+        url = None
+        with suppress(OSError):
+            url = json.loads(state_file(self._folder, name).read_bytes()).get("url")
+        if url and not self._quiet:
+            print(escape_controls(f"{name}: {url}"), flush=True)
+        return bool(url)
 
     def _reap(self, name: str) -> None:
-        process, output = self._running.pop(name)
-        with output, process:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
+        tracker = self._running.pop(name)
+        tracker.lines.put(b"")
+        with tracker.output as output:
+            if (process := tracker.process).poll() is None:
+                kill_with_descendants(process.pid)
                 process.wait()
                 # The tracker may not have uploaded what it logged, so a resume sends those generations again.
                 _rewind(state_file(self._folder, name), self._generation)
@@ -142,8 +180,8 @@ class Trackers(events.Observer):
                 output.seek(0)
                 cause = (output.read().decode(errors="replace").strip() or "no message").splitlines()[-1]
                 warn(f"the tracker {name} failed, which leaves the run as it is: {_redacted(cause)[:300]}")
-            elif not self._quiet and (url := json.loads(state_file(self._folder, name).read_bytes()).get("url")):
-                print(f"{name}: {url}")
+            else:
+                self._show_url(name)
 
 
 def _rewind(path: Path, generation: int) -> None:

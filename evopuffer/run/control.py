@@ -16,6 +16,7 @@ from evopuffer.config.sections import TrainConfig
 from evopuffer.errors import Stopped
 from evopuffer.networks.member import Member
 from evopuffer.pbt.fitness import Fitness
+from evopuffer.processes import signal_main_thread
 from evopuffer.run.distributed import MAIN, Cluster
 
 # Schedulers and launchers kill after 30 seconds; a run that has not saved by this time stops without saving.
@@ -47,8 +48,7 @@ class StopRequest:
                 raise Stopped(self.signal)
             return
         self.signal, self._received_at = number, time.monotonic()
-        # The repeat is sent to the main thread, which would not otherwise wake from a blocking call.
-        self._deadline = threading.Timer(_SAVE_TIMEOUT_SECONDS, signal.pthread_kill, [threading.get_ident(), number])
+        self._deadline = threading.Timer(_SAVE_TIMEOUT_SECONDS, signal_main_thread, [number])
         self._deadline.daemon = True
         self._deadline.start()
 

@@ -1,8 +1,10 @@
 """Chooses between the CPU and a GPU, and decides which work is done on the device."""
 
+import os
 from typing import NamedTuple
 
 from evopuffer.config.schema import Config
+from evopuffer.config.sections import TrainConfig
 from evopuffer.engines.fused.engine import can_run
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.errors import ConfigError
@@ -50,13 +52,25 @@ def shares_across_processes(config: Config, on_gpu: bool) -> bool:
     return not (on_gpu or config.env.is_on_device) if choice == "auto" else choice
 
 
+def wants_bf16(config: TrainConfig) -> bool:
+    if config.precision != "auto":
+        return config.precision == "bf16"
+    # `accelerate launch` passes on its --mixed_precision in this variable.
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    if launched not in ("no", "bf16"):
+        raise ConfigError(
+            f"Accelerate's mixed precision is {launched}, whose loss scale would couple the members; use bf16"
+        )
+    return launched == "bf16"
+
+
 def _reason_for_a_gpu(config: Config, cluster: Cluster, templates: Templates) -> str | None:
     train = config.train
     if config.env.is_on_device:
         return "the env runs there too"
     if not all(can_run(template.spec) for template in templates.values()):
         return "a CNN or an encoder should be faster there"
-    if train.engine == "stacked" or train.extra_loss or train.precision == "bf16":
+    if train.engine == "stacked" or train.extra_loss or wants_bf16(train):
         return "the stacked engine should be faster there"
     members = -(-config.population.size // cluster.size)
     weights = sum(template.spec.parameter_count for template in templates.values())

@@ -1,7 +1,6 @@
 """Builds one process's part of a run: its budget, engines and envs."""
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
@@ -22,7 +21,7 @@ from evopuffer.pbt.mutation import check_schedule
 from evopuffer.run import events
 from evopuffer.run.budget import Budget
 from evopuffer.run.checkpoint.store import Checkpoint
-from evopuffer.run.devices import choose_device
+from evopuffer.run.devices import choose_device, wants_bf16
 from evopuffer.run.distributed import Cluster
 from evopuffer.run.league import League
 from evopuffer.run.loop import Loop
@@ -95,7 +94,8 @@ def open_loop(
         )
         if members and not checkpoint:
             check_schedule(members[0], config, templates)
-        vec_env = VecEnv(config, adapters, rank_slice, cluster.cores, clock, budget.mean_size)
+        is_fused = engine.name == "fused"
+        vec_env = VecEnv(config, adapters, rank_slice, cluster.cores, clock, budget.mean_size, is_fused=is_fused)
         stack.callback(vec_env.close)
         vec_env.open_evaluation_envs()
         trainer = RankTrainer(config, state, engines, new_engines(), vec_env, cluster)
@@ -119,7 +119,7 @@ def open_engines(config: TrainConfig, threads: int, device: str, templates: Temp
 
 
 def choose_engine(config: TrainConfig, threads: int, device: str, template: NetworkTemplate | None = None) -> Engine:
-    bf16 = _wants_bf16(config)
+    bf16 = wants_bf16(config)
     needs_torch = template is not None and not can_run(template.spec)
     if config.engine == "fused" and config.extra_loss:
         raise ConfigError("train.extra_loss needs PyTorch's gradients, so train.engine should be 'stacked' or 'auto'")
@@ -132,15 +132,3 @@ def choose_engine(config: TrainConfig, threads: int, device: str, template: Netw
         extra_loss = Reference(config.extra_loss).load() if config.extra_loss else None
         return StackedEngine(device, threads, template.encoder if template else None, bf16, extra_loss)
     return FusedEngine(threads)
-
-
-def _wants_bf16(config: TrainConfig) -> bool:
-    if config.precision != "auto":
-        return config.precision == "bf16"
-    # `accelerate launch` passes on its --mixed_precision in this variable.
-    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
-    if launched not in ("no", "bf16"):
-        raise ConfigError(
-            f"Accelerate's mixed precision is {launched}, whose loss scale would couple the members; use bf16"
-        )
-    return launched == "bf16"

@@ -16,6 +16,7 @@ from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 from torch import distributed
 
+from evopuffer import processes
 from evopuffer.errors import EvopufferError
 from evopuffer.machine import allotted_cores, allowed_cores, cpu_quotas, shares_of_quotas
 from evopuffer.run.distributed import Cluster
@@ -80,7 +81,7 @@ class Heartbeat:
         self._failure: str | None = None
         self._stopped = threading.Event()
         self._group = distributed.new_group(backend="gloo", timeout=_HEARTBEAT_TIMEOUT)
-        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        self._is_launcher_alive = processes.liveness_of(os.getppid()) if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._thread = threading.Thread(target=self._watch, name="evopuffer-heartbeat", daemon=True)
         self._thread.start()
 
@@ -122,10 +123,10 @@ class Heartbeat:
                 return f"process {states.tolist().index(_FAILED)} has failed"
             if _RUNNING not in states:
                 return None
-            if self._launcher is not None and os.getppid() != self._launcher:
+            if self._is_launcher_alive and not self._is_launcher_alive():
                 # A launcher that is killed leaves its processes running, so they save and stop as if signalled.
-                self._launcher = None
-                os.kill(os.getpid(), signal.SIGTERM)
+                self._is_launcher_alive = None
+                processes.signal_main_thread(signal.SIGTERM)
             self._stopped.wait(_BEAT_SECONDS)
 
 

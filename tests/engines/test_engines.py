@@ -17,8 +17,8 @@ from evopuffer.engines.fused.update import update as update_kernel
 from evopuffer.engines.protocol import Batch, Samples, Settings
 from evopuffer.envs.spaces.actions import Head
 from evopuffer.networks import surgery
+from evopuffer.ppo.batches import shuffled_minibatches
 from evopuffer.ppo.collect import SingleAgentCollector
-from evopuffer.ppo.update import shuffled_minibatches
 from evopuffer.run.setup import choose_engine
 
 from device_envs import needs_cuda

@@ -17,8 +17,8 @@ from evopuffer.envs.spaces.observations import Image
 from evopuffer.envs.vec_env import VecEnv
 from evopuffer.networks.forward import Inputs, trunk_activations
 from evopuffer.networks.spec import Conv, TrunkSpec
+from evopuffer.ppo.batches import shuffled_minibatches
 from evopuffer.ppo.collect import SingleAgentCollector
-from evopuffer.ppo.update import shuffled_minibatches
 
 import pixel_envs
 from device_envs import needs_cuda

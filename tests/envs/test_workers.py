@@ -267,7 +267,8 @@ def test_shared_buffers_do_not_depend_on_the_size_of_dev_shm():
     ("step_seconds", "envs", "total_steps", "cores", "expected"),
     [
         (1e-6, 64, 10**6, 2, 0),  # A step is cheaper than handing it to a worker.
-        (50e-6, 64, 10**6, 2, 2),
+        (50e-6, 8, 10**6, 2, 1),  # Waking two workers would cost more than the steps, so the trainer takes half.
+        (1e-3, 8, 10**6, 2, 2),
         (50e-6, 64, 10**6, 1, 0),
         (50e-6, 64, 5000, 2, 0),  # The run is over before a worker has started.
         (1e-2, 60, 10**6, 16, 15),  # The trainer keeps a core.

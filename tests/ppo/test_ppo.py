@@ -1,5 +1,7 @@
 """The parts of PPO around the engines: returns, normalizers, sampling, schedules and whole rollouts."""
 
+import itertools
+
 import gymnasium
 import numpy as np
 import pytest
@@ -18,9 +20,10 @@ from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import NetworkSpec
 from evopuffer.pbt.genes import configured_genes
 from evopuffer.ppo.advantages import compute_gae
+from evopuffer.ppo.batches import moments_of, shuffled_minibatches
 from evopuffer.ppo.collect import SingleAgentCollector
 from evopuffer.ppo.policy import sample_actions
-from evopuffer.ppo.update import settings_at, shuffled_minibatches
+from evopuffer.ppo.update import settings_at
 
 from helpers import (
     CONTINUOUS,
@@ -203,7 +206,8 @@ def test_running_moments_equal_those_of_all_the_data(sizes):
     batches = [(1000 + rng.standard_normal((size, 3))).astype(np.float32) for size in sizes]
     moments = Moments.empty(3)
     for batch in batches:
-        moments = moments.updated_with(batch)
+        padded = np.vstack([batch, np.full((2, batch.shape[1]), np.nan)])
+        moments = moments.joined(moments_of(padded, np.arange(len(padded)) < len(batch)))
     everything = np.concatenate(batches, dtype=float)
     np.testing.assert_allclose(moments.mean, everything.mean(axis=0), rtol=1e-12)
     np.testing.assert_allclose(moments.variance, everything.var(axis=0), atol=1e-9)
@@ -291,3 +295,11 @@ def test_a_fan_in_first_layer_has_the_same_spread_for_any_number_of_inputs(input
     for part, deviation in {"actor": 0.7, "critic": 1}.items():
         assert (observations @ weights[f"{part}.0.weight"].T).std() == pytest.approx(deviation, rel=0.05)
         assert weights[f"{part}.0.bias"].std() == pytest.approx(0.7 * deviation, rel=0.1)
+
+
+def test_every_order_of_the_samples_is_equally_likely():
+    order, _ = shuffled_minibatches(4, 24_000, 4, np.random.default_rng(0))
+    orders, counts = np.unique(order.reshape(-1, 4), axis=0, return_counts=True)
+    assert orders.tolist() == sorted(map(list, itertools.permutations(range(4))))
+    # A count's standard deviation is 31.
+    assert abs(counts - 1000).max() < 120

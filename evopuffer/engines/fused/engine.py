@@ -95,11 +95,12 @@ class FusedEngine:
 
         return list(self._threads.map(run, order))
 
-    def actor(self, p: int) -> tuple[NDArray[Any], ...]:
-        """Return the arguments that `inference.infer` needs for one member's actor, and its log standard deviations."""
-        member = slice(p, p + 1)
-        log_std = self._weights[p, self._log_std_columns[p]]
-        return self._weights[member], self._tables["actor"][member], self._depths["actor"][member], log_std
+    def mlps(self, part: Part, members: slice) -> tuple[NDArray[Any], ...]:
+        """Return the first argument of `inference.infer`."""
+        log_std_columns = self._log_std_columns[members]
+        if part == "critic":
+            log_std_columns = np.empty((len(log_std_columns), 0), np.int64)
+        return self._weights[members], self._tables[part][members], self._depths[part][members], log_std_columns
 
     def networks(self, members: slice) -> tuple[NDArray[Any], ...]:
         """Return the first argument of `inference.unroll`."""
@@ -122,11 +123,9 @@ class FusedEngine:
         self._paired_threads.shutdown()
 
     def _run(self, part: Part, members: slice, features: Floats) -> Floats:
-        size, dimensions = (self._head.size, self._head.dimensions) if part == "actor" else (1, 0)
-        outputs, weights = np.empty((*features.shape[:2], size + dimensions), np.float32), self._weights[members]
-        inference.infer(weights, self._tables[part][members], self._depths[part][members], features, outputs)
-        if dimensions:
-            outputs[:, :, size:] = weights[np.arange(len(weights))[:, None], self._log_std_columns[members]][:, None]
+        width = self._head.size + self._head.dimensions if part == "actor" else 1
+        outputs = np.empty((*features.shape[:2], width), np.float32)
+        inference.infer(self.mlps(part, members), features, outputs)
         return outputs
 
     def _unroll(self, members: slice, features: Floats, states: Floats, resets: NDArray[np.bool_]) -> Floats:

@@ -12,8 +12,12 @@ from evopuffer.networks.spec import Floats
 
 
 @kernel
-def infer(weights: Floats, tables: Table, depths: NDArray[np.int64], features: Floats, outputs: Floats) -> None:
-    """Run member p's MLP, `tables[p, : depths[p]]`, on `features[p]`, and fill the first columns of `outputs[p]`."""
+def infer(mlps: Any, features: Floats, outputs: Floats) -> None:
+    """Run member p's MLP, `tables[p, : depths[p]]`, on `features[p]`, and fill the first columns of `outputs[p]`.
+
+    The MLP's outputs are followed by the weights at `log_std_columns[p]`, of which a critic has none.
+    """
+    weights, tables, depths, log_std_columns = mlps
     rows, count = 0, features.shape[1]
     for p in range(len(weights)):
         rows = max(rows, mlp.unit_count(tables[p, : depths[p]]))
@@ -25,6 +29,7 @@ def infer(weights: Floats, tables: Table, depths: NDArray[np.int64], features: F
             _write_rows(features[p], first, size, int64(0), features.shape[2], workspace, int64(0), stride)
             mlp.forward(weights[p], layers, workspace, stride, mlp.padded(size))
             _read_outputs(layers, workspace, stride, outputs[p], first, size, int64(0))
+        _write_log_stds(weights[p], log_std_columns[p], outputs[p], layers[-1, mlp.OUTPUTS])
 
 
 @kernel
@@ -53,9 +58,7 @@ def unroll(networks: Any, features: Floats, states: Floats, resets: NDArray[np.b
                 _write_rows(outputs[p], first, size, hidden, trunk[lstm.UNITS], workspace, row_size + own_state, stride)
                 mlp.forward(weights[p], layers, workspace, stride, mlp.padded(size))
                 _read_outputs(layers, workspace, stride, outputs[p], first, size, part * value_column)
-        for i in range(log_std_columns.shape[1]):
-            for sample in range(count):
-                outputs[p, sample, value_column - log_std_columns.shape[1] + i] = weights[p, log_std_columns[p, i]]
+        _write_log_stds(weights[p], log_std_columns[p], outputs[p], actor[-1, mlp.OUTPUTS])
 
 
 @routine
@@ -109,3 +112,10 @@ def _read_outputs(
         start = (layers[-1, mlp.OUTPUT_ROW] + i) * stride
         for j in range(size):
             outputs[first + j, column + i] = workspace[start + j]
+
+
+@inner_loop
+def _write_log_stds(weights: Floats, places: NDArray[np.int64], outputs: Floats, column: int) -> None:
+    for i in range(len(places)):
+        for sample in range(len(outputs)):
+            outputs[sample, column + i] = weights[places[i]]

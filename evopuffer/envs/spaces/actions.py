@@ -50,11 +50,11 @@ class Head:
     squashed: tuple[int, ...] = ()
     """The dimensions whose sample goes through tanh."""
 
-    @property
+    @cached_property
     def logits(self) -> int:
         return sum(self.choices)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.logits + self.dimensions
 
