@@ -128,6 +128,9 @@ def _cache_for(function: Callable[..., Any]) -> Any:
     prefix = Path(function_cache.cache_path, function_cache._impl.filename_base)
     # Compiled code names its module, and one file may be imported under several names.
     stamp = function_cache._impl.locator.get_source_stamp(), function.__module__
+    if function.__module__.startswith("evopuffer."):
+        # The folder's name stands for this source already, so all installations of it can share their kernels.
+        prefix, stamp = folder / f"{function.__module__}.{function_cache._impl.filename_base}", ("", "")
     function_cache._cache_file = _CheckedFiles(prefix, stamp)
     return function_cache
 
@@ -176,7 +179,9 @@ def _cache_folder() -> Path | None:
     and constants that the kernel uses, and would go on running the old code after an upgrade.
     """
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
+    package = Path(__file__).parent
+    # A wheel's `data` holds the bundled envs, which are cached like a user's.
+    for path in sorted(set(package.rglob("*.py")) - set(package.glob("data/**/*.py"))):
         digest.update(path.read_bytes())
     for root in (_default_root, _temporary_root):
         with suppress(OSError, RuntimeError):

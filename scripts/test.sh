@@ -3,6 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 bash scripts/setup.sh dev
+PATH="$PWD/.venv/bin:$PWD/.venv/Scripts:$PATH"
 # The tests start hundreds of interpreters, which may be set not to save bytecode themselves.
-.venv/bin/python -m compileall -q evopuffer
-exec .venv/bin/python -m pytest --numprocesses 2 --dist worksteal "$@"
+python -m compileall -q evopuffer
+exec python -m pytest --numprocesses 2 --dist worksteal "$@"

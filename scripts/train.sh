@@ -3,4 +3,5 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 bash "$root/scripts/setup.sh"
-exec "$root/.venv/bin/python" "$root/train_population.py" "$@"
+PATH="$root/.venv/bin:$root/.venv/Scripts:$PATH"
+exec python "$root/train_population.py" "$@"

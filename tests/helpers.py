@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 
 import evopuffer
 from evopuffer.config.loading import load_config
@@ -32,6 +34,10 @@ ENGINES = ["fused", "stacked"]
 DISCRETE = Head(choices=(3,))
 CONTINUOUS = Head(dimensions=2)
 MIXED = Head(choices=(4, 2, 3), dimensions=3, squashed=(0, 2))
+
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX's signals, pipes, terminals or permissions")
+# Windows has no SIGKILL, and a test that sends it is skipped there.
+SIGKILL = getattr(signal, "SIGKILL", signal.SIGABRT)
 
 
 def random_network(rng, head=DISCRETE, actor=(16, 16), critic=None, activation="tanh", inputs=5, trunk=None, state=0):
@@ -218,3 +224,28 @@ def background(*command, **options):
                 for each in (*psutil.Process(process.pid).children(recursive=True), process):
                     with suppress(psutil.NoSuchProcess):
                         each.kill()
+
+
+@contextmanager
+def in_a_terminal(*command, **options):
+    """Yield a Python process in a terminal of 24 by 80, and the descriptor by which to read and type there."""
+    import pty
+    import termios
+
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
+    environment = {key: value for key, value in os.environ.items() if key not in ("COLUMNS", "LINES")}
+    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs, "env": environment | {"TERM": "xterm"}}
+    with background(*command, **streams | options) as process:
+        os.close(theirs)
+        yield process, ours
+    os.close(ours)
+
+
+def read_terminal(terminal, until=None):
+    """Read until that text has appeared, or else until the process has closed the terminal."""
+    output = b""
+    with suppress(OSError):
+        while not (until and until in output) and (chunk := os.read(terminal, 4096)):
+            output += chunk
+    return output

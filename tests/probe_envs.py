@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -113,9 +112,10 @@ def fail(fault):
     if fault == "exit":
         os._exit(7)
     if fault == "kill":
-        os.kill(os.getpid(), signal.SIGKILL)
-    if fault == "hang":
-        time.sleep(600)
+        os.kill(os.getpid(), 9)
+    # Not every system can interrupt one long sleep.
+    for _ in range(6000) if fault == "hang" else ():
+        time.sleep(0.1)
 
 
 class Faulty(Probe):

@@ -10,6 +10,8 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from evopuffer import jit
 
+from helpers import needs_posix
+
 ONE_KERNEL = """
 import numpy as np
 from evopuffer import jit
@@ -23,7 +25,7 @@ with jit.announcing_compilation():
 
 def printed(tmp_path, home):
     environment = {name: value for name, value in os.environ.items() if "CACHE" not in name}
-    environment |= {"HOME": str(home), "TMPDIR": str(tmp_path)}
+    environment |= {"HOME": str(home), "USERPROFILE": str(home), "TMPDIR": str(tmp_path)}
     command = [sys.executable, "-c", ONE_KERNEL]
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.splitlines()
 
@@ -34,6 +36,7 @@ def test_only_the_first_run_compiles_and_says_so(tmp_path):
     assert list(tmp_path.glob(".cache/evopuffer/**/*.nbc"))
 
 
+@needs_posix
 def test_without_a_home_to_write_in_the_cache_is_temporary_unless_others_could_write_there(tmp_path):
     # Not even root can make a folder inside a file.
     home, temporary = tmp_path / "file", tmp_path / f"evopuffer-{os.getuid()}"

@@ -1,4 +1,4 @@
-"""The manual's examples, run as written but for their budgets."""
+"""The manual's examples, run as written but for their budgets, with checks of what they print and make."""
 
 import json
 import re
@@ -6,15 +6,27 @@ import shlex
 import shutil
 import statistics
 import sys
+from functools import reduce
+from itertools import pairwise
+from operator import getitem
+from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
+import imageio.v2 as imageio
+import minari
+import numpy as np
+import onnxruntime
 import pytest
+import torch
+from gymnasium.spaces import Box
 
 import evopuffer.runner
 from evopuffer.cli.main import main
 from evopuffer.config.loading import load_config
 from evopuffer.config.yaml_reader import read_text
 from evopuffer.native import Parameter
+from evopuffer.run.checkpoint.stored_run import stored_config
 
 from helpers import ROOT, read_rows, train_small
 
@@ -52,20 +64,132 @@ def briefly(config, processes, resolve=evopuffer.runner.for_new_run):
     return load_config(resolve(config, processes), {tuple(key.split(".")): value for key, value in BRIEF.items()})
 
 
-def run_line(line):
-    """Launchers have tests of their own in test_processes.py, and `scripts/` is what runs these tests."""
+def run_line(line, capsys):
+    """Run a command and check what it made. Launchers have their own tests, and `scripts/` is what runs these."""
     line = re.sub(TRAIN_ALIASES, "evopuffer train", line.replace("<your run>", "example"))
     program, *arguments = shlex.split(re.sub(r"total_steps 5e6", "total_steps 1500", line), comments=True) or [""]
     if program == "cp":
         shutil.copy(ROOT / arguments[0], arguments[1])
-    elif program == "evopuffer":
-        assert main(arguments) == 0, line
+    if program != "evopuffer":
+        return ""
+    capsys.readouterr()
+    assert main(arguments) == 0, line
+    printed = capsys.readouterr().out
+    words = [part for word in arguments for part in word.split("=")]
+    flags = {word[2:].replace("-", "_"): value for word, value in pairwise([*words, ""]) if word.startswith("--")}
+    COMMAND_CHECKS[arguments[0]](arguments[1], flags, printed)
+    return printed
+
+
+def assert_holds(settings, wanted):
+    """Every number and word that was typed has to be among the settings, in its place."""
+    if isinstance(wanted, dict) and isinstance(settings, dict):
+        for key, value in wanted.items():
+            assert_holds(settings[key], value)
+    elif isinstance(wanted, list) and isinstance(settings, list):
+        for pair in zip(settings, wanted, strict=True):
+            assert_holds(*pair)
+    elif isinstance(wanted, int | float) and isinstance(settings, int | float):
+        assert settings == wanted
+    else:
+        assert set(re.findall(r"\w+", str(wanted))) <= set(re.findall(r"\w+", str(settings)))
+
+
+def check_train(env_id, flags, printed):
+    if "has already finished" in printed:
+        assert "train.total_steps" not in flags
+        return
+    folder = Path(re.findall(r"^writing to (.*)", printed, re.MULTILINE)[-1])
+    summary, settings = json.loads((folder / "summary.json").read_text()), stored_config(folder).model_dump(mode="json")
+    assert summary["generations"] == len(read_rows(folder / "generations.jsonl"))
+    assert 0.5 < summary["steps"] / settings["train"]["total_steps"] <= 1
+    shown = re.findall(r"member (\d+) [^\n]*? (-?[\d,.]+) (?:±\S+ )?over", printed)[-1]
+    assert (int(shown[0]), float(shown[1].replace(",", ""))) == pytest.approx(
+        (summary["winner"], summary["score"]), 1e-3
+    )
+    typed = {key: value for key, value in flags.items() if "." in key and (key not in BRIEF or "resume" in flags)}
+    for key, text in (typed | ({} if env_id.startswith("--") else {"env.id": env_id})).items():
+        assert_holds(reduce(getitem, key.split("."), settings), read_text(text, key).data)
+
+
+def check_evaluate(folder, flags, printed):
+    episodes = int(flags.get("episodes", 100))
+    if "json" in flags:
+        result = json.loads(printed)
+        assert (len(result["returns"]), result["mean"]) == (episodes, pytest.approx(np.mean(result["returns"])))
+        return
+    means = re.findall(rf"mean return (\S+) .*over {episodes} fresh.*\n.*\n.*worst (\S+), best (\S+)", printed)
+    assert len(means) == (len(stored_config(Path(folder)).curriculum.resolved_stages()) if "stage" in flags else 1)
+    for mean, worst, best in ([float(text.replace(",", "")) for text in row] for row in means):
+        assert worst <= mean <= best
+    if "video" in flags:
+        assert imageio.get_reader(flags["video"]).get_data(0).std() > 0
+    if "dataset" in flags:
+        returns = [episode.rewards.sum() for episode in minari.load_dataset(flags["dataset"]).iterate_episodes()]
+        assert (len(returns), np.mean(returns)) == (episodes, pytest.approx(mean))
+
+
+def check_export(folder, flags, printed):
+    policy = evopuffer.load_policy(folder)
+    space = policy.make_env().observation_space
+    space.seed(0)
+    if flags["format"] == "agilerl":
+        from agilerl.algorithms import PPO
+
+        assert PPO.load(flags["out"]).observation_space == space
+        return
+    session = onnxruntime.InferenceSession(flags["out"])
+    for observation in (space.sample() for _ in range(20)):
+        leaves = {f"observation.{k}": v for k, v in observation.items()} if isinstance(observation, dict) else None
+        inputs = {name: np.array([value]) for name, value in (leaves or {"observation": observation}).items()}
+        assert session.run(None, inputs)[0][0] == policy.act(observation)
+
+
+def check_plot(folder, flags, printed):
+    report = Path(re.match(r"report: (.*)", printed)[1])
+    assert Path(folder).name in report.read_text(encoding="utf-8")
+    for name in printed.splitlines()[1].partition(": ")[2].split(", "):
+        assert imageio.imread(report.with_name(f"{name}.png")).std() > 0
+
+
+def check_check(env_id, flags, printed):
+    assert float(re.search(r"serial +([\d,]+)", printed)[1].replace(",", "")) > 0
+    assert "error" not in printed
+
+
+COMMAND_CHECKS = {"train": check_train, "evaluate": check_evaluate, "export": check_export}
+COMMAND_CHECKS |= {"plot": check_plot, "check": check_check}
+
+
+def winners_action(observation):
+    return evopuffer.load_policy("runs/example").act(observation)
+
+
+def has_trained_a_run(names):
+    return 0 < names["result"].steps == json.loads((names["result"].run_dir / "summary.json").read_text())["steps"]
+
+
+# Each Python example is known by a piece of its text, and has to leave these results.
+PYTHON_CHECKS = {
+    "action = policy.act(": lambda names: names["action"] == winners_action(names["observation"]),
+    "evopuffer.plot(": lambda names: has_trained_a_run(names) and names["ended"] and names["figure"].axes[0].lines,
+    "trainer.collect()": lambda names: has_trained_a_run(names) and names["generation"].steps == names["result"].steps,
+    "class Thrifty": lambda names: names["Thrifty"]().fitness(SimpleNamespace(fitness=9, genes={"epochs": 2})) == 7,
+    "np.zeros((5, 4)": lambda names: names["actions"].tolist() == [winners_action(np.zeros(4, np.float32))] * 5,
+    "def first_free": lambda names: names["first_free"](None, np.array([0, 0, 1, 1])) == 2,
+    "while env.agents": lambda names: all(
+        names["terminations"][a] or names["truncations"][a] for a in names["actions"]
+    ),
+    "Parameter(": lambda names: (names["parameters"][0].name, names["parameters"][0].low) == ("difficulty", 2),
+    "class Encoder": lambda names: names["Encoder"](Box(0, 1, (3, 20, 20)))(torch.ones(2, 3, 20, 20)).shape == (2, 128),
+    "small_actions": lambda names: names["small_actions"](SimpleNamespace(outputs=torch.full((1, 4), 5.0))) == 1,
+}
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page) and page != TUTORIAL], ids=lambda page: page.name
 )
-def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
+def test_the_examples_of_a_page_do_what_they_say(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name, value in {"MINARI_DATASETS_PATH": tmp_path, "SDL_VIDEODRIVER": "dummy", "WANDB_MODE": "offline"}.items():
         monkeypatch.setenv(name, str(value))
@@ -78,27 +202,33 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
         )
     for language, text in examples(page):
         if language == "yaml":
-            load_config({"env": {"id": "CartPole-v1"}} | read_text(text, page.name).data)
+            typed = read_text(text, page.name).data
+            assert_holds(load_config({"env": {"id": "CartPole-v1"}} | typed).model_dump(mode="json"), typed)
         elif language == "python":
             names = {"policy": evopuffer.load_policy("runs/example"), "Parameter": Parameter}
             exec(text.replace("<your run>", "example"), names)
+            (check,) = [check for piece, check in PYTHON_CHECKS.items() if piece in text]
+            assert check(names), text
         else:
             with mock.patch("sys.path", list(sys.path)):
                 for line in text.replace("\\\n", "").splitlines():
-                    run_line(line)
+                    run_line(line, capsys)
 
 
 def test_the_tutorial_as_written_starts_at_its_rule_and_ends_ahead_of_it(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    printed = ""
     for language, text in examples(TUTORIAL):
         if language == "yaml":
             (tmp_path / "inventory.yaml").write_text(text)
         elif language == "python":
             exec(text, {})
         for line in text.splitlines() if language == "sh" else ():
-            run_line(line)
-    assert re.search(r"return is higher than the baseline's\n.*order \d+ cases", capsys.readouterr().out, re.DOTALL)
+            printed += run_line(line, capsys)
+    assert "return is higher than the baseline's" in printed
+    thursday = {"stock": np.float32([12]), "on_order": np.float32([0]), "weekday": 3}
+    assert capsys.readouterr().out == f"order {evopuffer.load_policy('runs/shop').act(thursday)} cases\n"
     result = evopuffer.evaluate("runs/shop", baseline="inventory.py:reorder_rule")
     rule, costs = result.baseline.info["cost"], {}
     for row in read_rows("runs/shop/metrics.jsonl"):

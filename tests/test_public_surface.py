@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 import re
+import subprocess
+import sys
 
 import evopuffer
 import evopuffer.callbacks
@@ -69,3 +71,9 @@ def test_the_manual_shows_every_public_name():
     manual = set(re.findall(r"\w+", " ".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))))
     names = {re.findall(r"\w+", re.sub(r" at \d+$", "", line))[-1] for line in surface()}
     assert names - manual == set()
+
+
+def test_a_program_for_the_first_release_still_works(tmp_path):
+    command = [sys.executable, ROOT / "tests/stored/program_for_0_1.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.stdout == "the program ran to its end\n", done.stderr

@@ -14,7 +14,7 @@ from suite.sweep import sweep
 from suite.tasks import REPORTED, TASKS, TUNING, Task
 
 import probe_envs
-from helpers import ROOT, background, read_rows, wait_until
+from helpers import ROOT, background, needs_posix, read_rows, wait_until
 
 
 def test_one_tasks_interval_is_students():
@@ -58,6 +58,7 @@ def test_the_sweep_counts_every_step_and_keeps_to_ten_times_the_budget(monkeypat
     assert score > 0.9
 
 
+@needs_posix
 def test_a_stopped_suite_goes_on_without_repeating_a_run(tmp_path):
     command = ["-m", "scripts.suite.run", "--out", tmp_path, "--tasks", "CartPole", "--seeds", 2, "--jobs", 1]
     command += ["--methods", "random", "single"]

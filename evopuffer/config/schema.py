@@ -66,9 +66,7 @@ class Config(Section):
 
     @property
     def member_steps(self) -> float:
-        """The steps that a member learns from. With a target it is 0, since the run should be as quick as can be."""
-        if self.train.target_fitness is not None:
-            return 0
+        """The steps that a member learns from, if no target ends the run before."""
         survivors = self.population.final_size if self.evolution.strategy == "tournament" else self.population.size
         return self.train.total_steps / (1 if self.pools else survivors)
 

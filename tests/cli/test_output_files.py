@@ -9,7 +9,7 @@ from evopuffer.cli.main import main
 from evopuffer.errors import EvopufferError
 from evopuffer.run.checkpoint.files import write_atomically
 
-from helpers import train_small
+from helpers import needs_posix, train_small
 
 # The arguments, the file's name, and bytes that its format has near the start.
 OUTPUTS = [
@@ -27,6 +27,7 @@ def run(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("arguments", "name", "mark"), OUTPUTS)
+@needs_posix
 def test_an_output_goes_through_a_link_and_into_a_pipe(run, tmp_path, monkeypatch, arguments, name, mark):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     target, link, pipe = (tmp_path / f"{kind}-{name}" for kind in ("target", "link", "pipe"))
@@ -48,6 +49,7 @@ def test_an_output_goes_through_a_link_and_into_a_pipe(run, tmp_path, monkeypatc
     assert set(tmp_path.iterdir()) == {target, link, pipe}
 
 
+@needs_posix
 def test_a_file_of_a_run_is_never_written_through_a_link_or_over_a_pipe(tmp_path):
     theirs = tmp_path / "theirs"
     theirs.write_text("kept")

@@ -314,7 +314,7 @@ def test_an_impossible_setting_of_the_learner_is_refused_by_name(load, key, valu
         ("train: {total_steps: 1e6}", 3e-4, 128),
         ("evolution: {pooling: false}\ntrain: {total_steps: 1e6}", 6e-4, 128),
         ("evolution: {strategy: none}\ntrain: {total_steps: 1e6}", 1e-3, 64),
-        ("train: {total_steps: 1e9, target_fitness: 1}", 1e-3, 64),
+        ("train: {total_steps: 1e9, target_fitness: 1}", 3e-4, 128),
         ("network: {recurrent: lstm}\ntrain: {total_steps: 1e5}", 1e-3, 128),
     ],
 )

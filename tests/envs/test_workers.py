@@ -20,13 +20,25 @@ from evopuffer.config.ppo import PLAIN_PPO
 from evopuffer.config.sections import EnvConfig
 from evopuffer.envs.buffers import Buffers, BufferShape
 from evopuffer.envs.lookup import find_adapter
-from evopuffer.envs.stepping import BufferGroupPlan, Command, SerialStepper
+from evopuffer.envs.stepping import BufferGroupPlan, Command, Overdue, SerialStepper, Watchdog
 from evopuffer.envs.vec_env import best_worker_count, measure_step_seconds
 from evopuffer.envs.workers import WorkerPool
 from evopuffer.errors import EnvError
 
 import probe_envs
-from helpers import alive, background, batches_learned_from, probe, read_rows, small_config, train_small, wait_until
+from helpers import (
+    SIGKILL,
+    alive,
+    background,
+    batches_learned_from,
+    needs_posix,
+    probe,
+    read_rows,
+    small_config,
+    train_small,
+    wait_until,
+    write_config,
+)
 
 BUFFER_GROUPS = [np.array([0, 2, 4, 6]), np.array([1, 3, 5])]
 
@@ -97,7 +109,7 @@ def train_faulty(folder, fault, place, workers, culprit=0):
         ("raise", 0, r"(?s)env 1 failed in (its )?PLACE.*probe_envs.py.*the simulator caught fire"),
         ("raise", 2, r"(?s)env 1 failed in (its )?PLACE.*probe_envs.py.*the simulator caught fire"),
         ("exit", 2, "env 1 ended with exit code 7"),
-        ("kill", 1, "env 1 ended with signal 9"),
+        ("kill", 1, "env 1 ended with (signal|exit code) 9"),
         ("hang", 1, "env 1 hung for 4 s"),
         ("hang", 0, "env 1 hung for 0.5 s"),
     ],
@@ -206,6 +218,63 @@ def test_two_workers_at_their_own_pace_give_the_run_that_lockstep_gives(tmp_path
     assert metrics(2) == in_lockstep
 
 
+@pytest.mark.parametrize("env_id", ["Pendulum-v1", "game_envs:Signal"])
+def test_a_trainer_that_steps_half_of_the_envs_gives_the_run_of_one_that_steps_all(tmp_path, monkeypatch, env_id):
+    def run(workers):
+        env, stepped_here = {"id": env_id, "workers": workers, "num_envs": 2}, set()
+
+        def send(stepper, command, group):
+            stepped_here.update(stepper._plans[group].rows.tolist())
+            serial_send(stepper, command, group)
+
+        monkeypatch.setattr(SerialStepper, "send", send)
+        sections = {"evolution": {"architecture": {"rate": 0}}, "train": {"total_steps": 6000}}
+        result, metrics = train_small(tmp_path / str(workers), env, fitness={"max_episode_steps": 20}, **sections)
+        return (result.score, metrics), len(stepped_here)
+
+    serial_send = SerialStepper.send
+    # The checks at the start step copies of their own.
+    for check in ("runner.warn_of_faults", "run.setup.is_zero_sum"):
+        monkeypatch.setattr(f"evopuffer.{check}", lambda *arguments: None)
+    monkeypatch.setattr("evopuffer.run.distributed.usable_cores", lambda: {0, 1})
+    monkeypatch.setattr("evopuffer.envs.vec_env.measure_step_seconds", lambda *arguments: 1.0)
+    monkeypatch.setattr("evopuffer.envs.vec_env.best_worker_count", lambda *arguments: 1)
+    (alone, all_rows), (shared, own_rows) = run(0), run("auto")
+    assert shared == alone
+    assert own_rows == all_rows // 2
+
+
+@needs_posix
+def test_a_hang_in_one_long_sleep_is_interrupted():
+    with closing(Watchdog(0.1)) as watchdog, pytest.raises(Overdue), watchdog:
+        time.sleep(600)
+
+
+def test_without_posix_calls_a_hang_in_python_code_is_interrupted(tmp_path, monkeypatch):
+    monkeypatch.delattr(signal, "pthread_kill", raising=False)
+    with pytest.raises(EnvError, match=r"env 1 hung for 0\.5 s"):
+        train_faulty(tmp_path, "hang", "step", 0, culprit=1)
+
+
+@pytest.mark.parametrize("ending", ["finishes", "is killed", "times out"])
+def test_without_posix_calls_workers_train_and_leave_nothing_behind(tmp_path, ending):
+    children, temporary = tmp_path / "children", tmp_path / "temporary"
+    children.mkdir()
+    temporary.mkdir()
+    env = probe("Parent", folder=str(children), hang=ending != "finishes") | {"workers": 2}
+    env |= {"timeout": 5 if ending == "times out" else 600}
+    config = small_config(tmp_path / "run", env, population={"size": 1}, train={"total_steps": 2000})
+    command = "-m", "evopuffer", "train", "--config", write_config(tmp_path / "config.yaml", config)
+    with background(*command, env=os.environ | {"TEST_WITHOUT_POSIX_CALLS": "1", "TMPDIR": str(temporary)}) as trainer:
+        wait_until(lambda: any(children.iterdir()))
+        if ending == "is killed":
+            trainer.kill()
+        printed, errors = trainer.communicate(timeout=90)
+    assert {"finishes": "scores 10 " in printed, "is killed": not errors, "times out": "hung for 5 s" in errors}[ending]
+    wait_until(lambda: not any(alive(int(child.name)) for child in children.iterdir()), seconds=30)
+    assert list(temporary.iterdir()) == []
+
+
 def test_an_env_registered_in_a_script_with_no_main_guard_runs_in_workers(tmp_path):
     script = """
         import gymnasium, evopuffer
@@ -228,7 +297,8 @@ def test_an_env_registered_in_a_script_with_no_main_guard_runs_in_workers(tmp_pa
 
 
 @pytest.mark.parametrize("hang", [False, True], ids=["stepping", "hung"])
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda sent: sent.name)
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, SIGKILL], ids=lambda sent: sent.name)
+@needs_posix
 def test_a_signal_to_the_trainer_leaves_nothing_behind(tmp_path, sent, hang):
     children = tmp_path / "children"
     children.mkdir()
@@ -247,7 +317,7 @@ def test_a_signal_to_the_trainer_leaves_nothing_behind(tmp_path, sent, hang):
             os.killpg(trainer.pid, sent)
         errors = trainer.communicate(timeout=90)[1]
 
-    assert trainer.returncode == (-sent if sent == signal.SIGKILL else 128 + sent)
+    assert trainer.returncode == (-sent if sent == SIGKILL else 128 + sent)
     assert len(descendants) >= 4
     wait_until(lambda: not any(map(alive, descendants)), seconds=30)
     assert "Traceback" not in errors

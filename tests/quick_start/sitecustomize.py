@@ -2,6 +2,13 @@
 
 import atexit
 import gc
+import os
+import signal
 
 gc.set_threshold(100_000)
 atexit.register(gc.freeze)
+
+# With this variable, the product takes the paths that it has for systems without these calls.
+if os.environ.get("TEST_WITHOUT_POSIX_CALLS"):
+    for module, name in ((os, "killpg"), (os, "memfd_create"), (os, "sched_yield"), (signal, "pthread_kill")):
+        vars(module).pop(name, None)

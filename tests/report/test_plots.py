@@ -1,16 +1,10 @@
 """`evopuffer plot`, its report, and the live view."""
 
-import fcntl
 import json
 import os
-import pty
 import re
 import shutil
-import struct
 import subprocess
-import sys
-import termios
-from contextlib import suppress
 from html.parser import HTMLParser
 
 import numpy as np
@@ -21,7 +15,7 @@ import evopuffer
 from evopuffer.cli.main import main
 from evopuffer.report.record import RunRecord
 
-from helpers import ROOT, read_rows, small_config, train_small, write_config
+from helpers import ROOT, in_a_terminal, needs_posix, read_rows, read_terminal, small_config, train_small, write_config
 
 EAGER = {"noise_gate": 0, "generations": 10, "architecture": {"rate": 0}}
 NASTY = "<script>alert(1)<$x^$"
@@ -117,6 +111,7 @@ def test_a_browser_shows_the_report_with_no_script_in_it(runs, tmp_path):
     assert "&lt;script&gt;alert(1)" in page
 
 
+@needs_posix
 def test_the_live_view_fits_a_small_terminal_and_names_stay_text(tmp_path):
     curriculum = {"parameter": "difficulty", "stages": [{"value": 2, "threshold": 0.1}, {"value": 3}]}
     sections = {"population": {"size": 32, "final_size": 32}, "evolution": EAGER, "train": {"total_steps": 100_000}}
@@ -124,20 +119,9 @@ def test_the_live_view_fits_a_small_terminal_and_names_stay_text(tmp_path):
     path = write_config(
         tmp_path / "config.yaml", small_config("[/red]:smile:\x1b[31m", env, curriculum=curriculum, **sections)
     )
-    ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
-    environment = {key: value for key, value in os.environ.items() if key not in ("COLUMNS", "LINES")} | {
-        "TERM": "xterm"
-    }
-    command = [sys.executable, ROOT / "train_population.py", "--config", path]
-    with subprocess.Popen(command, cwd=tmp_path, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as run:
-        os.close(theirs)
-        output = b""
-        with suppress(OSError):
-            while chunk := os.read(ours, 4096):
-                output += chunk
-    os.close(ours)
-    assert run.returncode == 0
+    with in_a_terminal(ROOT / "train_population.py", "--config", path, cwd=tmp_path) as (run, terminal):
+        output = read_terminal(terminal)
+        assert run.wait() == 0
     assert re.search(rb"of 100,000 steps +[\d,]+/s +\d:\d\d:\d\d left", output)
     screen = pyte.HistoryScreen(80, 24, history=1000)
     pyte.ByteStream(screen).feed(output)

@@ -1,6 +1,7 @@
 """The real clients of TensorBoard and, offline, of Weights & Biases."""
 
 import json
+import os
 import re
 import struct
 
@@ -11,7 +12,16 @@ from wandb.proto.wandb_internal_pb2 import Record
 import evopuffer
 from evopuffer.errors import ConfigError
 
-from helpers import read_rows, small_config, train_small
+from helpers import (
+    in_a_terminal,
+    needs_posix,
+    read_rows,
+    read_terminal,
+    small_config,
+    train_small,
+    wait_until,
+    write_config,
+)
 
 KEY = "0123456789abcdef" * 2 + "deadbeef"
 BLOCK, HEADER = 32_768, 7
@@ -105,3 +115,42 @@ def test_a_missing_tracker_or_a_key_in_the_config_is_refused_at_the_start(tmp_pa
         evopuffer.train(small_config(tmp_path / "run", log=log))
     assert KEY not in str(refusal.value)
     assert not (tmp_path / "run").exists()
+
+
+@needs_posix
+def test_wandb_asks_for_a_key_in_a_terminal_before_the_run_starts(tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_API_KEY")
+    for name, value in {"WANDB_MODE": "online", "WANDB_BASE_URL": "http://127.0.0.1:1", "HOME": tmp_path}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    config = write_config(tmp_path / "config.yaml", small_config(tmp_path / "run", log={"trackers": ["wandb"]}))
+    with in_a_terminal("-m", "evopuffer", "train", "--config", config) as (_, terminal):
+        read_terminal(terminal, until=b"choice")
+        os.write(terminal, b"2\n")
+        read_terminal(terminal, until=b"hit enter")
+        assert not (tmp_path / "run").exists()
+        os.write(terminal, f"{KEY}\n".encode())
+        wait_until((tmp_path / "netrc").exists, seconds=60)
+    assert KEY in (tmp_path / "netrc").read_text()
+
+
+# This stands in for W&B's client, which needs its server to give a URL.
+ONLINE_CLIENT = """
+from unittest.mock import MagicMock
+config = MagicMock()
+def init(**options):
+    return MagicMock(offline=False, url="https://localhost/runs/" + options["id"])
+"""
+
+
+def test_the_url_of_a_run_is_shown_while_it_trains(tmp_path, monkeypatch, capsys):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/wandb.py").write_text(ONLINE_CLIENT)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setenv("WANDB_MODE", "online")
+    monkeypatch.setattr("sys.stdin", None)
+    state = tmp_path / "run/trackers/wandb.json"
+    with evopuffer.Trainer(small_config(tmp_path / "run", log={"trackers": ["wandb"]})) as trainer:
+        wait_until(lambda: "url" in state.read_text())
+        next(trainer.generations())
+        assert f"wandb: https://localhost/runs/{json.loads(state.read_text())['id']}\n" in capsys.readouterr().out

@@ -11,7 +11,7 @@ from evopuffer.pbt.fitness import Fitness
 from evopuffer.run.checkpoint.store import read_checkpoint
 
 import hint_envs
-from helpers import background, checkpoints, read_rows, small_config, train_small, write_config
+from helpers import background, checkpoints, needs_posix, read_rows, small_config, train_small, write_config
 
 FIXED_SHAPE = {"architecture": {"rate": 0}}
 
@@ -108,6 +108,7 @@ def test_a_resume_may_change_the_evaluation_settings(tmp_path):
         ),
     ],
 )
+@needs_posix
 def test_a_slow_phase_shows_in_a_pipe_and_a_signal_saves_in_it(tmp_path, phase, sections):
     env = {"id": "hint_envs:Hint", "kwargs": {"length": 0, "sleep": 0.01}, "num_envs": 1}
     config = small_config(tmp_path / "run", env, population={"size": 1}, fitness={"source": "evaluation"}, **sections)

@@ -16,9 +16,11 @@ from evopuffer.run.distributed import Cluster
 
 from helpers import (
     ROOT,
+    SIGKILL,
     alive,
     background,
     checkpoints,
+    needs_posix,
     probe,
     read_rows,
     small_config,
@@ -273,7 +275,8 @@ def endless(tmp_path, env):
     return write_config(tmp_path / "c.yaml", small_config(tmp_path / "run", env, train={"total_steps": 1e12}))
 
 
-@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL], ids=lambda sent: sent.name)
+@pytest.mark.parametrize("sent", [signal.SIGTERM, SIGKILL], ids=lambda sent: sent.name)
+@needs_posix
 def test_a_signal_to_the_launcher_saves_every_processs_work(tmp_path, sent):
     steps = tmp_path / "steps"
     with accelerate("--config", endless(tmp_path, probe("Counted", path=str(steps)))) as launcher:
@@ -287,6 +290,7 @@ def test_a_signal_to_the_launcher_saves_every_processs_work(tmp_path, sent):
     assert (saved.run_state.steps, len(saved.members)) == (steps.stat().st_size, 4)
 
 
+@needs_posix
 def test_a_signal_to_one_process_stops_all_with_the_run_saved(tmp_path):
     with by_hand([tmp_path] * 2, "--config", endless(tmp_path, "native/cartpole")) as processes:
         wait_until((tmp_path / "run/metrics.jsonl").exists)
@@ -300,6 +304,7 @@ def test_a_signal_to_one_process_stops_all_with_the_run_saved(tmp_path):
     ("victim", "fate", "other_is_stuck"),
     [(0, "SIGKILL", False), (1, "SIGKILL", True), (1, "raise", False), (0, "raise", False), (1, "SIGSTOP", False)],
 )
+@needs_posix
 def test_when_one_process_fails_all_exit_within_30_seconds(tmp_path, victim, fate, other_is_stuck):
     hosts = [tmp_path / "0", tmp_path / "1"]
     for host in hosts:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shlex
 import shutil
 import signal
@@ -26,6 +25,7 @@ from helpers import (
     assert_same_tensors,
     background,
     checkpoints,
+    needs_posix,
     play,
     read_rows,
     run_command,
@@ -246,7 +246,10 @@ def test_a_mistyped_path_is_an_error_and_never_a_fresh_start(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@needs_posix
 def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint_whole(folder, unbroken):
+    import resource
+
     cut_back(folder, 3)
     before = list(map(contents, checkpoints(folder)))
     limit = (checkpoints(folder)[-1] / "members.safetensors").stat().st_size // 3
@@ -267,6 +270,7 @@ def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint_whole(folder, 
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM], ids=lambda sent: sent.name)
+@needs_posix
 def test_a_signal_saves_in_mid_generation_and_gives_the_command_to_resume(tmp_path, sent):
     folder, steps = tmp_path / "my run", tmp_path / "steps"
     env = {"id": "probe_envs:Counted-v0", "kwargs": {"path": str(steps)}, "workers": 2}
