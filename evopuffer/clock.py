@@ -81,4 +81,5 @@ def off_the_clock() -> Iterator[None]:
 
 
 def _now() -> float:
-    return time.monotonic() - compile_seconds() - _excluded_seconds
+    # On Windows, `monotonic` ticks only every 16 ms, which is longer than many a rollout.
+    return time.perf_counter() - compile_seconds() - _excluded_seconds

@@ -3,6 +3,7 @@
 import _thread
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -20,21 +21,41 @@ def start_module(
     environment: Mapping[str, str],
     import_path: Sequence[str],
     handles: Sequence[int] = (),
+    connection: socket.socket | None = None,
     **streams: Any,
 ) -> subprocess.Popen[bytes]:
-    """Run one of our modules in a fresh interpreter, which inherits `handles`.
+    """Run one of our modules in a fresh interpreter, which inherits the files `handles` and a socket.
 
     It does not get the terminal's Ctrl-C, so that the trainer can save and then end it in order.
     """
     command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
     environment = {**environment, "PYTHONPATH": os.pathsep.join(map(str, import_path))}
+    if sys.platform != "win32":
+        inherited = [*handles, *([connection.fileno()] if connection else [])]
+        return subprocess.Popen(command, env=environment, pass_fds=inherited, start_new_session=True, **streams)
+    # A virtual environment's python.exe only launches the interpreter, whose own process id is needed.
+    command[0], environment["__PYVENV_LAUNCHER__"] = sys._base_executable, sys.executable  # type: ignore[attr-defined]
+    for handle in handles:
+        os.set_handle_inheritable(handle, True)
+    process = subprocess.Popen(
+        command,
+        env=environment,
+        startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(handles)}),
+        creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
+        **streams | ({"stdin": subprocess.PIPE} if connection else {}),
+    )
+    if connection and process.stdin:
+        with process.stdin as stdin:
+            stdin.write(connection.share(process.pid))
+    return process
+
+
+def inherited_socket(descriptor: int) -> socket.socket:
+    """Return the socket from `start_module`. `descriptor` is the number that it had there."""
     if sys.platform == "win32":
-        for handle in handles:
-            os.set_handle_inheritable(handle, True)
-        inherited = subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(handles)})
-        flags = subprocess.CREATE_NEW_PROCESS_GROUP
-        return subprocess.Popen(command, env=environment, startupinfo=inherited, creationflags=flags, **streams)
-    return subprocess.Popen(command, env=environment, pass_fds=handles, start_new_session=True, **streams)
+        return socket.fromshare(sys.stdin.buffer.read())
+    os.set_inheritable(descriptor, False)
+    return socket.socket(fileno=descriptor)
 
 
 def handle_of(file: IO[bytes]) -> int:

@@ -12,6 +12,10 @@ QUICK_START = Path(__file__).parent / "quick_start"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(QUICK_START), os.environ.get("PYTHONPATH")]))
 runpy.run_path(QUICK_START / "sitecustomize.py")
 
+# These cover the arithmetic, the search, the settings and the API, and start few processes.
+QUICK = ("config/", "pbt/", "networks/", "ppo/test_ppo", "ppo/test_off_policy", "engines/test_engines", "test_api")
+QUICK += ("envs/test_contract", "envs/test_wrappers", "run/test_finished_runs")
+
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -20,3 +24,8 @@ settings.load_profile("quick")
 def without_the_final_plot(monkeypatch):
     """It takes longer than many a test's run. Commands, and the runs that a module shares, still draw it."""
     monkeypatch.setattr("evopuffer.report.plots._write_fitness_plot", lambda folder: None)
+
+
+def pytest_itemcollected(item):
+    if item.path.relative_to(Path(__file__).parent).as_posix().startswith(QUICK):
+        item.add_marker("quick")

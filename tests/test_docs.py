@@ -30,7 +30,7 @@ from evopuffer.run.checkpoint.stored_run import stored_config
 
 from helpers import ROOT, read_rows, train_small
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
 BRIEF = {
     "population.size": 2,

@@ -90,8 +90,7 @@ class Channel:
 
 def main() -> None:
     trainer_pid, connection, memory, setup = map(int, sys.argv[1:5])
-    channel = Channel(socket.socket(fileno=connection), float(sys.argv[5]))
-    channel.socket.set_inheritable(False)
+    channel = Channel(processes.inherited_socket(connection), float(sys.argv[5]))
     # A scheduler signals every process of a job, and the trainer needs its envs for as long as it takes to save.
     # A handler, unlike SIG_IGN, is not inherited by the programs that envs start.
     for signal_number in (signal.SIGINT, signal.SIGTERM):

@@ -20,6 +20,7 @@ import cloudpickle
 import numpy as np
 
 from evopuffer import processes
+from evopuffer.envs import worker_main
 from evopuffer.envs.buffers import Buffers, BufferShape, Rows, close_failures
 from evopuffer.envs.stepping import BufferGroupPlan, Command, SerialStepper, hung
 from evopuffer.envs.worker_main import CLOSE_FAILED, CLOSE_SECONDS, DONE, FAILED, MESSAGE, Channel
@@ -39,12 +40,12 @@ class WorkerProcess:
         with other_end, processes.nameless_file() as file:
             file.write(pickle.dumps(sys.path) + setup)
             file.seek(0)
-            handles = other_end.fileno(), processes.handle_of(memory), processes.handle_of(file)
-            arguments, environment = (os.getpid(), *handles, spin_seconds), _ONE_THREAD | os.environ
+            handles = processes.handle_of(memory), processes.handle_of(file)
+            arguments, environment = (os.getpid(), other_end.fileno(), *handles, spin_seconds), _ONE_THREAD | os.environ
             # The rest of the path comes later, or a file in the user's folder could pass for a library.
             import_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
             self._process = processes.start_module(
-                "evopuffer.envs.worker_main", arguments, environment, import_path, handles, stdin=subprocess.DEVNULL
+                worker_main.__name__, arguments, environment, import_path, handles, other_end, stdin=subprocess.DEVNULL
             )
 
     def has_died(self) -> bool:

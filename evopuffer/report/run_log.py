@@ -5,7 +5,7 @@ import math
 import platform
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -133,7 +133,7 @@ class RunLog(events.Observer):
             "profile": {part: round(seconds, 3) for part, seconds in event.run_state.profile.items()},
             "worker_restarts": event.run_state.worker_restarts,
             **asdict(self._start),
-            "versions": {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES},
+            "versions": {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES},
             "logs": {name: mark._asdict() for name, mark in self._logs.save().items()},
         }
         text = json.dumps(finite(summary), indent=2) + "\n"
@@ -273,3 +273,8 @@ def _single_agent_config(config: Config, genes: Mapping[str, float], shape: Mapp
     settings["evolution"] = {"strategy": "none", "architecture": settings["evolution"]["architecture"]}
     settings["train"] |= {"seed": (config.train.seed + 1) % 2**63, "run_dir": None, "warm_start": None}
     return settings
+
+
+def _version(package: str) -> str | None:
+    """A package that runs from its source folder, as evopuffer may, has none."""
+    return next((found.version for found in distributions(name=package)), None)

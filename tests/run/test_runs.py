@@ -194,3 +194,10 @@ def test_runs_without_a_folder_each_get_a_new_one(tmp_path, monkeypatch):
     folders = {evopuffer.train(small_config(train={"total_steps": 1000}), quiet=True).run_dir for _ in range(3)}
     assert len(folders) == 3
     assert all(folder.match("runs/native-cartpole-*") for folder in folders)
+
+
+def test_a_package_that_is_not_installed_has_no_version_and_the_run_still_finishes(tmp_path, monkeypatch):
+    monkeypatch.setattr("evopuffer.report.run_log._PACKAGES", ("numpy", "not-installed"))
+    train_small(tmp_path, population={"size": 1}, train={"total_steps": 1000})
+    versions = json.loads((tmp_path / "summary.json").read_text())["versions"]
+    assert (versions["numpy"], versions["not-installed"]) == (np.__version__, None)

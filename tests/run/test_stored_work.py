@@ -195,7 +195,7 @@ def test_a_run_that_goes_on_keeps_its_winner_until_a_better_one_comes(tmp_path, 
     assert RunRecord.read(tmp_path).best_lineage()[-1]["generation"] == won_in
 
     shutil.rmtree(tmp_path / "best")
-    with pytest.raises(evopuffer.EvopufferError, match=r"best/policy\.safetensors is missing; resuming"):
+    with pytest.raises(evopuffer.EvopufferError, match=r"best.policy\.safetensors is missing; resuming"):
         evopuffer.load_policy(tmp_path)
     evopuffer.resume(tmp_path, quiet=True)
     assert (tmp_path / "best/policy.safetensors").read_bytes() == policy
