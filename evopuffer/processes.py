@@ -34,15 +34,17 @@ def start_module(
         inherited = [*handles, *([connection.fileno()] if connection else [])]
         return subprocess.Popen(command, env=environment, pass_fds=inherited, start_new_session=True, **streams)
     # A virtual environment's python.exe only launches the interpreter, whose own process id is needed.
-    command[0], environment["__PYVENV_LAUNCHER__"] = sys._base_executable, sys.executable  # type: ignore[attr-defined]
+    command[0], environment["__PYVENV_LAUNCHER__"] = vars(sys)["_base_executable"], sys.executable
     for handle in handles:
         os.set_handle_inheritable(handle, True)
+    if connection:
+        streams["stdin"] = subprocess.PIPE
     process = subprocess.Popen(
         command,
         env=environment,
         startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(handles)}),
         creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
-        **streams | ({"stdin": subprocess.PIPE} if connection else {}),
+        **streams,
     )
     if connection and process.stdin:
         with process.stdin as stdin:

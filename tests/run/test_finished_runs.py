@@ -33,7 +33,6 @@ def finished(tmp_path):
 def now(monkeypatch):
     """The run's clock stands still, except while an env sleeps."""
     seconds = [0.0]
-    monkeypatch.setattr("evopuffer.clock.compile_seconds", lambda: 0.0)
     fake = {"perf_counter": lambda: seconds[0], "sleep": lambda more: seconds.__setitem__(0, seconds[0] + more)}
     for module in (clock, hint_envs):
         monkeypatch.setattr(module, "time", type("Time", (), fake))
