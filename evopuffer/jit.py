@@ -129,8 +129,9 @@ def _cache_for(function: Callable[..., Any]) -> Any:
     # Compiled code names its module, and one file may be imported under several names.
     stamp = function_cache._impl.locator.get_source_stamp(), function.__module__
     if function.__module__.startswith("evopuffer."):
-        # The folder's name stands for this source already, so all installations of it can share their kernels.
-        prefix, stamp = folder / f"{function.__module__}.{function_cache._impl.filename_base}", ("", "")
+        # All installations of the same source share their kernels, so neither the file's path nor its date counts.
+        prefix = folder / f"{function.__module__}.{function_cache._impl.filename_base}"
+        stamp = hashlib.sha256(Path(function.__code__.co_filename).read_bytes()).hexdigest(), function.__module__
     function_cache._cache_file = _CheckedFiles(prefix, stamp)
     return function_cache
 

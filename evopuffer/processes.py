@@ -1,4 +1,4 @@
-"""Starts, signals and ends the helper processes of a run. All that differs between operating systems is here."""
+"""Starts, signals and ends the helper processes of a run, with the calls that each operating system has."""
 
 import _thread
 import os

@@ -1,7 +1,11 @@
 """One function for each command. Imports are lazy, so that `--help` starts fast."""
 
+import gc
 import json
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import evopuffer
@@ -21,10 +25,12 @@ def train(options: Namespace, overrides: Overrides) -> None:
         raise ConfigError(f"--resume takes {given or 'the env and the config from the run folder; give neither'}")
     if options.seeds and any(key == "train.seed" for key, _ in overrides):
         raise ConfigError("give either --seeds or --train.seed")
-    config = _config(options, overrides) if options.resume is None else None
-    from evopuffer.cli import seeds
-    from evopuffer.config.names import user_path
-    from evopuffer.run.checkpoint.seed_folders import read_seeds
+    with _without_garbage_collection():
+        config = _config(options, overrides) if options.resume is None else None
+        import_module("evopuffer.runner")
+        from evopuffer.cli import seeds
+        from evopuffer.config.names import user_path
+        from evopuffer.run.checkpoint.seed_folders import read_seeds
 
     if config and options.seeds:
         seeds.train_seeds(config, options.seeds)
@@ -61,6 +67,16 @@ def export(options: Namespace, overrides: Overrides) -> None:
     folder, out = user_path(options.run_dir), user_path(options.out)
     export_policy(folder, options.format, out, options.member, options.group, options.encoder)
     print(f"wrote {escape_controls(str(out))}")
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Imports make many objects and little garbage, and are faster this way."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _changes(overrides: Overrides) -> dict[str, Any]:

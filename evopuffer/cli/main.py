@@ -17,14 +17,11 @@ from evopuffer.cli.arguments import FLAGS, parser, split_overrides
 from evopuffer.errors import ConfigError, EvopufferError, Stopped, terminal_message
 from evopuffer.text import shell_quote
 
-_ALLOCATIONS_PER_COLLECTION = 100_000
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Return the exit code: 0 on success, 2 for bad input, 1 for a run that failed, and 128 + N on signal N."""
     signal.signal(signal.SIGTERM, _stop)
-    # Looking for garbage among the libraries' objects, as they are imported and at exit, would take about a second.
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    # Looking for garbage among the libraries' objects at exit would take half a second.
     atexit.register(gc.freeze)
     with _safe_streams():
         return _run(list(sys.argv[1:] if arguments is None else arguments))

@@ -15,7 +15,7 @@ from typing import Any
 
 from evopuffer.clock import off_the_clock
 from evopuffer.networks.spec import Layer
-from evopuffer.processes import kill_with_descendants, start_module
+from evopuffer.processes import start_module
 
 _processes: list[subprocess.Popen[bytes]] = []
 
@@ -33,7 +33,7 @@ def started_ahead() -> Iterator[None]:
             yield
         finally:
             _processes.remove(process)
-            kill_with_descendants(process.pid)
+            process.kill()
             assert process.stdin
             with suppress(OSError):
                 process.stdin.close()
@@ -50,7 +50,7 @@ def call_evolvable(function: str, *arguments: Any) -> list[Layer]:
                 process.stdin.flush()
                 return pickle.load(process.stdout)
             # A reply that is still on its way must never be taken for that of a later call.
-            kill_with_descendants(process.pid)
+            process.kill()
             process.wait()
         from evopuffer.networks import evolvable
     return getattr(evolvable, function)(*arguments)

@@ -178,7 +178,7 @@ def _rows(folder: Path) -> Iterator[tuple[Row, list[Row]]]:
 def _read_stdin(lines: queue.SimpleQueue[bytes]) -> None:
     """An empty line marks the end. The read is unbuffered, since a buffer's lock would abort an exit on an error."""
     with io.FileIO(sys.stdin.fileno(), closefd=False) as stdin:
-        for line in stdin:
+        while line := stdin.readline().strip():
             lines.put(line)
     lines.put(b"")
 

@@ -69,7 +69,7 @@ def state_file(folder: Path, name: str) -> Path:
 
 
 class _TrackerProcess:
-    """It finishes when its stdin closes, which happens however this process ends."""
+    """It finishes at a blank line, or when its stdin closes, which happens however this process ends."""
 
     def __init__(self, name: str, folder: Path) -> None:
         environment = {key: value for key, value in os.environ.items() if not key.startswith(_LAUNCHER_PREFIXES)}
@@ -90,6 +90,8 @@ class _TrackerProcess:
             while line := self.lines.get():
                 stdin.write(line)
                 stdin.flush()
+            # A process that an env has forked may hold the pipe open, so closing it is not enough.
+            stdin.write(b"\n")
 
 
 class Trackers(events.Observer):

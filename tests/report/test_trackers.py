@@ -1,9 +1,11 @@
 """The real clients of TensorBoard and, offline, of Weights & Biases."""
 
 import json
+import multiprocessing
 import os
 import re
 import struct
+import time
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -154,3 +156,16 @@ def test_the_url_of_a_run_is_shown_while_it_trains(tmp_path, monkeypatch, capsys
         wait_until(lambda: "url" in state.read_text())
         next(trainer.generations())
         assert f"wandb: https://localhost/runs/{json.loads(state.read_text())['id']}\n" in capsys.readouterr().out
+
+
+@needs_posix
+def test_a_tracker_finishes_although_a_forked_process_holds_its_pipe(tmp_path, capsys):
+    with evopuffer.Trainer(small_config(tmp_path, log={"trackers": ["tensorboard"], "timeout": 120})) as trainer:
+        (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,), daemon=True)).start()
+        next(trainer.generations())
+        result = trainer.finish()
+    child.kill()
+    child.join()
+    board = EventAccumulator(str(tmp_path / "trackers/tensorboard/evopuffer")).Reload()
+    assert board.Scalars("winner/score")[-1].value == pytest.approx(result.score)
+    assert "has not caught up" not in capsys.readouterr().err
