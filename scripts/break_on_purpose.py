@@ -70,7 +70,7 @@ FAULTS = {
         "pbt/test_evolution.py",
     ),
     "clone: a child is a copy of the member that it replaces": Fault(
-        "pbt/strategy.py", "parents[child_plan.parent]", "parents[number]", "run/test_runs.py"
+        "pbt/strategy.py", "parents[child_plan.parent]", "parents[number]", "pbt/test_pooled.py"
     ),
     "pooling: a member's normalizers and reuse see only its own steps": Fault(
         "ppo/update.py", "pooled[p] if pooled else rollout", "rollout", "ppo/test_off_policy.py"

@@ -149,6 +149,17 @@ def test_evidence_adds_up_over_generations_and_stale_fitness_gives_none():
     assert search.members[3].genes not in (replaced.genes, search.members[birth.parent].genes)
 
 
+def test_a_child_has_its_parents_critic_and_not_that_of_the_member_that_it_replaces():
+    search = Search(evolution=FIXED_SHAPE)
+    critics = {number: weights_of(member)["critic.0.weight"] for number, member in search.members.items()}
+    while not search.births:
+        assert search.generation < 20
+        search.step([10, 10, 10, 0])
+    (birth,) = search.births
+    assert (birth.member, np.array_equal(critics[3], critics[birth.parent])) == (3, False)
+    np.testing.assert_array_equal(weights_of(search.members[3])["critic.0.weight"], critics[birth.parent])
+
+
 def test_noise_alone_seldom_replaces_a_member():
     search, rng = Search(evolution=FIXED_SHAPE), np.random.default_rng(0)
     for _ in range(100):
