@@ -41,7 +41,8 @@ class WorkerProcess:
             file.write(pickle.dumps(sys.path) + setup)
             file.seek(0)
             handles = processes.handle_of(memory), processes.handle_of(file)
-            arguments, environment = (os.getpid(), other_end.fileno(), *handles, spin_seconds), _ONE_THREAD | os.environ
+            arguments = os.getpid(), other_end.fileno(), *handles, spin_seconds
+            environment = _ONE_THREAD | os.environ
             # The rest of the path comes later, or a file in the user's folder could pass for a library.
             import_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
             self._process = processes.start_module(
@@ -150,15 +151,13 @@ class WorkerPool:
 
     def ready_groups(self) -> list[int]:
         """Wait until a worker finishes or fails its oldest buffer group. Each group must have a single worker."""
-        busy = {worker.process.channel.socket: worker for worker in self._workers if worker.requests}
+        busy = [worker for worker in self._workers if worker.requests]
         with selectors.DefaultSelector() as selector:
-            for connection, worker in busy.items():
-                selector.register(connection, selectors.EVENT_READ, worker)
+            for worker in busy:
+                selector.register(worker.process.channel.socket, selectors.EVENT_READ, worker)
             while True:
                 ready = [key.data for key, _ in selector.select(_LIVENESS_SECONDS)]
-                ready = ready or [
-                    worker for worker in busy.values() if worker.process.has_died() or self._is_overdue(worker)
-                ]
+                ready = ready or [worker for worker in busy if worker.process.has_died() or self._is_overdue(worker)]
                 if ready:
                     return [worker.requests[0].buffer_group for worker in ready]
 

@@ -154,7 +154,7 @@ def _as_code(text: str) -> str:
 
 
 def _rows(folder: Path) -> Iterator[tuple[Row, list[Row]]]:
-    """Yield each generation's row with its members' rows, and each point from stdin with none, until stdin closes."""
+    """Yield each generation's row with its members' rows, and each point from stdin with none, until stdin ends."""
     with (
         (folder / run_folder.GENERATIONS).open("rb") as generations,
         (folder / run_folder.METRICS).open("rb") as metrics,

@@ -18,6 +18,8 @@ from pathlib import Path
 
 import psutil
 
+from evopuffer.processes import liveness_of
+
 TRAIN = [sys.executable, "-u", "-m", "evopuffer", "train"]
 ON_TWO_PROCESSES = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *TRAIN[2:]]
 SETTINGS = ["native/pendulum", "--env.workers=1", "--env.reset_each_generation=true"]
@@ -41,13 +43,6 @@ def save_is_under_way(run: Path) -> bool:
     return bool(max(run.glob("checkpoints/*-generation-*"), default=run).suffix)
 
 
-def is_running(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 def start(run: Path, output: Path, settings: list[str], command: list[str] = TRAIN) -> psutil.Popen:
     """Start or resume the run, and return once it has said that it goes on from its newest checkpoint."""
     resuming, expected = run.exists(), saved_generation(run)
@@ -64,12 +59,12 @@ def start(run: Path, output: Path, settings: list[str], command: list[str] = TRA
 
 def kill(trainer: psutil.Popen, run: Path) -> int:
     """Returns how many finished generations were not yet saved."""
-    workers = trainer.children(recursive=True)
+    workers = [liveness_of(child.pid) for child in trainer.children(recursive=True)]
     # A launcher's processes would outlive it and save, so they are killed too.
     for process in (*(trainer.children() if "--standalone" in trainer.args else ()), trainer):
         process.kill()
     trainer.wait()
-    wait_for(lambda: not any(map(is_running, workers)), "the workers to end", seconds=10)
+    wait_for(lambda: not any(is_alive() for is_alive in workers), "the workers to end", seconds=10)
     return (run / "generations.jsonl").read_text().count("\n") - saved_generation(run)
 
 

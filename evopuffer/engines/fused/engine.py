@@ -1,5 +1,6 @@
 """The fused engine: packs networks into flat arrays and runs their kernels on threads."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from evopuffer.engines.fused import inference, pairing
 from evopuffer.engines.fused.layout import CRITIC_START, LOG_STD_START, layout_of
-from evopuffer.engines.fused.products import CACHE_LINE
+from evopuffer.engines.fused.products import CACHE_LINE, aligned_zeros
 from evopuffer.engines.fused.update import ACTOR, CRITIC, FIRST_MOMENT, SECOND_MOMENT, WEIGHTS, update
 from evopuffer.engines.protocol import BETA_1, BETA_2, NO_UPDATE, STATISTICS, Batch, Result, Update, bias_correction
 from evopuffer.networks.member import Network
@@ -37,7 +38,8 @@ class FusedEngine:
         self._spec, self._head = layouts[0].spec, layouts[0].spec.head
         self._steps = [own.flatten(network.optimizer["steps"]) for own, network in zip(layouts, networks, strict=True)]
         # The odd number of cache lines keeps the same weight's five numbers from competing for one place in the cache.
-        self._states = _aligned_zeros((5, len(networks), max(layout.size for layout in layouts) | CACHE_LINE))
+        shape = 5, len(networks), max(layout.size for layout in layouts) | CACHE_LINE
+        self._states: Floats = aligned_zeros.py_func(math.prod(shape)).reshape(shape)  # type: ignore[attr-defined]
         for p, (layout, network, steps) in enumerate(zip(layouts, networks, self._steps, strict=True)):
             self._states[:, p, : layout.size] = (
                 layout.flatten(network.weights),
@@ -168,11 +170,6 @@ class FusedEngine:
                 lambda own: self._train(p, batch, (own, own), locks, shared), (ACTOR, CRITIC)
             )
         return Update(actor.steps, actor.diverged, actor.totals + critic.totals)
-
-
-def _aligned_zeros(shape: tuple[int, ...]) -> Floats:
-    buffer = np.zeros(np.prod(shape) + CACHE_LINE, np.float32)
-    return buffer[-buffer.ctypes.data // buffer.itemsize % CACHE_LINE :][: np.prod(shape)].reshape(shape)
 
 
 def _padded(tables: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
