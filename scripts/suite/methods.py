@@ -1,6 +1,8 @@
 """The methods that the suite compares, and how a run of one is made and scored."""
 
+import math
 import tempfile
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,13 +10,12 @@ from typing import Any
 import gymnasium
 
 import evopuffer
+from evopuffer.callbacks import Callback, Control, Generation, Update
 from evopuffer.config.loading import load_config
 from evopuffer.config.ppo import HYPERPARAMETERS, PLAIN_DEFAULTS, PLAIN_NETWORK
 from evopuffer.config.resolving import by_key_path
 from evopuffer.config.schema import Config
 from evopuffer.config.values import schedule_ends
-from evopuffer.run.checkpoint.logs import read_rows
-from evopuffer.run.checkpoint.run_folder import GENERATIONS, METRICS
 
 from .results import Curve
 from .tasks import Task
@@ -42,14 +43,14 @@ _PLAIN = {
 
 # On two idle cores, the population takes this many times one agent's seconds. docs/study.md has the command.
 _POPULATION_SECONDS = {
-    "native/cartpole": 2.2,
-    "native/mountain_car": 2.8,
-    "FrozenLake8x8-v1": 2.7,
+    "native/cartpole": 4.0,
+    "native/mountain_car": 2.9,
+    "FrozenLake8x8-v1": 2.6,
     "BallInCupCatch-v1": 1.25,
-    "InvertedDoublePendulum-v5": 1.3,
-    "Reacher-v5": 1.75,
-    "Swimmer-v5": 1.2,
-    "Walker2d-v5": 1.1,
+    "InvertedDoublePendulum-v5": 1.5,
+    "Reacher-v5": 1.65,
+    "Swimmer-v5": 1.3,
+    "Walker2d-v5": 1.0,
 }
 
 SINGLE = "single"
@@ -92,21 +93,31 @@ def config_for(task: Task, method: Method, seed: int) -> Config:
     return config if method.rate_factor == 1 else load_config(config, {("ppo", "learning_rate"): [rate, 0]})
 
 
+class _CurveRecorder(Callback):
+    """Times a run in CPU seconds from its first update, so that other work on the machine does not count."""
+
+    def __init__(self) -> None:
+        self.curve: list[list[float]] = []
+        self._start: float | None = None
+
+    def on_update(self, update: Update, control: Control) -> None:
+        self._start = self._start or time.process_time()
+
+    def on_generation(self, generation: Generation, control: Control) -> None:
+        assert self._start is not None
+        best = max(member.fitness for member in generation.members if math.isfinite(member.fitness))
+        self.curve.append([generation.steps, round(time.process_time() - self._start, 2), round(best, 2)])
+
+
 def train(config: Config, task: Task) -> tuple[float, int, float, Curve]:
-    """Return the winner's score, and the steps, seconds and learning curve of the training that led to it."""
+    """Return the winner's score, and the steps, CPU seconds and learning curve of the training that led to it."""
+    recorder = _CurveRecorder()
     with tempfile.TemporaryDirectory() as folder:
-        result = evopuffer.train(load_config(config, {("train", "run_dir"): folder}), quiet=True)
-        generations, metrics = (read_rows(result.run_dir / name) for name in (GENERATIONS, METRICS))
+        result = evopuffer.train(load_config(config, {("train", "run_dir"): folder}), callbacks=[recorder], quiet=True)
         score = (
             _score_on(task.scored_on, evopuffer.load_policy(folder), task.episodes) if task.scored_on else result.score
         )
-    curve = []
-    for row in generations:
-        known = [
-            own["fitness"] for own in metrics if own["generation"] == row["generation"] and own["fitness"] is not None
-        ]
-        curve.append([row["steps"], round(row["seconds"], 2), round(max(known), 2)])
-    return score, result.steps, curve[-1][1], curve
+    return score, result.steps, recorder.curve[-1][1], recorder.curve
 
 
 def _score_on(env_id: str, policy: evopuffer.Policy, episodes: int) -> float:

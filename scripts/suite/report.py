@@ -44,7 +44,7 @@ def tables(results: Results, tasks: Sequence[str], labels: Labels) -> str:
             *table("normalized score", ["IQM"], ((method, estimates(method)) for method in labels)),
             *(table(f"lead over: {labels[baseline]}", ["IQM"], leads) if others else []),
             *table("return of each seed", [], ((method, returns(method)) for method in labels)),
-            *table("mean seconds", ["geometric mean ratio"], ((method, seconds(method)) for method in labels)),
+            *table("mean CPU seconds", ["geometric mean ratio"], ((method, seconds(method)) for method in labels)),
         ]
     )
 
@@ -65,7 +65,7 @@ def plot(results: Results, tasks: Sequence[str], labels: Labels, path: Path) -> 
     final.set_yticks(range(len(labels)), list(labels.values()), parse_math=False)
     final.set(ylim=(len(labels) - 0.5, -0.5), xlabel="final greedy score: IQM and 95% interval")
     by_steps.set(xlabel="fraction of the task's steps", ylabel="normalized training return, IQM")
-    by_seconds.set(xlabel="fraction of the first method's seconds")
+    by_seconds.set(xlabel="fraction of the first method's CPU seconds")
     by_seconds.sharey(by_steps)
     for axes in figure.axes:
         axes.grid(alpha=0.25)

@@ -13,7 +13,7 @@ from .tasks import TASKS
 RESULTS = "results.jsonl"
 
 Curve = Sequence[Sequence[float]]
-"""For each generation: the steps so far, the seconds so far, and the best fitness. A sweep has greedy scores."""
+"""For each generation: the steps so far, the CPU seconds so far, and the best fitness. A sweep has greedy scores."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ Trials run one after another, and each has the population's whole budget. Steps 
 """
 
 import math
+import time
 from contextlib import closing
 from dataclasses import replace
 
@@ -37,6 +38,7 @@ class Sweep:
     def __init__(self, config: Config, trainer: RankTrainer, budget: Budget, initial: Member) -> None:
         self._config, self._trainer, self._budget, self._initial = config, trainer, budget, initial
         self._run_state = budget.run_state
+        self._start = time.process_time()
         self._top_up = budget.for_fitness(1)
         self._rollouts = max(budget.spare_steps(FINALISTS) // (WHOLE_TRIALS * config.rollout_steps), 1)
 
@@ -93,11 +95,11 @@ class Sweep:
         """Score a trial for the curve. These episodes decide nothing, and are outside the budget."""
         quota = EpisodeQuota(self._config.fitness.score_episodes, self._budget.score_cap)
         score = Fitness.of(self._trainer.evaluate([member], quota, Stream.SCORE)[member.number].returns).mean
-        return [self._run_state.steps, round(self._trainer.vec_env.clock.seconds, 2), score]
+        return [self._run_state.steps, round(time.process_time() - self._start, 2), score]
 
 
 def sweep(population: Config, sampler: str) -> tuple[float, int, float, Curve]:
-    """Return the winner's score, and the steps, seconds and curve of the search."""
+    """Return the winner's score, and the steps, CPU seconds and curve of the search."""
     changes = {
         ("population",): {"size": 1},
         ("evolution",): {"strategy": "random_search", "genes": population.evolution.genes.model_dump()},
@@ -120,4 +122,4 @@ def sweep(population: Config, sampler: str) -> tuple[float, int, float, Curve]:
         search = SAMPLERS[sampler](searched_genes(config), configured_genes(config), config.train.seed)
         with vec_env.clock.running():
             score, steps, curve = Sweep(config, trainer, budget, initial).run(search)
-        return score, steps, round(vec_env.clock.seconds, 2), curve
+        return score, steps, curve[-1][1], curve
