@@ -25,6 +25,7 @@ ppo:
 
 evolution:
   genes:
+    reuse_rollouts: frozen
     learning_rate: {min: 1e-4, max: 1e-3}
     gamma: {min: 0.98, max: 0.999}
     epochs: {min: 1, max: 4}

@@ -26,6 +26,7 @@ ppo:
 
 evolution:
   genes:
+    reuse_rollouts: frozen
     learning_rate: {min: 1e-4, max: 1e-3}
     gamma: {min: 0.9}
     epochs: {min: 2, max: 6}

@@ -10,7 +10,7 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 from evopuffer.config.names import user_path
-from evopuffer.config.resolving import Changes, for_new_run, for_resumed_run
+from evopuffer.config.resolving import Changes, for_new_run, for_resumed_run, unused_settings
 from evopuffer.config.schema import Config
 from evopuffer.envs.adapters.instance import keeping_envs_open
 from evopuffer.envs.check import warn_of_faults
@@ -87,6 +87,8 @@ def open_new(config: Config, quiet: bool, watched: bool) -> Iterator[Run]:
         if cluster.is_main and config.train.run_dir:
             # This check fails before the slow part of starting up. Claiming the folder checks again, under its lock.
             run_folder.check_is_free(user_path(config.train.run_dir))
+        for warning in unused_settings(config) if cluster.is_main else ():
+            warn(warning)
         run, start = _start(stack, cluster, for_new_run(config, cluster.size), None, quiet)
         if cluster.is_main:
             run.folder = stack.enter_context(run_folder.claim(run.config, run.home))

@@ -25,6 +25,8 @@ def train(options: Namespace, overrides: Overrides) -> None:
         raise ConfigError(f"--resume takes {given or 'the env and the config from the run folder; give neither'}")
     if options.seeds and any(key == "train.seed" for key, _ in overrides):
         raise ConfigError("give either --seeds or --train.seed")
+    if options.seeds and options.profile:
+        raise ConfigError("--profile is for one run; with --seeds, each run's summary.json has its profile")
     with _without_garbage_collection():
         config = _config(options, overrides) if options.resume is None else None
         import_module("evopuffer.runner")

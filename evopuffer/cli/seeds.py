@@ -73,9 +73,10 @@ def _run_all(folder: Path, seeds: Sequence[int], config: Config | None, changes:
         if seed_folders.has_started(folder, seeds[0]):
             stop.folder = folder
         raise
-    estimate = Estimate.of([score for score in scores if math.isfinite(score)])
+    known = [score for score in scores if math.isfinite(score)]
+    estimate = Estimate.of(known)
     seed_folders.write_seeds(folder, seeds, finite({"scores": scores, **estimate._asdict()}))
     print(f"\nscores by seed: {', '.join(map(format_number, scores))}")
     mean = format_interval(estimate.mean, estimate.interval)
-    print(f"mean over {counted(len(seeds), 'seed')}{', with its 95% interval' * (len(seeds) > 1)}: {mean}")
+    print(f"mean over {counted(len(known), 'seed')}{', with its 95% interval' * (len(known) > 1)}: {mean}")
     print(f"report: {escape_controls(str(evopuffer.plot(folder).report))}")

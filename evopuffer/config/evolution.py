@@ -146,7 +146,7 @@ class FitnessConfig(Section):
     evaluation_episodes: Count = 8
     """With `source: evaluation`, how many episodes each member plays after each generation."""
     pick_episodes: Annotated[Integer, Field(ge=0, le=1_000_000)] = 16
-    """Greedy episodes that each finalist plays to pick the winner. At 0 the leader wins. It is 16 without pooling."""
+    """Greedy episodes that each finalist plays to pick the winner, or 0 for no pick. It is 16 without pooling."""
     target_episodes: Annotated[Count, Field(ge=2)] = 64
     """Fresh greedy episodes that confirm `train.target_fitness`. They take at most a tenth of the budget."""
     score_episodes: Count = 100

@@ -52,10 +52,11 @@ def wants_pooling(config: "Config") -> bool:
         for setting in filter(conflicts.get, conflicts):
             raise ValueError(f"evolution.pooling does not work with {setting}; set it to false, or remove that")
         return True
+    train = config.train
     asks_for_separate_members = (
         "final_size" in population.model_fields_set
         or "shared_rollouts" in evolution.model_fields_set
-        or ("warm_start_from" in config.train.model_fields_set and config.train.warm_start_from == "population")
+        or (train.warm_start and "warm_start_from" in train.model_fields_set and train.warm_start_from == "population")
     )
     return not (any(conflicts.values()) or asks_for_separate_members or _size(config) > _MOST_MEMBERS)
 

@@ -83,6 +83,28 @@ def for_new_run(config: Config, processes: int) -> Config:
     return load_config(config, resolved)
 
 
+def unused_settings(config: Config) -> Iterator[str]:
+    """Yield a warning for each setting of a new run that has no effect beside the others."""
+    needs = {
+        "network.lstm_size": ("network.recurrent: lstm", config.network.recurrent != "none"),
+        "network.encoder_kwargs": ("network.encoder", config.network.encoder),
+        "fitness.info_reduce": ("fitness.info_key", config.fitness.info_key),
+        "imitation.steps": ("imitation.expert or imitation.dataset", config.imitation.source),
+    }
+    for key, (needed, is_given) in needs.items():
+        section, name = key.split(".")
+        if not is_given and name in getattr(config, section).model_dump(exclude_defaults=True):
+            yield f"{key} has no effect without {needed}"
+    for tracker in sorted(config.log.options.keys() - config.log.trackers):
+        yield f"log.options.{tracker} has no effect, since {tracker} is not in log.trackers"
+    keeps_genes = config.train.warm_start and not config.train.starts_from_file and config.evolution.searches
+    if keeps_genes and (kept := sorted(config.ppo.model_fields_set & config.evolution.genes.searched().keys())):
+        yield (
+            f"members keep their {', '.join(kept)} from the warm start, whatever the ppo section says; "
+            f"to replace one, also set evolution.genes.{kept[0]} to frozen, and so on"
+        )
+
+
 def as_saved(settings: Any) -> Config:
     """Read a run's stored settings, with the legacy default for any that did not exist when it was saved."""
     if not isinstance(settings, Mapping):

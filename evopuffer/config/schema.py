@@ -170,15 +170,16 @@ class Config(Section):
         clamped = {}
         genes = self.evolution.genes
         for name in self._explicit_genes - self.ppo.model_fields_set:
-            if (default := self.ppo.initial_gene(name)) is not None:
+            # `auto` depends on the network, so `configured_genes` clamps it.
+            if getattr(self.ppo, name) != "auto" and (default := self.ppo.initial_gene(name)) is not None:
                 clamped[name] = getattr(genes, name).nearest(default)
         self._replace_defaults("ppo", dict(self.ppo.with_genes(clamped)))
         return self
 
     @model_validator(mode="after")
     def _competition_has_a_fitness(self) -> Self:
-        if self.agents.competes and self.fitness.source == "training":
-            if "source" in self.fitness.model_fields_set:
+        if self.agents.competes:
+            if self.fitness.source == "training" and "source" in self.fitness.model_fields_set:
                 raise ValueError(
                     "in competition, training games say little of skill; fitness.source should be evaluation"
                 )

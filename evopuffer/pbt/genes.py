@@ -66,7 +66,7 @@ def configured_genes(config: Config, is_mlp: bool = True) -> Genes:
     genes = {}
     for name, gene in searched_genes(config).items():
         if name in HYPERPARAMETERS and (value := config.ppo.initial_gene(name, is_mlp)) is not None:
-            genes[name] = value
+            genes[name] = gene.nearest(value) if getattr(config.ppo, name) == "auto" else value
         elif name in HYPERPARAMETERS and config.evolution.searches:
             genes[name] = gene.largest
     return clamp_minibatch_size(genes, config)

@@ -98,7 +98,8 @@ class Strategy:
     def initial_genes(self, spec: NetworkSpec) -> list[Mapping[str, Any]]:
         """Member 0 has the config's values, and the rest are spread over the genes' ranges."""
         config, rng = self.config, self._rng(Stream.INITIAL_GENES)
-        return [configured_genes(config), *latin_hypercube(searched_genes(config), config.population.size - 1, rng)]
+        others = latin_hypercube(searched_genes(config), config.population.size - 1, rng)
+        return [configured_genes(config, spec.is_mlp), *others]
 
     def next(self, history: History) -> Plan:
         return Plan(list(history.members), history.leader)
@@ -180,7 +181,7 @@ class Replay(Strategy):
     """No search: every member has the config's values, and makes the changes that `evolution.schedule` lists."""
 
     def initial_genes(self, spec: NetworkSpec) -> list[Mapping[str, Any]]:
-        return [configured_genes(self.config)] * self.config.population.size
+        return [configured_genes(self.config, spec.is_mlp)] * self.config.population.size
 
     def next(self, history: History) -> Plan:
         schedule = self.config.evolution.schedule

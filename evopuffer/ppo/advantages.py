@@ -40,7 +40,7 @@ def to_samples(experience: Experience, reward_scale: float | None, config: PPOCo
     rewards = scaled_rewards(trajectory.rewards, reward_scale)
     decays = float(config.gamma), float(config.gae_lambda)
     advantages = compute_gae(rewards, step_values[:-1], next_values, trajectory.ended, kinds, *decays, ratios).ravel()
-    # An LSTM needs whole sequences, so a rejected step stays in its batch, with no policy loss and no value error.
+    # An LSTM needs whole sequences, so a rejected step stays, with no policy loss and its old value as the target.
     advantages = np.where(accepted.ravel(), advantages, 0)
     return Samples(
         features=features[:steps],

@@ -44,10 +44,10 @@ def standardize_advantages(samples: Samples) -> None:
 
 def explained_variance(samples: Samples) -> float:
     """Return the fraction of the variance of the returns that the values account for, or NaN if there is none."""
-    everyone = np.ones(len(samples.returns), np.bool_)
-    total, left = (
-        moments_of(own, everyone).variance.item() for own in (samples.returns, samples.returns - samples.values)
-    )
+    # In an LSTM's batch, a rejected step has its own value as its return, and would count as a perfect prediction.
+    is_counted = samples.chosen | (samples.returns != samples.values)
+    total = moments_of(samples.returns, is_counted).variance.item()
+    left = moments_of(samples.returns - samples.values, is_counted).variance.item()
     return 1 - left / total if total else np.nan
 
 

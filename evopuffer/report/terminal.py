@@ -85,7 +85,8 @@ class Terminal(events.Observer):
         elif config.train.starts_from_file:
             self._print(f"warm start from {config.train.warm_start}")
         elif config.train.warm_start:
-            self._print(f"warm start from the {config.train.warm_start_from} of {config.train.warm_start}")
+            source = "winner" if config.pools else config.train.warm_start_from
+            self._print(f"warm start from the {source} of {config.train.warm_start}")
         self.open(run_state)
         self._polling.enter_context(polling(self.poll))
 

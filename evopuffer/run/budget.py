@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evopuffer.config.loading import load_config
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 from evopuffer.pbt.strategies import strategy_for
@@ -100,12 +99,9 @@ class Budget:
         self._planned_rollouts = max(round(rollouts_per_survivor / config.evolution.generations), 1)
         self._planned_generations = round(rollouts_per_survivor / self._planned_rollouts)
         if run_state.steps == 0 and self._affordable_rollouts(config.population.size) == 0:
-            # The default horizon may be longer under the budget that is advised.
-            advised = load_config(config, {("train", "total_steps"): max(_least_steps(config, teams), self.total)})
-            needed = _least_steps(advised, teams)
             raise ConfigError(
                 f"train.total_steps ({self.total:,}) is too small for one generation of population.size x "
-                f"env.num_envs x ppo.horizon steps and its evaluation; {needed:,} is enough"
+                f"env.num_envs x ppo.horizon steps and its evaluation; {_least_steps(config, teams):,} is enough"
             )
         if run_state.steps == 0 and config.fitness.info_key and (config.fitness.max_episode_steps or all(time_limits)):
             self._check_episodes_can_end()

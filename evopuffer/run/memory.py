@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from evopuffer.config.genes import Gene
+from evopuffer.config.genes import FROZEN, Gene
 from evopuffer.config.loading import load_config
+from evopuffer.config.resolving import by_key_path
 from evopuffer.config.schema import Config
 from evopuffer.engines.protocol import IMAGES_AT_ONCE
 from evopuffer.envs.buffers import EnvAdapter
@@ -67,7 +68,7 @@ class MemoryPlanner:
             return f"{need.host / 1e9:,.1f} GB of memory, and has {limit / 1e9:,.1f} GB" if need.host > limit else None
 
         def need_with(changes: Changes, sampled: bool = True) -> MemoryNeed:
-            changed = load_config(config, {tuple(key.split(".")): value for key, value in changes.items()})
+            changed = load_config(config, by_key_path(changes))
             return self.need(changed, device_bytes is None, sampled)
 
         # Frames are sampled from the envs only if the run would not fit without their compression.
@@ -188,6 +189,7 @@ def _remedies(config: Config, has_images: bool, fits: Callable[[Changes], bool])
     candidates: dict[str, list[Any]] = {
         "train.compression": ["zstd"] if can_compress else [],
         "ppo.reuse_rollouts": [0] if config.ppo.reuse_rollouts else [],
+        "evolution.genes.reuse_rollouts": [] if config.evolution.genes.reuse_rollouts.frozen else [FROZEN],
         "env.num_envs": list(_halves(config.env.num_envs, 1)),
         "ppo.horizon": list(_halves(config.ppo.horizon, 16)) if len(config.horizons) == 1 else [],
         "evolution.architecture.rate": [0] if config.evolution.architecture.rate else [],
@@ -195,14 +197,20 @@ def _remedies(config: Config, has_images: bool, fits: Callable[[Changes], bool])
     }
     alone = [next(({key: value} for value in values if fits({key: value})), None) for key, values in candidates.items()]
     if any(alone):
-        return [changes for changes in alone if changes]
+        return [_keeping_envs(changes, config) for changes in alone if changes]
     together: Changes = {}
     for attempt in range(max(map(len, candidates.values()))):
         for key in (key for key, values in candidates.items() if attempt < len(values)):
             together[key] = candidates[key][attempt]
             if fits(together):
-                return [together]
+                return [_keeping_envs(together, config)]
     return []
+
+
+def _keeping_envs(changes: Changes, config: Config) -> Changes:
+    """By default, fewer pooled members would each get more envs."""
+    is_smaller = config.pools and "population.size" in changes
+    return {**changes, "env.num_envs": changes.get("env.num_envs", config.env.num_envs)} if is_smaller else changes
 
 
 def _halves(start: int, least: int) -> Iterator[int]:

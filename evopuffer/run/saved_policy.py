@@ -9,13 +9,14 @@ from threadpoolctl import threadpool_limits
 from evopuffer.clock import Clock
 from evopuffer.config.loading import load_config
 from evopuffer.config.resolving import Changes, with_changes
+from evopuffer.config.sections import EvaluationConfig
 from evopuffer.envs.adapters.instance import keeping_envs_open
 from evopuffer.envs.buffers import EnvAdapter
 from evopuffer.envs.episodes import evaluation_scorings
 from evopuffer.envs.importing import Reference
 from evopuffer.envs.lookup import Adapters, find_adapter, shared_instance
 from evopuffer.envs.vec_env import RankSlice, VecEnv
-from evopuffer.errors import ConfigError
+from evopuffer.errors import ConfigError, warn
 from evopuffer.networks.member import Member
 from evopuffer.networks.policy import Policy
 from evopuffer.ppo.evaluate import EvaluationResult
@@ -53,6 +54,7 @@ class SavedPolicy:
                 )
         self._stored = stored_policy(folder, member)
         config = with_changes(stored_config(folder, changes), changes)
+        _warn_of_overridden_changes(config.env.evaluation, changes)
         if opponent is not None and not config.agents.competes:
             raise ConfigError(f"the run '{folder}' is not competitive, so there is no opponent to choose")
         self.config = config if opponent is None else load_config(config, {("agents", "yardstick"): opponent})
@@ -70,7 +72,7 @@ class SavedPolicy:
             raise ConfigError(f"log.info_keys has '{config.log.info_keys[0]}', but a native env gives no info")
         self._stored.agent_spec.check_fits(self.agent_spec, "the policy", config.env.id)
         encoder = Reference(config.network.encoder).load() if config.network.encoder else None
-        self._templates = self._stored.templates(encoder)
+        self._templates = self._stored._replace(encoder_kwargs=config.network.encoder_kwargs).templates(encoder)
 
     def policy(self) -> Policy:
         return Policy(self._stored.learners, self.agent_spec, self.config.env, self._templates, self._stage)
@@ -113,3 +115,11 @@ class SavedPolicy:
             critic_only=self.config.network.critic_only,
             instance=self._instance,
         )
+
+
+def _warn_of_overridden_changes(evaluation: EvaluationConfig, changes: Changes) -> None:
+    overridden = [("kwargs", name) for name in evaluation.kwargs] + [("wrappers",)] * (evaluation.wrappers is not None)
+    for key in overridden:
+        if ("env", *key) in changes and ("env", "evaluation", *key) not in changes:
+            name = ".".join(key)
+            warn(f"env.{name} has no effect here, since the run sets env.evaluation.{name}; change that instead")

@@ -4,10 +4,10 @@ import pytest
 
 from evopuffer.cli.arguments import parse_overrides, split_overrides
 from evopuffer.config.loading import dump_config, load_config
-from evopuffer.config.resolving import for_new_run
+from evopuffer.config.resolving import for_new_run, unused_settings
 from evopuffer.errors import ConfigError
 
-from helpers import ROOT
+from helpers import ROOT, first_generation, small_config
 
 ENV = "env:\n  id: CartPole-v1\n"
 GENES = "evolution:\n  genes:\n    "
@@ -357,3 +357,32 @@ def test_competition_defaults_to_plain_ppo(load):
     assert (config.network.first_layer_init, config.evolution.genes.learning_rate.max) == ("orthogonal", 1e-2)
     other = load_config(config, {("agents", "mode"): "cooperative"})
     assert (other.ppo.reuse_rollouts, other.ppo.epochs, other.network.first_layer_init) == ("auto", 2, "fan_in")
+
+
+@pytest.mark.parametrize(
+    ("sections", "expected"),
+    [
+        ({"network": {"lstm_size": 32}}, "network.lstm_size has no effect without network.recurrent"),
+        ({"fitness": {"info_reduce": "sum"}}, "fitness.info_reduce has no effect"),
+        ({"log": {"options": {"wandb": {"group": "a"}}}}, "wandb is not in log.trackers"),
+        ({"train": {"warm_start": "runs/old"}, "ppo": {"gamma": 0.9}}, "evolution.genes.gamma to frozen"),
+    ],
+)
+def test_a_setting_without_effect_gets_a_warning(sections, expected):
+    env = {"env": {"id": "CartPole-v1"}}
+    (warning,) = unused_settings(load_config(env | sections))
+    assert expected in warning
+    assert not list(unused_settings(load_config(load_config(env).model_dump())))
+
+
+def test_naming_the_fitness_source_keeps_the_games_of_a_competition():
+    sections = {"env": {"id": "game"}, "agents": {"mode": "competitive"}, "fitness": {"source": "evaluation"}}
+    fitness = load_config(sections).fitness
+    assert (fitness.evaluation_episodes, fitness.pick_episodes) == (64, 256)
+
+
+@pytest.mark.parametrize("pooling", [True, False])
+def test_a_named_gene_that_is_auto_starts_at_the_value_for_the_network(pooling):
+    evolution = {"pooling": pooling, "genes": {"critic_epochs": {}, "reuse_rollouts": {"min": 4}}}
+    members, _ = first_generation(load_config(small_config(network={"recurrent": "lstm"}, evolution=evolution)))
+    assert (members[0].genes["critic_epochs"], members[0].genes["reuse_rollouts"]) == (0, 4)

@@ -179,6 +179,21 @@ def test_with_one_minibatch_an_epoch_the_device_computes_what_the_host_does(devi
 
 
 @devices
+def test_an_actor_whose_finite_weights_overflow_has_diverged(device):
+    def overflowing(members):
+        first, member, last = unlike([{}] * 3)(members)
+        network = member.learners[SINGLE_AGENT_GROUP].network
+        huge = {name: np.full_like(network.weights[name], 3e38) for name in ("actor.0.bias", "actor.1.weight")}
+        return [first, member.with_network(SINGLE_AGENT_GROUP, replace(network, weights=network.weights | huge)), last]
+
+    config = small_config(env="tensor/cartpole", population={"size": 3}, evolution={"strategy": "none"})
+    with started_trainer(config, device, change=overflowing) as trainer:
+        trainer.collect(0)
+        trainer.update(0, 1)
+        assert [member.diverged for member in trainer.snapshot()[0]] == [False, True, False]
+
+
+@devices
 def test_a_member_that_diverges_leaves_the_others_as_they_would_have_been(device):
     config = small_config(env="tensor/cartpole", population={"size": 3}, evolution={"strategy": "none"})
     results = []

@@ -278,6 +278,12 @@ def test_envpool_trajectories_equal_those_of_a_raw_pool_without_its_reset_steps(
     assert True in endings or task == "Hopper-v5"
 
 
+def test_under_a_wrapper_an_envpool_episode_ends_on_its_own_info(tmp_path):
+    env = {"id": "Acrobot-v1", "backend": "envpool", "kwargs": {"max_episode_steps": 9}, "wrappers": ["clip_reward"]}
+    _, metrics = train_small(tmp_path, env, log={"info_keys": ["elapsed_step"]}, train={"total_steps": 600}, **ALONE)
+    assert {row["info"]["elapsed_step"] for row in metrics} == {9}
+
+
 def test_an_envpool_run_repeats_and_its_policy_plays_gymnasiums_env(tmp_path):
     env, settings = (
         {"id": "CartPole-v1", "backend": "envpool"},

@@ -254,6 +254,33 @@ def test_a_policy_with_ones_own_encoder_exports_to_onnx(tmp_path, capsys):
     np.testing.assert_allclose(actions, evopuffer.load_policy(tmp_path, encoder=Mixer).act_batch(batch), atol=1e-5)
 
 
+class Tuned(Mixer):
+    def __init__(self, space, sizes, scale, table):
+        assert (sizes, type(scale), table.tolist()) == ((3, 4), np.float32, [1, 2])
+        super().__init__(space, sizes[0])
+
+
+def test_an_encoders_arguments_keep_their_types_and_an_array_is_given_again(tmp_path):
+    table = np.array([1, 2])
+    network = {
+        "encoder": f"{__name__}:Tuned",
+        "encoder_kwargs": {"sizes": (3, 4), "scale": np.float32(2), "table": table},
+    }
+    train_small(tmp_path, f"{__name__}:Scene", network=network, train={"total_steps": 600}, **ALONE)
+    policy = evopuffer.load_policy(tmp_path, encoder=partial(Tuned, table=table))
+    assert Scene.action_space.contains(policy.act(Scene.observation_space.sample()))
+    assert len(evopuffer.evaluate(tmp_path, 3, changes={"network.encoder_kwargs.table": table}).returns) == 3
+
+
+def test_a_change_that_the_evaluation_env_overrides_gets_a_warning(tmp_path, capsys):
+    env = {"id": "native/acrobot", "evaluation": {"kwargs": {"max_episode_steps": 5}}}
+    train_small(tmp_path, env, train={"total_steps": 3000}, **ALONE)
+    assert evopuffer.evaluate(tmp_path, 2, changes={"env.kwargs.max_episode_steps": 7}).mean == -5
+    assert "the run sets env.evaluation.kwargs.max_episode_steps" in capsys.readouterr().err
+    assert evopuffer.evaluate(tmp_path, 2, changes={"env.evaluation.kwargs.max_episode_steps": 7}).mean == -7
+    assert "warning" not in capsys.readouterr().err
+
+
 class Coin(gymnasium.Env):
     observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
 

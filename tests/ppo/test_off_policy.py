@@ -9,9 +9,11 @@ import pytest
 
 from evopuffer.config.loading import load_config
 from evopuffer.config.ppo import HYPERPARAMETERS, PLAIN_PPO
+from evopuffer.engines.protocol import Samples
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.errors import ConfigError
 from evopuffer.ppo.advantages import compute_gae, to_samples
+from evopuffer.ppo.batches import explained_variance
 from evopuffer.ppo.collect import SingleAgentCollector
 from evopuffer.ppo.off_policy import log_probabilities, off_policy_experience, side_by_side
 from evopuffer.ppo.policy import BatchedPolicy
@@ -266,3 +268,10 @@ def test_the_actor_learns_from_advantages_of_the_critic_as_it_is_after_its_own_e
     np.testing.assert_allclose(samples.advantages, (errors - errors.mean()) / errors.std(), atol=1e-3)
     new_steps = {name: (fitted.optimizer["steps"][name] - old).max() for name, old in before.optimizer["steps"].items()}
     assert (new_steps["actor.0.bias"], new_steps["critic.0.bias"]) == (0, 3 * round(len(values) / 32))
+
+
+def test_the_explained_variance_leaves_out_the_rejected_steps_of_a_sequence():
+    values, returns = np.float32([0, 1, 50]), np.float32([0, 2, 50])
+    samples = Samples._make([None] * len(Samples._fields))
+    samples = samples._replace(chosen=np.array([True, True, False]), values=values, returns=returns)
+    assert explained_variance(samples) == pytest.approx(1 - 0.25 / 1)

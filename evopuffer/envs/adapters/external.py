@@ -223,7 +223,8 @@ class SingleEnvView(gymnasium.Env[Any, Any]):
         flags = bool(step.terminated[0]), bool(step.truncated[0])
         self._has_reset_itself = any(flags) and (step.idle is None or not step.idle[0])
         rewards = step.raw[0] if step.raw else step.rewards
-        return copy.deepcopy(observation), float(rewards[0]), *flags, info_of(step.info, 0)
+        info = step.final_info if any(flags) and step.final_info is not None else step.info
+        return copy.deepcopy(observation), float(rewards[0]), *flags, info_of(info, 0)
 
     def render(self) -> Any:
         return self._instance.render() if hasattr(self._instance, "render") else None

@@ -156,7 +156,8 @@ class _HostView:
         final = final_observations(info)
         finals = {0: index_batch(final, 0)} if ended[0] and final is not None else {}
         idle = ended if self._env.resets_late else None
-        return ExternalStep(observations, info, rewards, terminated, truncated, finals, idle)
+        final_info = info.get("final_info")
+        return ExternalStep(observations, info, rewards, terminated, truncated, finals, idle, final_info=final_info)
 
     def action_masks(self) -> Any:
         return _to_host(self._env.action_masks())

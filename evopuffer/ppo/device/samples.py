@@ -62,7 +62,7 @@ class BucketSamples:
         """[P, 1]: how many samples each member's filled blocks hold."""
         self.explained_variances = decays_on_device.new_zeros((len(blocks), 1))
         self.changed = [self._log_probs, self._ratios, self._table, self._states, self.weights, self.counts]
-        self.changed += [self.explained_variances]
+        self.changed += [self.explained_variances, policy.is_diverged]
 
     def estimate(self, ages: Tensor) -> None:
         """Compute the samples of an update. A member has taken `ages` rollouts since its envs restarted."""
@@ -74,7 +74,12 @@ class BucketSamples:
         ratios = (self._log_probs - behaviour).clamp_(max=0).exp_()
         # A log-probability that has overflowed gives NaN, which fails the comparison too.
         ratios = torch.where((kinds == CHOSEN) & (ratios >= _LEAST_RATIO), ratios, kinds == FORCED)
-        self._ratios.copy_(ratios * is_filled.repeat_interleave(self.rollout.width, 1)[:, None])
+        is_filled = is_filled.repeat_interleave(self.rollout.width, 1)[:, None]
+        self._ratios.copy_(ratios * is_filled)
+        # An actor that gives only NaN is left with no samples, so no gradient would show that it has diverged.
+        is_chosen = (is_filled & (kinds == CHOSEN)).flatten(1)
+        is_number = is_chosen & ~self._log_probs.isnan().flatten(1)
+        self.policy.is_diverged |= is_chosen.any(1, keepdim=True) & ~is_number.any(1, keepdim=True)
         self.weights.copy_(self._ratios.mT.flatten())
         errors, returns = self._fill_table(values, final_values)
         unexplained, total = (_mean_and_variance(own, self._ratios)[1] for own in (errors, returns))

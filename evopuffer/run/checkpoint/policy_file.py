@@ -104,6 +104,7 @@ def write_policy(
 def policy_bytes(member: Member, agent_spec: AgentSpec, config: Config, stage: int, won_in: int | None = None) -> bytes:
     tensors: Arrays = {}
     groups = {}
+    encoder_kwargs = config.network.model_dump(mode="json", include={"encoder_kwargs"})
     for group, learner in member.learners.items():
         description, group_tensors = encode_codecs(agent_spec.codecs[group])
         group_tensors |= learner.network.weights
@@ -111,7 +112,7 @@ def policy_bytes(member: Member, agent_spec: AgentSpec, config: Config, stage: i
             group_tensors |= {"observations.mean": moments.mean, "observations.variance": moments.variance}
             description["has_fixed_epsilon"] = moments.has_fixed_epsilon
         description["reward_scale"] = learner.return_moments and learner.return_moments.reward_scale
-        description |= {**encode_shape(learner.network.spec), "encoder_kwargs": config.network.encoder_kwargs}
+        description |= {**encode_shape(learner.network.spec), **encoder_kwargs}
         groups[group] = {"observation_count": moments and moments.count, **description}
         tensors |= {f"{group}/{name}": tensor for name, tensor in group_tensors.items()}
     env = config.env.model_dump(mode="json", include=_ENV_KEYS)
