@@ -164,7 +164,9 @@ def evaluate(
     evaluation = _evaluation(result, saved.stage_number)
     if by_baseline is None:
         return evaluation
-    baseline_result, difference = (_evaluation(own, saved.stage_number) for own in (by_baseline, result - by_baseline))
+    baseline_result, difference = (
+        _evaluation(played, saved.stage_number) for played in (by_baseline, result - by_baseline)
+    )
     return replace(evaluation, baseline=baseline_result, difference=difference)
 
 
@@ -191,7 +193,8 @@ def plot(
 
 
 def _evaluation(result: "EvaluationResult", stage: int | None) -> Evaluation:
-    info = {key: Estimate.of([own for own in values if not math.isnan(own)]) for key, values in result.info.items()}
+    known = {key: [value for value in values if not math.isnan(value)] for key, values in result.info.items()}
+    info = {key: Estimate.of(values) for key, values in known.items()}
     return Evaluation(
         result.returns,
         *Estimate.of(result.returns),

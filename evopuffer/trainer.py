@@ -262,7 +262,9 @@ class _Callbacks(events.Observer):
         reports = events.ranked(event.members)
         state = event.run_state
         members = [self._member_state(report.member, report.fitness) for report in reports]
-        metrics = {own.member.number: metrics_row(event, own, self._config, self._agent_spec) for own in reports}
+        metrics = {
+            report.member.number: metrics_row(event, report, self._config, self._agent_spec) for report in reports
+        }
         return Generation(state.generation, state.steps, state.seconds, state.stage, members, metrics)
 
     def fitness_of(self, member: Member, measured: Fitness) -> Fitness | None:

@@ -34,7 +34,7 @@ FAULTS = {
         "ppo/off_policy.py", "._replace(log_probs=log_probs)", "", "ppo/test_off_policy.py"
     ),
     "reuse: an LSTM carries its state into the next episode": Fault(
-        "ppo/off_policy.py", "own.ended[t - 1] | ", "", "engines/test_trunks.py"
+        "ppo/off_policy.py", "trajectory.ended[t - 1] | ", "", "engines/test_trunks.py"
     ),
     "critic: the actor learns from the advantages of before the fit": Fault(
         "ppo/update.py", "source.update(with_present_values(policy, frames, stale))", "pass", "ppo/test_off_policy.py"

@@ -71,11 +71,11 @@ def _comparison(policy: Evaluation, baseline: Evaluation, difference: Evaluation
     measures = [("return", policy.mean, baseline.mean, difference.mean, difference.interval)]
     for key, interval in difference.info_intervals.items():
         measures.append((key, policy.info[key], baseline.info[key], difference.info[key], interval))
-    for name, own, other, gap, interval in measures:
-        rows.append((name, format_number(own), format_number(other), format_interval(gap, interval)))
+    for name, policy_mean, baseline_mean, gap, interval in measures:
+        rows.append((name, format_number(policy_mean), format_number(baseline_mean), format_interval(gap, interval)))
     width = max(len(row[0]) for row in rows)
     yield ""
-    yield from (f"{name:{width}} {own:>10} {other:>10}   {gap}" for name, own, other, gap in rows)
+    yield from (f"{name:{width}} {left:>10} {right:>10}   {gap}" for name, left, right, gap in rows)
     low, high = difference.interval
     verdict = "higher than" if low > 0 else "lower than" if high < 0 else "not clearly different from"
     yield f"on the same seeds, the policy's return is {verdict} the baseline's"

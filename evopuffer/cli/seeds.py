@@ -28,8 +28,8 @@ def train_seeds(config: Config, seeds: Sequence[int]) -> None:
             seed_folders.write_seeds(folder, seeds)
         return _run_all(folder, seeds, config, {})
     for seed in (seed for seed in earlier if seed_folders.has_started(folder, seed)):
-        own = for_new_run(_for_seed(config, folder, seed), 1)
-        for key, before, now in changed_keys(stored_config(seed_folders.run_of(folder, seed)), own):
+        seed_config = for_new_run(_for_seed(config, folder, seed), 1)
+        for key, before, now in changed_keys(stored_config(seed_folders.run_of(folder, seed)), seed_config):
             if key != ("train", "run_dir"):
                 raise ConfigError(
                     f"the runs in '{folder}' have {'.'.join(key)} {before}, and not {now}; "
@@ -66,8 +66,8 @@ def _run_all(folder: Path, seeds: Sequence[int], config: Config | None, changes:
                 if seed_folders.has_started(folder, seed):
                     result = evopuffer.resume(seed_folders.run_of(folder, seed), changes)
                 else:
-                    own = config or stored_config(seed_folders.run_of(folder, seeds[0]))
-                    result = evopuffer.train(_for_seed(own, folder, seed))
+                    base_config = config or stored_config(seed_folders.run_of(folder, seeds[0]))
+                    result = evopuffer.train(_for_seed(base_config, folder, seed))
                 scores.append(result.score)
     except Stopped as stop:
         if seed_folders.has_started(folder, seeds[0]):

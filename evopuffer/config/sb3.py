@@ -106,13 +106,15 @@ def _entry_for(data: Mapping[str, Any], env_id: Any) -> tuple[str, str]:
         return names[0], names[0]
     if not isinstance(env_id, str):
         raise ConfigError("RL Zoo's file has an entry for each env; name one, as in `evopuffer train CartPole-v1`")
-    own = env_id.rpartition(":")[2]
-    atari = ["atari"] if own.startswith("ALE/") or "NoFrameskip-v" in own else []
-    versions = [name for name in names if re.sub(r"-v\d+$", "", name) == re.sub(r"-v\d+$", "", own)]
-    for name in (env_id, own, *atari, *sorted(versions, reverse=True), "default"):
+    bare_id = env_id.rpartition(":")[2]
+    atari = ["atari"] if bare_id.startswith("ALE/") or "NoFrameskip-v" in bare_id else []
+    versions = [name for name in names if re.sub(r"-v\d+$", "", name) == re.sub(r"-v\d+$", "", bare_id)]
+    for name in (env_id, bare_id, *atari, *sorted(versions, reverse=True), "default"):
         if name in data:
             return env_id, name
-    raise ConfigError(f"RL Zoo's file has no entry for '{env_id}', and none called default.{suggestion(own, names)}")
+    raise ConfigError(
+        f"RL Zoo's file has no entry for '{env_id}', and none called default.{suggestion(bare_id, names)}"
+    )
 
 
 def _sections(given: Table, options: Table, policy: str, envs: int, overrides: Overrides) -> Table:
@@ -152,7 +154,9 @@ def _network(options: Table, policy: str) -> Table:
     layers = options.pop("net_arch", [] if policy.startswith("cnn") else [64, 64])
     # Before SB3 1.8 the table was the last item of a list, after any shared layers.
     if isinstance(layers, list) and layers and isinstance(layers[-1], dict):
-        layers = {part: [*layers[:-1], *own] if isinstance(own, list) else own for part, own in layers[-1].items()}
+        layers = {
+            part: [*layers[:-1], *widths] if isinstance(widths, list) else widths for part, widths in layers[-1].items()
+        }
     if isinstance(layers, dict):
         network |= {"hidden": layers.get("pi", []), "critic_hidden": layers.get("vf", [])}
     else:
@@ -178,7 +182,7 @@ def _wrappers(given: Table) -> list[Any]:
         path, value = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else (entry, None)
         name, arguments = str(path).rpartition(".")[2], _table(value, str(path))
         if name == "AtariWrapper":
-            arguments = {_ATARI_ARGUMENTS.get(key, key): own for key, own in arguments.items()}
+            arguments = {_ATARI_ARGUMENTS.get(key, key): value for key, value in arguments.items()}
             wrappers.append({"atari": {"stack": stack, "end_at_lost_life": True} | arguments})
             stack = 1
         elif name in _WRAPPERS:

@@ -60,9 +60,9 @@ class Scoring:
 def scorings_of(config: Config) -> list[Scoring]:
     """Return the run's scorings: that of the fitness, that of the gate if it has its own, and the logged ones."""
     fitness, gate_key = config.fitness, config.curriculum.info_key
-    own = [Scoring(fitness.info_key, fitness.info_reduce == "last", sign=fitness.sign)]
-    own += [Scoring(gate_key, True, setting="curriculum.info_key", if_cut_off=0.0)] if gate_key else []
-    return _with_columns([*own, *map(_logged, config.log.info_keys)])
+    scorings = [Scoring(fitness.info_key, fitness.info_reduce == "last", sign=fitness.sign)]
+    scorings += [Scoring(gate_key, True, setting="curriculum.info_key", if_cut_off=0.0)] if gate_key else []
+    return _with_columns([*scorings, *map(_logged, config.log.info_keys)])
 
 
 def evaluation_scorings(config: Config) -> list[Scoring]:
@@ -81,8 +81,8 @@ def gate_position(scorings: Sequence[Scoring]) -> int:
 
 def known_means(values: Mapping[str, Sequence[float]]) -> dict[str, float]:
     """Return each key's mean over the episodes that had it, or NaN if none did."""
-    known = {key: [value for value in own if not math.isnan(value)] for key, own in values.items()}
-    return {key: fmean(own) if own else math.nan for key, own in known.items()}
+    known = {key: [value for value in by_episode if not math.isnan(value)] for key, by_episode in values.items()}
+    return {key: fmean(by_episode) if by_episode else math.nan for key, by_episode in known.items()}
 
 
 def _logged(key: str) -> Scoring:
@@ -239,7 +239,7 @@ class TrainingEpisodes:
         groups = agent_spec.codecs if agent_spec.is_multi_agent else {}
         by_scoring = [RecentEpisodes(self.envs.size, per_env, scoring) for scoring in scorings]
         self.for_fitness, self.for_gate = by_scoring[0], by_scoring[gate_position(scorings)]
-        self.by_info_key = {str(own.scoring.info_key): own for own in by_scoring if own.scoring.is_logged}
+        self.by_info_key = {str(recent.scoring.info_key): recent for recent in by_scoring if recent.scoring.is_logged}
         self.by_group = {group: RecentEpisodes(self.envs.size, per_env, Scoring()) for group in groups}
         self._all = [*by_scoring, *self.by_group.values()]
 

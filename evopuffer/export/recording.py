@@ -102,7 +102,7 @@ class Replayer:
                 trajectory.truncations.append(bool(truncated and is_over) or trajectory.is_capped)
             if is_over:
                 break
-        trajectory.info = {str(own.info_key): float(info_values[i]) for i, own in enumerate(self.logged)}
+        trajectory.info = {str(scoring.info_key): float(info_values[i]) for i, scoring in enumerate(self.logged)}
         return trajectory
 
     def _baseline_action(self, baseline: Rule, observation: Any, mask: Any, context: dict[str, Any]) -> Any:

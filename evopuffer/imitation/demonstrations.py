@@ -82,8 +82,8 @@ def read_dataset(name: str, codecs: Codecs, env_id: str, most_steps: int) -> Dem
     except (OSError, ValueError, TypeError) as error:
         hint = "`minari list local` shows those that there are"
         raise ConfigError(f"imitation.dataset: cannot open '{name}'; {hint} ({cause_of(error)})") from None
-    own = {"observation": codecs.observations.space, "action": codecs.actions.space}
-    for kind, space in own.items():
+    env_spaces = {"observation": codecs.observations.space, "action": codecs.actions.space}
+    for kind, space in env_spaces.items():
         if not is_same_space(stored := getattr(dataset, f"{kind}_space"), space):
             raise ConfigError(f"the dataset '{name}' is for the {kind} space {stored}, but '{env_id}' has {space}")
     if not dataset.total_steps:

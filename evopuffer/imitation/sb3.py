@@ -44,7 +44,7 @@ def read_sb3_model(path: Path, agent_spec: AgentSpec, env_id: str) -> Learner:
             not all(map(_MLP_TENSOR.fullmatch, tensors)) or "features_extractor_class" in options
         ),
         "its actor or its critic has no hidden layer": any(
-            f"{own}.0.bias" not in tensors for own, _ in _PREFIXES.values()
+            f"{prefix}.0.bias" not in tensors for prefix, _ in _PREFIXES.values()
         ),
         f"its activation is {activation}, and evopuffer has only Tanh and ReLU": activation not in _ACTIVATIONS,
         "it squashes its actions": options.get("squash_output"),
@@ -75,7 +75,8 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Floats]]:
             if max(archive.getinfo(name).file_size for name in ("data", "policy.pth")) > _MOST_BYTES:
                 raise ConfigError(f"{path} holds more than the limit of {_MOST_BYTES // 10**6} MB for a model")
             state = torch.load(io.BytesIO(archive.read("policy.pth")), map_location="cpu", weights_only=True)
-            return dict(json.loads(archive.read("data"))), {name: own.float().numpy() for name, own in state.items()}
+            data = dict(json.loads(archive.read("data")))
+            return data, {name: tensor.float().numpy() for name, tensor in state.items()}
     except pickle.UnpicklingError:
         raise ConfigError(f"the weights in {path} hold more than tensors, so they are not read") from None
     except (OSError, zipfile.BadZipFile, KeyError, ValueError, TypeError, AttributeError, RuntimeError) as error:
@@ -107,7 +108,7 @@ def _input_paths(path: Path, data: Mapping[str, Any], space: Space[Any], env_id:
         return [()]
     printed = str(data["observation_space"].get("spaces"))
     places = {
-        key: re.search(f"{re.escape(repr(key))}[:,] {re.escape(str(own))}", printed) for key, own in space.items()
+        key: re.search(f"{re.escape(repr(key))}[:,] {re.escape(str(part))}", printed) for key, part in space.items()
     }
     starts = {key: place.start() for key, place in places.items() if place}
     if len(starts) < len(space):

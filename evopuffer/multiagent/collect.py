@@ -51,8 +51,8 @@ class Players:
         """Yield each group with those of `rows` in which these members act in the coming step."""
         rows = rows[(self._buffers.kinds[rows] < IDLE) & (self.positions[rows] != NOBODY)]
         for group, is_in in self._in_group.items():
-            if len(own := rows[is_in[rows]]):
-                yield group, own
+            if len(group_rows := rows[is_in[rows]]):
+                yield group, group_rows
 
     def act(self, group: str, rows: Rows, noise: Floats, greedy: bool = False) -> None:
         buffers, policy, codecs = self._buffers, self._policies[group], self._agent_spec.codecs[group]

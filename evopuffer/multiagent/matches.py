@@ -85,8 +85,8 @@ class MatchRunner(Evaluator):
         self._players.positions[rows] = np.where(is_fixed, NOBODY, positions)
 
     def _act(self, buffer_group: BufferGroup, rows: Rows, noise: Floats, greedy: bool) -> None:
-        for group, own in self._players.due(rows):
-            self._players.act(group, own, noise, greedy)
+        for group, group_rows in self._players.due(rows):
+            self._players.act(group, group_rows, noise, greedy)
 
     def _forget(self, rows: Rows) -> None:
         self._players.forget(rows)

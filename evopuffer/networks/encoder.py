@@ -103,7 +103,8 @@ class Encoder:
         for name, parameter in _trainable(module).items():
             parameter.data = torch.tensor(weights[f"{prefix}.encoder.{name}"])
         shapes: list[tuple[int, ...]] = [(codec.size,)] if codec.size else []
-        examples = tuple(torch.zeros(_TRIAL_BATCH, *shape) for shape in (*shapes, *(own.shape for own in codec.images)))
+        image_shapes = [image.shape for image in codec.images]
+        examples = tuple(torch.zeros(_TRIAL_BATCH, *shape) for shape in (*shapes, *image_shapes))
         names = [f"input_{position}" for position in range(len(examples))]
         traced = _WithInputs(module, lambda given: self._inputs(given[0], given[len(shapes) :])).eval()
         options = {"input_names": names, "dynamic_axes": {name: {0: "batch"} for name in names}, "opset_version": opset}

@@ -259,8 +259,8 @@ class Policy:
         if not all(isinstance(argument, Mapping) for argument in (observations, *others)):
             raise ValueError("with several agents, give dicts by agent, as in policy.act({agent: observation})[agent]")
         results = {}
-        for agent, own in observations.items():
-            results[agent] = method(self._actor(agent), own, *(other.get(agent) for other in others))
+        for agent, observation in observations.items():
+            results[agent] = method(self._actor(agent), observation, *(other.get(agent) for other in others))
         return results
 
     def _actor(self, agent: Any) -> Actor:

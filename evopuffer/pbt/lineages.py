@@ -34,7 +34,7 @@ class Lineage(BaseModel):
         # A resume with a larger budget sets the progress back, and the past shrinks with it.
         if self.curve and progress < self.curve[-1][0]:
             factor = progress / self.curve[-1][0]
-            self.began, self.curve = self.began * factor, [(at * factor, own) for at, own in self.curve]
+            self.began, self.curve = self.began * factor, [(at * factor, mean) for at, mean in self.curve]
         self.curve.append((progress, fitness))
         if len(self.curve) == _MOST_POINTS:
             # The two closest points are merged, so that the curve keeps its whole span in bounded space.
@@ -53,7 +53,7 @@ class Lineage(BaseModel):
         """Compare the last quarter of the curve with the quarter before its middle."""
         if progress - self.began < _YOUNGEST_STALL or len(self.curve) < _FEWEST_POINTS:
             return False
-        first, second, _, last = (part.mean() for part in np.array_split([own for _, own in self.curve], 4))
+        first, second, _, last = (part.mean() for part in np.array_split([mean for _, mean in self.curve], 4))
         # Fitness has no unit, so a gain is measured against the level reached or the gain so far.
         scale = max(abs(second), second - min(first, self.curve[0][1]))
         return bool(last - second <= _STALL_GAIN * scale)
@@ -70,5 +70,5 @@ class SearchState(BaseModel):
 
 
 def mean_fitness(members: Sequence[Fitness]) -> Fitness:
-    error = math.hypot(*(own.standard_error for own in members)) / len(members)
-    return Fitness(fmean(own.mean for own in members), error, sum(own.episodes for own in members))
+    error = math.hypot(*(member.standard_error for member in members)) / len(members)
+    return Fitness(fmean(member.mean for member in members), error, sum(member.episodes for member in members))

@@ -90,7 +90,8 @@ def make_child(
         }
         return replace(child, learners=learners), [*records, {"kind": "weights", "operation": RESTART}]
     if config.pools and plan.genes.get("gamma") != parent.genes.get("gamma"):
-        child = replace(child, learners={group: _forgetting_returns(own) for group, own in child.learners.items()})
+        learners = {group: _forgetting_returns(learner) for group, learner in child.learners.items()}
+        child = replace(child, learners=learners)
     contexts = {}
     for group, learner in parent.learners.items():
         inputs = calibration[group]._replace(features=learner.scaler(calibration[group].features))
@@ -172,7 +173,9 @@ def reset_dormant(
     Here a unit is dormant if it hardly varies, which covers a saturated tanh as well as a dead ReLU. Its mean goes into
     the next layer's bias, so the outputs change only by the little that it did vary.
     """
-    sets = {key: {name: tensor.copy() for name, tensor in own.items()} for key, own in network.tensor_sets.items()}
+    sets = {
+        key: {name: tensor.copy() for name, tensor in tensors.items()} for key, tensors in network.tensor_sets.items()
+    }
     weights = sets["weights"]
     count = 0
     # The last layer goes first, so that its new random weights do not reconnect a unit that was reset before it.
@@ -205,7 +208,7 @@ def relative_cost(member: Member, config: PPOConfig, templates: Templates) -> fl
 def _reinitialized(learner: Learner, template: NetworkTemplate, config: Config, rng: np.random.Generator) -> Learner:
     moments = learner.observation_moments, learner.return_moments
     network = template_network(template, learner.network.spec, config.network, rng)
-    return Learner(network, *(own and Moments.empty(len(own.mean)) for own in moments))
+    return Learner(network, *(old and Moments.empty(len(old.mean)) for old in moments))
 
 
 def _forgetting_returns(learner: Learner) -> Learner:

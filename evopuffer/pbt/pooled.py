@@ -81,7 +81,10 @@ class PooledTournament(Tournament):
 
     def initial_population(self, agent_spec: AgentSpec, templates: Templates) -> list[Member]:
         members = super().initial_population(agent_spec, templates)
-        return [self._with_own_critic(own, templates) if self.is_ensemble and own.number else own for own in members]
+        return [
+            self._with_own_critic(member, templates) if self.is_ensemble and member.number else member
+            for member in members
+        ]
 
     def initial_genes(self, spec: NetworkSpec) -> list[Mapping[str, Any]]:
         """Member 0 has the config's values, and the next three vary them. Other genes and members are drawn."""
@@ -97,12 +100,14 @@ class PooledTournament(Tournament):
     def rollout_sources(self, spec: NetworkSpec, numbers: Sequence[int], search: SearchState) -> list[tuple[int, ...]]:
         """Each member learns from all of its lineage that is in `numbers`, itself included."""
         lineages = [[n for n in lineage.numbers if n in numbers] for lineage in search.lineages] or [list(numbers)]
-        return [tuple(map(numbers.index, own)) for number in numbers for own in lineages if number in own]
+        return [tuple(map(numbers.index, peers)) for number in numbers for peers in lineages if number in peers]
 
     def next(self, history: History) -> Plan:
         draft = _Draft(history.search.model_copy(deep=True) if history.search.lineages else _first_state(history))
         search, members = draft.search, history.members
-        known = [[history.fitness[n] for n in own.numbers if history.fitness[n].known] for own in search.lineages]
+        known = [
+            [history.fitness[n] for n in lineage.numbers if history.fitness[n].known] for lineage in search.lineages
+        ]
         for lineage, fitness in zip(search.lineages, known, strict=True):
             if fitness:
                 self._evolve(lineage, history, draft)
@@ -133,7 +138,7 @@ class PooledTournament(Tournament):
     def final_leader(self, history: History) -> int:
         """No averaging will repair a leader that has just collapsed, so it gives way to a member that is far ahead."""
         leader = self.next(history).leader
-        scores = z_scores({number: own for number, own in history.fitness.items() if own.known})
+        scores = z_scores({number: fitness for number, fitness in history.fitness.items() if fitness.known})
         best = ranking(history.fitness)[0]
         return leader if scores[best] - scores.get(leader, -math.inf) < MAX_Z_SCORE else best
 

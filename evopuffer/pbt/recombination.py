@@ -29,8 +29,8 @@ _LEAST_SPREAD = 0.5
 
 def z_scores(fitness: Mapping[int, Fitness]) -> dict[int, float]:
     """Return each member's distance from the members' mean, in standard errors. Without any, all are 0."""
-    errors = [own.standard_error for own in fitness.values() if math.isfinite(own.standard_error)]
-    gaps = np.array([own.mean for own in fitness.values()], np.float64)
+    errors = [member.standard_error for member in fitness.values() if math.isfinite(member.standard_error)]
+    gaps = np.array([member.mean for member in fitness.values()], np.float64)
     if not errors or not np.ptp(gaps):
         return dict.fromkeys(fitness, 0.0)
     gaps -= gaps.mean()
@@ -51,10 +51,10 @@ def outliers(members: Sequence[Member], earlier: Mapping[int, Member]) -> list[i
     """
     actors = np.array([_flat_actor(member) for member in members])
     distances = np.linalg.norm(actors - np.median(actors, axis=0), axis=1)
-    moves = np.linalg.norm(actors - [_flat_actor(earlier.get(own.number, own)) for own in members], axis=1)
+    moves = np.linalg.norm(actors - [_flat_actor(earlier.get(member.number, member)) for member in members], axis=1)
     # Members with like genes stay close together, and one with twice their learning rate must not count as far.
     usual = max(np.median(distances), _LEAST_SPREAD * np.median(moves)) or math.inf
-    return [own.number for own, far in zip(members, distances > _OUTLIER_DISTANCE * usual, strict=True) if far]
+    return [member.number for member, far in zip(members, distances > _OUTLIER_DISTANCE * usual, strict=True) if far]
 
 
 def recombined(members: Mapping[int, Member], weights: Mapping[int, float]) -> dict[int, Member]:
@@ -63,7 +63,7 @@ def recombined(members: Mapping[int, Member], weights: Mapping[int, float]) -> d
     for group in next(iter(result.values())).learners:
         learners = {number: member.learners[group] for number, member in result.items()}
         mean = _mean_actor([(learners[number].network, weight) for number, weight in weights.items() if weight])
-        moments = _mean_moments([(own, weights[n]) for n in weights if (own := learners[n].observation_moments)])
+        moments = _mean_moments([(found, weights[n]) for n in weights if (found := learners[n].observation_moments)])
         for number, learner in learners.items():
             sets = {key: {**tensors, **mean[key]} for key, tensors in learner.network.tensor_sets.items()}
             network = Network.from_tensor_sets(learner.network.spec, sets)
@@ -74,11 +74,11 @@ def recombined(members: Mapping[int, Member], weights: Mapping[int, float]) -> d
 
 def _mean_moments(weighted: Sequence[tuple[Moments, float]]) -> Moments | None:
     """The members' observation normalizers differ only if their processes share no steps."""
-    if not (weighted := [(own, weight) for own, weight in weighted if weight]):
+    if not (weighted := [(moments, weight) for moments, weight in weighted if weight]):
         return None
     first = weighted[0][0]
-    mean = first.mean + sum(weight * (own.mean - first.mean) for own, weight in weighted)
-    variance = first.variance + sum(weight * (own.variance - first.variance) for own, weight in weighted)
+    mean = first.mean + sum(weight * (moments.mean - first.mean) for moments, weight in weighted)
+    variance = first.variance + sum(weight * (moments.variance - first.variance) for moments, weight in weighted)
     return replace(first, mean=mean, variance=np.maximum(variance, 0))
 
 
@@ -88,7 +88,7 @@ def _mean_actor(weighted: Sequence[tuple[Network, float]]) -> dict[str, dict[str
     def mean(key: str, name: str) -> NDArray[np.generic]:
         base = first.tensor_sets[key][name]
         # Adding differences leaves identical tensors exactly as they are.
-        shift = sum(weight * (own.tensor_sets[key][name] - base).astype(np.float64) for own, weight in weighted)
+        shift = sum(weight * (network.tensor_sets[key][name] - base).astype(np.float64) for network, weight in weighted)
         # Adam's second moments must not round to below 0.
         return np.maximum(base + shift, 0 if key == "second_moments" else -np.inf).astype(base.dtype)
 
@@ -99,5 +99,10 @@ def _mean_actor(weighted: Sequence[tuple[Network, float]]) -> dict[str, dict[str
 def _flat_actor(member: Member) -> NDArray[np.float32]:
     networks = [learner.network for learner in member.learners.values()]
     return np.concatenate(
-        [own.weights[name].ravel() for own in networks for name in own.spec.shapes() if not is_critics_own(name)]
+        [
+            network.weights[name].ravel()
+            for network in networks
+            for name in network.spec.shapes()
+            if not is_critics_own(name)
+        ]
     )

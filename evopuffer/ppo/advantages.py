@@ -119,7 +119,7 @@ def values_from_acting(policy: BatchedPolicy, rollout: Rollout, positions: Colle
         )
         inputs[p] = Inputs(observations, rollout.frames.read(planes), recurrent_state)
     values = {}
-    for p, (_, own, _) in policy.infer_each(inputs).items():
-        rollout.values[stops[p]] = own[:width]
-        values[p] = np.append(rollout.values[:, rollout.columns_of(p)], own[width:])
+    for p, (_, last_values, _) in policy.infer_each(inputs).items():
+        rollout.values[stops[p]] = last_values[:width]
+        values[p] = np.append(rollout.values[:, rollout.columns_of(p)], last_values[width:])
     return values

@@ -20,9 +20,9 @@ def selected(parts: Sequence[Samples], indices: Sequence[Indices]) -> Samples:
     """Join the samples `indices[i]` of each part."""
     count, start = sum(map(len, indices)), 0
     joined = Samples._make(np.empty((count, *field.shape[1:]), field.dtype) for field in parts[0])
-    for part, own in zip(parts, indices, strict=True):
-        _copy_samples(part, own, joined, start)
-        start += len(own)
+    for part, part_indices in zip(parts, indices, strict=True):
+        _copy_samples(part, part_indices, joined, start)
+        start += len(part_indices)
     return joined
 
 

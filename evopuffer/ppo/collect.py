@@ -51,8 +51,8 @@ class Collector(ABC):
     def sample_inputs(self, rows: int, images: int) -> dict[str, list[Inputs]]:
         """Return up to `rows` raw inputs of each agent group and member, or up to `images` if they hold images."""
         return {
-            group: [own.sample(p, images if own.planes.size else rows) for p in range(len(self.index_map.rows))]
-            for group, own in self.rollouts.items()
+            group: [rollout.sample(p, images if rollout.planes.size else rows) for p in range(len(self.index_map.rows))]
+            for group, rollout in self.rollouts.items()
         }
 
     def latest(self, steps: int) -> Mapping[str, Rollout]:

@@ -104,20 +104,20 @@ class Evaluator:
         results = {p: EvaluationResult() for p in matchups}
         envs, most = env_rows.shape[1], max(map(len, matchups.values()), default=0)
         for done, (seeds, noise_rng) in zip(range(0, most, envs), self._rounds(rng, most, envs), strict=False):
-            due = {p: np.array(own[done : done + envs]) for p, own in matchups.items() if len(own) > done}
-            rows = {p: env_rows[p, : len(own)] for p, own in due.items()}
-            for p, own in due.items():
-                self._assign(rows[p], own)
-            all_rows = np.concatenate([own.ravel() for own in rows.values()])
-            all_seeds = np.concatenate([seeds[: len(own)].repeat(agents) for own in due.values()])
+            due = {p: np.array(games[done : done + envs]) for p, games in matchups.items() if len(games) > done}
+            rows = {p: env_rows[p, : len(games)] for p, games in due.items()}
+            for p, games in due.items():
+                self._assign(rows[p], games)
+            all_rows = np.concatenate([member_rows.ravel() for member_rows in rows.values()])
+            all_seeds = np.concatenate([seeds[: len(games)].repeat(agents) for games in due.values()])
             self._clear(all_rows)
             self._vec_env.reset(self._index_map, all_rows, all_seeds)
             is_cut = self._play_round(cap, noise_rng, greedy)
-            for p, own in due.items():
+            for p, games in due.items():
                 results[p].steps += int(self._lengths[rows[p][:, 0]].sum())
                 results[p].is_cut_by_clock |= is_cut
                 if not is_cut or done < teams:
-                    self._add(results[p], rows[p], own[:, 1])
+                    self._add(results[p], rows[p], games[:, 1])
             if is_cut and done + envs >= teams:
                 break
         return results
@@ -190,8 +190,8 @@ class Evaluator:
             totals = np.nan_to_num(
                 [self._statistics.team_returns(rows.ravel(), self._teams == t) for t in range(count)]
             )
-            own = totals[teams, np.arange(len(teams))]
-            result.margins += (own - (totals.sum(axis=0) - own) / (count - 1)).tolist()
+            own_totals = totals[teams, np.arange(len(teams))]
+            result.margins += (own_totals - (totals.sum(axis=0) - own_totals) / (count - 1)).tolist()
 
     def _load(self, policies: Mapping[str, BatchedPolicy]) -> None:
         self._policy, rows = policies[SINGLE_AGENT_GROUP], self._buffers.shape.rows

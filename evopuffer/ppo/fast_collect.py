@@ -86,7 +86,8 @@ def step_in_compiled_code(
         acting = scaling, actor, trunks, head, recurrent_state
         return _take_steps(group.row_map[member], start, noise, buffers.actions, *acting, envs.arrays, checked, stored)
 
-    for members in engine.in_groups(lambda own: list(map(steps_of, own)), dict.fromkeys(range(len(policy)), 1)):
+    costs = dict.fromkeys(range(len(policy)), 1)
+    for members in engine.in_groups(lambda positions: list(map(steps_of, positions)), costs):
         for times, rows, observations, states in members:
             # Native envs have no images.
             rollout.truncations.append(Truncations(times, rows, observations, rollout.planes[times, rows], states))

@@ -53,11 +53,11 @@ def with_present_values(
 ) -> dict[int, Experience]:
     """Return the experiences with the values that the members' critics give now."""
     if policy.spec.is_mlp:
-        values = policy.engine.values({p: own.features for p, own in experiences.items()})
+        values = policy.engine.values({p: experience.features for p, experience in experiences.items()})
     else:
-        evaluated = _run_trunks(policy, frames, {p: own.trajectory for p, own in experiences.items()})
-        values = {p: own_values for p, (_, own_values) in evaluated.items()}
-    return {p: own._replace(values=values[p]) for p, own in experiences.items()}
+        evaluated = _run_trunks(policy, frames, {p: experience.trajectory for p, experience in experiences.items()})
+        values = {p: member_values for p, (_, member_values) in evaluated.items()}
+    return {p: experience._replace(values=values[p]) for p, experience in experiences.items()}
 
 
 def side_by_side(trajectories: Sequence[Trajectory]) -> Trajectory:
@@ -88,23 +88,23 @@ def _run_mlps(policy: BatchedPolicy, features: Mapping[int, Floats]) -> _Evaluat
 def _run_trunks(policy: BatchedPolicy, frames: FrameStore, trajectories: Mapping[int, Trajectory]) -> _Evaluated:
     """Run the present networks through the trajectories, and overwrite all but their first recurrent states."""
     if isinstance(policy.engine, FusedEngine):
-        steps = {p: _unroll(policy, p, own) for p, own in trajectories.items()}
+        steps = {p: _unroll(policy, p, trajectory) for p, trajectory in trajectories.items()}
     else:
         steps = _run_step_by_step(policy, frames, trajectories)
     finals = {}
-    for p, own in trajectories.items():
-        if len(own.truncation_times):
-            final_states = steps[p][2][own.truncation_times, own.truncation_columns]
-            finals[p] = Inputs(own.final_observations, frames.decode(own.final_planes), final_states)
-    final_values = {p: own for p, (_, own, _) in policy.infer_each(finals).items()} if finals else {}
+    for p, trajectory in trajectories.items():
+        if len(trajectory.truncation_times):
+            final_states = steps[p][2][trajectory.truncation_times, trajectory.truncation_columns]
+            finals[p] = Inputs(trajectory.final_observations, frames.decode(trajectory.final_planes), final_states)
+    final_values = {p: values for p, (_, values, _) in policy.infer_each(finals).items()} if finals else {}
     none = np.zeros(0, np.float32)
     return {p: (outputs, np.append(values, final_values.get(p, none))) for p, (outputs, values, _) in steps.items()}
 
 
-def _unroll(policy: BatchedPolicy, p: int, own: Trajectory) -> _Steps:
-    count, states = own.kinds.size, own.recurrent_state
-    flat = own.observations.reshape(count, -1), states.reshape(count, *states.shape[2:])
-    outputs, values, next_states = policy.unroll(p, *flat, own.is_boundary)
+def _unroll(policy: BatchedPolicy, p: int, trajectory: Trajectory) -> _Steps:
+    count, states = trajectory.kinds.size, trajectory.recurrent_state
+    flat = trajectory.observations.reshape(count, -1), states.reshape(count, *states.shape[2:])
+    outputs, values, next_states = policy.unroll(p, *flat, trajectory.is_boundary)
     return np.ascontiguousarray(outputs), values, next_states.reshape(states.shape)
 
 
@@ -112,23 +112,25 @@ def _run_step_by_step(
     policy: BatchedPolicy, frames: FrameStore, trajectories: Mapping[int, Trajectory]
 ) -> dict[int, _Steps]:
     width = policy.head.size + policy.head.dimensions
-    outputs = {p: np.zeros((*own.kinds.shape, width), np.float32) for p, own in trajectories.items()}
-    values = {p: np.zeros(own.kinds.shape, np.float32) for p, own in trajectories.items()}
-    next_states = {p: np.zeros_like(own.recurrent_state) for p, own in trajectories.items()}
+    outputs = {p: np.zeros((*trajectory.kinds.shape, width), np.float32) for p, trajectory in trajectories.items()}
+    values = {p: np.zeros(trajectory.kinds.shape, np.float32) for p, trajectory in trajectories.items()}
+    next_states = {p: np.zeros_like(trajectory.recurrent_state) for p, trajectory in trajectories.items()}
     # Padding has no inputs. The entry after a step is needed too, since the step bootstraps from it.
-    is_needed = {p: np.pad(own.is_real, ((0, 1), (0, 0))) for p, own in trajectories.items()}
+    is_needed = {p: np.pad(trajectory.is_real, ((0, 1), (0, 0))) for p, trajectory in trajectories.items()}
     is_needed = {p: is_real | np.roll(is_real, 1, axis=0) for p, is_real in is_needed.items()}
     for t in np.flatnonzero(np.hstack(list(is_needed.values())).any(axis=1)):
         inputs = {}
-        for p, own in trajectories.items():
+        for p, trajectory in trajectories.items():
             if t:
-                own.recurrent_state[t] = next_states[p][t - 1]
-                own.recurrent_state[t, own.ended[t - 1] | (own.kinds[t - 1] >= IDLE)] = 0
+                trajectory.recurrent_state[t] = next_states[p][t - 1]
+                trajectory.recurrent_state[t, trajectory.ended[t - 1] | (trajectory.kinds[t - 1] >= IDLE)] = 0
             at = t, is_needed[p][t]
-            inputs[p] = Inputs(own.observations[at], frames.decode(own.planes[at]), own.recurrent_state[at])
-        for p, (own_outputs, own_values, own_states) in policy.infer_each(inputs).items():
+            inputs[p] = Inputs(
+                trajectory.observations[at], frames.decode(trajectory.planes[at]), trajectory.recurrent_state[at]
+            )
+        for p, (step_outputs, step_values, step_states) in policy.infer_each(inputs).items():
             at = t, is_needed[p][t]
-            outputs[p][at], values[p][at], next_states[p][at] = own_outputs[:, :width], own_values, own_states
+            outputs[p][at], values[p][at], next_states[p][at] = step_outputs[:, :width], step_values, step_states
     return {p: (outputs[p].reshape(-1, width), values[p], next_states[p]) for p in trajectories}
 
 
@@ -158,10 +160,10 @@ def log_probabilities(
     for n in range(len(actions)):
         log_prob = 0.0
         for part in range(parts):
-            # The probability is computed as 1 / sum(exp(other - own)), which overflows only toward 0.
-            own, total = outputs[n, starts[part] + int(actions[n, part])], 0.0
+            # The probability is computed as 1 / sum(exp(other - taken)), which overflows only toward 0.
+            taken, total = outputs[n, starts[part] + int(actions[n, part])], 0.0
             for i in range(starts[part], starts[part + 1]):
-                total += math.exp(np.float64(outputs[n, i]) - own) if not masked or masks[n, i] else 0.0
+                total += math.exp(np.float64(outputs[n, i]) - taken) if not masked or masks[n, i] else 0.0
             log_prob -= math.log(max(total, 1.0))
         for i in range(len(is_squashed)):
             mean, log_std = outputs[n, starts[-1] + i], outputs[n, starts[-1] + len(is_squashed) + i]

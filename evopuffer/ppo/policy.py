@@ -73,8 +73,8 @@ class BatchedPolicy:
     def infer_each(self, inputs: Mapping[int, Inputs]) -> dict[int, tuple[Floats, Floats, Floats]]:
         """Return `infer`'s results for some networks with a trunk, given any number of raw inputs for each."""
         if isinstance(self.engine, FusedEngine):
-            no_steps = {p: np.zeros((0, len(own.features)), bool) for p, own in inputs.items()}
-            return {p: self.unroll(p, own.features, own.recurrent_state, no_steps[p]) for p, own in inputs.items()}
+            no_steps = {p: np.zeros((0, len(raw.features)), bool) for p, raw in inputs.items()}
+            return {p: self.unroll(p, raw.features, raw.recurrent_state, no_steps[p]) for p, raw in inputs.items()}
         counts = np.array([len(inputs[p].features) if p in inputs else 0 for p in range(len(self))])
         # Every member gets as many rows as the one with the most. The results of the surplus are dropped.
         row_map = ((counts.cumsum() - counts)[:, None] + np.arange(counts.max())) % counts.sum()

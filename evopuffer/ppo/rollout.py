@@ -127,8 +127,8 @@ class Rollout:
         joined = Truncations._make(map(np.concatenate, zip(*self.truncations, strict=True)))
         # Joining once for all members keeps the cost linear in their number.
         self.truncations = [joined]
-        own = joined.where(joined.columns // self.width == position)
-        return own.where(np.lexsort((own.columns, own.times)))
+        found = joined.where(joined.columns // self.width == position)
+        return found.where(np.lexsort((found.columns, found.times)))
 
     def trajectory(self, position: int) -> Trajectory:
         """Return a copy of a member's steps, which later rollouts leave as it is."""

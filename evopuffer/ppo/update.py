@@ -57,7 +57,8 @@ def update(
 
     due = {p: config for p, config in enumerate(configs) if config}
     costs = {p: config.passes(policy.spec.is_mlp) for p, config in due.items()}
-    updates = {p: own for group in policy.engine.in_groups(train, costs) for p, own in group.items()} if due else {}
+    by_group = policy.engine.in_groups(train, costs) if due else []
+    updates = {p: update for group in by_group for p, update in group.items()}
     policy.refresh_scalers()
     return [updates.get(p, NO_UPDATE) for p in range(len(policy))]
 
@@ -136,25 +137,25 @@ def settings_at(config: PPOConfig, progress: float) -> Settings:
 def _new_experience(
     policy: BatchedPolicy, rollout: Rollout, trajectories: Mapping[int, Trajectory]
 ) -> dict[int, Experience]:
-    features = {p: policy.normalize(p, own.all_observations()) for p, own in trajectories.items()}
+    features = {p: policy.normalize(p, trajectory.all_observations()) for p, trajectory in trajectories.items()}
     values = policy.engine.values(features) if policy.spec.is_mlp else values_from_acting(policy, rollout, features)
     return {
-        p: Experience(own, features[p], values[p], np.ones_like(own.log_probs), own.is_real)
-        for p, own in trajectories.items()
+        p: Experience(trajectory, features[p], values[p], np.ones_like(trajectory.log_probs), trajectory.is_real)
+        for p, trajectory in trajectories.items()
     }
 
 
 def _update_reward_scale(
-    policy: BatchedPolicy, rollout: Rollout, p: int, own: Trajectory, config: PPOConfig
+    policy: BatchedPolicy, rollout: Rollout, p: int, trajectory: Trajectory, config: PPOConfig
 ) -> float | None:
     """Add the new steps to a member's return normalizer, and return its scale. None means that it is switched off."""
     if not (moments := policy.return_moments[p]):
         return None
-    carried = rollout.discounted_returns.setdefault(p, np.zeros(own.rewards.shape[1]))
-    returns = running_returns(own.rewards, own.ended, own.kinds[:-1], float(config.gamma), carried)
-    is_real = own.is_real
+    carried = rollout.discounted_returns.setdefault(p, np.zeros(trajectory.rewards.shape[1]))
+    returns = running_returns(trajectory.rewards, trajectory.ended, trajectory.kinds[:-1], float(config.gamma), carried)
+    is_real = trajectory.is_real
     moments = moments.joined(moments_of(returns, is_real))
-    scale = reward_scale(moments_of(own.rewards, is_real).mean.item(), moments)
+    scale = reward_scale(moments_of(trajectory.rewards, is_real).mean.item(), moments)
     policy.return_moments[p] = replace(moments, reward_scale=scale)
     return scale
 
@@ -172,8 +173,8 @@ def _batch(
     length = config.sequence_length if policy.spec.is_recurrent else 1
     kept = [part.trajectory.is_real if policy.spec.is_recurrent else part.accepted for part in parts]
     # These are the times and columns of the kept steps. For an LSTM, each env's steps follow one another.
-    places = [own.T.nonzero()[::-1] if length > 1 else own.nonzero() for own in kept]
-    indices = [times * own.shape[1] + columns for own, (times, columns) in zip(kept, places, strict=True)]
+    places = [is_kept.T.nonzero()[::-1] if length > 1 else is_kept.nonzero() for is_kept in kept]
+    indices = [times * is_kept.shape[1] + columns for is_kept, (times, columns) in zip(kept, places, strict=True)]
     samples = selected([to_samples(part, scale, config) for part in parts], indices)
     standardize_advantages(samples)
     order = shuffled_minibatches(len(samples.features), epochs, config.minibatch_size, rng, length)
@@ -185,8 +186,8 @@ def _trunk_inputs(
     frames: FrameStore, parts: Sequence[Experience], places: Sequence[tuple[Indices, ...]], sequence_length: int
 ) -> TrunkInputs:
     inputs = [
-        (own.planes[t, n], own.recurrent_state[t, n], (t == 0) | own.is_boundary[t - 1, n])
-        for (own, *_), (t, n) in zip(parts, places, strict=True)
+        (trajectory.planes[t, n], trajectory.recurrent_state[t, n], (t == 0) | trajectory.is_boundary[t - 1, n])
+        for (trajectory, *_), (t, n) in zip(parts, places, strict=True)
     ]
     planes, states, restarts = map(np.concatenate, zip(*inputs, strict=True))
     return TrunkInputs(lambda indices: frames.decode(planes[indices]), states, restarts, sequence_length)

@@ -71,7 +71,7 @@ def gene_effects(runs: Sequence[RunRecord]) -> list[GeneEffect]:
     trials = _Trials(runs)
     taken: list[str] = []
     while others := [trials.effect(name, taken) for name in trials.genes if name not in taken]:
-        if not (best := max(others, key=lambda own: own.strength)).has_evidence:
+        if not (best := max(others, key=lambda effect: effect.strength)).has_evidence:
             break
         taken.append(best.name)
     effects = {name: trials.effect(name, [other for other in taken if other != name]) for name in trials.genes}
@@ -84,11 +84,11 @@ def gene_effects(runs: Sequence[RunRecord]) -> list[GeneEffect]:
             and trials.effect(other, rest).has_evidence
             and not trials.effect(name, [*rest, other], tests=1).has_evidence
         ]
-        for own in [name, *stand_ins] if stand_ins else ():
-            rivals = tuple(other for other in [name, *stand_ins] if other != own)
-            effects[own] = replace(trials.effect(own, rest), rivals=rivals)
+        for gene in [name, *stand_ins] if stand_ins else ():
+            rivals = tuple(other for other in [name, *stand_ins] if other != gene)
+            effects[gene] = replace(trials.effect(gene, rest), rivals=rivals)
     return sorted(
-        effects.values(), key=lambda own: (not own.has_evidence, -own.effect * own.has_evidence, -own.strength)
+        effects.values(), key=lambda gene: (not gene.has_evidence, -gene.effect * gene.has_evidence, -gene.strength)
     )
 
 
@@ -108,13 +108,15 @@ class _Trials:
             [None if row["fitness"] is None else sign * row["fitness"] for row in group.values()] for group in groups
         ]
         # A member that diverged counts as the worst of its group.
-        filled = [np.nan_to_num(own, nan=np.nanmin(own)) for own in (np.array(each, float) for each in fitness)]
+        filled = [np.nan_to_num(means, nan=np.nanmin(means)) for means in (np.array(group, float) for group in fitness)]
         self._advantages = self._centred(np.concatenate([[], *filled]))
         genes = [row["genes"] | {NETWORK_SIZE: row["parameters"]} for row in dict(rows).values()]
-        names = [name for name in (*HYPERPARAMETERS, NETWORK_SIZE) if all(name in own for own in genes)]
-        values = {name: np.array([own[name] for own in genes], float) for name in names}
+        names = [name for name in (*HYPERPARAMETERS, NETWORK_SIZE) if all(name in trial for trial in genes)]
+        values = {name: np.array([trial[name] for trial in genes], float) for name in names}
         self.genes = {
-            name: own for name, own in values.items() if self._centred(own[self._trial_of_row]).round(12).any()
+            name: by_trial
+            for name, by_trial in values.items()
+            if self._centred(by_trial[self._trial_of_row]).round(12).any()
         }
 
     def effect(self, name: str, beside: Sequence[str], tests: int | None = None) -> GeneEffect:
@@ -131,7 +133,7 @@ class _Trials:
         residuals, fitted = self._advantages - design @ coefficients, powers @ coefficients[:degree]
         contrast = (powers[fitted.argmax()] - powers[fitted.argmin()]) @ inverse[:degree]
         rank, rank_of_others = (
-            np.linalg.matrix_rank(own, 1e-6) if own.size else 0 for own in (weighted, weighted[:, degree:])
+            np.linalg.matrix_rank(matrix, 1e-6) if matrix.size else 0 for matrix in (weighted, weighted[:, degree:])
         )
         margin = math.inf
         if (freedom := self._freedom - rank) > 0 and rank == rank_of_others + degree:
@@ -178,8 +180,9 @@ def _compared_groups(run: RunRecord, number: int) -> Iterator[dict[tuple[int, ..
         lineages[key] = lineages.get((member, generation - 1), 0)
         if birth := births.get(key):
             born[member] = generation
-            is_trial[member] = run.config.pools and all(own["kind"] != "architecture" for own in birth["mutations"])
+            is_reshaped = any(mutation["kind"] == "architecture" for mutation in birth["mutations"])
+            is_trial[member] = run.config.pools and not is_reshaped
             lineages[key] = generation if is_restart(birth) else lineages.get((birth["parent"], generation - 1), 0)
         if is_trial.get(member, True) and (row["fitness"] is not None or row["diverged"]):
             groups[generation, lineages[key]][number, lineages[key], member, born.get(member, 0)] = row
-    yield from (own for own in groups.values() if sum(row["fitness"] is not None for row in own.values()) > 1)
+    yield from (group for group in groups.values() if sum(row["fitness"] is not None for row in group.values()) > 1)

@@ -124,7 +124,9 @@ def effects_figure(run: RunRecord, effects: Sequence[GeneEffect]) -> Figure | No
     """Plot each trial's advantage against each gene. With evidence, add the curve and the range that worked."""
     if not effects:
         return None
-    titles = [own.name + (": no evidence" if not own.has_evidence else "?" * bool(own.rivals)) for own in effects]
+    titles = [
+        effect.name + (": no evidence" if not effect.has_evidence else "?" * bool(effect.rivals)) for effect in effects
+    ]
     figure, panels = _panels(f"{run.title}: what each gene did", titles, shares_y=True)
     for effect, axes in zip(effects, panels, strict=True):
         # The axis shows 1 - x on a log scale, which spreads out the discounts near 1.
@@ -205,9 +207,9 @@ def _panels(title: str, titles: Sequence[str], shares_y: bool = False) -> tuple[
     rows = math.ceil(len(titles) / columns)
     figure, panels = _new_figure(title, 1.4 + 2 * rows), list[Axes]()
     figure.set_layout_engine("constrained", h_pad=0.08)
-    for position, own in enumerate(titles, 1):
+    for position, panel_title in enumerate(titles, 1):
         panels.append(figure.add_subplot(rows, columns, position, sharey=panels[0] if shares_y and panels else None))
-        panels[-1].set_title(own, fontsize="medium", parse_math=False)
+        panels[-1].set_title(panel_title, fontsize="medium", parse_math=False)
     return figure, panels
 
 

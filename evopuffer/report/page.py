@@ -73,9 +73,9 @@ def _across_seeds(runs: Sequence[RunRecord]) -> Iterator[str]:
     rows = []
     for label, group in grouped(runs).items():
         summaries = [run.summary for run in group if run.summary]
-        measures = {"score": [own["score"] for own in summaries]}
-        for key in dict.fromkeys(key for own in summaries for key in own.get("score_info", ())):
-            measures[f"info: {key}"] = [own.get("score_info", {}).get(key) for own in summaries]
+        measures = {"score": [summary["score"] for summary in summaries]}
+        for key in dict.fromkeys(key for summary in summaries for key in summary.get("score_info", ())):
+            measures[f"info: {key}"] = [summary.get("score_info", {}).get(key) for summary in summaries]
         for name, values in measures.items():
             if len(known := [value for value in values if value is not None]) > 1:
                 estimate = Estimate.of(known)
@@ -106,7 +106,7 @@ def _winner(run: RunRecord) -> Iterator[str]:
 def _finalists(run: RunRecord) -> Iterator[str]:
     """Yield a table of the last generation's members, if there are several."""
     rows = [row for row in run.metrics if row["generation"] == run.metrics[-1]["generation"]]
-    picked = {own["member"]: own for own in (run.summary or {}).get("finalists", ())}
+    picked = {finalist["member"]: finalist for finalist in (run.summary or {}).get("finalists", ())}
     sign, measure = run.config.fitness.sign, "cost" if run.config.fitness.minimize else "fitness"
     rows.sort(key=lambda row: math.inf if row["fitness"] is None else -sign * row["fitness"])
     genes = [name for name in rows[0]["genes"] if len({row["genes"].get(name) for row in rows}) > 1]
@@ -119,7 +119,7 @@ def _finalists(run: RunRecord) -> Iterator[str]:
         name = f"{row['member']}{' (winner)' * bool(run.summary and row['member'] == run.best_member)}"
         return [
             name,
-            *(_estimate(*own) for own in scores),
+            *(_estimate(*score) for score in scores),
             *(row["genes"].get(name) for name in genes),
             f"{row['parameters']:,}",
         ]
@@ -144,16 +144,16 @@ def _effects(runs: Sequence[RunRecord], effects: Sequence[GeneEffect]) -> Iterat
         "see how large an effect its interval allows.</p>"
     )
 
-    def cells(own: GeneEffect) -> tuple[str, ...]:
-        interval = own.effect - own.margin, own.effect + own.margin
-        effect = format_interval(own.effect, interval, 3) if math.isfinite(own.margin) else "too few members to tell"
-        verdict = f"it or {listed(own.rivals, ' or ')} matters" if own.rivals else "matters"
-        worked = _range(own.name, *own.range_that_worked) if own.has_evidence else ""
-        tried = _range(own.name, own.values.min(), own.values.max())
-        return own.name, verdict if own.has_evidence else "no evidence", effect, worked, tried
+    def cells(gene: GeneEffect) -> tuple[str, ...]:
+        interval = gene.effect - gene.margin, gene.effect + gene.margin
+        effect = format_interval(gene.effect, interval, 3) if math.isfinite(gene.margin) else "too few members to tell"
+        verdict = f"it or {listed(gene.rivals, ' or ')} matters" if gene.rivals else "matters"
+        worked = _range(gene.name, *gene.range_that_worked) if gene.has_evidence else ""
+        tried = _range(gene.name, gene.values.min(), gene.values.max())
+        return gene.name, verdict if gene.has_evidence else "no evidence", effect, worked, tried
 
     yield _table(("gene", "finding", "effect (99% interval)", "range that worked", "range tried"), map(cells, effects))
-    if run.config.evolution.strategy == "tournament" and not any(own.has_evidence for own in effects):
+    if run.config.evolution.strategy == "tournament" and not any(gene.has_evidence for gene in effects):
         yield (
             "<p>A search spends its steps on the policy, and seldom tells genes apart. To measure them, train again "
             "with <code>--evolution.strategy random_search --population.size 16</code>.</p>"

@@ -158,7 +158,9 @@ def metrics_row(
     event: events.Generation, report: events.MemberReport, config: Config, agent_spec: AgentSpec
 ) -> dict[str, Any]:
     member = report.member
-    log_stds = [own.network.weights[LOG_STD] for own in member.learners.values() if own.network.spec.head.dimensions]
+    log_stds = [
+        learner.network.weights[LOG_STD] for learner in member.learners.values() if learner.network.spec.head.dimensions
+    ]
     groups = {
         group: {"return": report.group_returns.get(group), "network": spec.describe()}
         for group, spec in member.specs.items()
@@ -212,7 +214,7 @@ def write_history(
     for birth in list(filter(is_restart, births))[-1:]:
         first = next(row for row in metrics if all(row[key] == birth[key] for key in ("member", "generation")))
         births, began = births[births.index(birth) + 1 :], progress[birth["generation"] - 2]
-        progress = [(own - began) / (1 - began) for own in progress]
+        progress = [(at - began) / (1 - began) for at in progress]
     final = _single_agent_config(config, winner.genes, winner.first_spec.describe(), images)
     replay = _single_agent_config(config, first["genes"], first["network"], images)
     replay["evolution"]["schedule"] = [

@@ -22,14 +22,14 @@ class DeviceTraining:
     def __init__(self, config: Config, vec_env: VecEnv, engine: Engine, cluster: Cluster, members: int) -> None:
         """`cluster` holds the processes that share their steps, and `members` counts the members of them all."""
         assert isinstance(engine, StackedEngine)
-        self._cluster, own = cluster, cluster.positions(cluster.rank, members)
+        self._cluster, own_positions = cluster, cluster.positions(cluster.rank, members)
         shape, width = vec_env.buffers.shape, vec_env.training.rows.shape[1]
-        self._rollout = DeviceRollout(shape, config.ppo.horizon, members, own, width, engine.link)
+        self._rollout = DeviceRollout(shape, config.ppo.horizon, members, own_positions, width, engine.link)
         self.ppo = DevicePPO(self._rollout, config.pools)
         self.collector: Collector = (
             DeviceCollector(vec_env, config, self.ppo)
             if config.env.is_on_device
-            else SingleAgentCollector(vec_env, len(own), config)
+            else SingleAgentCollector(vec_env, len(own_positions), config)
         )
 
     def update(
@@ -40,7 +40,7 @@ class DeviceTraining:
             if on_host:
                 rollout.shift()
                 rollout.upload(on_host)
-            if sources and rollout.members > len(rollout.own):
+            if sources and rollout.members > len(rollout.own_positions):
                 for positions, arrays in exchange_rollouts(self._cluster, rollout.read(), rollout.members).items():
                     rollout.write(arrays, positions)
         self.ppo.update(progress, rng, freezes_actors)

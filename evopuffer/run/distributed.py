@@ -117,7 +117,7 @@ def broadcast(cluster: Cluster, everyone: Sequence[Member]) -> list[Member]:
 
 
 def gather(
-    cluster: Cluster, own: Sequence[Member], calibration: Mapping[int, CalibrationBatches]
+    cluster: Cluster, own_members: Sequence[Member], calibration: Mapping[int, CalibrationBatches]
 ) -> tuple[list[Member], dict[int, CalibrationBatches]]:
     """Return all members and their calibration batches on the main process, and nothing on the others."""
     if not cluster.is_main:
@@ -127,9 +127,9 @@ def gather(
             for group, batch in groups.items()
             for name, array in batch._asdict().items()
         }
-        cluster.send(MAIN, pack_members(own, arrays))
+        cluster.send(MAIN, pack_members(own_members, arrays))
         return [], {}
-    members, all_calibration = list(own), dict(calibration)
+    members, all_calibration = list(own_members), dict(calibration)
     for rank in cluster.others:
         received, arrays = unpack_members(cluster.receive(rank))
         members += received
@@ -141,13 +141,13 @@ def gather(
     return members, all_calibration
 
 
-def exchange_by_member(cluster: Cluster, own: Mapping[int, Any]) -> dict[int, Any]:
+def exchange_by_member(cluster: Cluster, own_values: Mapping[int, Any]) -> dict[int, Any]:
     """Merge every process's JSON values, keyed by member number, and return them on every process."""
-    return dict(sorted(pair for pairs in cluster.exchange(list(own.items())) for pair in map(tuple, pairs)))
+    return dict(sorted(pair for pairs in cluster.exchange(list(own_values.items())) for pair in map(tuple, pairs)))
 
 
 def exchange_trajectories(
-    cluster: Cluster, own: Sequence[Trajectory], sources: Sequence[tuple[int, ...]]
+    cluster: Cluster, own_trajectories: Sequence[Trajectory], sources: Sequence[tuple[int, ...]]
 ) -> list[Trajectory]:
     """Return, for each of this process's members, the joined trajectories of the positions in its `sources`.
 
@@ -160,7 +160,7 @@ def exchange_trajectories(
     def wanted_by(rank: int) -> set[int]:
         return {source for position in positions_of(rank) for source in sources[position]} - set(positions_of(rank))
 
-    by_position = dict(zip(positions_of(cluster.rank), own, strict=True))
+    by_position = dict(zip(positions_of(cluster.rank), own_trajectories, strict=True))
     if cluster.is_main:
         ranks = [rank for rank in cluster.others if positions_of(rank)]
         for rank in ranks:
@@ -177,11 +177,11 @@ def exchange_trajectories(
 
 
 def exchange_rollouts(
-    cluster: Cluster, own: Mapping[str, NDArray[Any]], members: int
+    cluster: Cluster, own_arrays: Mapping[str, NDArray[Any]], members: int
 ) -> dict[range, dict[str, NDArray[Any]]]:
     """Return the other processes' arrays, by their members' positions. Every process with members must call this."""
     ranks = [rank for rank in range(cluster.size) if cluster.positions(rank, members)]
-    messages = {cluster.rank: tensor_bytes(dict(own))}
+    messages = {cluster.rank: tensor_bytes(dict(own_arrays))}
     if cluster.is_main:
         messages |= {rank: cluster.receive(rank) for rank in ranks[1:]}
         for rank, source in itertools.product(ranks[1:], ranks):

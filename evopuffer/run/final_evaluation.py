@@ -47,8 +47,10 @@ class FinalEvaluation:
         if target is None or fitness.mean + (_TRIAL_MARGIN * error if math.isfinite(error) else 0) < target:
             return None, 0
         self._begin("confirming the target", TIME_FRACTION)
-        own = self._lower_bound(everyone[self._state.numbers.index(best)], target) if self._cluster.is_main else None
-        bound, steps = self._cluster.exchange(own)[MAIN]
+        attempt = (
+            self._lower_bound(everyone[self._state.numbers.index(best)], target) if self._cluster.is_main else None
+        )
+        bound, steps = self._cluster.exchange(attempt)[MAIN]
         return bound if bound >= target else None, steps
 
     def pick(self, everyone: Sequence[Member]) -> Pick:
@@ -62,16 +64,18 @@ class FinalEvaluation:
             is_leaders = self._config.pools and state.leader in state.fitness
             return Pick(state.leader if is_leaders else next(iter(state.fitness)), {})
         fittest, quota = list(state.fitness)[:FINALISTS], self._budget.pick(len(state.numbers))
-        own = [member for member in self._trainer.members if member.number in fittest]
+        own_finalists = [member for member in self._trainer.members if member.number in fittest]
         self._begin("picking the winner", TIME_FRACTION)
         if self._rated_league:
-            fitness, measured = self._rated_league.rate(everyone, own, quota, Stream.PICK)
+            fitness, measured = self._rated_league.rate(everyone, own_finalists, quota, Stream.PICK)
             steps = sum(measurement.evaluation_steps for measurement in measured.values())
         else:
-            results = self._trainer.evaluate(own, quota, Stream.PICK) if own else {}
-            outcomes = {number: [own.returns, own.steps, _is_too_short(own)] for number, own in results.items()}
+            results = self._trainer.evaluate(own_finalists, quota, Stream.PICK) if own_finalists else {}
+            outcomes = {
+                number: [result.returns, result.steps, _is_too_short(result)] for number, result in results.items()
+            }
             shared = exchange_by_member(self._cluster, outcomes)
-            steps = sum(own_steps for _, own_steps, _ in shared.values())
+            steps = sum(member_steps for _, member_steps, _ in shared.values())
             if any(is_too_short for *_, is_too_short in shared.values()):
                 return Pick(fittest[0], {}, steps)
             fitness = {number: Fitness.of(returns) for number, (returns, *_) in shared.items()}

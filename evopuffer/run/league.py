@@ -59,11 +59,11 @@ class League:
         players.forget(playing)
 
     def rate(
-        self, everyone: Sequence[Member], own: Sequence[Member], quota: EpisodeQuota, stream: Stream
+        self, everyone: Sequence[Member], own_members: Sequence[Member], quota: EpisodeQuota, stream: Stream
     ) -> tuple[dict[int, Fitness], dict[int, Measurement]]:
-        """Rate the members that the processes name as their `own`, by matches against peers and past winners."""
+        """Rate the `own_members` of every process, by matches against peers and past winners."""
         opponents, wanted = self._opponents(everyone), quota.episodes // self._teams
-        schedule = {m.number: [] if m.diverged else opponents.for_rating(m.number, wanted) for m in own}
+        schedule = {m.number: [] if m.diverged else opponents.for_rating(m.number, wanted) for m in own_members}
         results = {}
         for number, games in self._cross_play(opponents, schedule, quota.cap, stream).items():
             # The clock may have ended the evaluation in the middle of a match.

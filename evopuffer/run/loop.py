@@ -119,7 +119,7 @@ class Loop:
         if not self.control.is_watched:
             return []
         ended = exchange_by_member(self._cluster, self._trainer.ended_episodes() if self._trainer.members else {})
-        episodes = [Episode(number, *fields) for number, own in ended.items() for fields in own]
+        episodes = [Episode(number, *fields) for number, member_episodes in ended.items() for fields in member_episodes]
         for observer in self.observers:
             observer.on_episodes(episodes)
         return episodes
@@ -161,16 +161,16 @@ class Loop:
         """End the generation: measure and report each member's fitness, read the gate, and try the target."""
         state, generation, earlier = self.state, self._open_generation, self._everyone
         with self.clock.timing("evolution"):
-            own, calibration = self._trainer.snapshot()
-            self._everyone, calibration = gather(self._cluster, own, calibration)
+            own_members, calibration = self._trainer.snapshot()
+            self._everyone, calibration = gather(self._cluster, own_members, calibration)
         is_stale = self._config.pools and self._lacks_episodes()
         with self.clock.timing("evaluation"):
-            self._env_fitness, measurements = self._measure_fitness(own)
+            self._env_fitness, measurements = self._measure_fitness(own_members)
             supplied = self.control.supplied_fitness(self._everyone, self._env_fitness)
         fitness = self._env_fitness | supplied
 
         self._exchange_statistics()
-        means = exchange_by_member(self._cluster, self._trainer.training_means() if own else {})
+        means = exchange_by_member(self._cluster, self._trainer.training_means() if own_members else {})
         state.generation += 1
         state.unfinished = None
         state.fitness = {number: fitness[number].mean for number in ranking(fitness) if fitness[number].known}
@@ -181,7 +181,7 @@ class Loop:
         state.worker_restarts = self._earlier_restarts + sum(self._cluster.exchange(self._trainer.vec_env.restarts))
         if self._league and state.fitness:
             state.pool = self._league.admit(fitness, self._everyone)
-        gate_scores = {number: own.gate_scores for number, own in measurements.items() if own.scores}
+        gate_scores = {number: measured.gate_scores for number, measured in measurements.items() if measured.scores}
         state.gate, reading = self._gate.read(state.gate, state.stage, state.steps, gate_scores)
         if reading and self._config.fitness.minimize and not self._config.curriculum.info_key:
             # Such a gate has no thresholds, and only shows the cost.
@@ -297,9 +297,9 @@ class Loop:
         trainer = self._trainer
         return any(self._cluster.exchange(bool(trainer.members) and trainer.awaits_episodes(self._budget.episode_cap)))
 
-    def _measure_fitness(self, own: Sequence[Member]) -> tuple[dict[int, Fitness], dict[int, Measurement]]:
+    def _measure_fitness(self, own_members: Sequence[Member]) -> tuple[dict[int, Fitness], dict[int, Measurement]]:
         state, budget, clock = self.state, self._budget, self.clock
-        summary = self._trainer.training_summary() if own else TrainingSummary()
+        summary = self._trainer.training_summary() if own_members else TrainingSummary()
         summaries = [TrainingSummary(*fields) for fields in self._cluster.exchange(summary)]
         state.has_seen_reward |= any(summary.has_reward for summary in summaries)
         if len(first_scores := [score for summary in summaries for score in summary.first_scores]) > 1:
@@ -311,9 +311,9 @@ class Loop:
         steps = state.steps - sum(self._open_generation.idle_steps.values())
         clock.begin("measuring fitness", steps, budget.evaluation_deadline(clock.seconds, TIME_FRACTION))
         if self._league and self._config.agents.is_rated:
-            fitness, measurements = self._league.rate(self._everyone, own, quota, Stream.TOP_UP)
+            fitness, measurements = self._league.rate(self._everyone, own_members, quota, Stream.TOP_UP)
         else:
-            results = self._trainer.measure(own, quota, budget.episode_cap) if own else {}
+            results = self._trainer.measure(own_members, quota, budget.episode_cap) if own_members else {}
             measurements = {n: Measurement(*fields) for n, fields in exchange_by_member(self._cluster, results).items()}
             fitness = {number: Fitness.of(measurement.scores) for number, measurement in measurements.items()}
         if signal := self._interruption():
@@ -396,7 +396,8 @@ class Loop:
             self._everyone, births = next_population(
                 plan, history, measured.calibration, state.gene_overrides, self._config
             )
-            event = events.Selection(births, [own for n, own in history.members.items() if n not in plan.survivors])
+            dropped = [member for number, member in history.members.items() if number not in plan.survivors]
+            event = events.Selection(births, dropped)
             for observer in self.observers:
                 observer.on_selection(event)
             outline = [plan.survivors, plan.leader, plan.changes_made, plan.search.model_dump()]
@@ -448,8 +449,10 @@ class Loop:
 
     def _exchange_statistics(self) -> None:
         generation, numbers = self._open_generation, [member.number for member in self._trainer.members]
-        own = {number: (generation.statistic_sums[number], generation.idle_steps[number]) for number in numbers}
-        shared = exchange_by_member(self._cluster, own)
+        own_statistics = {
+            number: (generation.statistic_sums[number], generation.idle_steps[number]) for number in numbers
+        }
+        shared = exchange_by_member(self._cluster, own_statistics)
         generation.statistic_sums = {number: sums for number, (sums, _) in shared.items()}
         generation.idle_steps = {number: steps for number, (_, steps) in shared.items()}
 

@@ -122,10 +122,10 @@ class RankTrainer:
         self.collector.episodes.begin_generation()
         self.vec_env.set_stage(self._state.stage)
 
-    def _new_collector(self, own: int, sharing: int) -> Collector:
+    def _new_collector(self, own_count: int, sharing: int) -> Collector:
         if not self._updates_on_device:
             kind = MultiAgentCollector if self.vec_env.agent_spec.is_multi_agent else SingleAgentCollector
-            return kind(self.vec_env, own, self._config)
+            return kind(self.vec_env, own_count, self._config)
         from evopuffer.run.device_training import DeviceTraining
 
         engine = self._engines[SINGLE_AGENT_GROUP]
@@ -166,7 +166,7 @@ class RankTrainer:
         if not self.collector.episodes.for_fitness.has_ended_episodes:
             return
         self._unchecked_info = False
-        for episodes in (own for own in self.collector.episodes.by_info_key.values() if own.has_no_values):
+        for episodes in (recent for recent in self.collector.episodes.by_info_key.values() if recent.has_no_values):
             if not self._is_resumed:
                 raise episodes.scoring.missing("ended")
             warn(str(episodes.scoring.missing("ended")))
@@ -187,9 +187,9 @@ class RankTrainer:
         self.collector.read_back()
         episodes, sign, ended = self.collector.episodes, self._config.fitness.sign, {}
         for member, envs in zip(self.members, episodes.envs, strict=True):
-            info = {key: own.just_ended(envs) for key, own in episodes.by_info_key.items()}
+            info = {key: recent.just_ended(envs) for key, recent in episodes.by_info_key.items()}
             ended[member.number] = [
-                (sign * score, length, {key: own[i][0] for key, own in info.items() if not math.isnan(own[i][0])})
+                (sign * score, length, {key: pairs[i][0] for key, pairs in info.items() if not math.isnan(pairs[i][0])})
                 for i, (score, length) in enumerate(episodes.for_fitness.just_ended(envs))
             ]
         return ended
@@ -200,7 +200,7 @@ class RankTrainer:
         return {
             member.number: {
                 "episode_length": episodes.for_fitness.mean_length(episodes.envs[p]),
-                "explained_variance": fmean(own.explained_variances[p].value for own in self._policies.values()),
+                "explained_variance": fmean(policy.explained_variances[p].value for policy in self._policies.values()),
             }
             for p, member in enumerate(self.members)
         }
@@ -233,7 +233,8 @@ class RankTrainer:
                 group: Learner(networks[group][p], policy.observation_moments[p], policy.return_moments[p])
                 for group, policy in self._policies.items()
             }
-            is_finite = all(np.isfinite(w).all() for own in networks.values() for w in own[p].weights.values())
+            tensors = (tensor for learner in learners.values() for tensor in learner.network.weights.values())
+            is_finite = all(np.isfinite(tensor).all() for tensor in tensors)
             members.append(replace(member, learners=learners, diverged=self._has_diverged(p) or not is_finite))
         return members, {member.number: self._calibration.batches(p) for p, member in enumerate(members)}
 
@@ -245,7 +246,7 @@ class RankTrainer:
             for p, member in enumerate(members)
             if not member.diverged
         }
-        missing = {p: max(quota.episodes - len(own), 0) for p, own in trained.items()}
+        missing = {p: max(quota.episodes - len(scores), 0) for p, scores in trained.items()}
         # A top-up is sampled, like the training episodes that it stands beside.
         evaluator = self._evaluator(self._policies, self.vec_env.evaluation if greedy else self.vec_env.top_up)
         results = {member.number: Measurement.of([], [], EvaluationResult()) for member in members}
@@ -257,8 +258,8 @@ class RankTrainer:
                 EvaluationResult(steps=evaluated.steps) if is_left_out else self.with_scores_only(evaluated, quota)
             )
             for recent, joined in ((episodes.by_group, evaluated.groups), (episodes.by_info_key, evaluated.info)):
-                for name, own in () if greedy else recent.items():
-                    joined[name] = own.sample(episodes.envs[p], longest, self._config.pools) + joined.get(name, [])
+                for name, kept in () if greedy else recent.items():
+                    joined[name] = kept.sample(episodes.envs[p], longest, self._config.pools) + joined.get(name, [])
             results[members[p].number] = Measurement.of(trained[p], unread, evaluated)
         return results
 
@@ -301,7 +302,9 @@ class RankTrainer:
             self._statistic_sums += [np.append(result.steps, result.totals) for result in results]
         turn = state.generation + (state.unfinished.done if state.unfinished else 0)
         for rollout in self.collector.rollouts.values() if self._config.pools else ():
-            rollout.noise_correlations *= [explores_in_turn(rollout.width, turn + own.number) for own in self.members]
+            rollout.noise_correlations *= [
+                explores_in_turn(rollout.width, turn + member.number) for member in self.members
+            ]
 
     def _update_on_host(self, group: str, horizon: int, progress: float, is_frozen: bool) -> list[Update]:
         policy, rollout, others = self._policies[group], self.collector.latest(horizon)[group], []
@@ -310,7 +313,10 @@ class RankTrainer:
             others = exchange_trajectories(self._sharing, [rollout.trajectory(p) for p in range(len(policy))], sources)
         if not self._config.pools:
             return update(policy, rollout, configs, progress, self._rngs, shared=others, freezes_actors=is_frozen)
-        rngs = [self.rng(Stream.POOLED_UPDATE, own.number if self._strategy.is_ensemble else 0) for own in self.members]
+        rngs = [
+            self.rng(Stream.POOLED_UPDATE, member.number if self._strategy.is_ensemble else 0)
+            for member in self.members
+        ]
         return update(policy, rollout, configs, progress, rngs, pooled=others, freezes_actors=is_frozen)
 
     def _has_diverged(self, position: int) -> bool:
@@ -344,6 +350,8 @@ class _CalibrationBuffer:
 
     def batches(self, position: int) -> CalibrationBatches:
         return {
-            group: Inputs._make(map(np.concatenate, zip(*(own[group][position] for own in self._samples), strict=True)))
+            group: Inputs._make(
+                map(np.concatenate, zip(*(sample[group][position] for sample in self._samples), strict=True))
+            )
             for group in (self._samples[0] if self._samples else ())
         }

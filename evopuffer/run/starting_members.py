@@ -43,9 +43,9 @@ def starting_members(
 
 def _with_actor_of(learner: Learner, member: Member) -> Member:
     """The member keeps its own critic if that fits, since pooled members gain from critics that differ."""
-    own = member.learners[SINGLE_AGENT_GROUP].network
-    critic = {name: tensor for name, tensor in own.weights.items() if is_critics_own(name)}
-    weights = {**learner.network.weights, **(critic if own.spec == learner.network.spec else {})}
+    network = member.learners[SINGLE_AGENT_GROUP].network
+    critic = {name: tensor for name, tensor in network.weights.items() if is_critics_own(name)}
+    weights = {**learner.network.weights, **(critic if network.spec == learner.network.spec else {})}
     learner = replace(learner, network=replace(learner.network, weights=weights))
     return replace(member, learners={SINGLE_AGENT_GROUP: learner})
 

@@ -58,16 +58,16 @@ def ours(config: Config) -> float:
 def against_rejax(config: Config, updates: int, rejax: str | None, rounds: int, target: str) -> list[Row]:
     members, rates = config.population.size, []
     for _ in range(rounds):
-        own = in_a_fresh_process(ours, config)
-        rates.append((own, peers.rejax(rejax, config, members, (GENERATIONS - 1) * updates) if rejax else 0))
+        rate = in_a_fresh_process(ours, config)
+        rates.append((rate, peers.rejax(rejax, config, members, (GENERATIONS - 1) * updates) if rejax else 0))
     name = f"{members} x {config.env.num_envs:,} envs"
-    ratios = [own / theirs for own, theirs in rates if theirs]
-    each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+    ratios = [rate / theirs for rate, theirs in rates if theirs]
+    by_round = ", ".join(f"{ratio:.2f}" for ratio in ratios)
     return [
-        (f"{name}, steps/s", f"{statistics.median(own for own, _ in rates):,.0f}", target),
+        (f"{name}, steps/s", f"{statistics.median(rate for rate, _ in rates):,.0f}", target),
         (
             f"{name}, times rejax",
-            f"{statistics.median(ratios):.2f} ({each})" if ratios else NOT_RUN,
+            f"{statistics.median(ratios):.2f} ({by_round})" if ratios else NOT_RUN,
             "above 1" if target else "",
         ),
     ]
@@ -81,8 +81,8 @@ def population_cost(device: str, envs: int, updates: int) -> Row:
 def pong(device: str) -> Row:
     figure, cores = NOT_RUN, len(usable_cores())
     if all(map(find_spec, ("ale_py", "cv2", "stable_baselines3"))):
-        own, _ = in_a_fresh_process(pixels.ours, "none", device, cores)
-        figure = f"{own / pixels.sb3(0, cores, threading.Barrier(1), device):.2f}"
+        rate, _ = in_a_fresh_process(pixels.ours, "none", device, cores)
+        figure = f"{rate / pixels.sb3(0, cores, threading.Barrier(1), device):.2f}"
     return "Pong, times Stable-Baselines3", figure, "at least 2"
 
 

@@ -143,10 +143,13 @@ def main() -> None:
             collection(0, 0)  # So that compiling is not timed.
         rates = np.array([[measure(options.seconds) for measure in contenders.values()] for _ in range(options.rounds)])
         print(f"\n{title:18} {'steps/s':>11} {'ratio':>6}  ratio in each round")
-        for name, own in zip(contenders, rates.T, strict=True):
-            ratios = own / rates[:, 0]
+        for name, contender_rates in zip(contenders, rates.T, strict=True):
+            ratios = contender_rates / rates[:, 0]
             by_round = " ".join(f"{ratio:.2f}" for ratio in ratios)
-            print(f"{name:18} {statistics.median(own):11,.0f} {statistics.median(ratios):6.2f}  {by_round}", flush=True)
+            print(
+                f"{name:18} {statistics.median(contender_rates):11,.0f} {statistics.median(ratios):6.2f}  {by_round}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

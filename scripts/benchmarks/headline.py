@@ -53,13 +53,15 @@ def report(runs: list[dict[str, Any]]) -> None:
     """A run that ended without the score has a star."""
     medians: dict[str, dict[str, float]] = {library: {} for library in (OURS, *PEERS)}
     for env_id in ZOO:
-        for library, own in medians.items():
+        for library, by_env in medians.items():
             if found := [run for run in runs if (run["env"], run["library"]) == (env_id, library)]:
-                own[env_id] = statistics.median(run.get("whole_run_seconds", run["seconds"]) for run in found)
-                each = [f"{run['seconds']:.0f} s{'*' * (not run['has_reached'])} ({run['steps']:,})" for run in found]
+                by_env[env_id] = statistics.median(run.get("whole_run_seconds", run["seconds"]) for run in found)
+                by_run = [f"{run['seconds']:.0f} s{'*' * (not run['has_reached'])} ({run['steps']:,})" for run in found]
                 floor = statistics.median(run.get("env_seconds", 0) for run in found)
-                last = f"the env alone {floor:.1f} s" if library == OURS else f"a whole run about {own[env_id]:.0f} s"
-                print(f"{env_id:15} {library:18} {', '.join(each)}; {last}")
+                last = (
+                    f"the env alone {floor:.1f} s" if library == OURS else f"a whole run about {by_env[env_id]:.0f} s"
+                )
+                print(f"{env_id:15} {library:18} {', '.join(by_run)}; {last}")
     for library in PEERS:
         if tasks := medians[OURS].keys() & medians[library].keys():
             share = statistics.geometric_mean(medians[OURS][task] / medians[library][task] for task in tasks)
@@ -82,7 +84,9 @@ def main() -> None:
         return list(map(json.loads, options.out.read_text().splitlines()))
 
     for seed in range(options.seeds):
-        for key in ({"env": env, "library": own, "seed": seed} for env in options.envs for own in options.libraries):
+        for key in (
+            {"env": env, "library": library, "seed": seed} for env in options.envs for library in options.libraries
+        ):
             if not any(key.items() <= run.items() for run in saved()):
                 library, env_id = key["library"], key["env"]
                 result = (

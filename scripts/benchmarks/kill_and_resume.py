@@ -81,7 +81,7 @@ def main() -> None:
             # The first comes before any checkpoint. Some later ones wait long enough to get past loading AgileRL.
             time.sleep(rng.uniform(0, 6 if number % 8 == 7 else 0.3) if number else 0)
             if number % 3 == 2:
-                wait_for(lambda own=trainer: save_is_under_way(run) or own.poll() is not None, "a save")  # type: ignore[misc]
+                wait_for(lambda process=trainer: save_is_under_way(run) or process.poll() is not None, "a save")  # type: ignore[misc]
             if trainer.poll() is not None:
                 sys.exit(f"the run ended by itself after {number} kills:\n{output.read_text()[-1000:]}")
             most_lost = max(most_lost, kill(trainer, run))

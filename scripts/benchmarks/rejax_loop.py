@@ -17,7 +17,7 @@ def main(members: int, updates: int, settings: dict[str, Any]) -> None:
     states = jax.vmap(ppo.init_state)(jax.random.split(jax.random.PRNGKey(0), members))
 
     def train(state: Any) -> Any:
-        return jax.lax.fori_loop(0, updates, lambda _, own: ppo.train_iteration(own), state)
+        return jax.lax.fori_loop(0, updates, lambda _, carry: ppo.train_iteration(carry), state)
 
     # One member is faster without vmap.
     states = states if members > 1 else jax.tree.map(lambda leaf: leaf[0], states)

@@ -42,7 +42,7 @@ def main() -> None:
     rounds = [[measure(*shape, arguments) for shape in SHAPES] for _ in range(options.rounds)]
     print(f"{'members':>7} {'envs':>5} {'s a rollout':>11} {'MB':>5} {'times the memory':>17}  times the time")
     for place, (members, envs) in enumerate(SHAPES):
-        figures = [(*own[place], own[place][1] / own[0][1], own[place][0] / own[0][0]) for own in rounds]
+        figures = [(*costs[place], costs[place][1] / costs[0][1], costs[place][0] / costs[0][0]) for costs in rounds]
         seconds, megabytes, more_memory, more_time = map(statistics.median, zip(*figures, strict=True))
         by_round = ", ".join(f"{figure[-1]:.1f}" for figure in figures)
         print(

@@ -39,10 +39,10 @@ def main() -> None:
     for _ in range(options.rounds):
         with tempfile.TemporaryDirectory() as cache:
             rounds.append([measure(arguments or ["--config", "ppo.yaml"], cache) for _ in ("cold", "warm")])
-    for name, own in zip(("cold", "warm"), zip(*rounds, strict=True), strict=True):
-        seconds, messages = zip(*own, strict=True)
+    for name, starts in zip(("cold", "warm"), zip(*rounds, strict=True), strict=True):
+        seconds, messages = zip(*starts, strict=True)
         by_round = ", ".join(f"{value:.1f}" for value in seconds)
-        print(f"{name}: {statistics.median(seconds):.1f} s ({by_round}); a message in {sum(messages)} of {len(own)}")
+        print(f"{name}: {statistics.median(seconds):.1f} s ({by_round}); a message in {sum(messages)} of {len(starts)}")
 
 
 if __name__ == "__main__":

@@ -43,9 +43,9 @@ def iqm_estimate(scores: Scores, baseline: Scores | None = None) -> Estimate:
     counts, rng = [len(task) for task in scores], np.random.default_rng(0)
     starts = np.cumsum([0, *counts[:-1]])
     draws = np.hstack([start + rng.integers(n, size=(_RESAMPLES, n)) for start, n in zip(starts, counts, strict=True)])
-    own = np.concatenate(scores)
-    other = np.zeros_like(own) if baseline is None else np.concatenate(baseline)
-    value = float(iqm(own) - iqm(other))
+    own_scores = np.concatenate(scores)
+    other_scores = np.zeros_like(own_scores) if baseline is None else np.concatenate(baseline)
+    value = float(iqm(own_scores) - iqm(other_scores))
     if min(counts) < 2:
         return Estimate(value)
-    return Estimate(value, *np.quantile(iqm(own[draws]) - iqm(other[draws]), [0.025, 0.975]).tolist())
+    return Estimate(value, *np.quantile(iqm(own_scores[draws]) - iqm(other_scores[draws]), [0.025, 0.975]).tolist())

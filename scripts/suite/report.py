@@ -35,8 +35,10 @@ def tables(results: Results, tasks: Sequence[str], labels: Labels) -> str:
         return [", ".join(f"{run.score:.4g}" for run in results.by_seed(task, method).values()) for task in tasks]
 
     def seconds(method: str) -> list[str]:
-        own, other = (np.array([_mean_seconds(results, task, name) for task in tasks]) for name in (method, baseline))
-        return [*(f"{mean:.1f}" for mean in own), f"{np.exp(np.log(own / other).mean()):.2f}"]
+        own_seconds, other_seconds = (
+            np.array([_mean_seconds(results, task, name) for task in tasks]) for name in (method, baseline)
+        )
+        return [*(f"{mean:.1f}" for mean in own_seconds), f"{np.exp(np.log(own_seconds / other_seconds).mean()):.2f}"]
 
     leads = [(method, estimates(method, baseline)) for method in others]
     return "\n".join(

@@ -50,12 +50,12 @@ class Results:
         """
         own_scores, other_scores = [], []
         for task in tasks:
-            own, other = self.by_seed(task, method), self.by_seed(task, baseline or method)
-            if not (seeds := [seed for seed in own if seed in other]):
+            own_runs, other_runs = self.by_seed(task, method), self.by_seed(task, baseline or method)
+            if not (seeds := [seed for seed in own_runs if seed in other_runs]):
                 return None
             normalized = TASKS[task].normalized
-            own_scores.append([normalized(own[seed].score) for seed in seeds])
-            other_scores.append([normalized(other[seed].score) if baseline else 0.0 for seed in seeds])
+            own_scores.append([normalized(own_runs[seed].score) for seed in seeds])
+            other_scores.append([normalized(other_runs[seed].score) if baseline else 0.0 for seed in seeds])
         if len(tasks) > 1:
             return iqm_estimate(own_scores, other_scores)
-        return mean_estimate([own - other for own, other in zip(own_scores[0], other_scores[0], strict=True)])
+        return mean_estimate([score - other for score, other in zip(own_scores[0], other_scores[0], strict=True)])

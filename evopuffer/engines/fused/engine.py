@@ -36,7 +36,9 @@ class FusedEngine:
     def load(self, networks: Sequence[Network]) -> None:
         self._layouts = layouts = [layout_of(network.spec) for network in networks]
         self._spec, self._head = layouts[0].spec, layouts[0].spec.head
-        self._steps = [own.flatten(network.optimizer["steps"]) for own, network in zip(layouts, networks, strict=True)]
+        self._steps = [
+            layout.flatten(network.optimizer["steps"]) for layout, network in zip(layouts, networks, strict=True)
+        ]
         # The odd number of cache lines keeps the same weight's five numbers from competing for one place in the cache.
         shape = 5, len(networks), max(layout.size for layout in layouts) | CACHE_LINE
         self._states: Floats = aligned_zeros.py_func(math.prod(shape)).reshape(shape)  # type: ignore[attr-defined]
@@ -52,7 +54,7 @@ class FusedEngine:
         self._depths = {part: np.array([len(layout.tables[part]) for layout in layouts]) for part in PARTS}
         self._tables = {part: _padded([layout.tables[part] for layout in layouts]) for part in PARTS}
         self._trunks = np.array([layout.trunk for layout in layouts])
-        self._log_std_columns = np.array([[own.spans[LOG_STD_START]] for own in layouts]) + np.arange(
+        self._log_std_columns = np.array([[layout.spans[LOG_STD_START]] for layout in layouts]) + np.arange(
             self._head.dimensions
         )
 
@@ -68,10 +70,10 @@ class FusedEngine:
         return self._unroll(slice(p, p + 1), features[None], states[None], resets[None])[0]
 
     def outputs(self, features: Mapping[int, Floats]) -> dict[int, Floats]:
-        return {p: self._run("actor", slice(p, p + 1), own[None])[0] for p, own in features.items()}
+        return {p: self._run("actor", slice(p, p + 1), rows[None])[0] for p, rows in features.items()}
 
     def values(self, features: Mapping[int, Floats]) -> dict[int, Floats]:
-        return {p: self._run("critic", slice(p, p + 1), own[None]).ravel() for p, own in features.items()}
+        return {p: self._run("critic", slice(p, p + 1), rows[None]).ravel() for p, rows in features.items()}
 
     def update(self, batches: Sequence[Batch | None]) -> list[Update]:
         # A member takes a second thread if every unfinished job could have one. A shared trunk cannot be divided.
@@ -106,7 +108,7 @@ class FusedEngine:
 
     def networks(self, members: slice) -> tuple[NDArray[Any], ...]:
         """Return the first argument of `inference.unroll`."""
-        tables = [own[part] for part in PARTS for own in (self._tables, self._depths)]
+        tables = [by_part[part] for part in PARTS for by_part in (self._tables, self._depths)]
         return tuple(array[members] for array in (self._weights, *tables, self._trunks, self._log_std_columns))
 
     def unload(self) -> list[Network]:
@@ -167,7 +169,7 @@ class FusedEngine:
         shared = np.zeros((2, 2, 2))
         with pairing.new_locks() as locks:
             actor, critic = self._paired_threads.map(
-                lambda own: self._train(p, batch, (own, own), locks, shared), (ACTOR, CRITIC)
+                lambda part: self._train(p, batch, (part, part), locks, shared), (ACTOR, CRITIC)
             )
         return Update(actor.steps, actor.diverged, actor.totals + critic.totals)
 

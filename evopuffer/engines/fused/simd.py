@@ -97,7 +97,7 @@ def add_totals(typing_context: Any, array: Any, index: Any, a: Any, b: Any, c: A
 
         def folded(first: Any, second: Any, low: list[int], high: list[int]) -> Any:
             """Add two selections from each group of four lanes. Lanes from LANES on are those of `second`."""
-            picks = ([group + lane for group in range(0, LANES, 4) for lane in own] for own in (low, high))
+            picks = ([group + lane for group in range(0, LANES, 4) for lane in selection] for selection in (low, high))
             return builder.fadd(*(shuffled(first, second, lanes) for lanes in picks))
 
         interleaved = [0, LANES, 1, LANES + 1], [2, LANES + 2, 3, LANES + 3]

@@ -113,7 +113,9 @@ class ShapeBucket:
         ]
 
     def _to_device(self, networks: Sequence[Network]) -> dict[str, Tensor]:
-        packed = {key: self.stack.pack([own.tensor_sets[key] for own in networks]) for key in networks[0].tensor_sets}
+        packed = {
+            key: self.stack.pack([network.tensor_sets[key] for network in networks]) for key in networks[0].tensor_sets
+        }
         self.steps = packed.pop("steps")
         packed |= StackedAdam.corrections(self.steps)
         return dict(zip(packed, self.link.to_device(*packed.values()), strict=True))

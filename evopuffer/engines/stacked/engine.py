@@ -62,8 +62,8 @@ class StackedEngine:
             by_key.setdefault(self._bucket_key(spec, p), []).append(p)
         self._specs, self.positions, self.buckets = specs, list(by_key.values()), []
         for positions in self.positions:
-            own = [networks[p] for p in positions]
-            self.buckets.append(ShapeBucket(own, self.link, self._encoder, self._bf16, self._extra_loss))
+            in_bucket = [networks[p] for p in positions]
+            self.buckets.append(ShapeBucket(in_bucket, self.link, self._encoder, self._bf16, self._extra_loss))
         # `_order` sorts members by bucket, and `_inverse_order` undoes that.
         self._order = np.concatenate(self.positions)
         self._inverse_order = np.argsort(self._order)
@@ -83,7 +83,7 @@ class StackedEngine:
 
     def outputs(self, features: Mapping[int, Floats]) -> dict[int, Floats]:
         outputs = self.infer(np.ascontiguousarray(self._as_columns(features).mT))
-        return {p: outputs[p, : len(own)] for p, own in features.items()}
+        return {p: outputs[p, : len(rows)] for p, rows in features.items()}
 
     @engine_settings()
     def values(self, features: Mapping[int, Floats]) -> dict[int, Floats]:
@@ -93,7 +93,7 @@ class StackedEngine:
             on_device = bucket.forward(StackInputs(columns), runs_actor=False).values
         assert on_device is not None
         values = self.link.to_host(on_device)
-        return {p: values[p, : len(own)] for p, own in features.items()}
+        return {p: values[p, : len(rows)] for p, rows in features.items()}
 
     def in_groups(self, job: Callable[[list[int]], Result], costs: Mapping[int, float]) -> list[Result]:
         return [job(list(costs))]

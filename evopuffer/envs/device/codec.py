@@ -67,9 +67,9 @@ class TensorCodec:
         """Replace each masked choice by the first legal one. Only envs that no member acts in can have one."""
         raw = raw.clone()
         for part, (start, stop) in enumerate(pairwise(self._codecs.head.starts.tolist())):
-            own = masks[:, start:stop]
-            is_legal = own.gather(1, raw[:, part, None].long())[:, 0]
-            raw[:, part] = torch.where(is_legal, raw[:, part], own.byte().argmax(1))
+            part_masks = masks[:, start:stop]
+            is_legal = part_masks.gather(1, raw[:, part, None].long())[:, 0]
+            raw[:, part] = torch.where(is_legal, raw[:, part], part_masks.byte().argmax(1))
         return raw
 
     def decode(self, raw: Tensor) -> Any:

@@ -52,12 +52,13 @@ class _Functional(ABC):
         self.num_envs = num_envs
 
         def reset_all(key: Any, params: Any) -> Any:
-            key, own = jax.random.split(key)
-            return key, *jax.vmap(self._reset, (0, None))(jax.random.split(own, num_envs), params)
+            key, subkey = jax.random.split(key)
+            return key, *jax.vmap(self._reset, (0, None))(jax.random.split(subkey, num_envs), params)
 
         def step_all(key: Any, state: Any, actions: Any, params: Any) -> Any:
-            key, own = jax.random.split(key)
-            return key, *jax.vmap(self._step, (0, 0, 0, None))(jax.random.split(own, num_envs), state, actions, params)
+            key, subkey = jax.random.split(key)
+            env_keys = jax.random.split(subkey, num_envs)
+            return key, *jax.vmap(self._step, (0, 0, 0, None))(env_keys, state, actions, params)
 
         self._reset_all, self._step_all = jax.jit(reset_all), jax.jit(step_all)
 

@@ -53,8 +53,8 @@ class VmasEnv:
 def _as_rows(per_agent: Sequence[Any]) -> Any:
     """Join the agents' tensors, or dicts of them, so that the agents of one simulation are neighbours."""
     if isinstance(per_agent[0], Mapping):
-        keys = [key for key in per_agent[0] if all(key in own for own in per_agent)]
-        return {key: _as_rows([own[key] for own in per_agent]) for key in keys}
+        keys = [key for key in per_agent[0] if all(key in entries for entries in per_agent)]
+        return {key: _as_rows([entries[key] for entries in per_agent]) for key in keys}
     return torch.stack(list(per_agent), 1).flatten(0, 1)
 
 

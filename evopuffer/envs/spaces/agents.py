@@ -151,8 +151,8 @@ class AgentSpec:
         """Apply `network.critic_only`. Each key has to be in the observation of some group."""
         read = {group: codecs.observations.read_space for group, codecs in self.codecs.items()}
         known = {group: list(space) if isinstance(space, spaces.Dict) else [] for group, space in read.items()}
-        names = [str(key) for own in known.values() for key in own]
-        for key in (key for key in keys if not any(key in own for own in known.values())):
+        names = [str(key) for group_keys in known.values() for key in group_keys]
+        for key in (key for key in keys if not any(key in group_keys for group_keys in known.values())):
             has = f"has only the keys {', '.join(names)}.{suggestion(key, names)}" if names else "is no Dict"
             raise ConfigError(f"network.critic_only has '{key}', but the observation {has}")
         for group, codecs in self.codecs.items() if keys else ():

@@ -34,7 +34,7 @@ class DeviceCollector(Collector):
 
     @engine_settings()
     def __init__(self, vec_env: VecEnv, config: Config, ppo: DevicePPO) -> None:
-        super().__init__(vec_env, len(ppo.rollout.own), config)
+        super().__init__(vec_env, len(ppo.rollout.own_positions), config)
         self.rollouts = {}
         self._ppo, self._rollout, self._link = ppo, ppo.rollout, ppo.rollout.link
         (self._buffer_group,) = self.index_map.buffer_groups
@@ -84,7 +84,7 @@ class DeviceCollector(Collector):
         rollout = self._rollout
         parts = [self._faults(), *map(rollout.newest, ("rewards", "ended", "kinds"))]
         packed = self._link.to_host(
-            torch.stack([own.float() for own in (*parts, *rollout.newest("info_values").unbind(2))])
+            torch.stack([field.float() for field in (*parts, *rollout.newest("info_values").unbind(2))])
         )
         if packed[0].any():
             self._raise_fault(*np.argwhere(packed[0])[0])
@@ -117,7 +117,7 @@ class DeviceCollector(Collector):
         count = min(images if self._vec_env.buffers.shape.pixel_bytes else rows, size)
         times, columns = np.divmod(np.linspace(0, size - 1, count).astype(np.int64), rollout.width)
         (places,) = self._link.to_device(
-            times * rollout.columns + columns + rollout.width * np.array(rollout.own)[:, None]
+            times * rollout.columns + columns + rollout.width * np.array(rollout.own_positions)[:, None]
         )
         names = "observations", "pixels", "recurrent_state"
         fields = [self._link.to_host(rollout.take(name, places)) for name in names]
@@ -145,7 +145,7 @@ class DeviceCollector(Collector):
         self._acting, shape = self._ppo.policies, self.index_map.rows.shape
         self._recurrent_state = resized_state(self._recurrent_state, self._acting[0].spec.recurrent_shape)
         self._live = {
-            name: own[: shape[0] * shape[1]].unflatten(0, shape) for name, own in self._buffers._asdict().items()
+            name: tensor[: shape[0] * shape[1]].unflatten(0, shape) for name, tensor in self._buffers._asdict().items()
         }
         self._live |= {"log_probs": self._log_probs, "recurrent_state": self._recurrent_state}
         acted = [self._live["actions"], self._log_probs, self._recurrent_state]

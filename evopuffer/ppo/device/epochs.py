@@ -102,8 +102,8 @@ class Epochs:
     def _learn(self) -> None:
         indices, weights = (planned.index_select(0, self._step_number)[0] for planned in (self._indices, self._weights))
         at_once = max(self._policy.samples_at_once // self._length, 1) * self._length
-        for own_indices, own_weights in zip(indices.split(at_once, 1), weights.split(at_once, 1), strict=True):
-            self._gradient_steps.accumulate(*self._samples.minibatch(own_indices, self._length), own_weights)
+        for micro_indices, micro_weights in zip(indices.split(at_once, 1), weights.split(at_once, 1), strict=True):
+            self._gradient_steps.accumulate(*self._samples.minibatch(micro_indices, self._length), micro_weights)
         self._gradient_steps.step(weights.any(1, keepdim=True))
         self._step_number += 1
 

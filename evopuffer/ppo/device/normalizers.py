@@ -21,7 +21,10 @@ class DeviceMoments:
         self.mean, self.variance, self._count, self._has_fixed_epsilon, self.reward_scale = fields
 
     def load(self, members: Sequence[Moments]) -> None:
-        rows = [[*own.mean, *own.variance, own.count, own.has_fixed_epsilon, own.reward_scale] for own in members]
+        rows = [
+            [*member.mean, *member.variance, member.count, member.has_fixed_epsilon, member.reward_scale]
+            for member in members
+        ]
         self.packed.copy_(self._link.to_device(np.array(rows, np.float64))[0])
 
     @staticmethod
@@ -58,11 +61,13 @@ class DeviceNormalizers:
         self, observations: Sequence[Moments | None], returns: Sequence[Moments | None], size: int, link: DeviceLink
     ) -> None:
         self.observations, self.returns = (
-            DeviceMoments(list(filter(None, own)), link) if own[0] else None for own in (observations, returns)
+            DeviceMoments(list(filter(None, moments)), link) if moments[0] else None
+            for moments in (observations, returns)
         )
         self._shift = torch.zeros(len(observations), 1, size, device=link.device)
         self._scale = torch.ones_like(self._shift)
-        self.changed = [self._shift, self._scale, *(own.packed for own in (self.observations, self.returns) if own)]
+        packed = [moments.packed for moments in (self.observations, self.returns) if moments]
+        self.changed = [self._shift, self._scale, *packed]
 
     def load(self, observations: Sequence[Moments | None], returns: Sequence[Moments | None]) -> None:
         for moments, given in ((self.observations, observations), (self.returns, returns)):

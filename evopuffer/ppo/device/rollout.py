@@ -24,10 +24,12 @@ class DeviceRollout:
     """
 
     def __init__(
-        self, shape: BufferShape, horizon: int, members: int, own: range, width: int, link: DeviceLink
+        self, shape: BufferShape, horizon: int, members: int, own_positions: range, width: int, link: DeviceLink
     ) -> None:
-        """`own` are the positions of this process's members. The other columns are received from other processes."""
-        self.horizon, self.members, self.own, self.width, self.link = horizon, members, own, width, link
+        """`own_positions` are those of this process's members. The other columns come from other processes."""
+        self.horizon, self.members, self.width = horizon, members, width
+        self.own_positions = own_positions
+        self.link = link
         leading = horizon + 1, members * width
         self.tensors = DeviceBuffers.zeros(shape, leading, link.device)._asdict()
         self.tensors["log_probs"] = torch.zeros_like(self.tensors["rewards"])
@@ -59,7 +61,7 @@ class DeviceRollout:
 
     def newest(self, name: str, positions: range | None = None) -> Tensor:
         """Return a view of the newest steps of some members, by default this process's."""
-        positions = positions or self.own
+        positions = positions or self.own_positions
         return self.tensors[name][:, positions.start * self.width : positions.stop * self.width]
 
     def take(self, name: str, places: Tensor) -> Tensor:

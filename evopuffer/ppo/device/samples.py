@@ -38,14 +38,18 @@ class BucketSamples:
     ) -> None:
         """Each member's blocks are in the order of their slots, so those that are filled by now come first."""
         self.policy, self.rollout = policy, rollout
-        self._is_on_policy = all(own == [(0, rollout.own[p])] for p, own in zip(policy.positions, blocks, strict=True))
+        self._is_on_policy = all(
+            member_blocks == [(0, rollout.own_positions[p])]
+            for p, member_blocks in zip(policy.positions, blocks, strict=True)
+        )
         horizon, width, most = rollout.horizon, rollout.width, max(map(len, blocks))
-        self.slots = np.array([[slot for slot, _ in own] + [_NEVER_FILLED] * (most - len(own)) for own in blocks])
-        padded = np.array([own + own[:1] * (most - len(own)) for own in blocks])
+        slots = [[block.slot for block in member_blocks] for member_blocks in blocks]
+        self.slots = np.array([row + [_NEVER_FILLED] * (most - len(row)) for row in slots])
+        padded = np.array([member_blocks + member_blocks[:1] * (most - len(member_blocks)) for member_blocks in blocks])
         columns = ((padded[..., :1] * rollout.members + padded[..., 1:]) * width + np.arange(width)).reshape(
             len(blocks), -1
         )
-        decays = np.array([[own.gamma, own.gamma * own.gae_lambda] for own in configs], np.float32)
+        decays = np.array([[config.gamma, config.gamma * config.gae_lambda] for config in configs], np.float32)
         columns_on_device, self._slots, decays_on_device = policy.link.to_device(columns, self.slots, decays)
         self._gamma, self._trace_decay = decays_on_device[..., None, None].unbind(1)
         times = torch.arange(horizon + 1, device=policy.link.device)
@@ -82,7 +86,7 @@ class BucketSamples:
         self.policy.is_diverged |= is_chosen.any(1, keepdim=True) & ~is_number.any(1, keepdim=True)
         self.weights.copy_(self._ratios.mT.flatten())
         errors, returns = self._fill_table(values, final_values)
-        unexplained, total = (_mean_and_variance(own, self._ratios)[1] for own in (errors, returns))
+        unexplained, total = (_mean_and_variance(terms, self._ratios)[1] for terms in (errors, returns))
         self.explained_variances.copy_(1 - (unexplained / total)[:, 0])
 
     def estimate_again(self) -> None:

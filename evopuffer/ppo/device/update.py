@@ -41,7 +41,7 @@ class DevicePPO:
     @engine_settings()
     def __init__(self, rollout: DeviceRollout, pools: bool) -> None:
         self.rollout, self._pools = rollout, pools
-        members, device = len(rollout.own), rollout.link.device
+        members, device = len(rollout.own_positions), rollout.link.device
         self._ages = np.zeros(members, np.int64)
         self.carried = _Carried(
             torch.zeros(members, dtype=torch.int64, device=device),
@@ -72,16 +72,14 @@ class DevicePPO:
                 gc.collect()
             for bucket, positions in zip(engine.buckets, engine.positions, strict=True):
                 self.policies.append(BucketPolicy(policy, bucket, positions))
-                given = [sources[rollout.own[p]] if sources else () for p in positions]
-                own = given if self._pools else [(rollout.own[p],) for p in positions]
+                given = [sources[rollout.own_positions[p]] if sources else () for p in positions]
+                own_sources = given if self._pools else [(rollout.own_positions[p],) for p in positions]
                 shared = [()] * len(positions) if self._pools else given
-                blocks = list(map(_blocks, own, shared, (reused[p] for p in positions)))
-                samples = BucketSamples(self.policies[-1], rollout, [configs[p] for p in positions], blocks)
-                self._buckets.append(
-                    _BucketUpdate(
-                        samples, [configs[p] for p in positions], list(map(len, own)), self.carried, self._progress
-                    )
-                )
+                blocks = list(map(_blocks, own_sources, shared, (reused[p] for p in positions)))
+                bucket_configs = [configs[p] for p in positions]
+                samples = BucketSamples(self.policies[-1], rollout, bucket_configs, blocks)
+                own_blocks = list(map(len, own_sources))
+                self._buckets.append(_BucketUpdate(samples, bucket_configs, own_blocks, self.carried, self._progress))
         for bucket_policy in self.policies:
             bucket_policy.load(policy)
 
@@ -113,10 +111,10 @@ class DevicePPO:
         return [updates[p] for p in range(len(policy))], link.to_host(self.carried.noise_correlations.double())
 
 
-def _blocks(own: Sequence[int], shared: Sequence[int], reused: int) -> list[Block]:
+def _blocks(own_sources: Sequence[int], shared: Sequence[int], reused: int) -> list[Block]:
     """A member's own sources come first. Only those feed its normalizers, and only those are reused."""
-    earlier = [Block(slot, source) for slot in range(1, reused + 1) for source in own]
-    return [Block(0, source) for source in (*own, *shared)] + earlier
+    earlier = [Block(slot, source) for slot in range(1, reused + 1) for source in own_sources]
+    return [Block(0, source) for source in (*own_sources, *shared)] + earlier
 
 
 class _BucketUpdate:
@@ -193,7 +191,9 @@ class _BucketUpdate:
         """A minibatch is cut into sequences of one length, so members with different lengths take turns."""
         lengths = [config.sequence_length if self.policy.spec.is_recurrent else 1 for config in self._configs]
         sizes = [config.minibatch_size for config in self._configs]
-        turns = {turn: [count * (own == turn) for count, own in zip(counts, lengths, strict=True)] for turn in lengths}
+        turns = {
+            turn: [count * (length == turn) for count, length in zip(counts, lengths, strict=True)] for turn in lengths
+        }
         return [
             Epochs(self._samples, self._settings, epochs, sizes, length, is_critic_only)
             for length, epochs in turns.items()
