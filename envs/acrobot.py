@@ -14,11 +14,11 @@ MAX_SPINS = (4 * math.pi, 9 * math.pi)
 BOUNDS = np.array([1, 1, 1, 1, *MAX_SPINS], np.float32)
 
 # The two joints' angles and then their speeds, or the rates of change of those.
-Four = tuple[float, float, float, float]
+State = tuple[float, float, float, float]
 
 
 @routine
-def rates(state: Four, torque: float) -> Four:
+def derivatives(state: State, torque: float) -> State:
     """Solves inertia @ acceleration = force. Each link has unit mass, length and moment of inertia."""
     shoulder, elbow, shoulder_spin, elbow_spin = state
     bend, lever = math.cos(elbow), math.sin(elbow) / 2
@@ -37,12 +37,12 @@ def rates(state: Four, torque: float) -> Four:
 
 
 @routine
-def ahead(state: Any, rate: Four, seconds: float) -> Four:
+def euler_step(state: Any, derivative: State, seconds: float) -> State:
     return (
-        state[0] + seconds * rate[0],
-        state[1] + seconds * rate[1],
-        state[2] + seconds * rate[2],
-        state[3] + seconds * rate[3],
+        state[0] + seconds * derivative[0],
+        state[1] + seconds * derivative[1],
+        state[2] + seconds * derivative[2],
+        state[3] + seconds * derivative[3],
     )
 
 
@@ -64,10 +64,10 @@ def reset(state: Any, random: Any, observation: Any) -> None:
 def step(state: Any, random: Any, action: Any, observation: Any, reward: Any) -> bool:
     # One step of the classic Runge-Kutta method.
     torque = action[0] - 1.0
-    k1 = rates((state[0], state[1], state[2], state[3]), torque)
-    k2 = rates(ahead(state, k1, SECONDS_PER_STEP / 2), torque)
-    k3 = rates(ahead(state, k2, SECONDS_PER_STEP / 2), torque)
-    k4 = rates(ahead(state, k3, SECONDS_PER_STEP), torque)
+    k1 = derivatives((state[0], state[1], state[2], state[3]), torque)
+    k2 = derivatives(euler_step(state, k1, SECONDS_PER_STEP / 2), torque)
+    k3 = derivatives(euler_step(state, k2, SECONDS_PER_STEP / 2), torque)
+    k4 = derivatives(euler_step(state, k3, SECONDS_PER_STEP), torque)
     for i in range(4):
         state[i] += SECONDS_PER_STEP / 6 * (k1[i] + 2 * k2[i] + 2 * k3[i] + k4[i])
     for joint in range(2):

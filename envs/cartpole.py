@@ -12,7 +12,7 @@ GRAVITY = 9.8
 POLE_MASS = 0.1
 TOTAL_MASS = 1.1
 HALF_LENGTH = 0.5
-PUSH = 10.0
+FORCE = 10.0
 SECONDS_PER_STEP = 0.02
 TRACK_LIMIT = 2.4
 ANGLE_LIMIT = math.radians(12)
@@ -28,16 +28,16 @@ def reset(state: Any, random: Any, observation: Any) -> None:
 
 @step_function
 def step(state: Any, random: Any, action: Any, observation: Any, reward: Any) -> bool:
-    velocity, angle, spin = state[1], state[2], state[3]
+    velocity, angle, angular_velocity = state[1], state[2], state[3]
     sine, cosine = math.sin(angle), math.cos(angle)
     lever = POLE_MASS * HALF_LENGTH / TOTAL_MASS
-    thrust = (PUSH if action[0] == 1 else -PUSH) / TOTAL_MASS + lever * spin * spin * sine
-    spin_change = (GRAVITY * sine - cosine * thrust) / (HALF_LENGTH * 4 / 3 - lever * cosine * cosine)
+    thrust = (FORCE if action[0] == 1 else -FORCE) / TOTAL_MASS + lever * angular_velocity * angular_velocity * sine
+    angular_acceleration = (GRAVITY * sine - cosine * thrust) / (HALF_LENGTH * 4 / 3 - lever * cosine * cosine)
 
     state[0] += SECONDS_PER_STEP * velocity
-    state[1] += SECONDS_PER_STEP * (thrust - lever * spin_change * cosine)
-    state[2] += SECONDS_PER_STEP * spin
-    state[3] += SECONDS_PER_STEP * spin_change
+    state[1] += SECONDS_PER_STEP * (thrust - lever * angular_acceleration * cosine)
+    state[2] += SECONDS_PER_STEP * angular_velocity
+    state[3] += SECONDS_PER_STEP * angular_acceleration
 
     for i in range(4):
         observation[i] = state[i]

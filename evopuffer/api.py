@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 Folder = str | os.PathLike[str]
 _MOST_EPISODES = 1_000_000
-_PATIENCE_SECONDS = 5
+_STATUS_DELAY_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ def evaluate(
     with (
         chdir(Path.cwd()),
         naming_working_directory(folder),
-        reporting("starting the envs", lambda line: print(line, file=sys.stderr), _PATIENCE_SECONDS) as clock,
+        reporting("starting the envs", lambda line: print(line, file=sys.stderr), _STATUS_DELAY_SECONDS) as clock,
         ExitStack() as stack,
     ):
         saved = SavedPolicy(folder, member, stage, opponent, by_key_path(changes), stack)

@@ -45,7 +45,7 @@ def started_trainer(config, device, updates_on_device=True, change=lambda member
                 trainer = RankTrainer(config, RunState(numbers=list(range(size))), engines, {}, vec_env, Cluster())
             members = strategy_for(config).initial_population(adapters.training.agent_spec, templates)
             trainer.begin_generation(change(members))
-            trainer.restart(range(size))
+            trainer.reset_envs(range(size))
             yield trainer
 
 

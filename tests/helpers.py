@@ -181,7 +181,7 @@ def batches_learned_from(config, rollouts):
     config, batches = load_config(config), []
     with loaded_population(config) as (policy, vec_env):
         collector, rngs = SingleAgentCollector(vec_env, 1, config), [np.random.default_rng(0)]
-        collector.restart({0: np.arange(collector.index_map.rows.size)})
+        collector.reset_envs({0: np.arange(collector.index_map.rows.size)})
         engine_update = policy.engine.update
         policy.engine.update = lambda given: batches.extend(given) or engine_update(given)
         for _ in range(rollouts):

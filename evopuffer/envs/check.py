@@ -90,7 +90,7 @@ def try_stages(config: Config, adapters: Adapters, index: int = 0) -> None:
     """Reset and step every stage, at both ends of its parameter ranges. `index` is an env index that is not in use."""
     scorings = [scoring for scoring in scorings_of(config) if scoring.info_key]
     if scorings and not adapters.training.has_info:
-        raise ConfigError(f"{scorings[0].naming}, but a native env gives no info")
+        raise ConfigError(f"{scorings[0].description}, but a native env gives no info")
     keys = tuple(str(scoring.info_key) for scoring in scorings)
     scorings = [scoring for scoring in scorings if not scoring.is_logged]
     for adapter in dict.fromkeys([adapters.training, adapters.evaluation]):

@@ -42,18 +42,18 @@ class Scoring:
         return self.sign * info_values[..., self.column] if self.info_key else raw_rewards
 
     @property
-    def replaces(self) -> bool:
+    def keeps_last_value(self) -> bool:
         return self.takes_last and self.info_key is not None
 
     def accumulate(self, scores: NDArray[np.float64], values: NDArray[np.float64]) -> NDArray[np.float64]:
         """Return the scores after one more step. In both arrays, NaN means that there is no value."""
-        return np.where(np.isnan(values), scores, values if self.replaces else np.nan_to_num(scores) + values)
+        return np.where(np.isnan(values), scores, values if self.keeps_last_value else np.nan_to_num(scores) + values)
 
     def missing(self, episode: str) -> EnvError:
-        return EnvError(f"{self.naming}, but no step's info had it in an episode that {episode}")
+        return EnvError(f"{self.description}, but no step's info had it in an episode that {episode}")
 
     @property
-    def naming(self) -> str:
+    def description(self) -> str:
         return f"{self.setting} {'has' if self.is_logged else 'is'} '{self.info_key}'"
 
 
@@ -113,7 +113,7 @@ class RecentEpisodes:
     def add(self, values: NDArray[np.float64], ended: NDArray[np.bool_], kinds: NDArray[np.uint8]) -> None:
         state = self._scores, self._counts, self._score_so_far, self._length_so_far, self._ended_steps
         self._finished = np.full((2, *values.shape), np.nan)
-        _record_steps(values, ended, kinds, self.scoring.replaces, *state, self._finished)
+        _record_steps(values, ended, kinds, self.scoring.keeps_last_value, *state, self._finished)
         if not self.scoring.is_logged and np.isnan(self._scores).any():
             raise self.scoring.missing("ended")
         scores, lengths = self._finished
@@ -274,7 +274,7 @@ def _record_steps(
     values: NDArray[np.float64],
     ended: NDArray[np.bool_],
     kinds: NDArray[np.uint8],
-    replaces: bool,
+    keeps_last_value: bool,
     scores: NDArray[np.float64],
     counts: NDArray[np.int64],
     score_so_far: NDArray[np.float64],
@@ -289,7 +289,7 @@ def _record_steps(
             if kinds[t, row] >= IDLE:
                 continue
             if not math.isnan(values[t, row]):
-                overwrites = replaces or math.isnan(score_so_far[row])
+                overwrites = keeps_last_value or math.isnan(score_so_far[row])
                 score_so_far[row] = values[t, row] + (0.0 if overwrites else score_so_far[row])
             length_so_far[row] += 1
             if ended[t, row]:

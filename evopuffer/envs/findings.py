@@ -209,8 +209,8 @@ def _action_bounds(actions: ActionCodec) -> Iterator[str]:
     for path, part in actions.parts.items():
         if isinstance(part, BoxDecoder) and len(part.low) and (part.low == part.high).all():
             yield f"{path_name('action', path)} has equal lower and upper bounds, so the policy cannot change it"
-        if isinstance(part, BoxDecoder) and (part.reach >= _WIDEST_ACTION).any():
-            entry = int(np.argmax(part.reach))
+        if isinstance(part, BoxDecoder) and (part.scale >= _WIDEST_ACTION).any():
+            entry = int(np.argmax(part.scale))
             yield (
                 f"{path_name('action', path)} has bounds of {_span(part.low[entry], part.high[entry])}, and the policy "
                 'explores all of that range. If they only stand for "no bound", set env.action_bounds: clip.'

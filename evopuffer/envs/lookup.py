@@ -24,7 +24,7 @@ from evopuffer.envs.adapters.tuples import TupleAgents, holds_agents_as_tuples
 from evopuffer.envs.buffers import EnvAdapter, StageAdapter, Wrapping, closing_env
 from evopuffer.envs.factories import EnvFactory, find_maker, takes_index
 from evopuffer.envs.failures import cause_of
-from evopuffer.envs.stepping import Overdue, Watchdog
+from evopuffer.envs.stepping import EnvTimeout, Watchdog
 from evopuffer.errors import ConfigError, EnvError, EvopufferError
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ def _starting(config: EnvConfig, index: int) -> Iterator[None]:
         try:
             with watchdog:
                 yield
-        except Overdue:
+        except EnvTimeout:
             raise EnvError(f"env {index} hung for {config.timeout:g} s (env.timeout) as it started") from None
 
 

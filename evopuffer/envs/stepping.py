@@ -70,7 +70,7 @@ class SerialStepper:
         try:
             with self._watchdog:
                 call()
-        except Overdue:
+        except EnvTimeout:
             raise EnvError(
                 hung(self.buffers.running_env(self._plans[buffer_group].rows), self._watchdog.seconds)
             ) from None
@@ -88,12 +88,12 @@ def hung(env_name: str | None, seconds: float) -> str:
     return f"{env_name or 'an env'} hung for {seconds:g} s (env.timeout)"
 
 
-class Overdue(BaseException):
+class EnvTimeout(BaseException):
     """The watchdog raises this. It is not an Exception, so that the env that it interrupts does not catch it."""
 
 
 class Watchdog:
-    """Raises Overdue in a `with` block that takes too long.
+    """Raises EnvTimeout in a `with` block that takes too long.
 
     A signal interrupts Python code, but not a loop in compiled code. Only the main thread can handle signals, so the
     watchdog does nothing in other threads, or if the user already handles its signal.
@@ -132,4 +132,4 @@ class Watchdog:
     def _interrupt(self, signal_number: int, frame: FrameType | None) -> None:
         if time.monotonic() > self._deadline:
             self._deadline = math.inf
-            raise Overdue
+            raise EnvTimeout

@@ -63,7 +63,7 @@ def _unsupported_feature(learner: Learner, codecs: Codecs) -> str | None:
     part = next(iter(codecs.actions.parts.values()))
     problems = {
         "a CNN, an LSTM, an encoder or a shared trunk": spec.trunk,
-        "a critic with inputs of its own": spec.state,
+        "a critic with inputs of its own": spec.critic_only_inputs,
         "Dict or Tuple spaces": children(obs_space) is not None or children(action_space) is not None,
         "a space of several axes": len(obs_space.shape or ()) > 1 or len(action_space.shape or ()) > 1,
         "a discrete space that does not start at 0": any(start.any() for start in starts),
@@ -108,8 +108,8 @@ def _in_env_units(last: Layer, learner: Learner, codecs: Codecs) -> tuple[Layer,
     log_std = learner.network.weights[LOG_STD]
     if part.squashed.any():
         return last, log_std
-    scaled = part.reach[:, None] * weight, part.reach * bias + part.centre
-    return scaled, log_std + np.log(np.maximum(part.reach, 1e-12))
+    scaled = part.scale[:, None] * weight, part.scale * bias + part.centre
+    return scaled, log_std + np.log(np.maximum(part.scale, 1e-12))
 
 
 def _copy_weights(network: Any, layers: list[Layer]) -> None:

@@ -209,7 +209,7 @@ def _add_actions(graph: Graph, codecs: Codecs, outputs: str, mask: str | None) -
         offset = head.logits - len(head.choices)
         values = graph.columns(outputs, offset + part.columns.start, offset + part.columns.stop)
         values = graph.op("Where", part.squashed, graph.op("Tanh", values), values)
-        values = graph.op("Add", graph.op("Mul", values, part.reach), part.centre)
+        values = graph.op("Add", graph.op("Mul", values, part.scale), part.centre)
         values = graph.op("Min", graph.op("Max", values, part.low), part.high)
         return graph.op("Round", values) if part.is_whole else values
 

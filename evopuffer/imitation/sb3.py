@@ -166,6 +166,6 @@ def _output_layer(layer: Layer, log_std: Floats | None, codecs: Codecs) -> tuple
     if not isinstance(part, BoxDecoder) or log_std is None:
         return layer, None
     # SB3's actions are in the env's units, and ours are rescaled to them.
-    reach = np.where(part.reach, part.reach, 1)
-    log_std = log_std - np.log(reach) if log_std.ndim == 1 else np.full(len(bias), _SDE_LOG_STD)
-    return (np.divide(weight, reach[:, None], dtype=np.float32), (bias - part.centre) / reach), log_std
+    scale = np.where(part.scale, part.scale, 1)
+    log_std = log_std - np.log(scale) if log_std.ndim == 1 else np.full(len(bias), _SDE_LOG_STD)
+    return (np.divide(weight, scale[:, None], dtype=np.float32), (bias - part.centre) / scale), log_std

@@ -36,17 +36,17 @@ def layer_outputs(spec: NetworkSpec, weights: Tensors, part: Part, features: Flo
 
 
 def mlp_inputs(network: Network, part: Part, inputs: Inputs, encoder: "Encoder | None") -> Floats:
-    state, features = np.split(inputs.features, [network.spec.state], axis=1)
+    critic_only, features = np.split(inputs.features, [network.spec.critic_only_inputs], axis=1)
     if network.spec.trunk:
         features = trunk_activations(network, 0 if part == "actor" else -1, inputs, encoder)["outputs"]
-    return features if part == "actor" else np.hstack([state, features])
+    return features if part == "actor" else np.hstack([critic_only, features])
 
 
 def trunk_activations(network: Network, copy: int, inputs: Inputs, encoder: "Encoder | None") -> dict[str, Floats]:
     """Return one trunk copy's activations by layer, units last, with its `outputs` and next `recurrent_state`."""
     trunk, by_layer = network.spec.trunk, {}
     assert trunk is not None
-    inputs = inputs._replace(features=inputs.features[:, network.spec.state :])
+    inputs = inputs._replace(features=inputs.features[:, network.spec.critic_only_inputs :])
     prefix, images, encoded = trunk.prefixes[copy], unpack_images(trunk.images, inputs.pixels), inputs.features
     weights = {
         key.removeprefix(f"{prefix}."): value for key, value in network.weights.items() if key.startswith(prefix)

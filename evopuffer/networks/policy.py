@@ -124,7 +124,7 @@ class Actor:
         """Return the actor's outputs, and with an LSTM, the next state of its trunk."""
         network, spec = self._network, self._network.spec
         trunk = trunk_activations(network, 0, inputs, self._encoder) if spec.trunk else {}
-        features = trunk.get("outputs", inputs.features[:, spec.state :])
+        features = trunk.get("outputs", inputs.features[:, spec.critic_only_inputs :])
         outputs = layer_outputs(spec, network.weights, "actor", features)[-1].astype(np.float64)
         return outputs, trunk.get("recurrent_state")
 
@@ -142,7 +142,7 @@ class Actor:
         """Return the log-density of each dimension in the env's units, before any clipping or rounding."""
         log_std = self._network.weights[LOG_STD].astype(np.float64)
         boxes = [part for part in self._codecs.actions.parts.values() if isinstance(part, BoxDecoder)]
-        slopes = np.concatenate([box.reach for box in boxes])
+        slopes = np.concatenate([box.scale for box in boxes])
         slopes = slopes * np.where(self._codecs.head.is_squashed, 1 - np.tanh(samples, dtype=np.float64) ** 2, 1)
         return -0.5 * ((samples - means) / np.exp(log_std)) ** 2 - log_std - np.log(np.sqrt(2 * np.pi) * slopes)
 

@@ -149,12 +149,12 @@ class NetworkSpec:
     activation: str
     """A key of ACTIVATIONS."""
     trunk: TrunkSpec | None = None
-    state: int = 0
+    critic_only_inputs: int = 0
     """How many floats precede the observation, for the critic's MLP alone: a global state, and privileged keys."""
 
     @property
     def row_size(self) -> int:
-        return self.state + self.inputs
+        return self.critic_only_inputs + self.inputs
 
     @property
     def is_mlp(self) -> bool:
@@ -185,7 +185,8 @@ class NetworkSpec:
 
     def layers(self, part: Part) -> list[tuple[int, int]]:
         """Return the input and output size of each linear layer, with the output layer last."""
-        inputs, outputs = (self.mlp_inputs, self.head.size) if part == "actor" else (self.state + self.mlp_inputs, 1)
+        inputs = self.mlp_inputs if part == "actor" else self.critic_only_inputs + self.mlp_inputs
+        outputs = self.head.size if part == "actor" else 1
         return list(pairwise((inputs, *self.hidden(part), outputs)))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:

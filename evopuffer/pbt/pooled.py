@@ -1,10 +1,10 @@
 """The default strategy: a tournament among members that learn from one batch and average their actors.
 
-After each generation, within each lineage:
+After each generation, within each island:
 1. Each member's fitness becomes a z-score, which is added to the evidence on its genes.
 2. The members with the leader's architecture average their actors (pbt/recombination.py).
 3. A tournament on the evidence replaces a member that clearly trails by a child with mutated genes or a new shape.
-Then a lineage that has stalled may be joined by a restarted one, or one of two may be dropped (pbt/lineages.py).
+Then an island that has stalled may be joined by a restarted one, or one of two may be dropped (pbt/islands.py).
 """
 
 import math
@@ -19,7 +19,7 @@ from evopuffer.networks.member import Genes, Member, template_network
 from evopuffer.networks.spec import NetworkSpec, Templates, is_critics_own, weight_name
 from evopuffer.pbt.fitness import Fitness, ranking
 from evopuffer.pbt.genes import configured_genes, searched_genes, varied_genes, with_discounts_halfway
-from evopuffer.pbt.lineages import Lineage, SearchState, mean_fitness
+from evopuffer.pbt.islands import Island, SearchState, mean_fitness
 from evopuffer.pbt.mutation import ChildPlan, mutate_genes
 from evopuffer.pbt.recombination import MAX_Z_SCORE, averaging_weights, outliers, z_scores
 from evopuffer.pbt.selection import SelectionState, clearly_better, run_tournament
@@ -35,8 +35,8 @@ _VARIATIONS: Sequence[Mapping[str, float]] = (
 )
 # The first layers of the members' critics start this many times as large, so that some fit finer detail than others.
 _CRITIC_GAINS = (1.0, 2.5, 0.5, 1.5)
-# A restarted lineage's members take turns at these. The learning rate makes up for the annealing so far.
-_FAR_SIGHTED_RESTART: Sequence[Mapping[str, float]] = (
+# A restarted island's members take turns at these. The learning rate makes up for the annealing so far.
+_HIGH_GAMMA_RESTART: Sequence[Mapping[str, float]] = (
     {"gamma": 0.1, "gae_lambda": 0.2, "learning_rate": 2},
     {"gamma": 0.1, "gae_lambda": 0.2, "learning_rate": 3, "entropy_coef": 2},
 )
@@ -53,7 +53,7 @@ _EVIDENCE_EPISODES = 1000
 
 # A new architecture has this many generations to take the lead. Until then it cannot be averaged with the others.
 _TRIAL_GENERATIONS = 4
-# No trial or restart begins after these points of the schedule, and two lineages do not go on past the third.
+# No trial or restart begins after these points of the schedule, and two islands do not go on past the third.
 _LAST_TRIAL, _LAST_RESTART, _LAST_RIVALRY = 0.7, 0.6, 0.8
 # This limit is lifted once a restart has won, since that shows the task to have poor optima.
 _MOST_RESTARTS = 2
@@ -95,45 +95,41 @@ class PooledTournament(Tournament):
             genes = varied_genes(config, spec.is_mlp, factors)
             members.append({**values, **{name: genes[name] for name in genes if name in varied}})
         members += drawn[len(members) :]
-        return [members[0], *({**self._roomier_shape(spec), **values} for values in members[1:])]
+        return [members[0], *({**self._shape_without_bottleneck(spec), **values} for values in members[1:])]
 
     def rollout_sources(self, spec: NetworkSpec, numbers: Sequence[int], search: SearchState) -> list[tuple[int, ...]]:
-        """Each member learns from all of its lineage that is in `numbers`, itself included."""
-        lineages = [[n for n in lineage.numbers if n in numbers] for lineage in search.lineages] or [list(numbers)]
-        return [tuple(map(numbers.index, peers)) for number in numbers for peers in lineages if number in peers]
+        """Each member learns from all of its island that is in `numbers`, itself included."""
+        islands = [[n for n in island.numbers if n in numbers] for island in search.islands] or [list(numbers)]
+        return [tuple(map(numbers.index, peers)) for number in numbers for peers in islands if number in peers]
 
     def next(self, history: History) -> Plan:
-        draft = _Draft(history.search.model_copy(deep=True) if history.search.lineages else _first_state(history))
+        draft = _Draft(history.search.model_copy(deep=True) if history.search.islands else _first_state(history))
         search, members = draft.search, history.members
-        known = [
-            [history.fitness[n] for n in lineage.numbers if history.fitness[n].known] for lineage in search.lineages
-        ]
-        for lineage, fitness in zip(search.lineages, known, strict=True):
+        known = [[history.fitness[n] for n in island.numbers if history.fitness[n].known] for island in search.islands]
+        for island, fitness in zip(search.islands, known, strict=True):
             if fitness:
-                self._evolve(lineage, history, draft)
+                self._evolve(island, history, draft)
             if fitness and not history.is_stale:
-                lineage.record(history.schedule_progress, mean_fitness(fitness).mean)
-        before = [list(lineage.numbers) for lineage in search.lineages]
-        if len(search.lineages) > 1:
-            self._settle_rivalry(known, history, draft)
+                island.record(history.schedule_progress, mean_fitness(fitness).mean)
+        before = [list(island.numbers) for island in search.islands]
+        if len(search.islands) > 1:
+            self._drop_weaker_island(known, history, draft)
         elif self._should_restart(history, search):
             self._restart(history, draft)
 
         # Episodes go on through a birth, which changes an actor no more than an update does. An LSTM's state does not
-        # carry over to another shape, and a lineage's earlier rollouts do not carry over to other members.
-        restarts_envs = [
+        # carry over to another shape, and an island's earlier rollouts do not carry over to other members.
+        resets_envs = [
             number
             for number, child in draft.children.items()
             if members[number].first_spec.is_recurrent
             and (child.mutates_architecture or members[number].specs != members[child.parent].specs)
         ]
-        if before != [lineage.numbers for lineage in search.lineages]:
-            restarts_envs = list(members)
+        if before != [island.numbers for island in search.islands]:
+            resets_envs = list(members)
         children = dict(sorted(draft.children.items()))
-        leader = search.lineages[0].leader
-        return Plan(
-            list(members), leader, children, averages=draft.averages, search=search, restarts_envs=restarts_envs
-        )
+        leader = search.islands[0].leader
+        return Plan(list(members), leader, children, averages=draft.averages, search=search, resets_envs=resets_envs)
 
     def final_leader(self, history: History) -> int:
         """No averaging will repair a leader that has just collapsed, so it gives way to a member that is far ahead."""
@@ -142,11 +138,11 @@ class PooledTournament(Tournament):
         best = ranking(history.fitness)[0]
         return leader if scores[best] - scores.get(leader, -math.inf) < MAX_Z_SCORE else best
 
-    def _evolve(self, lineage: Lineage, history: History, draft: _Draft) -> None:
+    def _evolve(self, island: Island, history: History, draft: _Draft) -> None:
         search, members, generation = draft.search, history.members, history.generation
-        fitness = {n: history.fitness[n] for n in lineage.numbers if history.fitness[n].known}
+        fitness = {n: history.fitness[n] for n in island.numbers if history.fitness[n].known}
         scores = dict.fromkeys(fitness, 0.0) if history.is_stale else z_scores(fitness)
-        same_shape = [members[n] for n in fitness if members[n].specs == members[lineage.leader].specs]
+        same_shape = [members[n] for n in fitness if members[n].specs == members[island.leader].specs]
         outlying = outliers(same_shape, history.earlier) if same_shape else []
         scores |= dict.fromkeys(outlying, -MAX_Z_SCORE)
         for number, score in scores.items():
@@ -154,15 +150,15 @@ class PooledTournament(Tournament):
 
         evidence = {
             n: Fitness(search.evidence[n], _EVIDENCE_ERROR, _EVIDENCE_EPISODES) if n in fitness else history.fitness[n]
-            for n in lineage.numbers
+            for n in island.numbers
         }
-        state = SelectionState(lineage.leader, generation - history.last_birth, history.schedule_progress, False)
-        rng = self._rng(Stream.SELECTION, generation, lineage.numbers[0])
+        state = SelectionState(island.leader, generation - history.last_birth, history.schedule_progress, False)
+        rng = self._rng(Stream.SELECTION, generation, island.numbers[0])
         outcome = run_tournament(evidence, len(evidence), state, self.config.evolution, rng)
-        lineage.leader = leader = outcome.leader
+        island.leader = leader = outcome.leader
         if search.trials.pop(leader, None) is not None:
             # The new shape has won. The others take it, and keep the genes that they are being judged on.
-            for number in lineage.numbers:
+            for number in island.numbers:
                 if number != leader:
                     self._add_child(number, leader, history, draft, members[number].genes)
             return
@@ -170,7 +166,7 @@ class PooledTournament(Tournament):
         averaged = {number: score for number, score in scores.items() if number not in search.trials}
         draft.averages.append(averaging_weights(averaged, outlying if averaged.keys() - outlying else []))
         for number, born in list(search.trials.items()):
-            if number in lineage.numbers and (number in outcome.parents or generation - born >= _TRIAL_GENERATIONS):
+            if number in island.numbers and (number in outcome.parents or generation - born >= _TRIAL_GENERATIONS):
                 self._add_child(number, leader, history, draft)
         for number, parent in outcome.parents.items():
             if number in draft.children:
@@ -209,17 +205,17 @@ class PooledTournament(Tournament):
             config.curriculum.resolved_stages() or config.starts_trained
         )
         is_due = config.evolution.restart_after is not None and history.steps >= config.evolution.restart_after
-        main = search.lineages[0]
+        main = search.islands[0]
         has_time = (search.restarts < _MOST_RESTARTS or main.is_restarted) and progress <= _LAST_RESTART
         return is_allowed and is_due and has_time and main.has_stalled(progress)
 
     def _restart(self, history: History, draft: _Draft) -> None:
-        search, main = draft.search, draft.search.lineages[0]
+        search, main = draft.search, draft.search.islands[0]
         rivals = [number for number in main.numbers if number != main.leader]
         rivals.sort(key=lambda n: (n not in draft.children and n not in search.trials, search.evidence[n]))
         numbers = sorted(rivals[: len(main.numbers) // 2])
-        # Early selection is biased toward short-sighted genes, so far-sighted ones are tried for as long as they win.
-        variations = _FAR_SIGHTED_RESTART if not search.restarts or main.is_restarted else _EXPLORING_RESTART
+        # Early selection is biased toward a low gamma, so a high one is tried for as long as it wins.
+        variations = _HIGH_GAMMA_RESTART if not search.restarts or main.is_restarted else _EXPLORING_RESTART
         leader = history.members[main.leader]
         for place, number in enumerate(numbers):
             factors = variations[place % len(variations)]
@@ -230,12 +226,12 @@ class PooledTournament(Tournament):
             search.evidence[number] = 0.0
             search.trials.pop(number, None)
         main.numbers = [number for number in main.numbers if number not in numbers]
-        search.lineages.append(Lineage(numbers=numbers, leader=numbers[0], began=history.schedule_progress))
+        search.islands.append(Island(numbers=numbers, leader=numbers[0], began=history.schedule_progress))
         search.restarts += 1
 
-    def _settle_rivalry(self, fitness: Sequence[Sequence[Fitness]], history: History, draft: _Draft) -> None:
-        """Drop one of the two lineages, if it is time to. Its members become children of the other's leader."""
-        (main, rival), progress = draft.search.lineages, history.schedule_progress
+    def _drop_weaker_island(self, fitness: Sequence[Sequence[Fitness]], history: History, draft: _Draft) -> None:
+        """Drop one of the two islands, if it is time to. Its members become children of the other's leader."""
+        (main, rival), progress = draft.search.islands, history.schedule_progress
         if all(fitness) and not history.is_stale:
             main_fitness, rival_fitness = map(mean_fitness, fitness)
             is_ahead = clearly_better(rival_fitness, main_fitness, self.config.evolution.noise_gate)
@@ -245,13 +241,13 @@ class PooledTournament(Tournament):
         elif rival.wins >= _WINS_TO_TAKE_OVER:
             winner = rival
         elif progress >= _LAST_RIVALRY or rival.has_stalled(progress):
-            winner = max(main, rival, key=lambda lineage: lineage.recent_fitness)
+            winner = max(main, rival, key=lambda island: island.recent_fitness)
         else:
             return
         for number in (rival if winner is main else main).numbers:
             self._add_child(number, winner.leader, history, draft)
         winner.numbers, winner.wins = sorted(history.members), 0
-        draft.search.lineages = [winner]
+        draft.search.islands = [winner]
 
     def _with_own_critic(self, member: Member, templates: Templates) -> Member:
         rng = self._rng(Stream.WEIGHTS, member=member.number)
@@ -264,7 +260,7 @@ class PooledTournament(Tournament):
             member = member.with_network(group, replace(network, weights={**network.weights, **critic}))
         return member
 
-    def _roomier_shape(self, spec: NetworkSpec) -> dict[str, int]:
+    def _shape_without_bottleneck(self, spec: NetworkSpec) -> dict[str, int]:
         """Return the default network's shape if the config's has a bottleneck, which mutation would first widen."""
         limits, hidden = self.config.evolution.architecture, NetworkConfig().hidden
         if not limits.rate or min((*spec.actor, *spec.critic, limits.min_width)) >= limits.min_width:
@@ -277,8 +273,9 @@ def _first_state(history: History) -> SearchState:
     """The first leader has the commonest architecture, and any other is on trial."""
     specs = [member.specs for member in history.members.values()]
     leader = max(history.members.values(), key=lambda member: specs.count(member.specs))
-    return SearchState(
-        lineages=[Lineage(numbers=list(history.members), leader=leader.number)],
+    search = SearchState(
         evidence=dict.fromkeys(history.members, 0.0),
         trials={number: 0 for number, member in history.members.items() if member.specs != leader.specs},
     )
+    search.islands.append(Island(numbers=list(history.members), leader=leader.number))
+    return search

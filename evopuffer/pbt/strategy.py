@@ -27,7 +27,7 @@ from evopuffer.pbt.genes import (
     latin_hypercube,
     searched_genes,
 )
-from evopuffer.pbt.lineages import SearchState
+from evopuffer.pbt.islands import SearchState
 from evopuffer.pbt.mutation import Birth, CalibrationBatches, ChildPlan, gene_records, make_child, mutate_genes
 from evopuffer.pbt.recombination import recombined
 from evopuffer.pbt.selection import SelectionState, run_tournament
@@ -74,7 +74,7 @@ class Plan:
     averages: Sequence[Mapping[int, float]] = ()
     """Sets of members that average their actors before any child is made, with each member's weight."""
     search: SearchState = field(default_factory=SearchState)
-    restarts_envs: Collection[int] | None = None
+    resets_envs: Collection[int] | None = None
     """The members that start on new episodes. None means the children, so that all of their fitness is their own."""
 
 

@@ -59,7 +59,7 @@ class Collector(ABC):
         """Return the last `steps` of each rollout."""
         return self.rollouts
 
-    def restart(self, seeds: Mapping[int, NDArray[np.int64]]) -> None:
+    def reset_envs(self, seeds: Mapping[int, NDArray[np.int64]]) -> None:
         """Start the members at some positions on new episodes, and forget those that were played there."""
         if seeds:
             rows = self.index_map.rows[list(seeds)].ravel()

@@ -171,20 +171,20 @@ class Evaluator:
     def _add(self, result: EvaluationResult, rows: Rows, teams: NDArray[np.int64]) -> None:
         """Add a round's episodes to a member's result. `rows` is [episodes, agents], and `teams` are the member's."""
         scorings, ended, lengths = self._vec_env.scorings, self._ended[rows[:, 0]], self._lengths[rows[:, 0]]
-        lines = self._statistics.results(rows.ravel(), self._teams == teams[:, None])
-        for scoring, scores in zip(scorings, lines, strict=False):
+        score_table = self._statistics.results(rows.ravel(), self._teams == teams[:, None])
+        for scoring, scores in zip(scorings, score_table, strict=False):
             if scoring.is_logged:
                 result.info.setdefault(str(scoring.info_key), []).extend(scores.tolist())
             elif (np.isnan(scores) & ended).any():
                 raise scoring.missing("ended")
             scores[np.isnan(scores)] = scoring.if_cut_off
-        result.returns += lines[0].tolist()
-        result.gate_scores += lines[gate_position(scorings)].tolist()
+        result.returns += score_table[0].tolist()
+        result.gate_scores += score_table[gate_position(scorings)].tolist()
         result.capped += int((~ended).sum())
         result.longest_ended = int(lengths.max(where=ended, initial=result.longest_ended))
         result.longest_capped = int(lengths.max(where=~ended, initial=result.longest_capped))
         if self._agent_spec.is_multi_agent:
-            for group, returns in zip(self._agent_spec.codecs, lines[len(scorings) :], strict=True):
+            for group, returns in zip(self._agent_spec.codecs, score_table[len(scorings) :], strict=True):
                 result.groups.setdefault(group, []).extend(returns[~np.isnan(returns)].tolist())
         if (count := self._agent_spec.team_count) > 1:
             totals = np.nan_to_num(

@@ -91,7 +91,7 @@ class Rollout:
         """The correlation of the action noise in each member's exploring envs."""
 
     def forget_member(self, position: int) -> None:
-        """Drop what a position carries from one rollout to the next, because its envs restart."""
+        """Drop what a position carries from one rollout to the next, because its envs are reset."""
         self.discounted_returns.pop(position, None)
         self.earlier[position], self.noise_correlations[position] = [], 0
 

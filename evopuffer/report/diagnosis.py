@@ -93,8 +93,8 @@ def _learning_problems(finish: Finish, config: Config) -> Iterator[str]:
     if starts_afresh and run_state.first_episodes and finish.ending != "target":
         first = Fitness(*run_state.first_episodes)
         upper_bound = 2 * first.mean - first.lower_bound(_LEARNING_ERRORS)
-        has_evidence = first.episodes >= _FEWEST_FIRST_EPISODES and math.isfinite(score.standard_error)
-        if has_evidence and score.mean - score.standard_error <= upper_bound:
+        is_measured = first.episodes >= _FEWEST_FIRST_EPISODES and math.isfinite(score.standard_error)
+        if is_measured and score.mean - score.standard_error <= upper_bound:
             yield (
                 f"the winner is not clearly better than the run's first episodes, "
                 f"at {format_number(sign * first.mean)}, so it may have learned nothing; "

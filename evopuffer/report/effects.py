@@ -50,7 +50,7 @@ class GeneEffect:
     """The genes that varied with this one, and would explain the same differences."""
 
     @property
-    def has_evidence(self) -> bool:
+    def is_significant(self) -> bool:
         return self.effect > self.margin
 
     @property
@@ -71,7 +71,7 @@ def gene_effects(runs: Sequence[RunRecord]) -> list[GeneEffect]:
     trials = _Trials(runs)
     taken: list[str] = []
     while others := [trials.effect(name, taken) for name in trials.genes if name not in taken]:
-        if not (best := max(others, key=lambda effect: effect.strength)).has_evidence:
+        if not (best := max(others, key=lambda effect: effect.strength)).is_significant:
             break
         taken.append(best.name)
     effects = {name: trials.effect(name, [other for other in taken if other != name]) for name in trials.genes}
@@ -81,14 +81,14 @@ def gene_effects(runs: Sequence[RunRecord]) -> list[GeneEffect]:
             other
             for other in trials.genes
             if other not in taken
-            and trials.effect(other, rest).has_evidence
-            and not trials.effect(name, [*rest, other], tests=1).has_evidence
+            and trials.effect(other, rest).is_significant
+            and not trials.effect(name, [*rest, other], tests=1).is_significant
         ]
         for gene in [name, *stand_ins] if stand_ins else ():
             rivals = tuple(other for other in [name, *stand_ins] if other != gene)
             effects[gene] = replace(trials.effect(gene, rest), rivals=rivals)
     return sorted(
-        effects.values(), key=lambda gene: (not gene.has_evidence, -gene.effect * gene.has_evidence, -gene.strength)
+        effects.values(), key=lambda gene: (not gene.is_significant, -gene.effect * gene.is_significant, -gene.strength)
     )
 
 
@@ -101,7 +101,7 @@ class _Trials:
         self._group_of_row = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
         generations = np.bincount(self._trial_of_row)
         self._root_weights = np.sqrt(generations / (generations + _HALF_WEIGHT_GENERATIONS))
-        # Members are compared only within a run and a lineage, so each of those costs a degree of freedom.
+        # Members are compared only within a run and an island, so each of those costs a degree of freedom.
         self._freedom = len(numbers) - len({trial[:2] for trial in numbers})
         sign = runs[0].config.fitness.sign
         fitness = [
@@ -165,24 +165,24 @@ def _scale(name: str, values: Values) -> str:
 
 
 def _compared_groups(run: RunRecord, number: int) -> Iterator[dict[tuple[int, ...], Row]]:
-    """Yield the rows of members that can be compared, by trial: those of one generation and one lineage.
+    """Yield the rows of members that can be compared, by trial: those of one generation and one island.
 
     Without pooling a child keeps its parent's weights and fitness, so only the initial members are trials. Nor is a
     child with a new shape one, since its fitness mostly shows what the surgery cost.
     """
     births = {(birth["member"], birth["generation"]): birth for birth in run.births}
-    lineages: dict[tuple[int, int], int] = {}
+    islands: dict[tuple[int, int], int] = {}
     born: dict[int, int] = {}
     is_trial: dict[int, bool] = {}
     groups: dict[tuple[int, int], dict[tuple[int, ...], Row]] = defaultdict(dict)
     for row in run.metrics:
         member, generation = key = row["member"], row["generation"]
-        lineages[key] = lineages.get((member, generation - 1), 0)
+        islands[key] = islands.get((member, generation - 1), 0)
         if birth := births.get(key):
             born[member] = generation
             is_reshaped = any(mutation["kind"] == "architecture" for mutation in birth["mutations"])
             is_trial[member] = run.config.pools and not is_reshaped
-            lineages[key] = generation if is_restart(birth) else lineages.get((birth["parent"], generation - 1), 0)
+            islands[key] = generation if is_restart(birth) else islands.get((birth["parent"], generation - 1), 0)
         if is_trial.get(member, True) and (row["fitness"] is not None or row["diverged"]):
-            groups[generation, lineages[key]][number, lineages[key], member, born.get(member, 0)] = row
+            groups[generation, islands[key]][number, islands[key], member, born.get(member, 0)] = row
     yield from (group for group in groups.values() if sum(row["fitness"] is not None for row in group.values()) > 1)

@@ -125,7 +125,8 @@ def effects_figure(run: RunRecord, effects: Sequence[GeneEffect]) -> Figure | No
     if not effects:
         return None
     titles = [
-        effect.name + (": no evidence" if not effect.has_evidence else "?" * bool(effect.rivals)) for effect in effects
+        effect.name + (": no evidence" if not effect.is_significant else "?" * bool(effect.rivals))
+        for effect in effects
     ]
     figure, panels = _panels(f"{run.title}: what each gene did", titles, shares_y=True)
     for effect, axes in zip(effects, panels, strict=True):
@@ -133,7 +134,7 @@ def effects_figure(run: RunRecord, effects: Sequence[GeneEffect]) -> Figure | No
         position = (lambda value: 1 - np.array(value)) if effect.scale == "1-x" else np.array
         sign, order = run.config.fitness.sign, np.argsort(effect.values)
         axes.plot(position(effect.values), sign * effect.advantages, "o", markersize=4, alpha=0.6, label="a member")
-        if effect.has_evidence:
+        if effect.is_significant:
             axes.plot(position(effect.values[order]), sign * effect.fitted[order], color=_WINNER_COLOR, label="fit")
             axes.axvspan(*position(effect.range_that_worked), color="tab:green", alpha=0.15, label="range that worked")
         axes.set_xscale("linear" if effect.scale == "linear" else "log")

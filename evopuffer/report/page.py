@@ -92,7 +92,7 @@ def _winner(run: RunRecord) -> Iterator[str]:
     for birth in list(filter(is_restart, births))[-1:]:
         steps = run.generations[birth["generation"] - 2]["steps"]
         sentences.append(
-            f"It descends from a restart on new weights at {steps:,} steps, which beat the lineage before it."
+            f"It descends from a restart on new weights at {steps:,} steps, which beat the island before it."
         )
     if sentences:
         yield f"<p>{escape(' '.join(sentences))}</p>"
@@ -148,12 +148,12 @@ def _effects(runs: Sequence[RunRecord], effects: Sequence[GeneEffect]) -> Iterat
         interval = gene.effect - gene.margin, gene.effect + gene.margin
         effect = format_interval(gene.effect, interval, 3) if math.isfinite(gene.margin) else "too few members to tell"
         verdict = f"it or {listed(gene.rivals, ' or ')} matters" if gene.rivals else "matters"
-        worked = _range(gene.name, *gene.range_that_worked) if gene.has_evidence else ""
+        worked = _range(gene.name, *gene.range_that_worked) if gene.is_significant else ""
         tried = _range(gene.name, gene.values.min(), gene.values.max())
-        return gene.name, verdict if gene.has_evidence else "no evidence", effect, worked, tried
+        return gene.name, verdict if gene.is_significant else "no evidence", effect, worked, tried
 
     yield _table(("gene", "finding", "effect (99% interval)", "range that worked", "range tried"), map(cells, effects))
-    if run.config.evolution.strategy == "tournament" and not any(gene.has_evidence for gene in effects):
+    if run.config.evolution.strategy == "tournament" and not any(gene.is_significant for gene in effects):
         yield (
             "<p>A search spends its steps on the policy, and seldom tells genes apart. To measure them, train again "
             "with <code>--evolution.strategy random_search --population.size 16</code>.</p>"

@@ -29,10 +29,10 @@ def polling(function: Callable[[], None]) -> Iterator[None]:
 
 
 class StatusLines:
-    """Writes a line about a phase after `patience` seconds with no other output, and then one every ten seconds."""
+    """Writes a line about a phase after `delay` seconds with no other output, and then one every ten seconds."""
 
-    def __init__(self, clock: Clock, write_line: Callable[[str], None], patience: float) -> None:
-        self._clock, self._write_line, self._patience = clock, write_line, patience
+    def __init__(self, clock: Clock, write_line: Callable[[str], None], delay: float) -> None:
+        self._clock, self._write_line, self._delay = clock, write_line, delay
         self._reported_phase: str | None = None
         self.note_output()
 
@@ -42,7 +42,7 @@ class StatusLines:
     def poll(self) -> None:
         clock = self._clock
         if clock.seconds - self._silent_since >= (
-            _REPEAT_SECONDS if clock.phase == self._reported_phase else self._patience
+            _REPEAT_SECONDS if clock.phase == self._reported_phase else self._delay
         ):
             steps = f"{clock.steps:,} steps, " if clock.steps else ""
             self._write_line(f"{clock.phase}: {steps}{clock.seconds:.0f} s")
@@ -51,9 +51,9 @@ class StatusLines:
 
 
 @contextmanager
-def reporting(phase: str, write_line: Callable[[str], None], patience: float) -> Iterator[Clock]:
+def reporting(phase: str, write_line: Callable[[str], None], delay: float) -> Iterator[Clock]:
     """Report on a phase outside a run's training, with a clock of its own."""
     clock = Clock()
     clock.begin(phase, 0)
-    with clock.running(), polling(StatusLines(clock, write_line, patience).poll):
+    with clock.running(), polling(StatusLines(clock, write_line, delay).poll):
         yield clock

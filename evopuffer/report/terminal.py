@@ -48,7 +48,7 @@ from evopuffer.run.state import RunState
 from evopuffer.text import counted, escape_controls, format_estimate, format_number, shell_quote
 
 _STAGE_CHANGES = {"promote": "up to", "step_limit": "step limit: on to", "demote": "back to"}
-_PATIENCE_SECONDS = 2
+_STATUS_DELAY_SECONDS = 2
 _REDRAW_SECONDS = 0.5
 _CURVE_LINES = 4
 _BLOCKS = " ▁▂▃▄▅▆▇█"
@@ -59,7 +59,7 @@ class Terminal(events.Observer):
         """`folder` is the run folder as the user gave it, relative to the working directory `home`."""
         self._home = home
         self._console, self._folder, self._config, self._clock = console, folder, config, clock
-        self._status = StatusLines(clock, self._print, _PATIENCE_SECONDS)
+        self._status = StatusLines(clock, self._print, _STATUS_DELAY_SECONDS)
         self._polling = ExitStack()
         self._stages = config.curriculum.resolved_stages()
 

@@ -85,9 +85,9 @@ def _gpu_of(setting: str, cluster: Cluster) -> str:
     if cluster.size > 1 and setting != "cuda":
         raise ConfigError(f"train.device '{setting}' would put every process on one GPU; use 'cuda'")
     if cluster.gpu:
-        if cluster.neighbours > cluster.gpus:
+        if cluster.local_world_size > cluster.gpus:
             raise ConfigError(
-                f"this machine has more processes ({cluster.neighbours}) than GPUs ({cluster.gpus}); "
+                f"this machine has more processes ({cluster.local_world_size}) than GPUs ({cluster.gpus}); "
                 "lower the launcher's --num_processes, or use --train.device cpu"
             )
         return cluster.gpu

@@ -31,7 +31,7 @@ class Cluster:
 
     rank = MAIN
     size = 1
-    neighbours = 1
+    local_world_size = 1
     """How many processes run on this machine, including this one."""
     gpu: str | None = None
     """The device that the launcher gave this process."""

@@ -17,7 +17,7 @@ from evopuffer.run.rank_trainer import RankTrainer
 from evopuffer.seeding import Stream
 
 # A fitness may lie this many standard errors below the target and still be tried, since greedy play tends to beat it.
-_TRIAL_MARGIN = 2.0
+_ATTEMPT_MARGIN = 2.0
 # The fresh episodes' mean has to lie this many standard errors above it. That is 99%, since a run tries several times.
 _CONFIDENCE = 2.326
 # One attempt may take this fraction of the budget. If fewer episodes than asked for fit, it is judged on those.
@@ -44,7 +44,7 @@ class FinalEvaluation:
     def try_target(self, best: int, fitness: Fitness, everyone: Sequence[Member]) -> tuple[float | None, int]:
         """Play the best member if it may have reached the target. Return its lower bound if it has, and the steps."""
         target, error = self._config.target, fitness.standard_error
-        if target is None or fitness.mean + (_TRIAL_MARGIN * error if math.isfinite(error) else 0) < target:
+        if target is None or fitness.mean + (_ATTEMPT_MARGIN * error if math.isfinite(error) else 0) < target:
             return None, 0
         self._begin("confirming the target", TIME_FRACTION)
         attempt = (

@@ -27,7 +27,7 @@ from evopuffer.errors import EvopufferError, Stopped
 from evopuffer.networks.member import Member
 from evopuffer.networks.spec import Templates
 from evopuffer.pbt.fitness import Fitness, ranking
-from evopuffer.pbt.lineages import SearchState
+from evopuffer.pbt.islands import SearchState
 from evopuffer.pbt.mutation import CalibrationBatches, relative_cost
 from evopuffer.pbt.strategies import strategy_for
 from evopuffer.pbt.strategy import History, next_population
@@ -81,7 +81,7 @@ class Loop:
         if league and not self.state.pool:
             # Ratings count from the first member of the initial population.
             self.state.pool, league.pool = [PoolEntry(generation=0, rating=0)], self._everyone[:1]
-        self._begin_generation(restart=self.state.numbers)
+        self._begin_generation(resets_envs=self.state.numbers)
 
     def attach(self, checkpoints: CheckpointSchedule, control: CallbackControl, earlier: Winner | None) -> None:
         """`earlier` is the winner of an earlier ending of this run. Only the main process has it."""
@@ -213,25 +213,26 @@ class Loop:
         state, env, size = self.state, self._config.env, len(self.state.numbers)
         self._agree_on_stop()
         self.clock.begin("selecting and mutating", state.steps)
-        restart: Collection[int] = ()
+        resets_envs: Collection[int] = ()
         if state.fitness and self.is_running:
             with self.clock.timing("evolution"):
-                restart = self._replace_members(self._measured)
+                resets_envs = self._replace_members(self._measured)
             has_moved = self._move_stage(self._measured.verdict)
-            # A smaller population is dealt out anew, and live envs do not travel, so all restart, even on one process.
-            restart = state.numbers if has_moved or len(state.numbers) < size else restart
+            # A smaller population is dealt out anew, and live envs do not travel, so even one process resets them all.
+            resets_envs = state.numbers if has_moved or len(state.numbers) < size else resets_envs
         elif state.fitness and not self._budget.has_reached_target:
             leader = self._strategy.final_leader(self._history(self._measured)) if self._cluster.is_main else None
             state.leader = self._cluster.exchange(leader)[MAIN]
         self._measured = None
-        self._restart = state.numbers if env.reset_each_generation or env.evaluates_on_training_envs else restart
+        resets_all = env.reset_each_generation or env.evaluates_on_training_envs
+        self._resets_envs = state.numbers if resets_all else resets_envs
 
     def save(self) -> None:
         """Save the new generation if a checkpoint is due, stop if a signal has come, and otherwise begin it."""
         self._unsaved = self._saveable(self._everyone)
         decision = self._checkpoints.after_generation(self.state.generation)
         self._carry_out(Decision(decision.save or not self.is_running, decision.signal))
-        self._begin_generation(self._restart)
+        self._begin_generation(self._resets_envs)
 
     def flush(self) -> None:
         """Save the last whole generation, if that has not been done."""
@@ -277,14 +278,14 @@ class Loop:
         assert self.state.unfinished is not None
         return self.state.unfinished
 
-    def _begin_generation(self, restart: Collection[int]) -> None:
+    def _begin_generation(self, resets_envs: Collection[int]) -> None:
         with self.clock.timing("evolution"):
             self._trainer.begin_generation(scatter(self._cluster, self._everyone))
             if self._league:
                 self._league.begin_generation(self._everyone)
         if self._trainer.members:
             with self.clock.timing("env"):
-                self._trainer.restart(restart)
+                self._trainer.reset_envs(resets_envs)
 
     def _waits_for_episodes(self) -> bool:
         """Training on until every env has ended an episode costs as many steps as evaluating, and learns from them."""
@@ -388,7 +389,7 @@ class Loop:
         )
 
     def _replace_members(self, measured: _Measured) -> list[int]:
-        """The main process asks the strategy and makes the children. All return the members whose envs restart."""
+        """The main process asks the strategy and makes the children. All return the members whose envs are reset."""
         state, outline = self.state, None
         if self._cluster.is_main:
             history = self._history(measured)
@@ -400,17 +401,16 @@ class Loop:
             event = events.Selection(births, dropped)
             for observer in self.observers:
                 observer.on_selection(event)
-            outline = [plan.survivors, plan.leader, plan.changes_made, plan.search.model_dump()]
-            outline += [list(plan.children), list(plan.children if plan.restarts_envs is None else plan.restarts_envs)]
-        state.numbers, state.leader, state.changes_made, search, children, restart = self._cluster.exchange(outline)[
-            MAIN
-        ]
+            outline = [plan.survivors, plan.leader, plan.changes_made, plan.search.model_dump(by_alias=True)]
+            outline += [list(plan.children), list(plan.children if plan.resets_envs is None else plan.resets_envs)]
+        outline = self._cluster.exchange(outline)[MAIN]
+        state.numbers, state.leader, state.changes_made, search, children, resets_envs = outline
         state.search = SearchState.model_validate(search)
         state.births += len(children)
         state.last_birth = state.generation if children else state.last_birth
         state.fitness = {n: mean for n, mean in state.fitness.items() if n in state.numbers and n not in children}
         state.gate, state.gene_overrides = state.gate.without(children), {}
-        return restart
+        return resets_envs
 
     def _move_stage(self, verdict: Verdict) -> bool:
         """Nothing that was measured on one stage is carried to another."""

@@ -20,7 +20,7 @@ from evopuffer.errors import ConfigError
 from evopuffer.machine import usable_memory
 from evopuffer.networks.spec import PARTS, NetworkSpec, Templates
 from evopuffer.pbt.genes import apply_shape_genes
-from evopuffer.pbt.lineages import SearchState
+from evopuffer.pbt.islands import SearchState
 from evopuffer.pbt.strategies import strategy_for
 from evopuffer.ppo.frames import Compression, FrameStore
 from evopuffer.run.devices import updates_on_device

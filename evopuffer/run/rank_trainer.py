@@ -132,7 +132,7 @@ class RankTrainer:
         self._on_device = DeviceTraining(self._config, self.vec_env, engine, self._sharing, sharing)
         return self._on_device.collector
 
-    def restart(self, numbers: Collection[int]) -> None:
+    def reset_envs(self, numbers: Collection[int]) -> None:
         """Start some members on new episodes. The others have to be at the positions where they were."""
         rows = self.collector.index_map.rows.shape[1]
         seeds = {
@@ -140,7 +140,7 @@ class RankTrainer:
             for p, member in enumerate(self.members)
             if member.number in numbers
         }
-        self.collector.restart(seeds)
+        self.collector.reset_envs(seeds)
         if self._on_device:
             self._on_device.ppo.forget(list(seeds))
 

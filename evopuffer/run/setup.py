@@ -88,7 +88,7 @@ def open_loop(
             engine.is_out_of_time = lambda: clock.seconds >= (config.train.max_seconds or math.inf)
         engine = max(engines.values(), key=lambda engine: engine.name == "stacked")
         planner = MemoryPlanner(templates, adapters.training, cluster.size, threads, rank_slice.first_index(config.env))
-        need = planner.check(config, cluster.neighbours, engine.device_bytes)
+        need = planner.check(config, cluster.local_world_size, engine.device_bytes)
         members = (
             starting_members(config, adapters.training, templates, checkpoint, engine.device) if cluster.is_main else []
         )

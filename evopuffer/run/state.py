@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from evopuffer.clock import PROFILE_PARTS
 from evopuffer.curriculum import GateState
-from evopuffer.pbt.lineages import SearchState
+from evopuffer.pbt.islands import SearchState
 
 
 class PoolEntry(BaseModel):

@@ -49,7 +49,7 @@ class LaunchedCluster(Cluster):
         on_this_host = [process for process in processes if process["host"] == host]
         by_cores = allotted_cores(cores, [set(process["cores"]) for process in on_this_host])
         self.cores = min([by_cores, *shares_of_quotas(quotas, [process["quotas"] for process in on_this_host])])
-        self.neighbours = len(on_this_host)
+        self.local_world_size = len(on_this_host)
         self.gpus = len({process["gpu"] for process in on_this_host if process["gpu"]})
 
     def send(self, rank: int, message: bytes) -> None:

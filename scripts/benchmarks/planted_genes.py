@@ -60,8 +60,10 @@ def findings(planted: str | None, strategy: str, size: int, seed: int) -> tuple[
         }
         evopuffer.train(config, quiet=True)
         effects = gene_effects([RunRecord.read(Path(folder))])
-    found = [effect.name for effect in effects if effect.has_evidence]
-    is_misled = any(effect.name in IDLE and effect.has_evidence and planted not in effect.rivals for effect in effects)
+    found = [effect.name for effect in effects if effect.is_significant]
+    is_misled = any(
+        effect.name in IDLE and effect.is_significant and planted not in effect.rivals for effect in effects
+    )
     return effects[0].name == planted, planted in found, is_misled
 
 

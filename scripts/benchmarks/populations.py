@@ -35,7 +35,7 @@ BIRTHS = 4
 def rate(trainer: RankTrainer, members: Sequence[Member], config: Config, rollouts: int) -> float:
     """Return the steps per second of the median rollout with its update, after one to warm up."""
     trainer.begin_generation(members)
-    trainer.restart(range(len(members)))
+    trainer.reset_envs(range(len(members)))
     seconds = []
     for _ in range(rollouts + 1):
         start = time.perf_counter()

@@ -66,7 +66,7 @@ class Sweep:
         fitness = Fitness.of([])
         while done < self._rollouts and self._can_afford_a_rollout():
             trainer.begin_generation([member])
-            trainer.restart([] if done else [member.number])
+            trainer.reset_envs([] if done else [member.number])
             # As in a population, a report waits for training episodes rather than spend steps on evaluation.
             due = math.ceil((done * REPORTS // self._rollouts + 1) * self._rollouts / REPORTS)
             while (

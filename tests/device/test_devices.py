@@ -23,7 +23,7 @@ def chosen(settings, gpus=1, processes=1):
     config, cluster = config_of(settings), Cluster()
     cluster.cores, cluster.exchange = 8, lambda value: [value] * processes
     if processes > 1:
-        cluster.size, cluster.neighbours, cluster.gpus, cluster.gpu = (
+        cluster.size, cluster.local_world_size, cluster.gpus, cluster.gpu = (
             processes,
             processes,
             gpus,

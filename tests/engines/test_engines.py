@@ -326,7 +326,7 @@ def test_the_stacked_engine_ends_an_update_when_the_run_is_out_of_time():
         collector = SingleAgentCollector(vec_env, 1, config)
         answers = iter([False] * 5 + [True])
         policy.engine.is_out_of_time = lambda: next(answers)
-        collector.restart({0: np.arange(4)})
+        collector.reset_envs({0: np.arange(4)})
         collect_and_update(policy, collector, config, [np.random.default_rng(0)])
         steps = policy.engine.unload()[0].optimizer["steps"]
         assert (steps["actor.0.bias"][0], steps["critic.0.bias"][0]) == (2, 5)

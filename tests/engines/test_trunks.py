@@ -224,7 +224,7 @@ def test_a_recurrent_rollout_matches_a_step_by_step_loop_on_the_raw_env(shared, 
         collector = SingleAgentCollector(vec_env, 2, config)
         rngs = [np.random.default_rng(p) for p in range(2)]
         given = []
-        collector.restart(dict(enumerate(collector.index_map.rows)))
+        collector.reset_envs(dict(enumerate(collector.index_map.rows)))
         update = policy.engine.update
         policy.engine.update = lambda batches: given.append(batches) or update(batches)
         loops = {row: StepByStep(row) for row in collector.index_map.rows.ravel().tolist()}
@@ -283,7 +283,7 @@ def test_a_reused_rollout_is_read_by_the_updated_network_as_in_a_step_by_step_lo
     config = load_config(small_config(env=env, train={"compression": compression}, **sections))
     with loaded_population(config) as (policy, vec_env):
         collector, rngs = SingleAgentCollector(vec_env, 2, config), [np.random.default_rng(p) for p in range(2)]
-        collector.restart(dict(enumerate(collector.index_map.rows)))
+        collector.reset_envs(dict(enumerate(collector.index_map.rows)))
         given, update = [], policy.engine.update
         policy.engine.update = lambda batches: given.append(batches) or update(batches)
         collect_and_update(policy, collector, config, rngs)
@@ -330,7 +330,7 @@ def test_both_engines_act_reuse_and_learn_alike_with_a_trunk(network, env, extra
         config = load_config(small_config(env=env, **sections, train={"engine": engine}))
         with loaded_population(config) as (policy, vec_env):
             collector, rngs = SingleAgentCollector(vec_env, 2, config), [np.random.default_rng(p) for p in range(2)]
-            collector.restart(dict(enumerate(collector.index_map.rows)))
+            collector.reset_envs(dict(enumerate(collector.index_map.rows)))
             for _ in range(3):
                 collect_and_update(policy, collector, config, rngs)
             results.append(policy.engine.unload())

@@ -20,7 +20,7 @@ from evopuffer.config.ppo import PLAIN_PPO
 from evopuffer.config.sections import EnvConfig
 from evopuffer.envs.buffers import Buffers, BufferShape
 from evopuffer.envs.lookup import find_adapter
-from evopuffer.envs.stepping import BufferGroupPlan, Command, Overdue, SerialStepper, Watchdog
+from evopuffer.envs.stepping import BufferGroupPlan, Command, EnvTimeout, SerialStepper, Watchdog
 from evopuffer.envs.vec_env import best_worker_count, measure_step_seconds
 from evopuffer.envs.workers import WorkerPool
 from evopuffer.errors import EnvError
@@ -246,7 +246,7 @@ def test_a_trainer_that_steps_half_of_the_envs_gives_the_run_of_one_that_steps_a
 
 @needs_posix
 def test_a_hang_in_one_long_sleep_is_interrupted():
-    with closing(Watchdog(0.1)) as watchdog, pytest.raises(Overdue), watchdog:
+    with closing(Watchdog(0.1)) as watchdog, pytest.raises(EnvTimeout), watchdog:
         time.sleep(600)
 
 

@@ -40,7 +40,12 @@ def random_learner(codecs, normalizes=True, **network):
     size = codecs.normalized_size
     # The variances are so small that some observations are clipped.
     moments = Moments(np.full(size, 1000.0), rng.uniform(0.3, 30, size), 1) if size and normalizes else None
-    shape = {"activation": spec.activation, "inputs": spec.inputs, "trunk": spec.trunk, "state": spec.state}
+    shape = {
+        "activation": spec.activation,
+        "inputs": spec.inputs,
+        "trunk": spec.trunk,
+        "state": spec.critic_only_inputs,
+    }
     return Learner(random_network(rng, spec.head, spec.actor, **shape), moments, None)
 
 

@@ -57,7 +57,7 @@ def learned_from(env, horizon, rollouts=1, **sections):
             engine.update = lambda batches, seen=found[group], engine_update=engine.update: (
                 seen.extend(batches) or engine_update(batches)
             )
-        collector.restart({0: np.arange(collector.index_map.rows.size)})
+        collector.reset_envs({0: np.arange(collector.index_map.rows.size)})
         for _ in range(rollouts):
             collector.collect(policies, rngs)
             for group, rollout in collector.latest(horizon).items():

@@ -109,7 +109,7 @@ def trained(request):
     with loaded_population(config) as (policy, vec_env):
         collector = SingleAgentCollector(vec_env, 1, config)
         rngs = [np.random.default_rng(0)]
-        collector.restart({0: np.arange(16)})
+        collector.reset_envs({0: np.arange(16)})
         samples = []
         for _ in range(28):
             observations = np.vstack(collect_and_update(policy, collector, config, rngs).observations[:-1])

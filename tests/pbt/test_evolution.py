@@ -158,7 +158,7 @@ def train_once(engine, vec_env, config, member, seed=0):
     """Return the member after one update, and a calibration batch from its rollout."""
     policy = BatchedPolicy(engine, [member])
     collector = SingleAgentCollector(vec_env, 1, config)
-    collector.restart({0: np.arange(config.env.num_envs)})
+    collector.reset_envs({0: np.arange(config.env.num_envs)})
     rollout = collect_and_update(policy, collector, config, [np.random.default_rng(seed)])
     trained = replace(member, learners={SINGLE_AGENT_GROUP: trained_learners(policy)[0]})
     return trained, {SINGLE_AGENT_GROUP: plain_inputs(np.vstack(rollout.observations[:-1]))}

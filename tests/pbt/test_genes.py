@@ -141,7 +141,7 @@ def test_each_gene_changes_its_members_update_and_no_others(engine, recurrent):
             trainer.begin_generation(
                 [replace(member, genes=values) for member, values in zip(policy.members, genes, strict=True)]
             )
-            trainer.restart([0, 1])
+            trainer.reset_envs([0, 1])
             # Reuse, correlated noise and the critic's rate reach the actor only in a second update.
             for _ in range(2):
                 trainer.collect(0)
@@ -174,7 +174,7 @@ def test_a_short_horizon_among_long_ones_learns_as_it_would_alone(recurrent):
             rng = np.random.default_rng(0)
             trainer.rng = lambda stream, member: rng
             trainer.begin_generation(policy.members)
-            trainer.restart([0])
+            trainer.reset_envs([0])
             for _ in range(64 // longest):
                 trainer.collect(0)
                 trainer.update(0, 1)

@@ -11,7 +11,7 @@ from evopuffer.config.loading import load_config
 from evopuffer.config.ppo import HYPERPARAMETERS
 from evopuffer.networks.spec import is_critics_own
 from evopuffer.pbt.fitness import Fitness
-from evopuffer.pbt.lineages import Lineage, SearchState
+from evopuffer.pbt.islands import Island, SearchState
 from evopuffer.pbt.recombination import averaging_weights, outliers, recombined, z_scores
 from evopuffer.pbt.strategies import strategy_for
 from evopuffer.pbt.strategy import History, next_population
@@ -66,8 +66,8 @@ class Search:
         return births
 
     @property
-    def lineages(self):
-        return [lineage.numbers for lineage in self.state.lineages]
+    def islands(self):
+        return [island.numbers for island in self.state.islands]
 
     def stall(self):
         for generation in range(1, 7):
@@ -210,35 +210,35 @@ def test_a_bottleneck_is_left_to_one_member_and_then_dropped():
         ([0] * 5, False),
     ],
 )
-def test_a_lineage_stalls_once_its_fitness_stops_rising(curve, expected):
-    lineage = Lineage(numbers=[0], leader=0, curve=[(i / 30, own) for i, own in enumerate(curve)])
-    assert lineage.has_stalled(0.3) == expected
-    assert not lineage.has_stalled(0.1)
+def test_an_island_stalls_once_its_fitness_stops_rising(curve, expected):
+    island = Island(numbers=[0], leader=0, curve=[(i / 30, own) for i, own in enumerate(curve)])
+    assert island.has_stalled(0.3) == expected
+    assert not island.has_stalled(0.1)
 
 
 def test_a_long_curve_stays_short_and_keeps_its_span():
-    lineage = Lineage(numbers=[0], leader=0)
+    island = Island(numbers=[0], leader=0)
     for generation in range(2000):
-        lineage.record(generation / 2000, generation)
-    assert len(lineage.curve) < 64
-    assert lineage.curve[0][1] < 100
-    assert lineage.curve[-1][1] > 1900
+        island.record(generation / 2000, generation)
+    assert len(island.curve) < 64
+    assert island.curve[0][1] < 100
+    assert island.curve[-1][1] > 1900
 
 
 @pytest.mark.parametrize(("restart_after", "restarts"), [(180_000, 1), (180_001, 0), (None, 0)])
-def test_no_lineage_restarts_before_its_steps(restart_after, restarts):
+def test_no_island_restarts_before_its_steps(restart_after, restarts):
     search = Search(evolution=FIXED_SHAPE | {"restart_after": restart_after})
     search.stall()
     assert search.state.restarts == restarts
 
 
 @pytest.mark.parametrize("restarted_fitness", [20, 5, math.nan])
-def test_a_restarted_lineage_takes_over_only_if_it_does_better(restarted_fitness):
+def test_a_restarted_island_takes_over_only_if_it_does_better(restarted_fitness):
     search = Search(evolution=FIXED_SHAPE)
     old_actor = actor_of(search.members[0])
     assert [birth.mutations[-1]["operation"] for birth in search.stall()] == ["restart"] * 2
-    assert search.lineages == [[0, 3], [1, 2]]
-    assert list(search.plan.restarts_envs) == [0, 1, 2, 3]
+    assert search.islands == [[0, 3], [1, 2]]
+    assert list(search.plan.resets_envs) == [0, 1, 2, 3]
     assert [search.members[n].genes["gamma"] for n in (1, 2)] == pytest.approx([0.999, 0.999])
     new_actor = actor_of(search.members[1])
     assert_same_tensors(actor_of(search.members[2]), new_actor)
@@ -249,7 +249,7 @@ def test_a_restarted_lineage_takes_over_only_if_it_does_better(restarted_fitness
     for progress in np.arange(0.2, 0.5, 0.03):
         if search.step([10, restarted_fitness, restarted_fitness, 10], progress):
             break
-    assert search.lineages == [[0, 1, 2, 3]]
+    assert search.islands == [[0, 1, 2, 3]]
     for member in search.members.values():
         assert_same_tensors(actor_of(member), new_actor if restarted_fitness == 20 else old_actor)
 
@@ -258,7 +258,7 @@ def test_a_restarted_lineage_takes_over_only_if_it_does_better(restarted_fitness
 def test_restarts_go_on_past_their_limit_once_one_has_won(first_wins):
     search = Search(evolution=FIXED_SHAPE)
     for progress in np.arange(0.01, 1, 0.01):
-        rivals = search.lineages[1] if len(search.lineages) > 1 else []
+        rivals = search.islands[1] if len(search.islands) > 1 else []
         wins = first_wins and search.state.restarts == 1
         search.step([10 + (number in rivals) * (10 if wins else -5) for number in range(4)], progress)
     assert search.state.restarts > 2 if first_wins else search.state.restarts == 2
@@ -266,14 +266,14 @@ def test_restarts_go_on_past_their_limit_once_one_has_won(first_wins):
 
 @pytest.mark.parametrize("size", [2, 3, 5, 8])
 def test_whatever_the_fitness_only_related_actors_are_averaged(size):
-    """Nothing trains here, so the members of a lineage that are not on trial must always have one actor."""
+    """Nothing trains here, so the members of an island that are not on trial must always have one actor."""
     search, rng = Search(population={"size": size}, evolution={"noise_gate": 0.5}), np.random.default_rng(size)
     for progress in np.linspace(0, 1, 40):
         means = 100 + 3 * rng.standard_normal(size)
         means[rng.permutation(size)[1:][rng.random(size - 1) < 0.08]] = math.nan
         before = search.members
         search.step(means, progress)
-        assert sorted(number for numbers in search.lineages for number in numbers) == list(range(size))
+        assert sorted(number for numbers in search.islands for number in numbers) == list(range(size))
         for first, *others in search.plan.averages:
             for number in others:
                 assert_same_tensors(actor_of(before[number]), actor_of(before[first]))

@@ -52,7 +52,7 @@ def test_noise_is_correlated_while_positive_rewards_are_rare_and_the_run_is_youn
     config = load_config(small_config(env="native/pendulum", population={"size": 1}, ppo=ppo))
     with loaded_population(config) as (policy, vec_env):
         collector, rngs = SingleAgentCollector(vec_env, 1, config), [np.random.default_rng(0)]
-        collector.restart({0: np.arange(4)})
+        collector.reset_envs({0: np.arange(4)})
         collector.collect({SINGLE_AGENT_GROUP: policy}, rngs)
         rollout = collector.rollouts[SINGLE_AGENT_GROUP]
         rollout.rewards[: round(1000 * positive)] = 1

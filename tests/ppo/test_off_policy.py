@@ -61,7 +61,7 @@ def test_log_probabilities_of_given_actions_match_pytorch():
 
 def collected(policy, vec_env, config):
     collector = SingleAgentCollector(vec_env, len(policy), config)
-    collector.restart(dict(enumerate(collector.index_map.rows)))
+    collector.reset_envs(dict(enumerate(collector.index_map.rows)))
     collector.collect({SINGLE_AGENT_GROUP: policy}, [np.random.default_rng(p) for p in range(len(policy))])
     rollout = collector.latest(config.ppo.horizon)[SINGLE_AGENT_GROUP]
     return rollout, [rollout.trajectory(p) for p in range(len(policy))]
@@ -158,7 +158,7 @@ def test_a_pooled_member_learns_what_one_agent_with_all_of_the_envs_would(networ
         config = load_config(small_config(env=env, network=network, evolution=evolution, **sections))
         with loaded_population(config) as (policy, vec_env):
             collector = SingleAgentCollector(vec_env, size, config)
-            collector.restart(dict(enumerate(np.arange(8).reshape(size, -1))))
+            collector.reset_envs(dict(enumerate(np.arange(8).reshape(size, -1))))
             for seed in range(2):
                 noise = np.random.default_rng(seed).standard_normal((32, 8, 1), np.float32)
                 parts = iter(np.split(noise, size, axis=1))
@@ -220,7 +220,7 @@ def test_a_member_whose_envs_restart_reuses_nothing_from_before():
             sizes.append([len(b.samples.values) for b in batches]) or engine_update(batches)
         )
         for restarted in ([0, 1], [], [1], []):
-            collector.restart({p: collector.index_map.rows[p] for p in restarted})
+            collector.reset_envs({p: collector.index_map.rows[p] for p in restarted})
             collect_and_update(policy, collector, config, rngs)
     # A change of the observation normalizer moves the policy a little, so a few steps may be rejected.
     assert np.round(np.divide(sizes, 128)).tolist() == [[1, 1], [2, 2], [3, 1], [4, 2]]
@@ -249,7 +249,7 @@ def test_the_actor_learns_from_advantages_of_the_critic_as_it_is_after_its_own_e
     config = load_config(small_config(env="native/pendulum", ppo=ppo, population={"size": 1}, train={"engine": engine}))
     with loaded_population(config) as (policy, vec_env):
         collector, rngs = SingleAgentCollector(vec_env, 1, config), [np.random.default_rng(0)]
-        collector.restart({0: collector.index_map.rows[0]})
+        collector.reset_envs({0: collector.index_map.rows[0]})
         collect_and_update(policy, collector, config, rngs)
         before, engine_update, seen = policy.engine.unload()[0], policy.engine.update, []
         policy.engine.update = lambda batches: (

@@ -136,7 +136,7 @@ def test_what_each_member_learns_from_matches_a_replay_on_the_raw_env(engine, en
     with loaded_population(config) as (policy, vec_env):
         collector = SingleAgentCollector(vec_env, 3, config)
         seeds = np.arange(9).reshape(3, 3)
-        collector.restart(dict(enumerate(seeds)))
+        collector.reset_envs(dict(enumerate(seeds)))
         replays = [Replay(env_id, 17, seeds[p], member.genes) for p, member in enumerate(policy.members)]
         rngs = [np.random.default_rng(p) for p in range(3)]
         update = policy.engine.update

@@ -55,7 +55,7 @@ def test_a_peak_is_found_in_a_fitness_and_in_a_cost(sign):
         fitness={"info_key": "cost", "minimize": sign < 0},
     )
     rate, entropy = gene_effects([run])
-    assert (rate.name, rate.has_evidence, rate.rivals, entropy.has_evidence) == ("learning_rate", True, (), False)
+    assert (rate.name, rate.is_significant, rate.rivals, entropy.is_significant) == ("learning_rate", True, (), False)
     low, high = np.log10(rate.range_that_worked)
     assert -4.3 < low < -3.5 < high < -2.7
 
@@ -65,7 +65,7 @@ def test_members_that_are_only_lucky_for_many_generations_seldom_make_a_gene_imp
     for seed in range(200):
         rng = np.random.default_rng(seed)
         luck = rng.normal(size=8)
-        alarms += gene_effects([logs(drawn(rng, 8), lambda member, _, luck=luck: luck[member], 10)])[0].has_evidence
+        alarms += gene_effects([logs(drawn(rng, 8), lambda member, _, luck=luck: luck[member], 10)])[0].is_significant
     assert alarms <= 4
 
 
@@ -73,7 +73,7 @@ def test_genes_that_varied_together_are_not_told_apart():
     gammas = 1 - np.geomspace(0.001, 0.1, 6)
     genes = {"gamma": gammas, "gae_lambda": 1 - 3 * (1 - gammas), "epochs": [2, 4, 3, 3, 4, 2]}
     effects = gene_effects([logs(genes, lambda member, _: member + 0.1 * (member % 2))])
-    assert {own.name: own.rivals for own in effects if own.has_evidence} == {
+    assert {own.name: own.rivals for own in effects if own.is_significant} == {
         "gamma": ("gae_lambda",),
         "gae_lambda": ("gamma",),
     }
@@ -81,17 +81,17 @@ def test_genes_that_varied_together_are_not_told_apart():
 
 def test_two_members_are_too_few_and_one_has_no_effects():
     (effect,) = gene_effects([logs({"gamma": [0.9, 0.99]}, lambda member, _: member)])
-    assert (effect.margin, effect.has_evidence) == (math.inf, False)
+    assert (effect.margin, effect.is_significant) == (math.inf, False)
     assert gene_effects([logs({"gamma": [0.9]}, lambda *_: 1.0)]) == []
 
 
-def test_a_restart_is_not_compared_with_the_lineage_that_it_left():
+def test_a_restart_is_not_compared_with_the_island_that_it_left():
     restart = [{"kind": "weights", "operation": "restart"}]
     births = [{"generation": 1, "member": member, "parent": 0, "mutations": restart} for member in (3, 4, 5)]
     genes = {"gamma": [0.9, 0.91, 0.92, 0.997, 0.998, 0.999]}
     levels = [100, 101, 100, 1, 0, 1]
-    assert gene_effects([logs(genes, lambda member, _: levels[member])])[0].has_evidence
-    assert not gene_effects([logs(genes, lambda member, _: levels[member], births=births)])[0].has_evidence
+    assert gene_effects([logs(genes, lambda member, _: levels[member])])[0].is_significant
+    assert not gene_effects([logs(genes, lambda member, _: levels[member], births=births)])[0].is_significant
 
 
 def test_on_a_real_run_the_rate_ranks_first_and_a_limit_that_is_never_reached_has_no_evidence(tmp_path):
@@ -100,7 +100,7 @@ def test_on_a_real_run_the_rate_ranks_first_and_a_limit_that_is_never_reached_ha
     sections = {"population": {"size": 16}, "ppo": {"max_grad_norm": 3e4}, "train": {"total_steps": 100_000}}
     train_small(tmp_path, evolution={"strategy": "random_search", "genes": genes}, **sections)
     rate, norm = gene_effects([RunRecord.read(tmp_path)])
-    assert (rate.name, rate.has_evidence, norm.has_evidence) == ("learning_rate", True, False)
+    assert (rate.name, rate.is_significant, norm.is_significant) == ("learning_rate", True, False)
     assert rate.range_that_worked[0] > 1e-4
     page = evopuffer.plot(tmp_path).report.read_text()
     for part in ("learning_rate</td><td>matters", "max_grad_norm</td><td>no evidence", "Why it won: ", "final pick"):

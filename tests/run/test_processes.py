@@ -93,7 +93,7 @@ def test_three_processes_agree_with_one_on_horizons_as_genes_and_on_a_target(tmp
     assert summary(tmp_path / "three")["ending"] == "target"
 
 
-def test_three_processes_pool_and_restart_a_lineage_as_one_does(tmp_path):
+def test_three_processes_pool_and_restart_an_island_as_one_does(tmp_path):
     evolution = {"generations": 30, "restart_after": 0, "architecture": {"rate": 0}}
     config = small_config(tmp_path / "one", "hint_envs:Hint", evolution=evolution, train={"total_steps": 20_000})
     evopuffer.train(config, quiet=True)

@@ -417,13 +417,13 @@ def test_a_run_stored_in_format_1_still_plays_and_resumes(tmp_path):
     assert_no_row_repeats_or_is_missing(folder)
 
 
-def test_a_run_with_two_lineages_resumes_exactly(tmp_path):
+def test_a_run_with_two_islands_resumes_exactly(tmp_path):
     env = {"id": "hint_envs:Hint", "reset_each_generation": True}
     sections = {"evolution": {"generations": 30}, "train": {"total_steps": 20_000, "keep_checkpoints": 1000}}
     sections["evolution"] |= {"architecture": {"rate": 0}, "restart_after": 0}
     unbroken = evopuffer.train(small_config(tmp_path / "unbroken", env, **sections), quiet=True).run_dir
-    lineages = [len(read_checkpoint(path).run_state.search.lineages) for path in checkpoints(unbroken)]
+    islands = [len(read_checkpoint(path).run_state.search.islands) for path in checkpoints(unbroken)]
     folder = shutil.copytree(unbroken, tmp_path / "broken")
-    cut_back(folder, lineages.index(2) + 2)
+    cut_back(folder, islands.index(2) + 2)
     evopuffer.resume(folder, quiet=True)
     assert_same_results(folder, unbroken)

@@ -41,16 +41,17 @@ class FusedEngine:
         ]
         # The odd number of cache lines keeps the same weight's five numbers from competing for one place in the cache.
         shape = 5, len(networks), max(layout.size for layout in layouts) | CACHE_LINE
-        self._states: Floats = aligned_zeros.py_func(math.prod(shape)).reshape(shape)  # type: ignore[attr-defined]
+        zeros: Floats = aligned_zeros.py_func(math.prod(shape))  # type: ignore[attr-defined]
+        self._weights_and_moments = zeros.reshape(shape)
         for p, (layout, network, steps) in enumerate(zip(layouts, networks, self._steps, strict=True)):
-            self._states[:, p, : layout.size] = (
+            self._weights_and_moments[:, p, : layout.size] = (
                 layout.flatten(network.weights),
                 layout.flatten(network.optimizer["first_moments"]),
                 layout.flatten(network.optimizer["second_moments"]),
                 bias_correction(BETA_1, steps),
                 bias_correction(BETA_2, steps),
             )
-        self._weights = self._states[WEIGHTS]
+        self._weights = self._weights_and_moments[WEIGHTS]
         self._depths = {part: np.array([len(layout.tables[part]) for layout in layouts]) for part in PARTS}
         self._tables = {part: _padded([layout.tables[part] for layout in layouts]) for part in PARTS}
         self._trunks = np.array([layout.trunk for layout in layouts])
@@ -115,7 +116,7 @@ class FusedEngine:
         networks = []
         for p, (layout, steps) in enumerate(zip(self._layouts, self._steps, strict=True)):
             weights, first, second = (
-                layout.unflatten(self._states[row, p]) for row in (WEIGHTS, FIRST_MOMENT, SECOND_MOMENT)
+                layout.unflatten(self._weights_and_moments[row, p]) for row in (WEIGHTS, FIRST_MOMENT, SECOND_MOMENT)
             )
             optimizer = {"first_moments": first, "second_moments": second, "steps": layout.unflatten(steps)}
             networks.append(Network(layout.spec, weights, optimizer))
@@ -144,11 +145,11 @@ class FusedEngine:
         batch: Batch,
         parts: tuple[int, int] = (ACTOR, CRITIC),
         locks: pairing.Locks = pairing.ALONE,
-        shared: NDArray[np.float64] | None = None,
+        exchanged: NDArray[np.float64] | None = None,
     ) -> Update:
         layout, head, totals = self._layouts[p], self._head, np.zeros(len(STATISTICS))
         network = (
-            tuple(self._states[:, p]),
+            tuple(self._weights_and_moments[:, p]),
             layout.spans,
             *layout.tables.values(),
             layout.trunk,
@@ -158,7 +159,7 @@ class FusedEngine:
         sequences = batch.trunk_inputs[1:] if batch.trunk_inputs and layout.spec.is_recurrent else None
         work = batch.samples, batch.order, batch.bounds, batch.settings, sequences
         steps, diverged = update(
-            network, *work, parts, locks, np.zeros((2, 2, 2)) if shared is None else shared, totals
+            network, *work, parts, locks, np.zeros((2, 2, 2)) if exchanged is None else exchanged, totals
         )
         edges = 0, layout.spans[CRITIC_START], layout.size
         self._steps[p][edges[parts[0]] : edges[parts[1] + 1]] += steps
@@ -166,10 +167,10 @@ class FusedEngine:
 
     def _train_in_a_pair(self, p: int, batch: Batch) -> Update:
         """Train the actor on one thread and the critic on another. The result is the same, bit for bit."""
-        shared = np.zeros((2, 2, 2))
+        exchanged = np.zeros((2, 2, 2))
         with pairing.new_locks() as locks:
             actor, critic = self._paired_threads.map(
-                lambda part: self._train(p, batch, (part, part), locks, shared), (ACTOR, CRITIC)
+                lambda part: self._train(p, batch, (part, part), locks, exchanged), (ACTOR, CRITIC)
             )
         return Update(actor.steps, actor.diverged, actor.totals + critic.totals)
 

@@ -47,15 +47,16 @@ def unroll(networks: Any, features: Floats, states: Floats, resets: NDArray[np.b
         for copy in range(states.shape[2] if trunk[lstm.UNITS] else 0):
             _unroll_lstm(weights[p], trunk, copy, features[p], states[p], resets[p], outputs[p], value_column + 1)
         workspace, stride = mlp.new_workspace(max(mlp.unit_count(actor), mlp.unit_count(critic)), min(count, CHUNK))
-        zero, row_size, own_state = int64(0), features.shape[2], trunk[lstm.STATE]
+        zero, row_size, critic_only = int64(0), features.shape[2], trunk[lstm.CRITIC_ONLY_INPUTS]
+        lstm_row = row_size + critic_only
         for first in range(0, count, CHUNK):
             size = min(CHUNK, count - first)
             _write_rows(features[p], first, size, zero, row_size, workspace, zero, stride)
-            _write_rows(features[p], first, size, zero, own_state, workspace, row_size, stride)
+            _write_rows(features[p], first, size, zero, critic_only, workspace, row_size, stride)
             for part in range(2):
                 layers = critic if part else actor
                 hidden = value_column + 1 + part * (state_size - 2 * states.shape[4])
-                _write_rows(outputs[p], first, size, hidden, trunk[lstm.UNITS], workspace, row_size + own_state, stride)
+                _write_rows(outputs[p], first, size, hidden, trunk[lstm.UNITS], workspace, lstm_row, stride)
                 mlp.forward(weights[p], layers, workspace, stride, mlp.padded(size))
                 _read_outputs(layers, workspace, stride, outputs[p], first, size, part * value_column)
         _write_log_stds(weights[p], log_std_columns[p], outputs[p], actor[-1, mlp.OUTPUTS])

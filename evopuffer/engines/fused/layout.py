@@ -33,7 +33,7 @@ class Layout:
         self.spans = np.array([log_std_start, critic_start, critic_mlp_start, self.size])
         width, _, stride = lstm.matrix_shape(spec.inputs, units)
         starts = starts or [0]
-        self.trunk = np.array([spec.inputs, spec.state, units, width, stride, starts[0], starts[-1]])
+        self.trunk = np.array([spec.inputs, spec.critic_only_inputs, units, width, stride, starts[0], starts[-1]])
         self.tables = {part: self._table(part) for part in PARTS}
 
     def flatten(self, tensors: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
@@ -66,15 +66,16 @@ class Layout:
         return start
 
     def _table(self, part: Part) -> mlp.Table:
-        """A workspace starts with the features. A trunk adds the critic's state again, and then its own outputs."""
+        """A workspace starts with the features. A trunk adds the critic-only inputs again, and then its outputs."""
         spec, trunk, table = self.spec, self.spec.trunk, []
         row = spec.row_size if trunk else 0
+        critic_only = spec.critic_only_inputs
         if trunk and trunk.latent:
             # A shared layer is simply the first of both MLPs. It is thin, so running it twice costs little.
             start = self._places[f"{trunk.prefixes[0]}.latent.weight"].flat[0]
-            table.append([spec.inputs, trunk.latent, start, spec.state, row + spec.state, mlp.RELU])
-        # The actor's rows start after the critic's state, so its layers never overwrite the critic's inputs.
-        row += spec.state if part == "actor" else 0
+            table.append([spec.inputs, trunk.latent, start, critic_only, row + critic_only, mlp.RELU])
+        # The actor's rows start after the critic-only inputs, so its layers never overwrite them.
+        row += critic_only if part == "actor" else 0
         for layer, (inputs, outputs) in enumerate(spec.layers(part)):
             activation = mlp.ACTIVATION_CODES[spec.activation] if layer < len(spec.hidden(part)) else mlp.LINEAR
             table.append(

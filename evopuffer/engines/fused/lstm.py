@@ -25,8 +25,8 @@ from evopuffer.jit import inner_loop, int64, routine
 from evopuffer.networks.spec import LSTM_GATES, Floats
 
 # These index an array that describes a member's trunk. The starts are those of the actor's LSTM and of the critic's,
-# which are the same if it is shared. STATE counts the floats that only the critic reads, and UNITS is 0 with no LSTM.
-INPUTS, STATE, UNITS, WIDTH, STRIDE, ACTOR_START, CRITIC_START = range(7)
+# which are the same if it is shared. UNITS is 0 with no LSTM.
+INPUTS, CRITIC_ONLY_INPUTS, UNITS, WIDTH, STRIDE, ACTOR_START, CRITIC_START = range(7)
 
 Trunk = NDArray[np.int64]
 
@@ -62,7 +62,7 @@ def new_tape(trunk: Trunk, rows: int) -> Tape:
 def set_features(tape: Tape, trunk: Trunk, row: int, features: Floats, sample: int) -> None:
     start = row * _row_size(trunk) + trunk[WIDTH]
     for i in range(trunk[INPUTS]):
-        tape.inputs[start + i] = features[sample, trunk[STATE] + i]
+        tape.inputs[start + i] = features[sample, trunk[CRITIC_ONLY_INPUTS] + i]
     tape.inputs[start + trunk[INPUTS]] = 1
 
 
@@ -201,17 +201,17 @@ def _gate_gradients(tape: Tape, row: int, width: int, stride: int) -> None:
         at, unit = row * stride + i, row * width + i
         input_gate, forget_gate = load(gates, at), load(gates, at + width)
         candidate, output_gate = load(gates, at + 2 * width), load(gates, at + 3 * width)
-        squashed, of_hidden = tanh(load(tape.cells, unit)), load(tape.hidden_gradients, unit)
+        squashed, hidden_gradient = tanh(load(tape.cells, unit)), load(tape.hidden_gradients, unit)
         slope = multiply(output_gate, subtract(one, multiply(squashed, squashed)))
-        of_cell = multiply_add(of_hidden, slope, load(tape.cell_gradients, unit))
-        of_sums = (
-            _through_sigmoid(multiply(of_cell, candidate), input_gate),
-            _through_sigmoid(multiply(of_cell, load(tape.cells_before, unit)), forget_gate),
-            multiply(multiply(of_cell, input_gate), subtract(one, multiply(candidate, candidate))),
-            _through_sigmoid(multiply(of_hidden, squashed), output_gate),
+        cell_gradient = multiply_add(hidden_gradient, slope, load(tape.cell_gradients, unit))
+        sum_gradients = (
+            _through_sigmoid(multiply(cell_gradient, candidate), input_gate),
+            _through_sigmoid(multiply(cell_gradient, load(tape.cells_before, unit)), forget_gate),
+            multiply(multiply(cell_gradient, input_gate), subtract(one, multiply(candidate, candidate))),
+            _through_sigmoid(multiply(hidden_gradient, squashed), output_gate),
         )
-        _store_gates(gates, at, width, of_sums)
-        store(tape.cell_gradients, unit, multiply(of_cell, forget_gate))
+        _store_gates(gates, at, width, sum_gradients)
+        store(tape.cell_gradients, unit, multiply(cell_gradient, forget_gate))
 
 
 @inner_loop

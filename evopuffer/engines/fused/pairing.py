@@ -1,6 +1,6 @@
 """Lets two threads train one member, one its actor and the other its critic, by swapping two numbers at each step.
 
-They meet through Python's own locks, which compiled code can call on every platform without holding the GIL.
+They synchronize through Python's own locks, which compiled code can call on every platform without holding the GIL.
 """
 
 import ctypes
@@ -40,7 +40,7 @@ def new_locks() -> Iterator[Locks]:
 
 
 @routine
-def meet(locks: Locks, side: int, step: int) -> None:
+def barrier(locks: Locks, side: int, step: int) -> None:
     """Return once the other side has reached this step too. It may then be one step ahead, hence two sets of locks."""
     _release(locks[1 - side, step % 2])
     tries = 0

@@ -15,7 +15,7 @@ from evopuffer.engines.protocol import ADAM_EPSILON, BETA_1, BETA_2, NORM_EPSILO
 from evopuffer.jit import inner_loop, int64, kernel, routine
 from evopuffer.networks.spec import Floats
 
-# These index a member's state. The corrections are Adam's bias corrections.
+# These index a member's `weights_and_moments`. The corrections are Adam's bias corrections.
 WEIGHTS, FIRST_MOMENT, SECOND_MOMENT, FIRST_CORRECTION, SECOND_CORRECTION = range(5)
 ACTOR, CRITIC = range(2)
 
@@ -33,17 +33,17 @@ def update(
     sequences: Any,
     parts: tuple[int, int],
     locks: pairing.Locks,
-    shared: NDArray[np.float64],
+    exchanged: NDArray[np.float64],
     totals: Means,
 ) -> tuple[int, bool]:
     """Train on every minibatch, and return the number of gradient steps and whether the member diverged.
 
     `parts` are the first and the last of ACTOR and CRITIC to train. With `locks`, another thread trains the other one,
-    and both write each step's squared gradient norm and KL into `shared`, as [even or odd step, part, 2].
+    and both write each step's squared gradient norm and KL into `exchanged`, as [even or odd step, part, 2].
     `sequences` is None without an LSTM, and Numba then compiles none of its code.
     """
-    state, spans, actor, critic, trunk, starts, is_squashed = network
-    weights, gradient, means = state[WEIGHTS], aligned_zeros(spans[SIZE]), np.empty(len(totals))
+    weights_and_moments, spans, actor, critic, trunk, starts, is_squashed = network
+    weights, gradient, means = weights_and_moments[WEIGHTS], aligned_zeros(spans[SIZE]), np.empty(len(totals))
     log_std = slice(spans[LOG_STD_START], spans[LOG_STD_START] + len(is_squashed))
     head = HeadState(starts, is_squashed, weights[log_std], gradient[log_std])
     edges = (int64(0), spans[CRITIC_START], spans[SIZE])
@@ -63,7 +63,9 @@ def update(
         sample_weight = 1.0 / (bounds[step + 1] - bounds[step])
         for first in range(bounds[step], bounds[step + 1], chunk_size):
             chunk = order[first : min(first + chunk_size, bounds[step + 1])]
-            columns = _gather(samples.features, chunk, actor[0, mlp.OUTPUT_ROW], trunk[lstm.STATE], workspace, stride)
+            columns = _gather(
+                samples.features, chunk, actor[0, mlp.OUTPUT_ROW], trunk[lstm.CRITIC_ONLY_INPUTS], workspace, stride
+            )
             for part in range(parts[0], parts[1] + 1):
                 layers = critic if part == CRITIC else actor
                 if sequences is not None:
@@ -88,17 +90,17 @@ def update(
                     if not is_shared or part > parts[0]:
                         lstm.backward(weights, gradient, at, trunk, tape, restarts, chunk, length)
 
-        sums = shared[step % 2]
+        sums = exchanged[step % 2]
         for part in range(parts[0], parts[1] + 1):
             sums[part, 0], sums[part, 1] = _sum_of_squares(gradient, edges[part], edges[part + 1]), means[APPROX_KL]
         if len(locks):
-            pairing.meet(locks, parts[0], step)
+            pairing.barrier(locks, parts[0], step)
         norm = math.sqrt(sums[ACTOR, 0] + sums[CRITIC, 0])
         if not math.isfinite(norm) or sums[ACTOR, 1] > settings.target_kl:
             return step, not math.isfinite(norm)
         scale, middle = min(settings.max_grad_norm / (norm + NORM_EPSILON), 1.0), min(spans[CRITIC_MLP_START], end)
-        _adam_step(state, gradient, start, middle, scale, settings.learning_rate)
-        _adam_step(state, gradient, middle, end, scale, settings.learning_rate * settings.critic_lr_scale)
+        _adam_step(weights_and_moments, gradient, start, middle, scale, settings.learning_rate)
+        _adam_step(weights_and_moments, gradient, middle, end, scale, settings.learning_rate * settings.critic_lr_scale)
         means[GRADIENT_NORM] = norm if parts[1] == CRITIC else 0.0
         for i in range(len(totals)):
             totals[i] += means[i]
@@ -106,11 +108,11 @@ def update(
 
 
 @inner_loop
-def _gather(features: Floats, chunk: Indices, input_rows: int, state: int, workspace: Floats, stride: int) -> int:
+def _gather(features: Floats, chunk: Indices, input_rows: int, critic_only: int, workspace: Floats, stride: int) -> int:
     """Copy samples into the workspace as columns, and return the number of columns, padding included."""
     columns, size = mlp.padded(len(chunk)), features.shape[1]
     # Only with a trunk do more rows than the features come before the first layer's outputs.
-    repeated = state if input_rows > size else 0
+    repeated = critic_only if input_rows > size else 0
     for j in range(columns):
         sample = chunk[min(j, len(chunk) - 1)]
         for i in range(size):
@@ -140,20 +142,24 @@ def _sum_of_squares(gradient: Floats, start: int, end: int) -> float:
 
 
 @inner_loop
-def _adam_step(state: Any, gradient: Floats, start: int, end: int, scale: float, learning_rate: float) -> None:
+def _adam_step(
+    weights_and_moments: Any, gradient: Floats, start: int, end: int, scale: float, learning_rate: float
+) -> None:
     """Apply algorithm 1 of Kingma and Ba (2015) to a range of the weights, which is of whole cache lines."""
     one, negligible = simd.constant(1.0), simd.constant(_NEGLIGIBLE)
     blend_1, blend_2 = simd.constant(1 - BETA_1), simd.constant(1 - BETA_2)
     for at in range(start, end, simd.LANES):
         scaled = simd.multiply(simd.load(gradient, at), simd.constant(scale))
-        first = _blend(state[FIRST_MOMENT], at, scaled, blend_1, negligible)
-        second = _blend(state[SECOND_MOMENT], at, simd.multiply(scaled, scaled), blend_2, negligible)
-        first_correction = _blend(state[FIRST_CORRECTION], at, one, blend_1, negligible)
-        second_correction = _blend(state[SECOND_CORRECTION], at, one, blend_2, negligible)
+        first = _blend(weights_and_moments[FIRST_MOMENT], at, scaled, blend_1, negligible)
+        second = _blend(weights_and_moments[SECOND_MOMENT], at, simd.multiply(scaled, scaled), blend_2, negligible)
+        first_correction = _blend(weights_and_moments[FIRST_CORRECTION], at, one, blend_1, negligible)
+        second_correction = _blend(weights_and_moments[SECOND_CORRECTION], at, one, blend_2, negligible)
         deviation = simd.add(simd.square_root(simd.divide(second, second_correction)), simd.constant(ADAM_EPSILON))
         direction = simd.divide(first, simd.multiply(first_correction, deviation))
-        weights = simd.multiply_add(direction, simd.constant(-learning_rate), simd.load(state[WEIGHTS], at))
-        simd.store(state[WEIGHTS], at, weights)
+        weights = simd.multiply_add(
+            direction, simd.constant(-learning_rate), simd.load(weights_and_moments[WEIGHTS], at)
+        )
+        simd.store(weights_and_moments[WEIGHTS], at, weights)
 
 
 @inner_loop

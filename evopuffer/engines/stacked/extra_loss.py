@@ -46,7 +46,12 @@ def extra_losses(
                 raise ValueError("batch.actor is only for networks with no CNN, LSTM, encoder or shared trunk")
             return stack.forward(tensors, "actor", observations.T.expand(len(values), -1, -1))[p].T
 
-        given = inputs.features[p, spec.state :].T, targets.actions[p].T, targets.advantages[p], targets.returns[p]
+        given = (
+            inputs.features[p, spec.critic_only_inputs :].T,
+            targets.actions[p].T,
+            targets.advantages[p],
+            targets.returns[p],
+        )
         weights = {name: tensor[p] for name, tensor in tensors.items()}
         try:
             term = loss(Minibatch(*given, outputs[p].T, log_probs[p], values[p], weights, actor))

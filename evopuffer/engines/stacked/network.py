@@ -86,12 +86,12 @@ class Stack:
 
     def trunk_outputs(self, tensors: Mapping[str, Tensor], inputs: StackInputs) -> tuple[list[Tensor], Tensor | None]:
         """Return the inputs of the actor's MLP and of the critic's, and the next recurrent state."""
-        state_size = self._padded.state
-        observed = inputs._replace(features=inputs.features[:, state_size:]) if state_size else inputs
+        critic_only = self._padded.critic_only_inputs
+        observed = inputs._replace(features=inputs.features[:, critic_only:]) if critic_only else inputs
         outputs, recurrent_state = (
             self._trunk.forward(tensors, observed) if self._trunk else ([observed.features], None)
         )
-        critic = torch.cat([inputs.features[:, :state_size], outputs[-1]], 1) if state_size else outputs[-1]
+        critic = torch.cat([inputs.features[:, :critic_only], outputs[-1]], 1) if critic_only else outputs[-1]
         return [outputs[0], critic], recurrent_state
 
     def forward(self, tensors: Mapping[str, Tensor], part: Part, features: Tensor) -> Tensor:

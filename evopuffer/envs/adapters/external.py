@@ -133,7 +133,7 @@ class ExternalBatch:
     def _observe(self, rows: slice, observations: Any, info: Info, idle: Flags | None) -> None:
         self._codecs.observations.write(observations, self._buffers.observations, self._buffers.pixels, rows)
         self._buffers.kinds[rows] = CHOSEN if idle is None else IDLE * idle
-        if self._mask_reader.are_in(info):
+        if self._mask_reader.needs_reading(info):
             masks = cache(self._instances[rows.start].action_masks)
             for index in range(rows.stop - rows.start):
                 if idle is None or not idle[index]:
@@ -160,7 +160,7 @@ class ExternalAdapter:
         self.compiled = config.backend == "envpool"
         if self.rows_per_instance < 1:
             raise ConfigError(f"env '{config.id}' holds no envs")
-        for warning in sample.review() if isinstance(sample, GymnasiumVecEnv | PufferVecEnv) else ():
+        for warning in sample.validate() if isinstance(sample, GymnasiumVecEnv | PufferVecEnv) else ():
             warn(warning)
         try:
             _, info = sample.reset(0)

@@ -97,7 +97,7 @@ class GymnasiumBatch:
                     observation_rows[row][...] = observation
                 else:
                     write(observation, buffers.observations, buffers.pixels, row)
-                if (info or is_masked) and mask_reader.are_in(info):
+                if (info or is_masked) and mask_reader.needs_reading(info):
                     self._read_masks(row, observation, info)
             except (Exception, SystemExit) as error:
                 raise self._failure(copy, call, error, outcome) from error

@@ -46,7 +46,7 @@ class GymnasiumVecEnv:
         self.time_limit = getattr(core, "max_episode_steps", None) or (spec.max_episode_steps if spec else None)
         self._raw_rewards = tap_raw_rewards(vector)
 
-    def review(self) -> Iterator[str]:
+    def validate(self) -> Iterator[str]:
         """Refuse what cannot be trained on, and yield a warning for what would give misleading results."""
         core = self._vector.unwrapped
         if hasattr(core, "recv"):

@@ -68,7 +68,7 @@ class MaskReader:
         self.forced: dict[int, Any] = {}
         """This maps a row to the action that its next step must take."""
 
-    def are_in(self, info: Any) -> bool:
+    def needs_reading(self, info: Any) -> bool:
         return self._is_masked or FORCED_ACTION_KEY in info or MASK_KEY in info
 
     def read(self, row: int, observation: Any, info: Mapping[str, Any], mask_method: Callable[[], Any]) -> None:

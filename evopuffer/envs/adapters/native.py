@@ -17,7 +17,7 @@ from evopuffer.config.sections import AgentsConfig, EnvConfig
 from evopuffer.envs.adapters.stages import StageDraws, StageSetter, unknown_parameter
 from evopuffer.envs.buffers import Buffers, BufferShape, Rows, StageEnv
 from evopuffer.envs.factories import EnvFactory
-from evopuffer.envs.spaces.actions import CENTRE, IS_ROUNDED, IS_SQUASHED, LEAST, MASK_KEY, MOST, REACH
+from evopuffer.envs.spaces.actions import CENTRE, HIGH, IS_ROUNDED, IS_SQUASHED, LOW, MASK_KEY, SCALE
 from evopuffer.envs.spaces.agents import AgentSpec, Codecs, MaskOrigin, agent_spec_of
 from evopuffer.envs.spaces.structure import children
 from evopuffer.errors import ConfigError, StageError
@@ -26,7 +26,7 @@ from evopuffer.native import NativeEnv, uniform
 
 # These index a stage's row of the function table, and a parameter's row of the range table.
 STEP, RESET, MASK, TIME_LIMIT, PARAMETERS = range(5)
-LOW, HIGH, IS_WHOLE = range(3)
+RANGE_LOW, RANGE_HIGH, IS_WHOLE = range(3)
 # These index a copy's counters: its episode's steps, the stage that it was reset on, and its episode's stage.
 _ELAPSED, _STAGE, _PLAYING = range(3)
 
@@ -151,7 +151,7 @@ def _begin_episode(copy: int, first: int, copies: _CopyArrays, observations: NDA
         stage = int(uniform(random[copy], 0.0, stage))
     counters[copy, _ELAPSED], counters[copy, _PLAYING] = 0, stage
     for i in range(functions[stage, PARAMETERS]):
-        value, high = ranges[stage, i, LOW], ranges[stage, i, HIGH]
+        value, high = ranges[stage, i, RANGE_LOW], ranges[stage, i, RANGE_HIGH]
         if value < high and ranges[stage, i, IS_WHOLE]:
             value = min(np.floor(uniform(random[copy], value, high + 1)), high)
         elif value < high:
@@ -179,8 +179,8 @@ def step_copies(arrays: _Arrays, start: int, stop: int) -> None:
         for agent in range(arrays.agents):
             for i in range(len(mapping)):
                 value = raw[first_rows[copy] + agent, i]
-                mapped = mapping[i, CENTRE] + mapping[i, REACH] * (np.tanh(value) if mapping[i, IS_SQUASHED] else value)
-                mapped = min(max(mapped, mapping[i, LEAST]), mapping[i, MOST])
+                mapped = mapping[i, CENTRE] + mapping[i, SCALE] * (np.tanh(value) if mapping[i, IS_SQUASHED] else value)
+                mapped = min(max(mapped, mapping[i, LOW]), mapping[i, HIGH])
                 actions[copy, agent * len(mapping) + i] = np.rint(mapped) if mapping[i, IS_ROUNDED] else mapped
     _step(arrays, start, stop)
 

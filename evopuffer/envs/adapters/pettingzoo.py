@@ -20,7 +20,7 @@ from evopuffer.envs.adapters.turns import (
     Agent,
     Infos,
     Observations,
-    RewardTap,
+    RawAgentRewards,
     Turn,
     agent_reward,
     as_multi_agent_env,
@@ -176,7 +176,7 @@ class PettingZooBatch:
             buffers.kinds[row] = CHOSEN
             try:
                 group.codecs.observations.write(observation, *group.current, row)
-                if group.mask_reader.are_in(info):
+                if group.mask_reader.needs_reading(info):
                     group.mask_reader.read(row, observation, info, list)
             except ValueError as error:
                 raise ValueError(f"for agent '{agent}', {error}") from error
@@ -219,7 +219,7 @@ class PettingZooAdapter:
         self._detects_masks = config.action_mask == "auto"
         self._opponent = fixed_opponent(agents)
         _possible_agents(sample, config.id)
-        env = self._chain.around(sample, RewardTap().around)
+        env = self._chain.around(sample, RawAgentRewards().around)
         possible = _possible_agents(env, config.id)
         try:
             multi_agent_env = as_multi_agent_env(env)
@@ -240,10 +240,10 @@ class PettingZooAdapter:
         return self._chain.around(on_stage(env, _stage_draws(env, stage)) if stage else env, lambda inner: inner)
 
     def build(self, index: int, stage: Stage | None) -> Built:
-        env, tap = self._make(index), RewardTap()
+        env, raw_rewards = self._make(index), RawAgentRewards()
         draws = _stage_draws(env, stage) if stage else None
-        multi_agent_env = as_multi_agent_env(self._chain.around(env, tap.around), draws)
-        return Built(multi_agent_env, tap if self._chain.hides_rewards else None, draws)
+        multi_agent_env = as_multi_agent_env(self._chain.around(env, raw_rewards.around), draws)
+        return Built(multi_agent_env, raw_rewards if self._chain.hides_rewards else None, draws)
 
     def open_batch(self, buffers: Buffers, rows: Rows, stage_envs: Sequence[StageEnv] = ()) -> PettingZooBatch:
         make = partial(StagedCopy, stage_envs) if stage_envs else partial(EnvCopy, self)

@@ -50,7 +50,7 @@ class PufferVecEnv:
         self.idle: Flags = np.zeros(self.size, bool)
         """This flags the agents whose next step is not a real one, because they are absent or resetting."""
 
-    def review(self) -> Iterator[str]:
+    def validate(self) -> Iterator[str]:
         """Refuse what cannot be trained on, and yield a warning for what would give misleading results."""
         check_synchronous(getattr(self._env, "agents_per_batch", self.size), self.size)
         if (inner := getattr(getattr(self._env, "driver_env", None), "env", None)) is None or not self._is_emulated:

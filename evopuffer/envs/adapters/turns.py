@@ -77,7 +77,7 @@ def agent_reward(agent: Agent, reward: Any) -> float:
         raise ValueError(f"the reward of agent '{agent}' should be one number, not {reprlib.repr(reward)}") from None
 
 
-class RewardTap:
+class RawAgentRewards:
     """Sums the rewards that an env gives each agent, before any wrapper changes them."""
 
     def __init__(self) -> None:
@@ -185,24 +185,24 @@ class _TurnBased(MultiAgentEnv):
 
 
 class _TappedTurns(BaseWrapper):  # type: ignore[misc]
-    def __init__(self, env: Any, tap: RewardTap) -> None:
+    def __init__(self, env: Any, raw_rewards: RawAgentRewards) -> None:
         super().__init__(env)
-        self._tap = tap
+        self._raw_rewards = raw_rewards
 
     def step(self, action: Any) -> None:
         self.env.step(action)
         if action is not None:
-            self._tap.add(self.env.rewards)
+            self._raw_rewards.add(self.env.rewards)
 
 
 class _TappedParallel(BaseParallelWrapper):  # type: ignore[misc]
-    def __init__(self, env: Any, tap: RewardTap) -> None:
+    def __init__(self, env: Any, raw_rewards: RawAgentRewards) -> None:
         super().__init__(env)
-        self._tap = tap
+        self._raw_rewards = raw_rewards
 
     def step(self, actions: Any) -> Any:
         outcome = self.env.step(actions)
-        self._tap.add(outcome[1])
+        self._raw_rewards.add(outcome[1])
         return outcome
 
 

@@ -155,7 +155,7 @@ class _HostView:
         ended = np.logical_or(terminated, truncated)
         final = final_observations(info)
         finals = {0: index_batch(final, 0)} if ended[0] and final is not None else {}
-        idle = ended if self._env.resets_late else None
+        idle = ended if self._env.is_next_step_autoreset else None
         final_info = info.get("final_info")
         return ExternalStep(observations, info, rewards, terminated, truncated, finals, idle, final_info=final_info)
 

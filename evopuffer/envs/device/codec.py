@@ -77,11 +77,11 @@ class TensorCodec:
 
         def decoded(path: LeafPath) -> Tensor:
             part = self._codecs.actions.parts[path]
-            centre, reach, least, most, is_squashed, _ = self._mappings[path]
+            centre, scale, low, high, is_squashed, _ = self._mappings[path]
             values = raw[:, part.columns]
             if isinstance(part, BoxDecoder):
                 values = torch.where(is_squashed != 0, values.tanh(), values) if part.squashed.any() else values
-                values = torch.addcmul(centre, reach, values).clamp_(least, most)
+                values = torch.addcmul(centre, scale, values).clamp_(low, high)
                 values = values.round().long() if part.is_whole else values
             else:
                 values = (values + centre).long()

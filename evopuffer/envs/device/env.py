@@ -81,7 +81,7 @@ class DeviceEnv:
         mode = AutoresetMode((self._attribute("metadata") or {}).get("autoreset_mode", AutoresetMode.SAME_STEP))
         if mode == AutoresetMode.DISABLED:
             raise ConfigError(f"'{name}' has autoreset_mode DISABLED, and a device env has to reset its own episodes")
-        self.resets_late = mode == AutoresetMode.NEXT_STEP
+        self.is_next_step_autoreset = mode == AutoresetMode.NEXT_STEP
         self.action_masks = self._attribute(MASK_METHOD)
         self.parameters_set: set[str] = set()
         self.user: object = None
@@ -116,7 +116,7 @@ class DeviceEnv:
             buffers.rewards.copy_(codec.checked(rewards, "rewards"))
             buffers.terminated.copy_(codec.checked(terminated, "terminations"))
             torch.logical_or(buffers.terminated, codec.checked(truncated, "truncations"), out=buffers.ended)
-            if (final := observations if self.resets_late else final_observations(info)) is not None:
+            if (final := observations if self.is_next_step_autoreset else final_observations(info)) is not None:
                 codec.write(final, buffers.final_observations, buffers.final_pixels)
             else:
                 # The previous observation is the best stand-in. Treating a truncation as a termination is worse.
@@ -128,7 +128,7 @@ class DeviceEnv:
                     values = torch.where(buffers.ended, self._info_values(info["final_info"], key), values)
                 buffers.info_values[:, column] = values
             self._observe(observations, info, buffers)
-            if self.resets_late:
+            if self.is_next_step_autoreset:
                 buffers.kinds.copy_(buffers.ended * IDLE)
 
     @contextmanager

@@ -26,7 +26,7 @@ from evopuffer.errors import ConfigError
 ActionBounds = Literal["rescale", "clip", "tanh"]
 
 # These are the columns of the table that `DiscreteDecoder.mapping` and `BoxDecoder.mapping` return.
-CENTRE, REACH, LEAST, MOST, IS_SQUASHED, IS_ROUNDED = range(6)
+CENTRE, SCALE, LOW, HIGH, IS_SQUASHED, IS_ROUNDED = range(6)
 
 _LARGEST_INTEGER = 2.0**53
 _NEARLY_ONE = 0.9999
@@ -113,7 +113,7 @@ class BoxDecoder:
         # An integer range gains half a unit at each end, so that rounding gives every integer an equal interval.
         margin = 0.5 * self.is_whole
         low, high = np.where(mapped, self.low - margin, -1), np.where(mapped, self.high + margin, 1)
-        self.centre, self.reach = (high + low) / 2, (high - low) / 2
+        self.centre, self.scale = (high + low) / 2, (high - low) / 2
         self.squashed = mapped & (bounds == "tanh")
         self._squashes = bool(self.squashed.any())
 
@@ -121,18 +121,18 @@ class BoxDecoder:
         values = raw[:, self.columns]
         if self._squashes:
             values = np.where(self.squashed, np.tanh(values), values)
-        bounded = np.minimum(np.maximum(self.centre + self.reach * values, self.low), self.high)
+        bounded = np.minimum(np.maximum(self.centre + self.scale * values, self.low), self.high)
         return np.rint(bounded) if self.is_whole else bounded
 
     def encode(self, actions: NDArray[np.float64]) -> NDArray[np.float64]:
         """Undo `decode`. No finite sample is squashed to a bound, so one that comes close stands for it."""
-        values = (actions - self.centre) / np.where(self.reach, self.reach, 1)
+        values = (actions - self.centre) / np.where(self.scale, self.scale, 1)
         return np.where(self.squashed, np.arctanh(values.clip(-_NEARLY_ONE, _NEARLY_ONE)), values)
 
     def mapping(self) -> NDArray[np.float64]:
         """Return `decode` as a table for compiled code: one row per dimension, with columns CENTRE to IS_ROUNDED."""
         is_whole = np.full(len(self.low), self.is_whole)
-        return np.column_stack([self.centre, self.reach, self.low, self.high, self.squashed, is_whole])
+        return np.column_stack([self.centre, self.scale, self.low, self.high, self.squashed, is_whole])
 
 
 def too_many_outputs(head: Head) -> str:

@@ -54,7 +54,7 @@ class DeviceCollector(Collector):
         self._is_unread = False
         self._was_reset, self._is_inherited = np.zeros((2, self.index_map.rows.size), np.bool_)
 
-    def restart(self, seeds: Mapping[int, NDArray[np.int64]]) -> None:
+    def reset_envs(self, seeds: Mapping[int, NDArray[np.int64]]) -> None:
         """A simulator resets all of its envs or none. A child plays its predecessor's episodes to their end."""
         for position in seeds:
             self.episodes.forget(position)

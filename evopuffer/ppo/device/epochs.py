@@ -38,7 +38,7 @@ class Epochs:
         self._gradient_steps = steps = GradientSteps(policy.bucket, settings, is_critic_only)
         self.outcomes = steps.outcomes
 
-        # After a restart the earlier rollouts fill up one by one, and the tensors have to fit every stage of that.
+        # After a reset the earlier rollouts fill up one by one, and the tensors have to fit every stage of that.
         stages = [self._counts(np.array(age)) for age in range(1, samples.rollout.slots + 1)]
         self._width = max(int((-(-sequences // batches))[self._epochs > 0].max()) for sequences, batches in stages)
         shape = self._step_count(np.array(samples.rollout.slots)), len(epochs), self._width * sequence_length

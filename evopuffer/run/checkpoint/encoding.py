@@ -47,10 +47,11 @@ def encode_shape(spec: NetworkSpec) -> dict[str, Any]:
     return {"network": replace(spec, trunk=None).describe(), "trunk": spec.trunk and asdict(spec.trunk)}
 
 
-def decode_shape(description: Mapping[str, Any], inputs: int, head: Head, state: int) -> NetworkSpec:
+def decode_shape(description: Mapping[str, Any], inputs: int, head: Head, critic_only_inputs: int) -> NetworkSpec:
     mlps = NetworkConfig.model_validate(description["network"])
     trunk = _TRUNK.validate_python(description["trunk"]) if description.get("trunk") else None
-    return NetworkSpec(inputs, head, tuple(mlps.hidden), tuple(mlps.critic_hidden or ()), mlps.activation, trunk, state)
+    actor, critic = tuple(mlps.hidden), tuple(mlps.critic_hidden or ())
+    return NetworkSpec(inputs, head, actor, critic, mlps.activation, trunk, critic_only_inputs)
 
 
 def encode_members(members: Sequence[Member]) -> tuple[list[dict[str, Any]], Arrays]:
@@ -64,7 +65,7 @@ def encode_members(members: Sequence[Member]) -> tuple[list[dict[str, Any]], Arr
             groups[group] = {
                 **encode_shape(spec),
                 "inputs": spec.inputs,
-                "state": spec.state,
+                "state": spec.critic_only_inputs,
                 "head": asdict(spec.head),
             }
             for field, tensor_set in learner.network.tensor_sets.items():

@@ -106,7 +106,9 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             for group, codecs in agent_spec.codecs.items()
         }
         for member in (*members, *pool):
-            if {group: (spec.state, spec.inputs, spec.head) for group, spec in member.specs.items()} != expected:
+            if {
+                group: (spec.critic_only_inputs, spec.inputs, spec.head) for group, spec in member.specs.items()
+            } != expected:
                 raise ValueError("its networks do not fit its spaces")
         logs = {name: log if isinstance(log := state["logs"][name], str) else LogMark(**log) for name in LOGS}
         return Checkpoint(state["config"], run_state, members, agent_spec, logs, pool)

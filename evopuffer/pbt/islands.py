@@ -1,6 +1,6 @@
-"""What a pooled search remembers between generations, and the rules for restarting a lineage that has stalled.
+"""What a pooled search remembers between generations, and the rules for restarting an island that has stalled.
 
-A lineage is a set of members that learn from one batch and average their actors. A run has one. When that stalls, half
+An island is a set of members that learn from one batch and average their actors. A run has one. When that stalls, half
 of the members start a second on new weights and other genes, until one of the two proves the better.
 """
 
@@ -13,14 +13,14 @@ from pydantic import BaseModel, Field
 
 from evopuffer.pbt.fitness import Fitness
 
-# A lineage gets this much schedule progress, and this many generations, before it can count as stalled.
+# An island gets this much schedule progress, and this many generations, before it can count as stalled.
 _YOUNGEST_STALL, _FEWEST_POINTS = 0.15, 6
 # It has stalled if the later part of its life raised its fitness by less than this fraction.
 _STALL_GAIN = 0.2
 _MOST_POINTS = 64
 
 
-class Lineage(BaseModel):
+class Island(BaseModel):
     numbers: list[int]
     leader: int
     began: float = 0
@@ -28,7 +28,7 @@ class Lineage(BaseModel):
     curve: list[tuple[float, float]] = Field(default_factory=list)
     """Pairs of schedule progress and the members' mean fitness."""
     wins: int = 0
-    """For how many generations in a row it has clearly beaten the other lineage."""
+    """For how many generations in a row it has clearly beaten the other island."""
 
     def record(self, progress: float, fitness: float) -> None:
         # A resume with a larger budget sets the progress back, and the past shrinks with it.
@@ -60,8 +60,10 @@ class Lineage(BaseModel):
 
 
 class SearchState(BaseModel):
-    lineages: list[Lineage] = Field(default_factory=list)
-    """The main lineage, and then any restarted one. There are none until a pooled run's first selection."""
+    """A field's alias is its name in checkpoints."""
+
+    islands: list[Island] = Field(default_factory=list, alias="lineages")
+    """The main island, and then any restarted one. There are none until a pooled run's first selection."""
     evidence: dict[int, float] = Field(default_factory=dict)
     """The moving average of each member's z-scores since its birth."""
     trials: dict[int, int] = Field(default_factory=dict)
