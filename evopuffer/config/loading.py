@@ -104,7 +104,10 @@ def settings(section: type[Section] = Config, path: KeyPath = ()) -> Iterator[tu
 
 
 def _as_it_was_written(data: dict[str, Any]) -> dict[str, Any]:
-    """Give plain PPO to a file that has every setting of plain PPO and no other, such as an older run's best config."""
+    """Switch off evopuffer's additions to PPO in a file that was written before they existed.
+
+    Such a file, for example an older run's best/config.yaml, sets every `ppo` key except those in PLAIN_PPO.
+    """
     ppo, network = data.get("ppo"), data.get("network")
     if (
         isinstance(ppo, dict)

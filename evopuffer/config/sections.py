@@ -183,7 +183,7 @@ class NetworkConfig(Section):
     first_layer_init: Annotated[Literal["fan_in", "orthogonal"], Word] = "fan_in"
     """How the weights that read the observation [start](ppo.md#the-first-layer), in a network with no trunk."""
     log_std_init: InitialLogStd = "auto"
-    """Initial log standard deviation of continuous actions. `auto` is [lower with more](ppo.md#exploration)."""
+    """Initial log standard deviation of continuous actions. `auto` [is lower for more actions](ppo.md#exploration)."""
     convolutions: Annotated[Convolutions | None, Nullable] = None
     """Each CNN layer's `[channels, kernel, stride]`, with an optional padding. `null` chooses them by image size."""
     latent: Width = 256

@@ -142,7 +142,7 @@ class Engine(Protocol):
     def in_groups(self, job: Callable[[list[int]], Result], costs: Mapping[int, float]) -> list[Result]:
         """Call `job` on groups of the positions in `costs`. Jobs may run at once, each on its own members.
 
-        The stacked engine has one group of all. The fused engine gives each member a thread.
+        The stacked engine calls `job` once, with every position. The fused engine calls it on a thread for each member.
         """
 
     def update(self, batches: Sequence[Batch | None]) -> list[Update]:

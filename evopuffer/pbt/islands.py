@@ -31,7 +31,7 @@ class Island(BaseModel):
     """For how many generations in a row it has clearly beaten the other island."""
 
     def record(self, progress: float, fitness: float) -> None:
-        # A resume with a larger budget sets the progress back, and the past shrinks with it.
+        # A resume with a larger budget lowers the progress, so the recorded points are rescaled to the new budget.
         if self.curve and progress < self.curve[-1][0]:
             factor = progress / self.curve[-1][0]
             self.began, self.curve = self.began * factor, [(at * factor, mean) for at, mean in self.curve]

@@ -27,7 +27,7 @@ from evopuffer.pbt.strategy import History, Plan, Tournament
 from evopuffer.seeding import Stream
 
 # Members 1 to 3 start on the config's genes times these factors, which for a discount multiply 1 - x. Random draws
-# would mostly be worse than the config, and would seldom pair a long discount with the long trace that it needs.
+# would mostly be worse than the config, and would seldom pair a high gamma with the high gae_lambda it needs.
 _VARIATIONS: Sequence[Mapping[str, float]] = (
     {"gamma": 0.2, "gae_lambda": 0.4},
     {"gamma": 3, "gae_lambda": 2, "entropy_coef": 3},

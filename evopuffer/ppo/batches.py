@@ -35,7 +35,10 @@ def moments_of(values: NDArray[Any], is_counted: NDArray[np.bool_]) -> Moments:
 
 
 def standardize_advantages(samples: Samples) -> None:
-    """Doing this for the whole batch keeps the minibatch size out of the objective. One advantage would become 0."""
+    """Standardize over the whole batch, in place, so that the objective does not depend on the minibatch size.
+
+    A batch with only one chosen action is left as it is, since subtracting the mean would make its advantage 0.
+    """
     if (moments := moments_of(samples.advantages, samples.chosen)).count > 1:
         advantages = samples.advantages
         advantages -= moments.mean.item()

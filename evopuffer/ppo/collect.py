@@ -42,7 +42,7 @@ class Collector(ABC):
         """Return how many env steps a member took in the rollout, without padding."""
 
     def read_back(self) -> None:  # noqa: B027
-        """Bring `episodes` up to date. Only a collector on a device has put that off."""
+        """Bring `episodes` up to date. Only a collector on a device needs this; others do it in `collect`."""
 
     @property
     def has_reward(self) -> bool:

@@ -38,7 +38,11 @@ def explorer_count(envs: int) -> int:
 
 
 def explores_in_turn(envs: int, turn: int) -> bool:
-    """Pooled members with few envs each take turns to explore, so that no more of their envs do than one agent's."""
+    """Return whether a member with `envs` envs explores in this turn.
+
+    A member that explores uses at least one env. Pooled members with few envs therefore take turns, which keeps the
+    fraction of the pool's envs that explore near that of a single agent.
+    """
     return turn % max(_ENVS_PER_EXPLORER // envs, 1) == 0
 
 

@@ -129,7 +129,7 @@ class GymnasiumAdapter:
     def __init__(
         self, config: EnvConfig, make: EnvFactory, sample: gymnasium.Env[Any, Any], index: int, scored_wrappers: int
     ) -> None:
-        """`sample` is an env that `make` built, for inspection. `scored` is as in WrapperChain."""
+        """`sample` is an env that `make` built, for inspection. `scored_wrappers` is as in WrapperChain."""
         self._make, self._chain = make, WrapperChain(config.wrappers, scored_wrappers)
         self._detects_masks = config.action_mask == "auto"
         self._scores_wrappers = scored_wrappers > 0

@@ -214,7 +214,7 @@ class PettingZooAdapter:
     def __init__(
         self, config: EnvConfig, agents: AgentsConfig, make: EnvFactory, sample: Any, index: int, scored_wrappers: int
     ) -> None:
-        """`sample` is an env that `make` built, for inspection. `scored` is as in WrapperChain."""
+        """`sample` is an env that `make` built, for inspection. `scored_wrappers` is as in WrapperChain."""
         self._make, self._chain = make, WrapperChain(config.wrappers, scored_wrappers, for_pettingzoo=True)
         self._detects_masks = config.action_mask == "auto"
         self._opponent = fixed_opponent(agents)

@@ -71,7 +71,7 @@ class RawRewards(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 class WrapperChain:
     def __init__(self, entries: Sequence[WrapperEntry], scored_wrappers: int = 0, for_pettingzoo: bool = False) -> None:
-        """The first `scored` wrappers count as part of the env, so the rewards that they return are the raw ones."""
+        """The first `scored_wrappers` entries count as part of the env, so the rewards they return are the raw ones."""
         self._wrappers = [_ConfiguredWrapper(*wrapper_parts(entry), for_pettingzoo) for entry in entries]
         self._scored_wrappers = scored_wrappers
         self.hides_rewards = scored_wrappers < len(entries)

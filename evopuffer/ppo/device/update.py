@@ -57,7 +57,11 @@ class DevicePPO:
 
     @engine_settings()
     def load(self, policy: BatchedPolicy, configs: Sequence[PPOConfig], sources: Sequence[tuple[int, ...]]) -> None:
-        """Begin a generation. `sources` lists, for each position in the rollout, those that it is given, if any are."""
+        """Begin a generation.
+
+        `sources[p]` lists the positions whose steps the member at position p is given to learn from. If `sources` is
+        empty, every member learns from its own steps alone.
+        """
         engine, rollout = policy.engine, self.rollout
         assert isinstance(engine, StackedEngine)
         self._policy, reused = policy, [config.reused_rollouts(policy.spec.is_mlp) for config in configs]
