@@ -1,7 +1,7 @@
 """The table of activation functions for an MLP's hidden layers.
 
-The config, NumPy's forward pass, the stacked engine and both exports read this table. The fused engine compiles each
-function and its derivative, in engines/fused/mlp.py.
+The config, NumPy's forward pass, the stacked engine, the imports and the exports read this table. The fused engine
+compiles each function and its derivative, in engines/fused/mlp.py.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,8 @@ class Activation(NamedTuple):
     torch_name: str
     """The function's name in `torch.nn.functional`."""
     onnx_name: str
-    agilerl_name: str
+    class_name: str
+    """The module's name in `torch.nn`, by which Stable-Baselines3 and AgileRL know it too."""
     is_idempotent: bool
     """Whether f(f(x)) = f(x). If so, a new layer with identity weights changes no output."""
 
@@ -26,3 +27,5 @@ ACTIVATIONS = {
     "tanh": Activation(np.tanh, "tanh", "Tanh", "Tanh", is_idempotent=False),
     "relu": Activation(lambda sums: np.maximum(sums, 0), "relu", "Relu", "ReLU", is_idempotent=True),
 }
+
+ACTIVATION_BY_CLASS_NAME = {activation.class_name: name for name, activation in ACTIVATIONS.items()}

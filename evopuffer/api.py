@@ -174,7 +174,7 @@ def plot(
     run_dirs: Folder | Sequence[Folder], out: Folder | None = None, *, by: Literal["steps", "seconds"] = "steps"
 ) -> Plots:
     """Draw one run, finished or not, or compare several. `out` is the run's `plots` folder, or for several, ./plots."""
-    from evopuffer.report.plots import REPORT, figures_of, write_plots
+    from evopuffer.report.plots import REPORT, write_plots
     from evopuffer.report.record import RunRecord
 
     given = [run_dirs] if isinstance(run_dirs, str | os.PathLike) else run_dirs
@@ -188,8 +188,7 @@ def plot(
                 f"the run '{run.folder}' has not finished a generation yet, so there is nothing to plot"
             )
     target = user_path(out) if out else (folders[0] if len(folders) == 1 else Path()) / run_folder.PLOTS
-    write_plots(runs, figures := figures_of(runs, by), target)
-    return Plots(target / REPORT, figures)
+    return Plots(target / REPORT, write_plots(runs, by, target))
 
 
 def _evaluation(result: "EvaluationResult", stage: int | None) -> Evaluation:

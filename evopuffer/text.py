@@ -18,12 +18,6 @@ def format_number(value: float, digits: int = 4) -> str:
     return f"{float(mantissa):.{digits}g}e{int(exponent)}"
 
 
-def format_estimate(mean: float, standard_error: float, digits: int = 4) -> str:
-    """Write a mean, with its standard error if that is known."""
-    error = f" ±{format_number(standard_error, 2)}" if math.isfinite(standard_error) else ""
-    return format_number(mean, digits) + error
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

@@ -12,11 +12,11 @@ from evopuffer.api import Evaluation, evaluate
 from evopuffer.config.names import user_path
 from evopuffer.config.resolving import by_key_path
 from evopuffer.errors import ConfigError
-from evopuffer.estimates import format_interval
+from evopuffer.estimates import format_estimate, format_interval
 from evopuffer.report.formatting import stage_title, team_lines
 from evopuffer.report.run_log import finite
 from evopuffer.run.checkpoint.stored_run import stored_config
-from evopuffer.text import escape_controls, format_estimate, format_number
+from evopuffer.text import escape_controls, format_number
 
 _PASSED_ON = ("member", "seed", "opponent", "render", "video", "dataset", "baseline")
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from evopuffer.activations import ACTIVATION_BY_CLASS_NAME
 from evopuffer.config.genes import GenesConfig
 from evopuffer.config.ppo import PLAIN_PPO
 from evopuffer.config.values import Integer
@@ -214,7 +215,7 @@ def _network(given: Settings, is_recurrent: bool) -> Section:
         network["lstm_size"] = given.take(encoder + "hidden_state_size")
     for part in (head, encoder):
         # evopuffer has one activation for all layers. The head's is preferred, if it is supported.
-        allowed = [network["activation"]] if network.get("activation") else ["Tanh", "ReLU"]
+        allowed = [network["activation"]] if network.get("activation") else list(ACTIVATION_BY_CLASS_NAME)
         network["activation"] = given.take_if(part + "activation", *allowed) or network.get("activation")
         given.take_if(part + "layer_norm", False)
     given.take_if("network.squash_output", False)

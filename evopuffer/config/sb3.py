@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from evopuffer.activations import ACTIVATION_BY_CLASS_NAME
 from evopuffer.config.ppo import PLAIN_NETWORK, PLAIN_PPO
 from evopuffer.config.values import Count, NonNegative
 from evopuffer.errors import ConfigError, suggestion
@@ -161,7 +162,7 @@ def _network(options: Table, policy: str) -> Table:
         network |= {"hidden": layers.get("pi", []), "critic_hidden": layers.get("vf", [])}
     else:
         network["hidden"] = layers
-    if (activation := str(options.get("activation_fn")).rpartition(".")[2]) in ("Tanh", "ReLU"):
+    if (activation := str(options.get("activation_fn")).rpartition(".")[2]) in ACTIVATION_BY_CLASS_NAME:
         network["activation"] = activation
         del options["activation_fn"]
     return network

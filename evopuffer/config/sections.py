@@ -121,9 +121,15 @@ class EnvConfig(Section):
 
 
 def _names(value: Any) -> Any:
+    """Split text at its commas. A name may contain spaces."""
     if value is None:
         return []
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+def _words(value: Any) -> Any:
+    """Split text at its commas and spaces."""
+    return value.replace(",", " ").split() if isinstance(value, str) else _names(value)
 
 
 _Keys = Annotated[
@@ -269,10 +275,6 @@ class TrainConfig(Section):
         return self.starts_from_sb3 or str(self.warm_start).lower().endswith(".safetensors")
 
 
-def _listed(value: Any) -> Any:
-    return [] if value is None else value.replace(",", " ").split() if isinstance(value, str) else value
-
-
 def _without_secrets(options: Any) -> Any:
     advice = "would be saved with the run; log in with the tracker's own tool or variable"
     for key, value in (
@@ -287,7 +289,7 @@ def _without_secrets(options: Any) -> Any:
 class LogConfig(Section):
     info_keys: _Keys = Field(default_factory=list)
     """Entries of `info` to [log](watching.md#your-own-metrics), each as the mean over episodes of its last value."""
-    trackers: Annotated[list[_Tracker], BeforeValidator(_listed)] = Field(default_factory=list)
+    trackers: Annotated[list[_Tracker], BeforeValidator(_words)] = Field(default_factory=list)
     """Where to log: `wandb`, `tensorboard` or another Accelerate tracker; see [watching.md](watching.md#trackers)."""
     project: Text = "evopuffer"
     """The project name under which the trackers file the run."""

@@ -32,6 +32,7 @@ from evopuffer.networks.member import Network
 from evopuffer.networks.spec import Floats
 
 Result = TypeVar("Result")
+Indices = NDArray[np.int64]
 
 BETA_1 = 0.9
 BETA_2 = 0.999

@@ -16,6 +16,7 @@ from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.errors import EnvError, warn
 
 Rows = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 
 _Env = TypeVar("_Env")
 
@@ -66,7 +67,7 @@ class Buffers:
         def take(dtype: DTypeLike, *columns: int) -> NDArray[Any]:
             nonlocal offset
             array = np.ndarray((shape.rows, *columns), dtype, memory, offset)
-            offset += -(-array.nbytes // _CACHE_LINE) * _CACHE_LINE
+            offset += round_up_to_multiple(array.nbytes, _CACHE_LINE)
             return array
 
         # The trainer writes these. Envs skip inactive rows. An env index is unique across all processes.
@@ -206,11 +207,6 @@ def closing_env(env: _Env) -> Iterator[_Env]:
 
 def round_up_to_multiple(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
-
-
-def scalar_reward(reward: Any) -> float:
-    # Rewards computed from an action array often come as arrays of one element.
-    return float(reward.item() if hasattr(reward, "item") and not isinstance(reward, float) else reward)
 
 
 def reported_value(info: Mapping[str, Any], key: str) -> float:

@@ -67,13 +67,18 @@ def cause_of(error: BaseException) -> str:
         if isinstance(cause, ModuleNotFoundError) and (module := str(cause.name)) in _PACKAGES:
             return f"{module} is not installed; run: pip install {_PACKAGES[module]}"
         cause = cause.__cause__
-    text = str(error).split(" was raised from the environment creator")[0]
+    text = message_of(error)
     if text and not isinstance(error, SystemExit):
         return f"{type(error).__name__}: {text}"
     # A bare assert or an exit has no useful message, so its location is given.
     frames = traceback.extract_tb(error.__traceback__)
     location = f" at {frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line}" if frames else ""
     return type(error).__name__ + f" ({text})" * bool(text) + location.removesuffix(": ")
+
+
+def message_of(error: BaseException) -> str:
+    """Return an error's message, without the list of arguments that Gymnasium appends to a constructor's."""
+    return str(error).partition(" was raised from the environment creator")[0]
 
 
 def is_user_error(error: BaseException) -> bool:
@@ -84,16 +89,16 @@ def is_user_error(error: BaseException) -> bool:
 def reset_problem(outcome: Any) -> str | None:
     """Say how a reset's result breaks Gymnasium's contract, if it does."""
     if not isinstance(outcome, tuple | list) or len(outcome) != 2:
-        return _wrong_count("reset", _described(outcome), is_old_gym=outcome is not None)
+        return _wrong_count("reset", described(outcome), is_old_gym=outcome is not None)
     if not isinstance(outcome[1], Mapping):
-        return f"reset should return {_EXPECTED['reset']}, with info a dict, but its info was {_described(outcome[1])}"
+        return f"reset should return {_EXPECTED['reset']}, with info a dict, but its info was {described(outcome[1])}"
     return None
 
 
 def step_problem(outcome: Any, env: Any, error: BaseException) -> str | None:
     """Say how a step's result breaks Gymnasium's contract, if it does."""
     if not isinstance(outcome, tuple | list):
-        return _wrong_count("step", _described(outcome), is_old_gym=False)
+        return _wrong_count("step", described(outcome), is_old_gym=False)
     if len(outcome) != 5:
         return _wrong_count("step", f"{len(outcome)} values", is_old_gym=len(outcome) == 4)
     _, reward, terminated, truncated, info = outcome
@@ -101,10 +106,10 @@ def step_problem(outcome: Any, env: Any, error: BaseException) -> str | None:
         return problem
     for name, flag in (("terminated", terminated), ("truncated", truncated)):
         if not is_flag(flag):
-            return f"step should return {name} as one bool, but it was {_described(flag)}"
+            return f"step should return {name} as one bool, but it was {described(flag)}"
     # A step's info is seldom read, so a wrong one is the cause only of an error that reading it would raise.
     if not isinstance(info, Mapping) and isinstance(error, AttributeError | TypeError):
-        return f"step should return info as a dict, but it was {_described(info)}"
+        return f"step should return info as a dict, but it was {described(info)}"
     return None
 
 
@@ -122,9 +127,9 @@ def reward_problem(reward: Any, env: Any = None) -> str | None:
     is_several = _size(reward) > 1
     with contextlib.suppress(TypeError, ValueError):
         if not is_several:
-            float(reward.item() if hasattr(reward, "item") else reward)
+            scalar_reward(reward)
             return None
-    problem = f"step should return the reward as one number, but it was {_described(reward)}"
+    problem = f"step should return the reward as one number, but it was {described(reward)}"
     if not is_several:
         return problem + "; return 0.0 from a step with no reward" * (reward is None)
     if hasattr(getattr(env, "unwrapped", None), "reward_space"):
@@ -139,6 +144,19 @@ def reward_problem(reward: Any, env: Any = None) -> str | None:
     )
 
 
+def described(value: Any) -> str:
+    if hasattr(value, "shape"):
+        return f"an array of shape {tuple(value.shape)}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of length {len(value)}"
+    return reprlib.repr(value)
+
+
+def scalar_reward(reward: Any) -> float:
+    # Rewards computed from an action array often come as arrays of one element.
+    return float(reward.item() if hasattr(reward, "item") and not isinstance(reward, float) else reward)
+
+
 def is_flag(value: Any) -> bool:
     return isinstance(value, bool) or (not isinstance(value, Mapping | str | list | tuple) and _size(value) == 1)
 
@@ -149,12 +167,6 @@ def _size(value: Any) -> int:
 
 def _wrong_count(call: str, returned: str, is_old_gym: bool) -> str:
     return f"{call} should return {_EXPECTED[call]}, but it returned {returned}" + f". {_OLD_GYM[call]}" * is_old_gym
-
-
-def _described(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return f"an array of shape {value.shape}"
-    return "None" if value is None else f"the {type(value).__name__} {reprlib.repr(value)}"
 
 
 def _raised_by_user(error: BaseException | None) -> BaseException | None:

@@ -19,7 +19,7 @@ from typing import Any
 from evopuffer.config import names
 from evopuffer.config.arguments import fresh_copy
 from evopuffer.config.names import ENVS
-from evopuffer.envs.failures import cause_of
+from evopuffer.envs.failures import cause_of, message_of
 from evopuffer.errors import ConfigError, suggestion
 
 _RELATIVE_IMPORT = re.compile(rb"^[ \t]*from[ \t]+(\.+)[\w.]*[ \t]+import\b", re.MULTILINE)
@@ -94,8 +94,7 @@ def call_with(function: Callable[..., Any], kwargs: Mapping[str, Any], declared:
         try:
             return function(**arguments)
         except TypeError as error:
-            # Gymnasium appends all the arguments to the constructor's message.
-            message = str(error).partition(" was raised from the environment creator")[0]
+            message = message_of(error)
             if not (refused := {key for key in hyphenated - respelt if key in message}):
                 raise
             respelt |= refused

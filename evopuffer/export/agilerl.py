@@ -21,9 +21,7 @@ from evopuffer.envs.spaces.structure import categories_of, children
 from evopuffer.errors import ConfigError
 from evopuffer.networks.member import Learner
 from evopuffer.networks.normalizer import Scaler
-from evopuffer.networks.spec import LOG_STD, Part
-
-Layer = tuple[Any, Any]
+from evopuffer.networks.spec import LOG_STD, Layer, Part
 
 
 def agent_bytes(learner: Learner, codecs: Codecs, ppo: PPOConfig, num_envs: int) -> bytes:
@@ -85,7 +83,7 @@ def _network_config(learner: Learner, part: Part) -> dict[str, Any]:
         "min_latent_dim": 1,
         "max_latent_dim": max(128, 2 * spec.inputs),
         "encoder_config": mlp([2 * spec.inputs], "ReLU") | {"output_activation": "Identity"},
-        "head_config": mlp(list(spec.hidden(part)), ACTIVATIONS[spec.activation].agilerl_name),
+        "head_config": mlp(list(spec.hidden(part)), ACTIVATIONS[spec.activation].class_name),
     }
 
 

@@ -16,9 +16,9 @@ from evopuffer import seeding
 from evopuffer.config.schema import Config
 from evopuffer.envs.adapters.masks import read_mask
 from evopuffer.envs.adapters.pettingzoo import fixed_opponent
-from evopuffer.envs.buffers import reported_value, scalar_reward
+from evopuffer.envs.buffers import reported_value
 from evopuffer.envs.episodes import Scoring, evaluation_scorings
-from evopuffer.envs.failures import cause_of
+from evopuffer.envs.failures import cause_of, scalar_reward
 from evopuffer.envs.rules import Rule
 from evopuffer.envs.spaces.actions import MASK_METHOD, forced_action
 from evopuffer.envs.spaces.agents import AgentSpec

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 
+from evopuffer.activations import ACTIVATION_BY_CLASS_NAME
 from evopuffer.envs.spaces.actions import BoxDecoder
 from evopuffer.envs.spaces.agents import AgentSpec, Codecs
 from evopuffer.envs.spaces.observations import Field
@@ -29,7 +30,6 @@ _MOST_BYTES = 500_000_000
 _PREFIXES = {"actor": ("mlp_extractor.policy_net", "action_net"), "critic": ("mlp_extractor.value_net", "value_net")}
 _MLP_TENSOR = re.compile(r"(mlp_extractor\.(policy|value)_net\.\d+|action_net|value_net)\.(weight|bias)|log_std")
 _SPACE_FIELDS = ("_shape", "n", "nvec", "low_repr", "high_repr")
-_ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu"}
 # gSDE's noise is not a deviation for each action, so such a model goes on with this one.
 _SDE_LOG_STD = -1.0
 
@@ -39,6 +39,7 @@ def read_sb3_model(path: Path, agent_spec: AgentSpec, env_id: str) -> Learner:
     data, tensors = _read(path)
     codecs, options = agent_spec.first_codecs, data.get("policy_kwargs") or {}
     activation = _class_name(options.get("activation_fn", "Tanh"))
+    supported = " and ".join(ACTIVATION_BY_CLASS_NAME)
     problems = {
         "it is not a PPO model with an MLP alone, but has other layers too": (
             not all(map(_MLP_TENSOR.fullmatch, tensors)) or "features_extractor_class" in options
@@ -46,7 +47,8 @@ def read_sb3_model(path: Path, agent_spec: AgentSpec, env_id: str) -> Learner:
         "its actor or its critic has no hidden layer": any(
             f"{prefix}.0.bias" not in tensors for prefix, _ in _PREFIXES.values()
         ),
-        f"its activation is {activation}, and evopuffer has only Tanh and ReLU": activation not in _ACTIVATIONS,
+        f"its activation is {activation}, and evopuffer has only {supported}": activation
+        not in ACTIVATION_BY_CLASS_NAME,
         "it squashes its actions": options.get("squash_output"),
         "env.action_bounds is tanh, and SB3 clips actions": codecs.head.squashed,
         f"'{env_id}' has several agents": agent_spec.is_multi_agent,
@@ -58,7 +60,7 @@ def read_sb3_model(path: Path, agent_spec: AgentSpec, env_id: str) -> Learner:
     _check_spaces(path, data, codecs, env_id)
     paths = _input_paths(path, data, codecs.observations.space, env_id)
     try:
-        weights, spec = _weights(tensors, codecs, _ACTIVATIONS[activation], paths)
+        weights, spec = _weights(tensors, codecs, ACTIVATION_BY_CLASS_NAME[activation], paths)
     except (KeyError, ValueError, IndexError) as error:
         raise ConfigError(f"the layers of {path} do not fit the spaces of '{env_id}' ({error})") from None
     if data.get("_last_original_obs") is not None:

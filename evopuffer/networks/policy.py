@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from evopuffer.config.curriculum import Stage
 from evopuffer.config.sections import AgentsConfig, EnvConfig
+from evopuffer.envs.buffers import Flags
 from evopuffer.envs.lookup import find_adapter
 from evopuffer.envs.spaces.actions import MASK_KEY, MASK_METHOD, BoxDecoder, flat_mask, forced_action
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP, AgentSpec, Codecs
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
 
 _MASK_HINTS = {"info": "info=info", "method": f"mask=env.get_wrapper_attr('{MASK_METHOD}')()"}
 _BATCH_MASK_HINTS = dict.fromkeys(_MASK_HINTS, "masks")
-
-Flags = NDArray[np.bool_]
 
 
 class Actor:

@@ -8,6 +8,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from evopuffer.estimates import student_quantile
+
 # This converts log-odds to Elo points: a lead of 400 points is odds of 10 to 1.
 _ELO_SCALE = 400 / math.log(10)
 
@@ -42,14 +44,6 @@ class Fitness:
 def ranking(fitness: Mapping[int, Fitness]) -> list[int]:
     """Return member numbers, the best first. Unknown fitness ranks last, and the lower number wins a tie."""
     return sorted(fitness, key=lambda number: (-fitness[number].mean if fitness[number].known else math.inf, number))
-
-
-def student_quantile(z: float, episodes: int) -> float:
-    """Return the quantile of Student's t that has the same tail as the normal quantile `z`."""
-    # The import is deferred because it takes a fifth of a second, which the first update should not wait for.
-    from scipy.special import ndtr, stdtrit
-
-    return -float(stdtrit(max(episodes - 1, 1), ndtr(-z)))
 
 
 class Match(NamedTuple):

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from evopuffer.config.evolution import EvolutionConfig
-from evopuffer.pbt.fitness import Fitness, ranking, student_quantile
+from evopuffer.estimates import student_quantile
+from evopuffer.pbt.fitness import Fitness, ranking
 
 # No member is replaced for its fitness after this schedule progress, since a child would have no time to improve.
 _LAST_REPLACEMENT = 0.85

@@ -9,11 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.protocol import Samples
+from evopuffer.engines.protocol import Indices, Samples
 from evopuffer.jit import kernel
 from evopuffer.networks.normalizer import Moments
-
-Indices = NDArray[np.int64]
 
 
 def selected(parts: Sequence[Samples], indices: Sequence[Indices]) -> Samples:
@@ -54,15 +52,29 @@ def explained_variance(samples: Samples) -> float:
     return 1 - left / total if total else np.nan
 
 
+def sequences_per_minibatch(minibatch_size: int, sequence_length: int) -> int:
+    return max(round(minibatch_size / sequence_length), 1)
+
+
+def epoch_counts(samples: Any, sequence_length: int, size: Any) -> tuple[Any, Any]:
+    """Return the number of sequences in an epoch, and of its minibatches of about `size` sequences.
+
+    A remainder of less than half a minibatch joins the others, or a few samples would get a whole Adam step.
+    `samples` and `size` may be integers, arrays or tensors.
+    """
+    sequences = (samples + sequence_length - 1) // sequence_length
+    minibatches = (2 * sequences + size) // (2 * size)
+    # There is at least one minibatch. Unlike max(), this sum works on all three types.
+    return sequences, minibatches + (minibatches == 0)
+
+
 def shuffled_minibatches(
     samples: int, epochs: int, size: int, rng: np.random.Generator, sequence_length: int = 1
 ) -> tuple[Indices, Indices]:
-    """Return a Batch's `order` and `bounds`. Every epoch uses every sample, and sequences stay together.
-
-    A remainder of less than half a minibatch joins the one before it, or a few samples would get a whole Adam step.
-    """
-    sequences, size = -(-samples // sequence_length), max(round(size / sequence_length), 1)
-    starts = range(0, max((2 * sequences + size) // (2 * size), 1) * size, size)
+    """Return a Batch's `order` and `bounds`. Every epoch uses every sample, and sequences stay together."""
+    size = sequences_per_minibatch(size, sequence_length)
+    sequences, minibatches = epoch_counts(samples, sequence_length, size)
+    starts = range(0, minibatches * size, size)
     bounds = np.array([*(epoch * sequences + start for epoch in range(epochs) for start in starts), epochs * sequences])
     order = np.empty(epochs * sequences, np.int64)
     _shuffle(rng.random((epochs, sequences)), order)

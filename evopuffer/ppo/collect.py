@@ -90,6 +90,9 @@ class Collector(ABC):
         start = self._clock.seconds
         self._act(buffer_group, time)
         self.inference_seconds += self._clock.seconds - start
+        self._step_envs(buffer_group)
+
+    def _step_envs(self, buffer_group: BufferGroup) -> None:
         self._vec_env.step(buffer_group)
 
     def _finish_step(self, buffer_group: BufferGroup, time: int) -> None:

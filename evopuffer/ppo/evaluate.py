@@ -9,15 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer import seeding
-from evopuffer.envs.buffers import IDLE, Rows
+from evopuffer.envs.buffers import IDLE, Flags, Rows
 from evopuffer.envs.episodes import EpisodeStatistics, Reduction, gate_position
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.envs.vec_env import BufferGroup, IndexMap, VecEnv
 from evopuffer.jit import kernel
 from evopuffer.networks.spec import Floats
 from evopuffer.ppo.policy import BatchedPolicy
-
-_Flags = NDArray[np.bool_]
 
 FIXED_OPPONENT = -1
 """In place of a member's position, this stands for `agents.yardstick` or for random play."""
@@ -220,7 +218,7 @@ class Evaluator:
 
 @kernel
 def _count_step(
-    rows: Rows, terminated: _Flags, truncated: _Flags, raw_ended: _Flags, lengths: NDArray[np.int64], cap: int
+    rows: Rows, terminated: Flags, truncated: Flags, raw_ended: Flags, lengths: NDArray[np.int64], cap: int
 ) -> bool:
     """Add a step to the rows' lengths, and return whether all of their episodes simply go on, as they mostly do."""
     all_go_on = True

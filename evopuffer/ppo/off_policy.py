@@ -111,7 +111,7 @@ def _unroll(policy: BatchedPolicy, p: int, trajectory: Trajectory) -> _Steps:
 def _run_step_by_step(
     policy: BatchedPolicy, frames: FrameStore, trajectories: Mapping[int, Trajectory]
 ) -> dict[int, _Steps]:
-    width = policy.head.size + policy.head.dimensions
+    width = policy.head.output_size
     outputs = {p: np.zeros((*trajectory.kinds.shape, width), np.float32) for p, trajectory in trajectories.items()}
     values = {p: np.zeros(trajectory.kinds.shape, np.float32) for p, trajectory in trajectories.items()}
     next_states = {p: np.zeros_like(trajectory.recurrent_state) for p, trajectory in trajectories.items()}

@@ -18,7 +18,7 @@ from evopuffer.jit import kernel, routine
 from evopuffer.networks.forward import Inputs
 from evopuffer.networks.member import Member
 from evopuffer.networks.normalizer import RunningMean, Scaler
-from evopuffer.networks.spec import Floats
+from evopuffer.networks.spec import Floats, Shape
 from evopuffer.ppo.batches import moments_of
 
 
@@ -67,8 +67,9 @@ class BatchedPolicy:
             return self.engine.infer(features), None, None
         recurrent_state = raw.recurrent_state[row_map]
         outputs = self.engine.infer(features, raw.pixels[row_map], recurrent_state)
-        width = self.head.size + self.head.dimensions
-        return outputs, outputs[..., width], outputs[..., width + 1 :].reshape(recurrent_state.shape)
+        _, values, next_state = self._split(outputs, recurrent_state.shape)
+        # `sample_actions` reads only the actors' columns, and would be compiled again for a slice of them.
+        return outputs, values, next_state
 
     def infer_each(self, inputs: Mapping[int, Inputs]) -> dict[int, tuple[Floats, Floats, Floats]]:
         """Return `infer`'s results for some networks with a trunk, given any number of raw inputs for each."""
@@ -90,8 +91,7 @@ class BatchedPolicy:
         """Return `infer`'s results for one member's steps in order of time, from the fused engine."""
         assert isinstance(self.engine, FusedEngine)
         outputs = self.engine.unroll(position, self.normalize(position, observations), states, resets)
-        width = self.head.size + self.head.dimensions
-        return outputs[:, :width], outputs[:, width], outputs[:, width + 1 :].reshape(states.shape)
+        return self._split(outputs, states.shape)
 
     def normalize(self, position: int, observations: Floats) -> Floats:
         scaling = (array[position : position + 1] for array in self.scaling)
@@ -106,6 +106,11 @@ class BatchedPolicy:
         scalers = [Scaler.of(moments, self.spec.row_size) for moments in self.observation_moments]
         shift, scale, limit = (np.array(column, np.float32) for column in zip(*scalers, strict=True))
         self.scaling = shift, scale, limit
+
+    def _split(self, outputs: Floats, state_shape: Shape) -> tuple[Floats, Floats, Floats]:
+        """Split what an engine returns for networks with a trunk into actor outputs, values and next states."""
+        width = self.head.output_size
+        return outputs[..., :width], outputs[..., width], outputs[..., width + 1 :].reshape(state_shape)
 
 
 def load_policies(engines: Mapping[str, Engine], members: Sequence[Member]) -> dict[str, BatchedPolicy]:

@@ -12,7 +12,7 @@ from evopuffer.networks.forward import Inputs
 from evopuffer.networks.spec import NO_RECURRENT_STATE, Floats
 from evopuffer.ppo.frames import FrameStore, PlaneIds, Planes
 
-_STEP_FIELDS = ("observations", "masks", "kinds", "actions", "log_probs", "rewards", "terminated", "ended")
+STEP_FIELDS = ("observations", "masks", "kinds", "actions", "log_probs", "rewards", "terminated", "ended")
 _TRUNK_FIELDS = ("recurrent_state", "planes")
 _TRAINING_FIELDS = ("observations", "masks", "kinds", "actions", "rewards", "terminated")
 _COPIED_FIELDS = (*_TRAINING_FIELDS, "raw_rewards", "raw_ended", "info_values", "reviewed")
@@ -133,7 +133,7 @@ class Rollout:
     def trajectory(self, position: int) -> Trajectory:
         """Return a copy of a member's steps, which later rollouts leave as it is."""
         *steps, planes = (
-            getattr(self, name)[:, self.columns_of(position)].copy() for name in _STEP_FIELDS + _TRUNK_FIELDS
+            getattr(self, name)[:, self.columns_of(position)].copy() for name in STEP_FIELDS + _TRUNK_FIELDS
         )
         times, columns, final_observations, final_planes, _ = self.truncations_of(position)
         finals = times, columns % self.width, final_observations, self.frames.planes(final_planes)
@@ -153,7 +153,7 @@ class Rollout:
         if stop - start == self.horizon:
             return self
         part = copy.copy(self)
-        for name in (*_STEP_FIELDS, *_TRUNK_FIELDS, "values"):
+        for name in (*STEP_FIELDS, *_TRUNK_FIELDS, "values"):
             array = getattr(self, name)
             setattr(part, name, array[start : stop + len(array) - self.horizon])
         part.horizon, part.lengths = stop - start, np.maximum(self.lengths - start, 0)

@@ -12,17 +12,10 @@ import numpy as np
 
 from evopuffer.config.ppo import PPOConfig
 from evopuffer.config.values import schedule_ends
-from evopuffer.engines.protocol import NO_UPDATE, Batch, Settings, TrunkInputs, Update
+from evopuffer.engines.protocol import NO_UPDATE, Batch, Indices, Settings, TrunkInputs, Update
 from evopuffer.networks.normalizer import reward_scale
 from evopuffer.ppo.advantages import Experience, running_returns, to_samples, values_from_acting
-from evopuffer.ppo.batches import (
-    Indices,
-    explained_variance,
-    moments_of,
-    selected,
-    shuffled_minibatches,
-    standardize_advantages,
-)
+from evopuffer.ppo.batches import explained_variance, moments_of, selected, shuffled_minibatches, standardize_advantages
 from evopuffer.ppo.exploration import next_noise_correlation
 from evopuffer.ppo.frames import FrameStore
 from evopuffer.ppo.off_policy import off_policy_experience, with_present_values

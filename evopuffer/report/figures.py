@@ -19,7 +19,8 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocat
 
 from evopuffer.config.ppo import HYPERPARAMETERS
 from evopuffer.report.effects import GeneEffect
-from evopuffer.report.record import RunRecord, grouped
+from evopuffer.report.formatting import measure_name
+from evopuffer.report.record import RunRecord, best_of, grouped
 from evopuffer.report.run_log import is_restart
 from evopuffer.run.checkpoint.logs import Row
 from evopuffer.text import escape_controls, format_number
@@ -51,7 +52,7 @@ Axis = Literal["steps", "seconds"]
 def fitness_figure(run: RunRecord) -> Figure:
     """Plot every member's fitness. Lines break between stages, since fitness is not comparable across them."""
     gated = [row for row in run.generations if row.get("gate")]
-    figure = _new_figure(f"{run.title}: fitness of the population", 6.2 if gated else 4.8)
+    figure = _new_figure(f"{run.title}: {measure_name(run.config)} of the population", 6.2 if gated else 4.8)
     panels = figure.subplots(2, sharex=True, height_ratios=[3, 1]) if gated else [figure.subplots()]
     axes = panels[0]
     _draw_members(axes, run)
@@ -143,8 +144,7 @@ def effects_figure(run: RunRecord, effects: Sequence[GeneEffect]) -> Figure | No
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.xaxis.set_inverted(effect.scale == "1-x")
         axes.spines[["top", "right"]].set_visible(False)
-    measure = "cost" if run.config.fitness.minimize else "fitness"
-    figure.supylabel(f"{measure} against the other members", fontsize="medium")
+    figure.supylabel(f"{measure_name(run.config)} against the other members", fontsize="medium")
     handles = panels[0].get_legend_handles_labels()[0]
     figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False, fontsize="small")
     return figure
@@ -174,9 +174,8 @@ def comparison_figure(runs: Sequence[RunRecord], by: Axis) -> Figure:
     groups = grouped(runs)
     has_stages = any(row.get("stage") for run in runs for row in run.generations)
     title = runs[0].title + ": " if len({run.title for run in runs}) == 1 else ""
-    figure = _new_figure(
-        f"{title}best fitness, as the median and range over seeds", 4.8 + 1.4 * has_stages + 0.2 * len(groups)
-    )
+    height = 4.8 + 1.4 * has_stages + 0.2 * len(groups)
+    figure = _new_figure(f"{title}best {measure_name(runs[0].config)}, as the median and range over seeds", height)
     panels = figure.subplots(2, sharex=True, height_ratios=[3, 1]) if has_stages else [figure.subplots()]
     for index, (label, group) in enumerate(groups.items()):
         for panel, curves in zip(panels, (map(_best_fitness, group), map(_stages, group)), strict=False):
@@ -296,7 +295,7 @@ def _draw_best_and_median(axes: Axes, metrics: list[Row], minimizes: bool) -> No
     for _, in_stage in groupby(metrics, lambda row: row.get("stage")):
         for steps, rows in groupby(in_stage, lambda row: row["steps"]):
             fitness = [row["fitness"] for row in rows]
-            points.append((steps, (min if minimizes else max)(fitness), float(np.median(fitness))))
+            points.append((steps, best_of(fitness, minimizes), float(np.median(fitness))))
         points.append((np.nan,) * 3)
     steps, best, median = np.reshape(points[:-1], (-1, 3)).T
     is_crowded = len(metrics) > _MOST_DOTS
@@ -366,9 +365,9 @@ def _draw_member_values(axes: Axes, run: RunRecord, value_of: Callable[[Row], fl
 
 
 def _best_fitness(run: RunRecord) -> np.ndarray:
-    best, better = np.full(len(run.generations), np.nan), np.fmin if run.config.fitness.minimize else np.fmax
-    for row in (row for row in run.metrics if row["fitness"] is not None):
-        best[row["generation"] - 1] = better(best[row["generation"] - 1], row["fitness"])
+    best = np.full(len(run.generations), np.nan)
+    for generation, rows in groupby(run.metrics, lambda row: row["generation"]):
+        best[generation - 1] = best_of((row["fitness"] for row in rows), run.config.fitness.minimize)
     return best
 
 

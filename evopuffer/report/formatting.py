@@ -20,12 +20,18 @@ from evopuffer.config.sections import NetworkConfig
 from evopuffer.config.values import wrapper_parts
 from evopuffer.curriculum import GateResult
 from evopuffer.envs.spaces.agents import AgentSpec
+from evopuffer.estimates import format_estimate
 from evopuffer.networks.spec import NetworkSpec
 from evopuffer.run.events import MemberReport
-from evopuffer.text import format_estimate, format_number
+from evopuffer.text import format_number
 
 _LONGEST_STAGE_TEXT = 44
 _MOST_NAMED = 4
+
+
+def measure_name(config: Config) -> str:
+    """Return the word for what ranks a run's members."""
+    return "rating" if config.agents.is_rated else "cost" if config.fitness.minimize else "fitness"
 
 
 def member_table(reports: Sequence[MemberReport], config: Config) -> Table:
@@ -33,8 +39,7 @@ def member_table(reports: Sequence[MemberReport], config: Config) -> Table:
     shown = {
         name: row for name, row in HYPERPARAMETERS.items() if all(name in report.member.genes for report in reports)
     }
-    measure = "rating" if config.agents.is_rated else "cost" if config.fitness.minimize else "fitness"
-    for heading in ("#", measure, *(row.heading for row in shown.values())):
+    for heading in ("#", measure_name(config), *(row.heading for row in shown.values())):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column(" actor", overflow="fold")
     for report in reports:

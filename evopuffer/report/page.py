@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 
 from evopuffer.config.loading import dump_config
-from evopuffer.estimates import Estimate, format_interval
+from evopuffer.estimates import Estimate, format_estimate, format_interval
 from evopuffer.report.effects import NETWORK_SIZE, GeneEffect
-from evopuffer.report.formatting import listed
+from evopuffer.report.formatting import listed, measure_name
 from evopuffer.report.record import RunRecord, flat_settings, grouped
 from evopuffer.report.run_log import ancestry, is_restart
 from evopuffer.run.checkpoint.logs import Row
-from evopuffer.text import counted, format_estimate, format_number
+from evopuffer.text import counted, format_number
 
 _MOST_FINALISTS = 8
 
@@ -86,7 +86,7 @@ def _across_seeds(runs: Sequence[RunRecord]) -> Iterator[str]:
 
 def _winner(run: RunRecord) -> Iterator[str]:
     summary, last = run.summary or {}, run.best_lineage()[-1]
-    yield f"<h2>{'The winner' if summary else 'The leader so far'}: member {run.best_member}</h2>"
+    yield f"<h2>{'The winner' if summary else 'The fittest so far'}: member {run.best_member}</h2>"
     sentences = [f"Why it won: {summary['reason']}."] if summary.get("reason") else []
     births = ancestry(run.best_member, [birth for birth in run.births if birth["generation"] <= last["generation"]])[1]
     for birth in list(filter(is_restart, births))[-1:]:
@@ -107,7 +107,7 @@ def _finalists(run: RunRecord) -> Iterator[str]:
     """Yield a table of the last generation's members, if there are several."""
     rows = [row for row in run.metrics if row["generation"] == run.metrics[-1]["generation"]]
     picked = {finalist["member"]: finalist for finalist in (run.summary or {}).get("finalists", ())}
-    sign, measure = run.config.fitness.sign, "cost" if run.config.fitness.minimize else "fitness"
+    sign, measure = run.config.fitness.sign, measure_name(run.config)
     rows.sort(key=lambda row: math.inf if row["fitness"] is None else -sign * row["fitness"])
     genes = [name for name in rows[0]["genes"] if len({row["genes"].get(name) for row in rows}) > 1]
 
@@ -131,7 +131,7 @@ def _finalists(run: RunRecord) -> Iterator[str]:
 
 def _effects(runs: Sequence[RunRecord], effects: Sequence[GeneEffect]) -> Iterator[str]:
     run = runs[0]
-    measure = "cost" if run.config.fitness.minimize else "fitness"
+    measure = measure_name(run.config)
     scope = (
         "over one generation, since members average their actors after each"
         if run.config.pools

@@ -22,11 +22,18 @@ if TYPE_CHECKING:
 REPORT = "report.html"
 
 
-def figures_of(runs: Sequence[RunRecord], by: Literal["steps", "seconds"] = "steps") -> dict[str, "Figure"]:
+def effects_of(runs: Sequence[RunRecord]) -> list[GeneEffect]:
+    """Runs that differ only in their seeds add to one another's evidence."""
+    return gene_effects(runs) if len(grouped(runs)) == 1 else []
+
+
+def figures_of(
+    runs: Sequence[RunRecord], effects: Sequence[GeneEffect], by: Literal["steps", "seconds"] = "steps"
+) -> dict[str, "Figure"]:
     from evopuffer.report import figures
 
     run = runs[0]
-    drawn = {"effects": figures.effects_figure(run, _effects_of(runs))}
+    drawn = {"effects": figures.effects_figure(run, effects)}
     if len(runs) > 1:
         drawn = {"comparison": figures.comparison_figure(runs, by), **drawn}
     else:
@@ -43,15 +50,19 @@ def figures_of(runs: Sequence[RunRecord], by: Literal["steps", "seconds"] = "ste
     return {name: figure for name, figure in drawn.items() if figure}
 
 
-def write_plots(runs: Sequence[RunRecord], figures: dict[str, "Figure"], folder: Path) -> None:
+def write_plots(runs: Sequence[RunRecord], by: Literal["steps", "seconds"], folder: Path) -> dict[str, "Figure"]:
+    """Write the images and the report, and return the figures."""
+    effects = effects_of(runs)
+    figures = figures_of(runs, effects, by)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     images = {name: image_of(figure) for name, figure in figures.items()}
     for name, figure in figures.items():
         write_atomically(folder / f"{name}.png", images[name], sync=False)
         write_atomically(folder / f"{name}.svg", image_of(figure, "svg"), sync=False)
-    page = report_page(runs, _effects_of(runs), images)
+    page = report_page(runs, effects, images)
     write_atomically(folder / REPORT, page.encode(errors="replace"), sync=False)
+    return figures
 
 
 def image_of(figure: "Figure", kind: str = "png") -> bytes:
@@ -70,11 +81,6 @@ def plot_on_exit(folder: Path) -> Iterator[None]:
             _write_fitness_plot(folder)
         raise
     _write_fitness_plot(folder)
-
-
-def _effects_of(runs: Sequence[RunRecord]) -> list[GeneEffect]:
-    """Runs that differ only in their seeds add to one another's evidence."""
-    return gene_effects(runs) if len(grouped(runs)) == 1 else []
 
 
 def _write_fitness_plot(folder: Path) -> None:

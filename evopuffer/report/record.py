@@ -1,15 +1,17 @@
 """A run's config, logs and summary, read from its folder whether it has finished or is still going."""
 
 import json
+import math
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from evopuffer.config.names import short_name
 from evopuffer.config.schema import Config
+from evopuffer.report.formatting import measure_name
 from evopuffer.report.run_log import ancestry
 from evopuffer.run.checkpoint import run_folder
 from evopuffer.run.checkpoint.logs import Row, read_log
@@ -17,6 +19,7 @@ from evopuffer.run.checkpoint.stored_run import log_marks, stored_config, stored
 
 _IGNORED_SETTINGS = ("train.seed", "train.run_dir", "log.")
 _MOST_SETTINGS = 2
+_MEASURE_NOTES = {"cost": ", where lower is better", "rating": " (Elo), from 0 untrained"}
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,8 @@ class RunRecord:
 
     @property
     def fitness_label(self) -> str:
-        if self.config.fitness.minimize:
-            return "cost, where lower is better"
-        return "fitness: Elo rating, from 0 untrained" if self.config.agents.is_rated else "fitness"
+        measure = measure_name(self.config)
+        return measure + _MEASURE_NOTES.get(measure, "")
 
     @property
     def best_member(self) -> int:
@@ -61,7 +63,7 @@ class RunRecord:
 
     @property
     def best_label(self) -> str:
-        return f"{'winner' if self.summary else 'leader'} ({self.best_member}) and its ancestors"
+        return f"{'winner' if self.summary else 'fittest'} ({self.best_member}) and its ancestors"
 
     def best_lineage(self) -> list[Row]:
         """Return the metrics row of the best member's ancestor in each generation, up to the one in which it won."""
@@ -87,6 +89,11 @@ class RunRecord:
                 histories.append(current[member])
             current[member].append(row)
         return histories
+
+
+def best_of(values: Iterable[float | None], minimizes: bool) -> float:
+    """Return the best of some logged fitness values, or NaN if none is known. A cost's best is its lowest."""
+    return (min if minimizes else max)((value for value in values if value is not None), default=math.nan)
 
 
 def flat_settings(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -29,23 +29,26 @@ from evopuffer.config.sections import RANDOM
 from evopuffer.envs.episodes import known_means
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.errors import warn
+from evopuffer.estimates import format_estimate
 from evopuffer.report.diagnosis import diagnose, reason_for_winner
 from evopuffer.report.formatting import (
     agent_lines,
     changes_of,
     gate_line,
     info_lines,
+    measure_name,
     member_table,
     stage_title,
     team_lines,
     unfinished_curriculum_warning,
 )
+from evopuffer.report.record import best_of
 from evopuffer.report.status import StatusLines, polling
 from evopuffer.run import events
 from evopuffer.run.checkpoint import run_folder
 from evopuffer.run.checkpoint.logs import read_rows
 from evopuffer.run.state import RunState
-from evopuffer.text import counted, escape_controls, format_estimate, format_number, shell_quote
+from evopuffer.text import counted, escape_controls, format_number, shell_quote
 
 _STAGE_CHANGES = {"promote": "up to", "step_limit": "step limit: on to", "demote": "back to"}
 _STATUS_DELAY_SECONDS = 2
@@ -169,9 +172,8 @@ class LiveView(Terminal):
         metrics, births = (
             read_rows(self._home / self._folder / name) for name in (run_folder.METRICS, run_folder.LINEAGE)
         )
-        best = min if self._config.fitness.minimize else max
         self._best_fitness = [
-            best((row["fitness"] for row in rows if row["fitness"] is not None), default=math.nan)
+            best_of((row["fitness"] for row in rows), self._config.fitness.minimize)
             for _, rows in groupby(metrics, lambda row: row["generation"])
         ]
         self._births = {row["member"]: (row["generation"], row["parent"], row["mutations"]) for row in births}
@@ -196,9 +198,10 @@ class LiveView(Terminal):
             self._draw(self._clock.steps, self._clock.seconds, self._clock.phase)
 
     def on_generation(self, event: events.Generation) -> None:
-        best = max((report.fitness.mean for report in event.members if report.fitness.known), default=math.nan)
+        config = self._config.fitness
+        known = [config.sign * report.fitness.mean for report in event.members if report.fitness.known]
         with self._lock:
-            self._best_fitness.append(self._config.fitness.sign * best)
+            self._best_fitness.append(best_of(known, config.minimize))
             self._generation = event
             self._shown_births = dict(self._births)
             self._body = None
@@ -239,9 +242,9 @@ class LiveView(Terminal):
         if event.gate and event.run_state.stage == self._stage:
             head.append(_line(f"gate: {gate_line(event.gate, self._config.curriculum)}"))
         ranked = events.ranked(event.members)
-        measure = "lowest cost" if self._config.fitness.minimize else "best fitness"
+        best = "lowest" if self._config.fitness.minimize else "best"
         head += [
-            _line(f"{measure} in generations 1 to {len(self._best_fitness)}"),
+            _line(f"{best} {measure_name(self._config)} in generations 1 to {len(self._best_fitness)}"),
             *_curve(self._best_fitness, self._console.width),
             *map(_line, info_lines(ranked[0].info, "the best member's info")),
         ]

@@ -21,8 +21,8 @@ from matplotlib.image import imread
 
 from evopuffer.config.loading import dump_config
 from evopuffer.config.schema import Config
-from evopuffer.report.plots import figures_of, image_of
-from evopuffer.report.record import RunRecord, flat_settings
+from evopuffer.report.plots import effects_of, figures_of, image_of
+from evopuffer.report.record import RunRecord, best_of, flat_settings
 from evopuffer.report.trackers import state_file
 from evopuffer.run.checkpoint import run_folder
 from evopuffer.run.checkpoint.files import write_atomically
@@ -111,7 +111,7 @@ def scalars_of(generation: Row, members: list[Row], minimizes: bool = False) -> 
     values: Row = {key: generation[key] for key in ("steps", "generation", "seconds")}
     population = {key: value for key, value in generation.items() if key not in values}
     if fitness := [row["fitness"] for row in members if row["fitness"] is not None]:
-        best, worst = (min(fitness), max(fitness)) if minimizes else (max(fitness), min(fitness))
+        best, worst = best_of(fitness, minimizes), best_of(fitness, not minimizes)
         population |= {"best": best, "median": statistics.median(fitness), "worst": worst}
     sections = {"population": population}
     for row in members:
@@ -144,7 +144,8 @@ def main() -> None:
 
 
 def _images(run: RunRecord) -> dict[str, Any]:
-    pixels = {name: imread(io.BytesIO(image_of(figure))) for name, figure in figures_of([run]).items()}
+    figures = figures_of([run], effects_of([run]))
+    pixels = {name: imread(io.BytesIO(image_of(figure))) for name, figure in figures.items()}
     return {name: (255 * image[..., :3]).round().astype("uint8") for name, image in pixels.items()}
 
 

@@ -3,7 +3,8 @@
 import pytest
 
 import evopuffer
-from evopuffer.text import format_estimate, format_number
+from evopuffer.estimates import format_estimate
+from evopuffer.text import format_number
 
 from helpers import small_config, train_small
 

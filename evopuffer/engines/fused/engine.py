@@ -128,13 +128,13 @@ class FusedEngine:
         self._paired_threads.shutdown()
 
     def _run(self, part: Part, members: slice, features: Floats) -> Floats:
-        width = self._head.size + self._head.dimensions if part == "actor" else 1
+        width = self._head.output_size if part == "actor" else 1
         outputs = np.empty((*features.shape[:2], width), np.float32)
         inference.infer(self.mlps(part, members), features, outputs)
         return outputs
 
     def _unroll(self, members: slice, features: Floats, states: Floats, resets: NDArray[np.bool_]) -> Floats:
-        width = self._head.size + self._head.dimensions + 1 + int(np.prod(states.shape[2:]))
+        width = self._head.output_size + 1 + int(np.prod(states.shape[2:]))
         outputs = np.zeros((*features.shape[:2], width), np.float32)
         inference.unroll(self.networks(members), features, states, resets, outputs)
         return outputs

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from evopuffer.engines.fused import lstm, mlp
 from evopuffer.engines.fused.products import CACHE_LINE
+from evopuffer.envs.buffers import round_up_to_multiple
 from evopuffer.networks.spec import LOG_STD, LSTM_GATES, PARTS, NetworkSpec, Part, bias_name, weight_name
 
 # These index `Layout.spans`. All that the actor reads comes first, so that two threads can each own one end.
@@ -26,10 +27,10 @@ class Layout:
         self._add(*([f"{prefixes[0]}.latent.weight", f"{prefixes[0]}.latent.bias"] if trunk and trunk.latent else []))
         self._add_mlp("actor")
         log_std_start = self._add(*[LOG_STD] * bool(spec.head.dimensions))
-        critic_start = self._size = _whole_lines(self._size)
+        critic_start = self._size = round_up_to_multiple(self._size, CACHE_LINE)
         starts += [self._add_lstm(prefix, units) for prefix in prefixes[1:]]
         critic_mlp_start = self._add_mlp("critic")
-        self.size = _whole_lines(self._size)
+        self.size = round_up_to_multiple(self._size, CACHE_LINE)
         self.spans = np.array([log_std_start, critic_start, critic_mlp_start, self.size])
         width, _, stride = lstm.matrix_shape(spec.inputs, units)
         starts = starts or [0]
@@ -86,7 +87,3 @@ class Layout:
 
 
 layout_of = lru_cache(32)(Layout)
-
-
-def _whole_lines(size: int) -> int:
-    return -(-size // CACHE_LINE) * CACHE_LINE

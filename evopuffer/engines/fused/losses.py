@@ -11,11 +11,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.protocol import HALF_LOG_TWO_PI, MASKED_LOGIT, STATISTICS, Samples, Settings, log_tanh_derivative
+from evopuffer.engines.protocol import (
+    HALF_LOG_TWO_PI,
+    MASKED_LOGIT,
+    STATISTICS,
+    Indices,
+    Samples,
+    Settings,
+    log_tanh_derivative,
+)
 from evopuffer.jit import inner_loop, routine
 from evopuffer.networks.spec import Floats
 
-Indices = NDArray[np.int64]
 Means = NDArray[np.float64]
 
 POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROX_KL, CLIP_FRACTION, GRADIENT_NORM = range(len(STATISTICS))

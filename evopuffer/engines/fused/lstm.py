@@ -21,6 +21,7 @@ from evopuffer.engines.fused.products import (
     matmul,
 )
 from evopuffer.engines.fused.simd import LANES, add, constant, load, multiply, multiply_add, store, subtract
+from evopuffer.envs.buffers import round_up_to_multiple
 from evopuffer.jit import inner_loop, int64, routine
 from evopuffer.networks.spec import LSTM_GATES, Floats
 
@@ -33,7 +34,7 @@ Trunk = NDArray[np.int64]
 
 def matrix_shape(inputs: int, units: int) -> tuple[int, int, int]:
     """Return the padded number of units, and the rows and the stride of the matrix, which is odd in cache lines."""
-    width = -(-units // LANES) * LANES
+    width = round_up_to_multiple(units, LANES)
     return width, width + inputs + 1, LSTM_GATES * width | CACHE_LINE
 
 

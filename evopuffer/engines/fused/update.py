@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from evopuffer.engines.fused import lstm, mlp, pairing, simd
 from evopuffer.engines.fused.layout import CRITIC_MLP_START, CRITIC_START, LOG_STD_START, SIZE
-from evopuffer.engines.fused.losses import APPROX_KL, GRADIENT_NORM, HeadState, Indices, Means, policy_loss, value_loss
+from evopuffer.engines.fused.losses import APPROX_KL, GRADIENT_NORM, HeadState, Means, policy_loss, value_loss
 from evopuffer.engines.fused.mlp import CHUNK, Table
 from evopuffer.engines.fused.products import aligned_zeros
-from evopuffer.engines.protocol import ADAM_EPSILON, BETA_1, BETA_2, NORM_EPSILON, Samples, Settings
+from evopuffer.engines.protocol import ADAM_EPSILON, BETA_1, BETA_2, NORM_EPSILON, Indices, Samples, Settings
 from evopuffer.jit import inner_loop, int64, kernel, routine
 from evopuffer.networks.spec import Floats
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from evopuffer.engines.protocol import IMAGES_AT_ONCE, Batch
 from evopuffer.engines.stacked.network import StackInputs
+from evopuffer.envs.buffers import round_up_to_multiple
 from evopuffer.networks.spec import Floats, NetworkSpec
 
 _ALIGNMENT = 16
@@ -43,7 +44,7 @@ class DeviceLink:
         return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self._pinned).copy_(tensor).numpy()
 
     def _in_one_transfer(self, tensors: list[Tensor]) -> list[Tensor]:
-        starts = np.cumsum([0, *(-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors)]).tolist()
+        starts = np.cumsum([0, *(round_up_to_multiple(tensor.nbytes, _ALIGNMENT) for tensor in tensors)]).tolist()
 
         def views(buffer: Tensor) -> list[Tensor]:
             return [
@@ -83,7 +84,7 @@ def plan_micro_batches(batches: Sequence[Batch | None], spec: NetworkSpec, on_cp
         max_images = IMAGES_AT_ONCE["cpu"] if on_cpu else max(IMAGES_AT_ONCE["gpu"] // len(batches), 1)
         candidates = {-(-size // -(-size // max_images)) for size in candidates}
         overhead = _OVERHEAD_IMAGES if on_cpu else overhead
-    whole_sequences = sorted({-(-size // sequence) * sequence for size in candidates})
+    whole_sequences = sorted({round_up_to_multiple(size, sequence) for size in candidates})
     size = min(whole_sequences, key=lambda size: count(size) * (len(batches) * size + overhead))
 
     indices = np.zeros((count(size), len(batches), size), np.int64)

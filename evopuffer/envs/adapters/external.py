@@ -12,11 +12,11 @@ import numpy as np
 from evopuffer import seeding
 from evopuffer.config.curriculum import Stage
 from evopuffer.config.sections import EnvConfig
-from evopuffer.envs.adapters.external_protocol import ExternalStep, ExternalVecEnv, Flags, Info, info_of
+from evopuffer.envs.adapters.external_protocol import ExternalStep, ExternalVecEnv, Info, info_of
 from evopuffer.envs.adapters.gymnasium_vector import GymnasiumVecEnv
 from evopuffer.envs.adapters.masks import MaskReader, find_codecs, read_mask
 from evopuffer.envs.adapters.pufferlib import PufferVecEnv, Reports, preview_reports
-from evopuffer.envs.buffers import CHOSEN, IDLE, Buffers, Rows, StageEnv, close_env, failure, reported_value
+from evopuffer.envs.buffers import CHOSEN, IDLE, Buffers, Flags, Rows, StageEnv, close_env, failure, reported_value
 from evopuffer.envs.spaces.actions import forced_action
 from evopuffer.envs.spaces.agents import AgentSpec, Codecs
 from evopuffer.envs.spaces.structure import batch_of, index_batch, leaves, pick

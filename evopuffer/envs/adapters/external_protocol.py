@@ -1,6 +1,5 @@
 """The protocol for external vector envs: third-party objects whose envs can only be reset and stepped together."""
 
-import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,9 +8,9 @@ import numpy as np
 from gymnasium import Space
 from numpy.typing import NDArray
 
+from evopuffer.envs.buffers import Flags
+from evopuffer.envs.failures import described
 from evopuffer.errors import ConfigError
-
-Flags = NDArray[np.bool_]
 
 Info = Mapping[str, Any]
 """Info has Gymnasium's vector layout: an array for each key, and under `_key` flags for the envs that set it."""
@@ -73,28 +72,25 @@ def reset_parts(outcome: Any) -> tuple[Any, Any]:
     return outcome[0], outcome[1]
 
 
-def step_parts(outcome: Any, size: int) -> tuple[Any, NDArray[Any], Flags, Flags, Any]:
-    """Check what a step of `size` envs returned. The rewards and flags are copies."""
+def five_parts(outcome: Any) -> tuple[Any, Any, Any, Any, Any]:
+    """Check that a step returned five values, whatever they hold."""
     if not isinstance(outcome, tuple | list) or len(outcome) != 5:
         raise ValueError(
             "step should return (observations, rewards, terminations, truncations, infos), "
             f"but it returned {described(outcome)}"
         )
-    observations, *per_env, infos = outcome
+    return tuple(outcome)
+
+
+def step_parts(outcome: Any, size: int) -> tuple[Any, NDArray[Any], Flags, Flags, Any]:
+    """Check what a step of `size` envs returned. The rewards and flags are copies."""
+    observations, *per_env, infos = five_parts(outcome)
     arrays = [np.asarray(values) for values in per_env]
     for name, values, array in zip(("rewards", "terminations", "truncations"), per_env, arrays, strict=True):
         if array.shape != (size,) or array.dtype.kind not in "biufO":
             raise ValueError(f"step should return {name} as {size} values, one for each env, not {described(values)}")
     rewards, terminated, truncated = arrays
     return observations, rewards.astype(np.float64), terminated.astype(bool), truncated.astype(bool), infos
-
-
-def described(value: Any) -> str:
-    if hasattr(value, "shape"):
-        return f"an array of shape {tuple(value.shape)}"
-    if isinstance(value, tuple | list):
-        return f"a {type(value).__name__} of length {len(value)}"
-    return reprlib.repr(value)
 
 
 def info_of(info: Info, index: int) -> dict[str, Any]:

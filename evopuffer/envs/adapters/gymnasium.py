@@ -16,9 +16,16 @@ from evopuffer.envs.adapters.gymnasium_vector import NORMALIZE_OBSERVATION_ERROR
 from evopuffer.envs.adapters.instance import Built, EnvCopy, StagedCopy
 from evopuffer.envs.adapters.masks import MaskReader, find_codecs
 from evopuffer.envs.adapters.stages import StageSetter
-from evopuffer.envs.buffers import CHOSEN, Buffers, Rows, StageEnv, failure, reported_value, scalar_reward
+from evopuffer.envs.buffers import CHOSEN, Buffers, Rows, StageEnv, failure, reported_value
 from evopuffer.envs.factories import EnvFactory
-from evopuffer.envs.failures import is_flag, is_user_error, reset_problem, step_problem, unpacking_problem
+from evopuffer.envs.failures import (
+    is_flag,
+    is_user_error,
+    reset_problem,
+    scalar_reward,
+    step_problem,
+    unpacking_problem,
+)
 from evopuffer.envs.spaces.actions import MASK_METHOD
 from evopuffer.envs.spaces.agents import AgentSpec, Codecs
 from evopuffer.envs.spaces.structure import check_spaces

@@ -13,12 +13,12 @@ from evopuffer.envs.adapters.external_protocol import (
     ExternalStep,
     Info,
     check_synchronous,
-    described,
     info_of,
     reset_parts,
     step_parts,
 )
 from evopuffer.envs.adapters.stages import set_parameter, unknown_parameter
+from evopuffer.envs.failures import described
 from evopuffer.envs.spaces.actions import FORCED_ACTION_KEY, MASK_KEY, MASK_METHOD
 from evopuffer.envs.spaces.structure import index_batch
 from evopuffer.errors import ConfigError

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from evopuffer.envs.adapters.external_protocol import (
     ExternalStep,
     ExternalVecEnv,
-    Flags,
     Info,
     check_synchronous,
     reset_parts,
@@ -24,7 +23,7 @@ from evopuffer.envs.adapters.external_protocol import (
 )
 from evopuffer.envs.adapters.gymnasium_vector import sub_env_warnings
 from evopuffer.envs.adapters.stages import set_parameter
-from evopuffer.envs.buffers import reported_value
+from evopuffer.envs.buffers import Flags, reported_value
 from evopuffer.envs.spaces.structure import batch_of, leaves
 from evopuffer.text import counted, escape_controls
 

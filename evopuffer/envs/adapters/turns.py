@@ -13,7 +13,7 @@ from pettingzoo.utils.conversions import aec_to_parallel_wrapper
 from pettingzoo.utils.wrappers import AssertOutOfBoundsWrapper, BaseParallelWrapper, BaseWrapper, OrderEnforcingWrapper
 
 from evopuffer.envs.adapters.stages import StageDraws
-from evopuffer.envs.buffers import scalar_reward
+from evopuffer.envs.failures import scalar_reward
 
 if TYPE_CHECKING:
     from evopuffer.envs.adapters.native import NativeCopy

@@ -15,7 +15,7 @@ from evopuffer.config.sections import EnvConfig
 from evopuffer.envs.adapters.external import SingleEnvView, check_batched_stage
 from evopuffer.envs.adapters.external_protocol import ExternalStep, Info, reset_parts
 from evopuffer.envs.buffers import Buffers, Rows, StageEnv, close_env, round_up_to_multiple
-from evopuffer.envs.device.env import DeviceBuffers, DeviceEnv, final_observations, step_parts
+from evopuffer.envs.device.env import DeviceBuffers, DeviceEnv, device_step_parts, final_observations
 from evopuffer.envs.device.simulators import build_simulator
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.envs.spaces.structure import assemble, index_batch, pick
@@ -148,7 +148,7 @@ class _HostView:
     def send(self, actions: Any) -> None:
         to_device = partial(torch.tensor, device=self._env.device)
         on_device = assemble(self.action_space, lambda path: to_device(pick(actions, path, "action")))
-        self._outcome = _to_host(step_parts(self._env.simulator.step(on_device)))
+        self._outcome = _to_host(device_step_parts(self._env.simulator.step(on_device)))
 
     def receive(self) -> ExternalStep:
         observations, rewards, terminated, truncated, info = self._outcome

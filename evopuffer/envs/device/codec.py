@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evopuffer.envs.adapters.external_protocol import described
+from evopuffer.envs.failures import described
 from evopuffer.envs.spaces.actions import BoxDecoder
 from evopuffer.envs.spaces.agents import Codecs
 from evopuffer.envs.spaces.observations import Field

@@ -10,11 +10,12 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from evopuffer.config.sections import EnvConfig
-from evopuffer.envs.adapters.external_protocol import described, reset_parts
+from evopuffer.envs.adapters.external_protocol import five_parts, reset_parts
 from evopuffer.envs.adapters.masks import find_codecs
 from evopuffer.envs.adapters.stages import set_parameter
 from evopuffer.envs.buffers import IDLE, BufferShape, failure
 from evopuffer.envs.device.codec import TensorCodec
+from evopuffer.envs.failures import described
 from evopuffer.envs.spaces.actions import FORCED_ACTION_KEY, MASK_KEY, MASK_METHOD
 from evopuffer.envs.spaces.agents import Codecs
 from evopuffer.errors import ConfigError, EvopufferError, StageError
@@ -112,7 +113,8 @@ class DeviceEnv:
         codec = self._codec
         with self.running("step"):
             actions = codec.legal(buffers.actions, buffers.masks) if buffers.masks.shape[1] else buffers.actions
-            observations, rewards, terminated, truncated, info = step_parts(self.simulator.step(codec.decode(actions)))
+            outcome = self.simulator.step(codec.decode(actions))
+            observations, rewards, terminated, truncated, info = device_step_parts(outcome)
             buffers.rewards.copy_(codec.checked(rewards, "rewards"))
             buffers.terminated.copy_(codec.checked(terminated, "terminations"))
             torch.logical_or(buffers.terminated, codec.checked(truncated, "truncations"), out=buffers.ended)
@@ -150,8 +152,7 @@ class DeviceEnv:
 
     def _observe(self, observations: Any, info: Any, buffers: DeviceBuffers) -> None:
         assert self._codecs
-        if not isinstance(info, Mapping):
-            raise ValueError(f"infos should be a dict with a tensor for each key, not {described(info)}")
+        _check_infos(info)
         if FORCED_ACTION_KEY in info:
             raise ValueError(f"a device env cannot force actions with info['{FORCED_ACTION_KEY}']; mask the others")
         self._codec.write(observations, buffers.observations, buffers.pixels)
@@ -172,15 +173,18 @@ class DeviceEnv:
         return torch.where(self._codec.checked(info[f"_{key}"], f"info['_{key}']"), values, math.nan)
 
 
-def step_parts(outcome: Any) -> tuple[Any, Any, Any, Any, Mapping[str, Any]]:
-    if not isinstance(outcome, tuple | list) or len(outcome) != 5 or not isinstance(outcome[4], Mapping):
-        raise ValueError(
-            "step should return (observations, rewards, terminations, truncations, infos), with a dict as infos, "
-            f"but it returned {described(outcome)}"
-        )
-    return tuple(outcome)
+def device_step_parts(outcome: Any) -> tuple[Any, Any, Any, Any, Mapping[str, Any]]:
+    """Check the form of a step's result. Its tensors stay on the device, unread."""
+    parts = five_parts(outcome)
+    _check_infos(parts[-1])
+    return parts
 
 
 def final_observations(info: Mapping[str, Any]) -> Any:
     """Return every env's observation from before its reset, under Gymnasium's name or ManiSkill's, or else None."""
     return info.get("final_obs", info.get("final_observation"))
+
+
+def _check_infos(infos: Any) -> None:
+    if not isinstance(infos, Mapping):
+        raise ValueError(f"infos should be a dict with a tensor for each key, not {described(infos)}")

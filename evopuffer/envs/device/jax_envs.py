@@ -15,6 +15,7 @@ from torch.utils.dlpack import from_dlpack
 
 from evopuffer.envs.importing import load_installed
 from evopuffer.envs.spaces.actions import MASK_METHOD
+from evopuffer.envs.spaces.structure import gymnasium_space
 from evopuffer.errors import ConfigError
 
 
@@ -94,8 +95,8 @@ class _Gymnax(_Functional):
         vars(self).update({key: kwargs.get(key, getattr(self._defaults, key)) for key in self._names})
         params = self._present_params()
         self.max_episode_steps = params.max_steps_in_episode
-        self.single_observation_space = _gymnasium_space(self._env.observation_space(params))
-        self.single_action_space = _gymnasium_space(self._env.action_space(params))
+        self.single_observation_space = gymnasium_space(self._env.observation_space(params), np.float32)
+        self.single_action_space = gymnasium_space(self._env.action_space(params), np.float32)
 
     def _present_params(self) -> Any:
         return self._defaults.replace(**{key: getattr(self, key) for key in self._names})
@@ -144,15 +145,3 @@ class _Playground(_Functional):
 
 
 FAMILIES: dict[str, Callable[..., Any]] = {"gymnax": _Gymnax, "playground": _Playground}
-
-
-def _gymnasium_space(space: Any) -> Space[Any]:
-    """Convert one of gymnax's spaces."""
-    if isinstance(parts := getattr(space, "spaces", None), dict):
-        return spaces.Dict({key: _gymnasium_space(part) for key, part in parts.items()})
-    if parts is not None:
-        return spaces.Tuple(map(_gymnasium_space, parts))
-    if not hasattr(space, "low"):
-        return spaces.Discrete(int(space.n))
-    low, high = (np.broadcast_to(bound, space.shape).astype(np.float32) for bound in (space.low, space.high))
-    return spaces.Box(low, high)

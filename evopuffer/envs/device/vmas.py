@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from gymnasium import Space, spaces
 from torch import Tensor
 
 from evopuffer.envs.importing import load_installed
+from evopuffer.envs.spaces.structure import gymnasium_space
 from evopuffer.errors import ConfigError
 
 # VMAS has no time limit unless it is given one, and many of its scenarios never end by themselves.
@@ -26,8 +26,8 @@ class VmasEnv:
                 raise ConfigError(
                     f"the agents of vmas/{scenario} differ in their {kind} space, so cannot share a network"
                 )
-        self.single_observation_space = _gymnasium_space(env.observation_space[0])
-        self.single_action_space = _gymnasium_space(env.action_space[0])
+        self.single_observation_space = gymnasium_space(env.observation_space[0])
+        self.single_action_space = gymnasium_space(env.action_space[0])
 
     def reset(self, *, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
         return _as_rows(self._env.reset(seed=seed)), {}
@@ -56,12 +56,3 @@ def _as_rows(per_agent: Sequence[Any]) -> Any:
         keys = [key for key in per_agent[0] if all(key in entries for entries in per_agent)]
         return {key: _as_rows([entries[key] for entries in per_agent]) for key in keys}
     return torch.stack(list(per_agent), 1).flatten(0, 1)
-
-
-def _gymnasium_space(space: Any) -> Space[Any]:
-    """Convert a space of the old gym package, which VMAS uses."""
-    if hasattr(space, "spaces"):
-        return spaces.Dict({key: _gymnasium_space(part) for key, part in space.spaces.items()})
-    if hasattr(space, "low"):
-        return spaces.Box(space.low, space.high, dtype=space.dtype)
-    return spaces.MultiDiscrete(space.nvec) if hasattr(space, "nvec") else spaces.Discrete(space.n)

@@ -58,6 +58,11 @@ class Head:
     def size(self) -> int:
         return self.logits + self.dimensions
 
+    @cached_property
+    def output_size(self) -> int:
+        """The width of an engine's outputs: the actor's, followed by a log standard deviation for each mean."""
+        return self.size + self.dimensions
+
     @property
     def action_size(self) -> int:
         return len(self.choices) + self.dimensions

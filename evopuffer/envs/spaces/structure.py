@@ -115,3 +115,16 @@ def categories_of(space: Space[Any]) -> Categories | None:
         bits = int(np.prod(space.shape))
         return Categories(np.full(bits, 2), np.zeros(bits, np.int64))
     return None
+
+
+def gymnasium_space(space: Any, box_dtype: Any = None) -> Space[Any]:
+    """Convert a space of gymnax or of the old gym package. A Box keeps its dtype, unless `box_dtype` is given."""
+    if isinstance(parts := getattr(space, "spaces", None), dict):
+        return spaces.Dict({key: gymnasium_space(part, box_dtype) for key, part in parts.items()})
+    if parts is not None:
+        return spaces.Tuple(gymnasium_space(part, box_dtype) for part in parts)
+    if hasattr(space, "low"):
+        dtype = box_dtype or space.dtype
+        low, high = (np.broadcast_to(bound, space.shape).astype(dtype) for bound in (space.low, space.high))
+        return spaces.Box(low, high, dtype=dtype)
+    return spaces.MultiDiscrete(space.nvec) if hasattr(space, "nvec") else spaces.Discrete(int(space.n))

@@ -10,8 +10,7 @@ from pydantic import ValidationError, validate_call
 from evopuffer.config import names
 from evopuffer.config.arguments import fresh_copy
 from evopuffer.config.values import WrapperEntry, wrapper_parts
-from evopuffer.envs.buffers import scalar_reward
-from evopuffer.envs.failures import cause_of
+from evopuffer.envs.failures import cause_of, scalar_reward
 from evopuffer.envs.importing import Reference
 from evopuffer.envs.wrappers.catalogue import BUILT_IN
 from evopuffer.errors import ConfigError, suggestion

@@ -1,6 +1,7 @@
 """The rollout loop for device envs. It neither moves data nor waits for the device, until `read_back`."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -154,12 +155,6 @@ class DeviceCollector(Collector):
         self._choose_actions = GraphedStep("acting", self._act_on_device, acted)
         self._store = GraphedStep("storing steps", self._record_on_device, [self._recurrent_state, *stored])
 
-    def _start_step(self, buffer_group: BufferGroup, time: int) -> None:
-        start = self._clock.seconds
-        self._act(buffer_group, time)
-        self.inference_seconds += self._clock.seconds - start
-        self._vec_env.watch(self._step_envs, buffer_group)
-
     def _finish_step(self, buffer_group: BufferGroup, time: int) -> None:
         self._record(buffer_group.rows, time, None)
         self._clock.steps += len(buffer_group.rows)
@@ -167,10 +162,11 @@ class DeviceCollector(Collector):
     def _act(self, buffer_group: BufferGroup, time: int) -> None:
         self._choose_actions()
 
-    def _step_envs(self) -> None:
+    def _step_envs(self, buffer_group: BufferGroup) -> None:
         assert self._env
         assert self._buffers
-        self._env.step(self._buffers, self._vec_env.buffers.shape.info_keys)
+        step = partial(self._env.step, self._buffers, self._vec_env.buffers.shape.info_keys)
+        self._vec_env.watch(step, buffer_group)
 
     def _record(self, rows: Rows, time: int, dropped: Rows | None) -> None:
         self._store()

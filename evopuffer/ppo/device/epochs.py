@@ -14,6 +14,7 @@ from torch import Tensor
 
 from evopuffer.engines.stacked.graphs import GraphedStep
 from evopuffer.engines.stacked.ppo import GradientSteps
+from evopuffer.ppo.batches import epoch_counts, sequences_per_minibatch
 from evopuffer.ppo.device.rollout import take
 from evopuffer.ppo.device.samples import BucketSamples
 
@@ -33,7 +34,7 @@ class Epochs:
         self._samples, self._length, self.is_critic_only = samples, sequence_length, is_critic_only
         self._policy = policy = samples.policy
         self._epochs = np.array(epochs)[:, None]
-        self._sizes = np.array([max(round(size / sequence_length), 1) for size in minibatch_sizes])[:, None]
+        self._sizes = np.array([sequences_per_minibatch(size, sequence_length) for size in minibatch_sizes])[:, None]
         self._epochs_on_device, self._sizes_on_device = policy.link.to_device(self._epochs, self._sizes)
         self._gradient_steps = steps = GradientSteps(policy.bucket, settings, is_critic_only)
         self.outcomes = steps.outcomes
@@ -65,9 +66,7 @@ class Epochs:
     def _counts(self, ages: NDArray[np.int64]) -> tuple[Any, Any]:
         samples = self._samples
         blocks = (samples.slots < ages.reshape(-1, 1)).sum(1, keepdims=True)
-        return _sequences_and_minibatches(
-            blocks * samples.rollout.width * samples.rollout.horizon, self._length, self._sizes
-        )
+        return epoch_counts(blocks * samples.rollout.width * samples.rollout.horizon, self._length, self._sizes)
 
     def _step_count(self, ages: NDArray[np.int64]) -> int:
         return int((self._counts(ages)[1] * self._epochs).max())
@@ -79,7 +78,7 @@ class Epochs:
             return torch.arange(count, device=self._keys.device)
 
         samples, (members, epochs, most) = self._samples, self._keys.shape
-        sequences, batches = _sequences_and_minibatches(samples.counts, self._length, self._sizes_on_device)
+        sequences, batches = epoch_counts(samples.counts, self._length, self._sizes_on_device)
         # Sequences that a member does not have yet get keys above 1, and so come last.
         order = (self._keys + 2 * (numbers(most) >= sequences[..., None])).argsort(dim=2, stable=True)
         step = numbers(len(self._indices))[:, None, None]
@@ -106,9 +105,3 @@ class Epochs:
             self._gradient_steps.accumulate(*self._samples.minibatch(micro_indices, self._length), micro_weights)
         self._gradient_steps.step(weights.any(1, keepdim=True))
         self._step_number += 1
-
-
-def _sequences_and_minibatches(samples: Any, length: int, size: Any) -> tuple[Any, Any]:
-    """Count them in an epoch, from arrays or tensors. The minibatches are as near to `size` as equal ones can be."""
-    sequences = (samples + length - 1) // length
-    return sequences, ((2 * sequences + size) // (2 * size)).clip(min=1)

@@ -12,9 +12,7 @@ from evopuffer.engines.stacked.batching import DeviceLink
 from evopuffer.envs.buffers import BufferShape
 from evopuffer.envs.device.env import DeviceBuffers
 from evopuffer.networks.spec import NO_RECURRENT_STATE, Shape
-from evopuffer.ppo.rollout import Rollout, Truncations
-
-_UPLOADED = ("observations", "masks", "kinds", "actions", "log_probs", "rewards", "terminated", "ended")
+from evopuffer.ppo.rollout import STEP_FIELDS, Rollout, Truncations
 
 
 class DeviceRollout:
@@ -79,7 +77,7 @@ class DeviceRollout:
 
     def upload(self, rollout: Rollout) -> None:
         """Take a rollout that was collected on the host."""
-        arrays = {name: getattr(rollout, name) for name in (*_UPLOADED, "recurrent_state")}
+        arrays = {name: getattr(rollout, name) for name in (*STEP_FIELDS, "recurrent_state")}
         if rollout.planes.size:
             pixels = rollout.frames.read(rollout.planes.reshape(rollout.kinds.size, -1))
             arrays["pixels"] = pixels.reshape(*rollout.kinds.shape, -1)
