@@ -22,7 +22,9 @@ from evopuffer.run.checkpoint.stored_run import naming_working_directory, stored
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from evopuffer.clock import Clock
     from evopuffer.ppo.evaluate import EvaluationResult
+    from evopuffer.run.saved_policy import SavedPolicy
     from evopuffer.trainer import Result
 
 Folder = str | os.PathLike[str]
@@ -127,16 +129,12 @@ def evaluate(
 
     This imports the env that the run's config names, so use it only on a run that you trust.
     """
-    from evopuffer.envs.rules import Rule
-    from evopuffer.export.recording import Recorder
     from evopuffer.report.status import reporting
     from evopuffer.run.saved_policy import SavedPolicy
 
     if not 1 <= episodes <= _MOST_EPISODES or episodes % 1 or not 0 <= seed < 2**63:
         raise ConfigError(f"episodes should be 1 to {_MOST_EPISODES:,}, and seed 0 or more (got {episodes} and {seed})")
-    episodes = int(episodes)
     folder = user_path(run_dir)
-    result = by_baseline = None
     # An env may move to another working directory.
     video_path = user_path(video).absolute() if video else None
     with (
@@ -146,28 +144,16 @@ def evaluate(
         ExitStack() as stack,
     ):
         saved = SavedPolicy(folder, member, stage, opponent, by_key_path(changes), stack)
-        if baseline is not None and saved.agent_spec.is_multi_agent:
-            raise ConfigError("a baseline is for envs with one agent; in competition, give an opponent")
-        rule = None if baseline is None else Rule(name_of(baseline) if callable(baseline) else baseline, "baseline")
-        if render or video or dataset or rule:
-            clock.begin("playing the episodes" if rule else "recording episodes", 0)
-            recorder = Recorder(saved.policy(), saved.agent_spec, saved.config, episodes, seed, deterministic)
-            by_baseline = recorder.score(rule) if rule else None
-            if video_path:
-                recorder.record_video(video_path)
-            result = recorder.collect(dataset) if dataset else recorder.score() if rule else None
-            if render:
-                recorder.render()
-        result = result or saved.score(episodes, seed, deterministic, clock)
+        result, by_baseline = _play(
+            saved, int(episodes), seed, deterministic, baseline, render, video_path, dataset, clock
+        )
     for key in (key for key, values in result.info.items() if all(map(math.isnan, values))):
         warn(f"no step's info had '{key}' in any of the episodes")
     evaluation = _evaluation(result, saved.stage_number)
     if by_baseline is None:
         return evaluation
-    baseline_result, difference = (
-        _evaluation(played, saved.stage_number) for played in (by_baseline, result - by_baseline)
-    )
-    return replace(evaluation, baseline=baseline_result, difference=difference)
+    difference = _evaluation(result - by_baseline, saved.stage_number)
+    return replace(evaluation, baseline=_evaluation(by_baseline, saved.stage_number), difference=difference)
 
 
 def plot(
@@ -189,6 +175,39 @@ def plot(
             )
     target = user_path(out) if out else (folders[0] if len(folders) == 1 else Path()) / run_folder.PLOTS
     return Plots(target / REPORT, write_plots(runs, by, target))
+
+
+def _play(
+    saved: "SavedPolicy",
+    episodes: int,
+    seed: int,
+    greedy: bool,
+    baseline: str | Callable[..., Any] | None,
+    render: bool,
+    video: Path | None,
+    dataset: str | None,
+    clock: "Clock",
+) -> tuple["EvaluationResult", "EvaluationResult | None"]:
+    """Play `evaluate`'s episodes, and return the policy's result and the baseline's, if there is one."""
+    from evopuffer.envs.rules import Rule
+    from evopuffer.export.recording import Recorder
+    from evopuffer.run.episode_runner import episode_seeds, score
+
+    if baseline is not None and saved.agent_spec.is_multi_agent:
+        raise ConfigError("a baseline is for envs with one agent; in competition, give an opponent")
+    rule = None if baseline is None else Rule(name_of(baseline) if callable(baseline) else baseline, "baseline")
+    result = by_baseline = None
+    if render or video or dataset or rule:
+        clock.begin("playing the episodes" if rule else "recording episodes", 0)
+        arguments = saved.policy(), saved.agent_spec, saved.config, episode_seeds(seed, episodes), greedy
+        recorder = Recorder(*arguments)
+        by_baseline = score(*arguments, rule) if rule else None
+        if video:
+            recorder.record_video(video)
+        result = recorder.collect(dataset) if dataset else score(*arguments) if rule else None
+        if render:
+            recorder.render()
+    return result or saved.score(episodes, seed, greedy, clock), by_baseline
 
 
 def _evaluation(result: "EvaluationResult", stage: int | None) -> Evaluation:

@@ -20,10 +20,11 @@ from evopuffer.errors import EvopufferError, Stopped, warn
 from evopuffer.jit import announcing_compilation
 from evopuffer.networks import evolvable_process
 from evopuffer.report.plots import plot_on_exit
-from evopuffer.report.run_log import RunLog, write_history
+from evopuffer.report.run_log import RunLog
 from evopuffer.report.status import reporting
 from evopuffer.report.terminal import LiveView, Terminal, text_console
 from evopuffer.report.trackers import Trackers, check_trackers, log_in
+from evopuffer.report.winner_history import write_history
 from evopuffer.run.budget import Budget
 from evopuffer.run.checkpoint import run_folder
 from evopuffer.run.checkpoint.files import write_atomically

@@ -25,6 +25,10 @@ _Env = TypeVar("_Env")
 CHOSEN, FORCED, IDLE, DROPPED = range(4)
 
 _CACHE_LINE = 64
+# Buffers has this many arrays, each of which is padded to whole cache lines.
+_ARRAY_COUNT = 21
+# Those of its arrays that have one entry per row take this many bytes a row, together.
+_SCALAR_BYTES_PER_ROW = 52
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,8 @@ class Buffers:
         self.shape = shape
         floats = np.dtype(np.float64 if shape.is_precise else np.float32)
         row_bytes = 2 * floats.itemsize * shape.observation_size
-        row_bytes += 4 * shape.action_size + shape.mask_size + 2 * shape.pixel_bytes + 52
-        memory = allocate(shape.rows * (row_bytes + 8 * len(shape.info_keys)) + 21 * _CACHE_LINE)
+        row_bytes += 4 * shape.action_size + shape.mask_size + 2 * shape.pixel_bytes + _SCALAR_BYTES_PER_ROW
+        memory = allocate(shape.rows * (row_bytes + 8 * len(shape.info_keys)) + _ARRAY_COUNT * _CACHE_LINE)
         offset = 0
 
         def take(dtype: DTypeLike, *columns: int) -> NDArray[Any]:

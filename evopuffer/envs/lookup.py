@@ -104,7 +104,7 @@ def find_adapter(
 
 def _check_multi_agent_settings(config: Config) -> None:
     unsupported = {"env.surplus_envs": config.env.surplus_envs, "evolution.genes.horizon": len(config.horizons) > 1}
-    for setting in filter(unsupported.get, unsupported):
+    if setting := next(filter(unsupported.get, unsupported), None):
         raise ConfigError(f"{setting} is only for envs with one agent, and '{config.env.id}' has several")
 
 
@@ -121,8 +121,8 @@ def _starting(config: EnvConfig, index: int) -> Iterator[None]:
 def _device_adapter(config: EnvConfig, agents: AgentsConfig, instance: "SharedInstance | None") -> StageAdapter:
     from evopuffer.envs.device.adapter import DeviceAdapter, SharedInstance
 
-    for setting in agents.model_dump(exclude_defaults=True):
-        raise ConfigError(f"a device env's agents share one network and act alone; remove agents.{setting}")
+    if settings := list(agents.model_dump(exclude_defaults=True)):
+        raise ConfigError(f"a device env's agents share one network and act alone; remove agents.{settings[0]}")
     with _starting(config, 0):
         return DeviceAdapter(config, instance or SharedInstance(1, "auto"))
 
@@ -159,8 +159,9 @@ def _adapter_of(
     adapter: StageAdapter
     needs_single_envs = wrapping.needs_single_envs or bool(config.wrappers)
     is_native = bool(native and isinstance(sample, native.NativeEnv))
-    for setting in agents.model_dump(exclude_defaults=True) if not (is_native and sample.agents != 1) else ():
-        raise ConfigError(f"agents.{setting} is only for PettingZoo envs and native envs with several agents")
+    has_several_agents = is_native and sample.agents != 1
+    if not has_several_agents and (settings := list(agents.model_dump(exclude_defaults=True))):
+        raise ConfigError(f"agents.{settings[0]} is only for PettingZoo envs and native envs with several agents")
     if is_native:
         from evopuffer.envs.adapters.native import NativeAdapter
 
@@ -180,25 +181,28 @@ def _adapter_of(
     elif isinstance(sample, gymnasium.Env):
         with closing_env(sample):
             return GymnasiumAdapter(config, make, sample, index, wrapping.scored_wrappers)
-    elif any(kind.__module__ == "gym.core" for kind in type(sample).__mro__):
-        raise ConfigError(
-            f"'{config.id}' is an env of the old gym package. Derive it from gymnasium.Env, and take its spaces from "
-            "gymnasium.spaces; reset(seed, options) then returns (observation, info), and step returns "
-            "(observation, reward, terminated, truncated, info)."
-        )
     else:
-        raise ConfigError(
-            f"'{config.id}' gave a {type(sample).__module__}.{type(sample).__name__}, which is not a Gymnasium env "
-            "or vector env, a PettingZoo env, a PufferEnv or a native env"
-            + "; derive its class from gymnasium.Env"
-            * hasattr(sample, "step")
-        )
+        raise _not_an_env(config.id, sample)
     if not needs_single_envs:
         return adapter
     # Wrappers need single envs, which costs native and envpool envs much of their speed.
     single_adapter: Any = _adapter_of(config, agents, partial(_make_single_env, adapter), index, wrapping)
     single_adapter.has_info, single_adapter.takes_options = adapter.has_info or bool(config.wrappers), False
     return single_adapter
+
+
+def _not_an_env(env_id: str, sample: Any) -> ConfigError:
+    if any(kind.__module__ == "gym.core" for kind in type(sample).__mro__):
+        return ConfigError(
+            f"'{env_id}' is an env of the old gym package. Derive it from gymnasium.Env, and take its spaces from "
+            "gymnasium.spaces; reset(seed, options) then returns (observation, info), and step returns "
+            "(observation, reward, terminated, truncated, info)."
+        )
+    hint = "; derive its class from gymnasium.Env" * hasattr(sample, "step")
+    return ConfigError(
+        f"'{env_id}' gave a {type(sample).__module__}.{type(sample).__name__}, which is not a Gymnasium env "
+        f"or vector env, a PettingZoo env, a PufferEnv or a native env{hint}"
+    )
 
 
 def _build_sample(config: EnvConfig, make: EnvFactory, index: int) -> Any:

@@ -75,7 +75,7 @@ def step_in_compiled_code(
         return False
     head = policy.head.starts, policy.head.is_squashed
     checked = float_outputs(buffers), buffers.active, buffers.kinds, buffers.masks
-    stored = rollout.copy_from, rollout.copy_to, rollout.log_probs
+    stored = rollout.copy_from, rollout.copy_to, rollout.log_probs, rollout.terminated, rollout.ended
 
     def steps_of(p: int) -> _Arrays:
         member = slice(p, p + 1)
@@ -114,21 +114,24 @@ def _take_steps(
 ) -> _Arrays:
     """Return the times, rows, final observations and recurrent states of the episodes that a time limit cut off."""
     (shift, scale, limit), (starts, is_squashed) = scaling, head
-    (numbers, active, kinds, masks), (copy_from, copy_to, log_probs), rows = checked, rollout, row_map[0]
-    observations, final_observations, terminated, ended = numbers[0], numbers[1], copy_to[5], copy_to[10]
+    numbers, active, kinds, masks = checked
+    copy_from, copy_to, log_probs, terminated, ended = rollout
+    observations, final_observations, rows = numbers[0], numbers[1], row_map[0]
+    if trunks is not None:
+        networks, stored_states, values = trunks
     width, state_size = starts[-1] + 2 * len(is_squashed), recurrent_state[0].size
     outputs = np.zeros((1, len(rows), width + 1 + state_size), np.float32)
     places = np.empty((2, len(noise) * len(rows)), np.int64)
     finals, count = np.empty((places.shape[1], observations.shape[1]), np.float32), 0
     final_states = np.empty((places.shape[1], state_size), np.float32)
-    own_state = recurrent_state[rows[0] : rows[-1] + 1]
+    member_state = recurrent_state[rows[0] : rows[-1] + 1]
     for time in range(start, start + len(noise)):
         features = normalize_rows(row_map, observations, shift, scale, limit)
         if actor is not None:
             inference.infer(actor, features, outputs)
         if trunks is not None:
             no_steps = np.zeros((1, 0, len(rows)), np.bool_)
-            inference.unroll(trunks[0], features, own_state.reshape((1, *own_state.shape)), no_steps, outputs)
+            inference.unroll(networks, features, member_state.reshape((1, *member_state.shape)), no_steps, outputs)
         greedy = time < 0  # This is never true. A literal would compile `sample_actions` a second time.
         sample_actions(
             row_map, outputs, starts, is_squashed, masks, noise[time - start], greedy, actions, log_probs[time]
@@ -149,8 +152,8 @@ def _take_steps(
                     count += 1
         if trunks is not None:
             for n, row in enumerate(rows):
-                trunks[2][time, row] = outputs[0, n, width]
-                live, stored = own_state[n].ravel(), trunks[1][time + 1, row].ravel()
+                values[time, row] = outputs[0, n, width]
+                live, stored = member_state[n].ravel(), stored_states[time + 1, row].ravel()
                 for i in range(state_size):
                     live[i] = stored[i] = 0 if ended[time, row] else outputs[0, n, width + 1 + i]
     states = final_states[:count].copy().reshape((count, *recurrent_state.shape[1:]))

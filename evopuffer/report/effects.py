@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from evopuffer.config.ppo import HYPERPARAMETERS
 from evopuffer.report.record import RunRecord
-from evopuffer.report.run_log import is_restart
+from evopuffer.report.winner_history import is_restart
 from evopuffer.run.checkpoint.logs import Row
 
 Values = NDArray[np.float64]

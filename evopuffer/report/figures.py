@@ -21,7 +21,7 @@ from evopuffer.config.ppo import HYPERPARAMETERS
 from evopuffer.report.effects import GeneEffect
 from evopuffer.report.formatting import measure_name
 from evopuffer.report.record import RunRecord, best_of, grouped
-from evopuffer.report.run_log import is_restart
+from evopuffer.report.winner_history import is_restart
 from evopuffer.run.checkpoint.logs import Row
 from evopuffer.text import escape_controls, format_number
 

@@ -10,7 +10,7 @@ from evopuffer.estimates import Estimate, format_estimate, format_interval
 from evopuffer.report.effects import NETWORK_SIZE, GeneEffect
 from evopuffer.report.formatting import listed, measure_name
 from evopuffer.report.record import RunRecord, flat_settings, grouped
-from evopuffer.report.run_log import ancestry, is_restart
+from evopuffer.report.winner_history import ancestry, is_restart
 from evopuffer.run.checkpoint.logs import Row
 from evopuffer.text import counted, format_number
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 from evopuffer.config.names import short_name
 from evopuffer.config.schema import Config
 from evopuffer.report.formatting import measure_name
-from evopuffer.report.run_log import ancestry
+from evopuffer.report.winner_history import ancestry
 from evopuffer.run.checkpoint import run_folder
 from evopuffer.run.checkpoint.logs import Row, read_log
 from evopuffer.run.checkpoint.stored_run import log_marks, stored_config, stored_summary

@@ -9,7 +9,7 @@ import pytest
 import evopuffer
 from evopuffer.config.loading import load_config
 from evopuffer.errors import ConfigError
-from evopuffer.report.run_log import ancestry
+from evopuffer.report.winner_history import ancestry
 
 import pixel_envs
 from helpers import read_rows, small_config, train_small

@@ -11,7 +11,7 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from evopuffer.jit import routine
+from evopuffer.jit import inner_loop
 
 Locks = NDArray[np.int64]
 """[2, 2]: the lock that each side waits for in even steps, and in odd ones. A thread that works alone has no rows."""
@@ -39,7 +39,7 @@ def new_locks() -> Iterator[Locks]:
         _free(lock)
 
 
-@routine
+@inner_loop
 def barrier(locks: Locks, side: int, step: int) -> None:
     """Return once the other side has reached this step too. It may then be one step ahead, hence two sets of locks."""
     _release(locks[1 - side, step % 2])

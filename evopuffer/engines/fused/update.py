@@ -46,8 +46,8 @@ def update(
     weights, gradient, means = weights_and_moments[WEIGHTS], aligned_zeros(spans[SIZE]), np.empty(len(totals))
     log_std = slice(spans[LOG_STD_START], spans[LOG_STD_START] + len(is_squashed))
     head = HeadState(starts, is_squashed, weights[log_std], gradient[log_std])
-    edges = (int64(0), spans[CRITIC_START], spans[SIZE])
-    start, end = edges[parts[0]], edges[parts[1] + 1]
+    start, end = _span(spans, parts[0], parts[1])
+    critic_only = trunk[lstm.CRITIC_ONLY_INPUTS]
     chunk_size = CHUNK
     if sequences is not None:
         stored, restarts, length = sequences
@@ -63,17 +63,12 @@ def update(
         sample_weight = 1.0 / (bounds[step + 1] - bounds[step])
         for first in range(bounds[step], bounds[step + 1], chunk_size):
             chunk = order[first : min(first + chunk_size, bounds[step + 1])]
-            columns = _gather(
-                samples.features, chunk, actor[0, mlp.OUTPUT_ROW], trunk[lstm.CRITIC_ONLY_INPUTS], workspace, stride
-            )
+            columns = _gather(samples.features, chunk, actor[0, mlp.OUTPUT_ROW], critic_only, workspace, stride)
             for part in range(parts[0], parts[1] + 1):
                 layers = critic if part == CRITIC else actor
                 if sequences is not None:
-                    at, is_shared, inputs = (
-                        trunk[lstm.ACTOR_START + part],
-                        stored.shape[1] == 1,
-                        actor[0, mlp.INPUT_ROW],
-                    )
+                    at, inputs = trunk[lstm.ACTOR_START + part], actor[0, mlp.INPUT_ROW]
+                    is_shared = stored.shape[1] == 1
                     if part == parts[0] or not is_shared:
                         copy = part * (not is_shared)
                         lstm.forward(weights, at, trunk, tape, samples.features, stored, copy, restarts, chunk, length)
@@ -90,21 +85,55 @@ def update(
                     if not is_shared or part > parts[0]:
                         lstm.backward(weights, gradient, at, trunk, tape, restarts, chunk, length)
 
-        sums = exchanged[step % 2]
-        for part in range(parts[0], parts[1] + 1):
-            sums[part, 0], sums[part, 1] = _sum_of_squares(gradient, edges[part], edges[part + 1]), means[APPROX_KL]
-        if len(locks):
-            pairing.barrier(locks, parts[0], step)
-        norm = math.sqrt(sums[ACTOR, 0] + sums[CRITIC, 0])
-        if not math.isfinite(norm) or sums[ACTOR, 1] > settings.target_kl:
+        norm, has_stepped = _optimizer_step(
+            weights_and_moments, gradient, spans, parts, means[APPROX_KL], settings, locks, exchanged, step
+        )
+        if not has_stepped:
             return step, not math.isfinite(norm)
-        scale, middle = min(settings.max_grad_norm / (norm + NORM_EPSILON), 1.0), min(spans[CRITIC_MLP_START], end)
-        _adam_step(weights_and_moments, gradient, start, middle, scale, settings.learning_rate)
-        _adam_step(weights_and_moments, gradient, middle, end, scale, settings.learning_rate * settings.critic_lr_scale)
         means[GRADIENT_NORM] = norm if parts[1] == CRITIC else 0.0
         for i in range(len(totals)):
             totals[i] += means[i]
     return len(bounds) - 1, False
+
+
+@inner_loop
+def _optimizer_step(
+    weights_and_moments: Any,
+    gradient: Floats,
+    spans: Indices,
+    parts: tuple[int, int],
+    kl: float,
+    settings: Settings,
+    locks: pairing.Locks,
+    exchanged: NDArray[np.float64],
+    step: int,
+) -> tuple[float, bool]:
+    """Clip the gradient and take Adam's step. Return the gradient's norm, and whether the step was taken.
+
+    It is not if the norm is not finite, or if the actor's KL exceeds `target_kl`.
+    """
+    sums = exchanged[step % 2]
+    for part in range(parts[0], parts[1] + 1):
+        start, end = _span(spans, part, part)
+        sums[part, 0], sums[part, 1] = _sum_of_squares(gradient, start, end), kl
+    if len(locks):
+        pairing.barrier(locks, parts[0], step)
+    norm = math.sqrt(sums[ACTOR, 0] + sums[CRITIC, 0])
+    if not math.isfinite(norm) or sums[ACTOR, 1] > settings.target_kl:
+        return norm, False
+    scale = min(settings.max_grad_norm / (norm + NORM_EPSILON), 1.0)
+    start, end = _span(spans, parts[0], parts[1])
+    middle = min(spans[CRITIC_MLP_START], end)
+    _adam_step(weights_and_moments, gradient, start, middle, scale, settings.learning_rate)
+    _adam_step(weights_and_moments, gradient, middle, end, scale, settings.learning_rate * settings.critic_lr_scale)
+    return norm, True
+
+
+@inner_loop
+def _span(spans: Indices, first_part: int, last_part: int) -> tuple[int, int]:
+    """Return where the weights of these parts start and end."""
+    edges = (int64(0), spans[CRITIC_START], spans[SIZE])
+    return edges[first_part], edges[last_part + 1]
 
 
 @inner_loop
