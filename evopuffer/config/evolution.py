@@ -105,7 +105,7 @@ class EvolutionConfig(Section):
     share_across_processes: AutoOrBool = "auto"
     """Whether members learn from other processes' steps too. With `auto` they [do not on GPUs](gpu.md#several-gpus)."""
     max_cost: Annotated[Annotated[Number, Field(ge=1)] | None, Nullable] = 3
-    """No mutation raises a member's [compute](evolution.md#compute) above this many times the config's."""
+    """No mutation raises a member's [compute](genes.md#compute) above this many times the config's."""
     schedule: Annotated[list[Change], Field(max_length=1000), EmptyIfNull] = Field(default_factory=list)
     """With `strategy: none`, changes of genes and architecture to [replay](evolution.md#the-winners-history)."""
     genes: GenesConfig = GenesConfig()

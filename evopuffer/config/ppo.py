@@ -163,7 +163,7 @@ HYPERPARAMETERS = {
         default_range=(2e-4, 3e-3),
     ),
     "gamma": Hyperparameter(
-        Fraction, 0.97, 0.999, "gamma", ".4g", "1-x", note="See [evolution.md](evolution.md#genes) for a gene's forms."
+        Fraction, 0.97, 0.999, "gamma", ".4g", "1-x", note="See [genes.md](genes.md) for a gene's forms."
     ),
     "gae_lambda": Hyperparameter(Fraction, 0.8, 0.99, "lambda", ".2f", "1-x"),
     "entropy_coef": Hyperparameter(NonNegative, 1e-4, 3e-2, "entropy", ".1e"),

@@ -62,7 +62,7 @@ class EnvConfig(Section):
     kwargs: Annotated[Arguments, given_under("env.kwargs", by_name=True)] = Field(default_factory=dict)
     """Arguments of the env's constructor."""
     backend: Annotated[Literal["gymnasium", "envpool", "torch", "jax"], Word] = "gymnasium"
-    """`envpool` builds the env with envpool. `torch` and `jax` are for [device envs](gpu.md#device-envs)."""
+    """`envpool` builds the env with envpool. `torch` and `jax` are for [device envs](device_envs.md)."""
     wrappers: Annotated[Wrappers, given_under("env.wrappers")] = Field(default_factory=list)
     """The wrappers around each env, innermost first; see [wrappers.md](wrappers.md)."""
     action_bounds: Annotated[Literal["rescale", "clip", "tanh"], Word] = "rescale"
@@ -233,9 +233,9 @@ class TrainConfig(Section):
     total_steps: Annotated[Integer, Field(ge=1, le=10**15)] = 1_000_000
     """Env steps summed over the population, including those spent on selection."""
     max_seconds: Annotated[Positive | None, Nullable] = None
-    """A [time limit](evolution.md#stopping-early) for the run, which includes its final evaluation."""
+    """A [time limit](budget.md#stopping-early) for the run, which includes its final evaluation."""
     target_fitness: Annotated[Number | None, Nullable] = None
-    """Stop once the best member is [confirmed](evolution.md#stopping-early) to reach this."""
+    """Stop once the best member is [confirmed](budget.md#stopping-early) to reach this."""
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     """The seed from which every random stream is derived."""
     engine: Annotated[Literal["auto", "fused", "stacked"], Word] = "auto"

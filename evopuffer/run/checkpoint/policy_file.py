@@ -1,4 +1,4 @@
-"""Stores a policy as one safetensors file, with its description as JSON in the header. docs/runs.md has the format."""
+"""Stores a policy as one safetensors file, with its description as JSON in the header. See docs/formats.md."""
 
 import json
 from collections.abc import Callable, Mapping
