@@ -6,4 +6,5 @@ bash scripts/setup.sh dev
 PATH="$PWD/.venv/bin:$PWD/.venv/Scripts:$PATH"
 # The tests start hundreds of interpreters, which may be set not to save bytecode themselves.
 python -m compileall -q evopuffer
-exec python -m pytest --numprocesses 2 --dist worksteal "$@"
+# Some tests wait for timeouts and signals, so a third process keeps two cores busy.
+exec python -m pytest --numprocesses 3 --dist worksteal "$@"

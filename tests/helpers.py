@@ -73,6 +73,10 @@ def assert_same_tensors(actual, expected, **tolerances):
         np.testing.assert_allclose(actual[name], expected[name], err_msg=name, **{"rtol": 0, **tolerances})
 
 
+FEW_PASSES = {"critic_epochs": 0, "minibatch_size": 512}
+"""PPO settings for a test that needs no learning. On the stacked engine, time goes with the number of minibatches."""
+
+
 def small_config(run_dir=None, env="native/cartpole", **sections):
     """A run of a second or so. Each keyword is a section whose keys are merged in."""
     config = {

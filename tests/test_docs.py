@@ -196,7 +196,8 @@ def test_the_examples_of_a_page_do_what_they_say(page, tmp_path, monkeypatch, ca
     monkeypatch.setattr(evopuffer.runner, "for_new_run", briefly)
     (tmp_path / "my_game.py").write_text(MY_GAME)
     (tmp_path / "my_env.py").write_text(MY_ENV)
-    for name in ("other", "example"):
+    needs_a_run = any(language != "yaml" for language, _ in examples(page))
+    for name in ["other"] * ("runs/other" in page.read_text()) + ["example"] * needs_a_run:
         evopuffer.train(
             {"env": {"id": RUNS.get(page.name, "CartPole-v1")}, "train": {"run_dir": f"runs/{name}"}}, quiet=True
         )

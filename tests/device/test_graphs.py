@@ -161,7 +161,7 @@ def graphs_on(device, is_on):
 @pytest.mark.parametrize("sections", CASES.values(), ids=CASES)
 def test_a_search_that_replays_graphs_is_the_search_that_runs_eagerly(tmp_path, device, sections):
     evolution = {"generations": 4, "noise_gate": 0}
-    settings = {"ppo": {"horizon": 8, "minibatch_size": 32}, "population": {"size": 2}, "evolution": evolution}
+    settings = {"ppo": {"horizon": 8, "minibatch_size": 64}, "population": {"size": 2}, "evolution": evolution}
     results = []
     for is_on in (False, True):
         with graphs_on(device, is_on) as captured:

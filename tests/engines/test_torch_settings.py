@@ -41,7 +41,7 @@ def torch_as_it_was():
 def test_an_env_that_changes_torch_settings_trains_and_mutates_as_any_other_and_keeps_them(tmp_path):
     sections = {
         "network": {"recurrent": "lstm", "lstm_size": 8, "encoder": Projection, "encoder_kwargs": {"size": 4}},
-        "ppo": {"epochs": 1},
+        "ppo": {"epochs": 1, "reuse_rollouts": 1, "minibatch_size": 256},
         "evolution": {"generations": 3, "noise_gate": 0, "architecture": {"rate": 1}, "genes": {"epochs": "frozen"}},
         "population": {"size": 3, "final_size": 3},
         "fitness": {"max_episode_steps": 30},

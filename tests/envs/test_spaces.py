@@ -181,6 +181,8 @@ def test_only_box_columns_are_standardized():
 
 def learn_alone(folder, env, engine):
     ppo, train = {"learning_rate": [0.01, 0], "minibatch_size": 64}, {"engine": engine, "total_steps": 12_000}
+    # The critic's own epochs would take most of the stacked engine's time.
+    ppo |= {"critic_epochs": 0} if engine == "stacked" else {}
     train_small(folder, env, population={"size": 1}, ppo=ppo, train=train)
     return play(evopuffer.load_policy(folder), 30)
 

@@ -184,7 +184,11 @@ def test_a_pooled_member_learns_what_one_agent_with_all_of_the_envs_would(networ
 )
 @pytest.mark.filterwarnings("error")
 def test_the_shared_rollouts_of_a_diverging_member_make_no_other_diverge(tmp_path, engine, env_id, pooling):
-    sections = {"network": {"activation": "relu"}, "population": {"final_size": 4}, "train": {"engine": engine}}
+    sections = {
+        "network": {"activation": "relu"},
+        "population": {"final_size": 4},
+        "train": {"engine": engine, "total_steps": 5000},
+    }
     sections["evolution"] = {"pooling": pooling}
     _, metrics = train_small(tmp_path, env_id, ppo={"learning_rate": 1e30}, **sections)
     assert [row["diverged"] for row in metrics] == [True] + [False] * (len(metrics) - 1)

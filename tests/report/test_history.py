@@ -12,7 +12,7 @@ from evopuffer.errors import ConfigError
 from evopuffer.report.winner_history import ancestry
 
 import pixel_envs
-from helpers import read_rows, small_config, train_small
+from helpers import FEW_PASSES, read_rows, small_config, train_small
 
 
 def test_ancestry_follows_parents_and_not_those_who_took_their_numbers():
@@ -28,14 +28,14 @@ def states(rows):
 
 CASES = {
     "mlp": ("native/cartpole", {}, {"horizon": {"min": 16, "max": 32}, "width": {}}),
-    "trunk": (pixel_envs.Noise, {"recurrent": "lstm", "lstm_size": 24, "latent": 24}, {}),
+    "trunk": (pixel_envs.Noise, {"recurrent": "lstm", "lstm_size": 24, "latent": 24, "convolutions": [[4, 3, 2]]}, {}),
 }
 
 
 @pytest.mark.parametrize(("env", "network", "genes"), CASES.values(), ids=CASES)
 def test_one_agent_replays_the_genes_and_shapes_of_the_winners_ancestors(tmp_path, env, network, genes):
     evolution = {"patience": 1, "generations": 12, "genes": genes, "architecture": {"rate": 1}, "max_cost": None}
-    sections = {"population": {"size": 2}, "network": network, "train": {"total_steps": 5000}}
+    sections = {"population": {"size": 2}, "network": network, "train": {"total_steps": 5000}, "ppo": FEW_PASSES}
     result, metrics = train_small(tmp_path / "search", {"id": env}, evolution=evolution, **sections)
     rows = {(row["generation"], row["member"]): row for row in metrics}
     parents = {(row["generation"], row["member"]): row["parent"] for row in read_rows(result.run_dir / "lineage.jsonl")}

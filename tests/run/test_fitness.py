@@ -216,7 +216,8 @@ def test_the_population_halves_to_its_final_size(size, final_size, expected):
 
 
 def test_halving_spends_most_on_the_last_two_in_about_twenty_generations(tmp_path):
-    config = {"env": {"id": "native/cartpole"}, "evolution": {"pooling": False}, "train": {"run_dir": tmp_path}}
+    config = {"env": {"id": "native/cartpole"}, "evolution": {"pooling": False, "shared_rollouts": 0}}
+    config |= {"ppo": {"critic_epochs": 0, "reuse_rollouts": 0}, "train": {"run_dir": tmp_path, "threads": 1}}
     result = evopuffer.train(config, quiet=True)
     generations = read_rows(tmp_path / "generations.jsonl")
     ends = {size: list(rows)[-1]["steps"] for size, rows in groupby(generations, lambda row: row["members"])}

@@ -15,6 +15,7 @@ from evopuffer.run.checkpoint.store import read_checkpoint
 from evopuffer.run.distributed import Cluster
 
 from helpers import (
+    FEW_PASSES,
     ROOT,
     SIGKILL,
     alive,
@@ -211,7 +212,13 @@ def test_cnns_and_lstms_evolve_across_processes_in_bf16(tmp_path):
 
 
 def test_the_stacked_engine_agrees_up_to_rounding_in_the_first_generation(tmp_path):
-    config = small_config(tmp_path / "one", "Pendulum-v1", evolution={"generations": 12}, train={"engine": "stacked"})
+    config = small_config(
+        tmp_path / "one",
+        "Pendulum-v1",
+        ppo=FEW_PASSES,
+        evolution={"generations": 12, "architecture": {"rate": 0}},
+        train={"engine": "stacked"},
+    )
     evopuffer.train(config, quiet=True)
     finished(torchrun(2, "--config", write_config(tmp_path / "c.yaml", config), "--train.run_dir", tmp_path / "two"))
     one, two = (read_rows(tmp_path / name / "metrics.jsonl")[:4] for name in ("one", "two"))

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 
 import evopuffer
 from evopuffer import checksums
+from evopuffer.cli.main import main
 from evopuffer.config.loading import load_config
 from evopuffer.config.ppo import PLAIN_PPO
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
@@ -21,6 +22,7 @@ from evopuffer.run.rank_trainer import RankTrainer
 
 from helpers import (
     ENGINES,
+    FEW_PASSES,
     ROOT,
     assert_same_tensors,
     background,
@@ -41,7 +43,8 @@ EAGER = {"noise_gate": 0, "generations": 8}
 
 def repeatable(folder, env="native/cartpole", **train):
     env = {"id": env, "reset_each_generation": True, "kwargs": {"max_episode_steps": 40}}
-    return small_config(folder, env, evolution=EAGER, train={"keep_checkpoints": 1000} | train)
+    ppo = FEW_PASSES if train.get("engine") == "stacked" else {}
+    return small_config(folder, env, ppo=ppo, evolution=EAGER, train={"keep_checkpoints": 1000} | train)
 
 
 def cut_back(folder, keep):
@@ -271,7 +274,7 @@ def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint_whole(folder, 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM], ids=lambda sent: sent.name)
 @needs_posix
-def test_a_signal_saves_in_mid_generation_and_gives_the_command_to_resume(tmp_path, sent):
+def test_a_signal_saves_in_mid_generation_and_gives_the_command_to_resume(tmp_path, capsys, sent):
     folder, steps = tmp_path / "my run", tmp_path / "steps"
     env = {"id": "probe_envs:Counted-v0", "kwargs": {"path": str(steps)}, "workers": 2}
     config = write_config(tmp_path / "long.yaml", small_config(folder, env, train={"total_steps": 1e12}))
@@ -279,8 +282,7 @@ def test_a_signal_saves_in_mid_generation_and_gives_the_command_to_resume(tmp_pa
     for _ in range(2):
         with background("-m", "evopuffer", *command) as trainer:
             wait_until(lambda done=done: steps.exists() and steps.stat().st_size > done + 2000)
-            refused = run_command(*command, cwd=ROOT / "tests")
-            assert (refused.returncode, "in use" in refused.stderr) == (2, True)
+            assert (main(list(map(str, command))), "in use" in capsys.readouterr().err) == (2, True)
             # The signal goes to the workers too, as it does from a scheduler.
             for process in (*psutil.Process(trainer.pid).children(), trainer):
                 process.send_signal(sent)

@@ -14,7 +14,7 @@ from evopuffer.config.ppo import PLAIN_PPO
 from evopuffer.report.figures import fitness_figure
 from evopuffer.report.record import RunRecord
 
-from helpers import ENGINES, first_generation, read_rows, small_config, train_small
+from helpers import ENGINES, FEW_PASSES, first_generation, read_rows, small_config, train_small
 
 engines = pytest.mark.parametrize("engine", ENGINES)
 EAGER = {"noise_gate": 0, "generations": 10}
@@ -109,7 +109,7 @@ def test_a_seed_gives_the_same_metrics_at_any_number_of_workers(tmp_path, engine
     def metrics(workers, seed):
         env = {"id": env_id, "workers": workers, "num_envs": 3, "kwargs": {"max_episode_steps": 50}}
         train = {"engine": engine, "seed": seed, "total_steps": 6000}
-        result, rows = train_small(tmp_path / f"{workers}-{seed}", env, evolution=EAGER, train=train)
+        result, rows = train_small(tmp_path / f"{workers}-{seed}", env, ppo=FEW_PASSES, evolution=EAGER, train=train)
         assert read_rows(result.run_dir / "lineage.jsonl")
         return rows, result.score
 
