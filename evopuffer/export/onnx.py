@@ -78,7 +78,9 @@ class Graph:
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
         """Add a node. An input that is not a name becomes a constant: float32, unless it is a non-float array."""
         names = [operand if isinstance(operand, str) else self._constant(operand) for operand in inputs]
-        self._nodes.append(helper.make_node(kind, names, [f"{kind}_{len(self._nodes)}"], **attributes))
+        # ONNX Runtime 1.20 derives the names of fused nodes from these, and fails if two are empty.
+        name = f"{kind}_{len(self._nodes)}"
+        self._nodes.append(helper.make_node(kind, names, [name], name, **attributes))
         return self._nodes[-1].output[0]
 
     def cast(self, value: str, dtype: DTypeLike) -> str:
