@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     SerializerFunctionWrapHandler,
     StrictBool,
@@ -32,10 +33,16 @@ from evopuffer.config.values import (
 
 MAX_STAGES = 1000
 
+
+def _whole_number(value: Any) -> Any:
+    """An env may need an integer, so a quoted "2" must not become 2.0."""
+    return int(value) if isinstance(value, str) else value
+
+
 _GIVEN_WITH_THE_STAGES = given_under("curriculum.stages")
 _Level = Annotated[Number | None, Nullable]
 _Steps = Annotated[Annotated[Integer, Field(ge=1, le=10**15)] | None, Nullable]
-_Amount = Annotated[StrictInt, Field(gt=-(2**53), lt=2**53)] | Number
+_Amount = Annotated[StrictInt, Field(gt=-(2**53), lt=2**53), BeforeValidator(_whole_number)] | Number
 _Amounts = Annotated[
     _Amount | list[_Amount] | None, one_message("should be a number, or a list with one for each parameter"), Nullable
 ]

@@ -386,3 +386,9 @@ def test_a_named_gene_that_is_auto_starts_at_the_value_for_the_network(pooling):
     evolution = {"pooling": pooling, "genes": {"critic_epochs": {}, "reuse_rollouts": {"min": 4}}}
     members, _ = first_generation(load_config(small_config(network={"recurrent": "lstm"}, evolution=evolution)))
     assert (members[0].genes["critic_epochs"], members[0].genes["reuse_rollouts"]) == (0, 4)
+
+
+def test_quoted_numbers_of_a_curriculum_keep_their_type():
+    curriculum = {"parameter": ["size", "slip"], "start": ["2", "0.5"], "step": ["2", "0.25"], "max": ["4", "0.75"]}
+    config = load_config({"env": {"id": "maze"}, "curriculum": curriculum | {"threshold": 1}})
+    assert repr(config.curriculum.resolved_stages()[-1].parameters) == "{'size': 4, 'slip': 0.75}"
