@@ -67,7 +67,7 @@ def plot(results: Results, tasks: Sequence[str], labels: Labels, path: Path) -> 
     final.set_yticks(range(len(labels)), list(labels.values()), parse_math=False)
     final.set(ylim=(len(labels) - 0.5, -0.5), xlabel="final greedy score: IQM and 95% interval")
     by_steps.set(xlabel="fraction of the task's steps", ylabel="normalized training return, IQM")
-    by_seconds.set(xlabel="fraction of the first method's CPU seconds")
+    by_seconds.set(xlabel="CPU time, relative to the first method")
     by_seconds.sharey(by_steps)
     for axes in figure.axes:
         axes.grid(alpha=0.25)
