@@ -126,7 +126,7 @@ class ExternalBatch:
             return
         for column, key in enumerate(buffers.shape.info_keys):
             for index, has_ended in enumerate(ended.tolist()):
-                info = step.final_info if has_ended and step.final_info is not None else step.info
+                info = step.info_for(has_ended)
                 entry = {name: info[name] for name in (key, f"_{key}") if name in info}
                 buffers.info_values[rows.start + index, column] = reported_value(info_of(entry, index), key)
 
@@ -223,8 +223,7 @@ class SingleEnvView(gymnasium.Env[Any, Any]):
         flags = bool(step.terminated[0]), bool(step.truncated[0])
         self._has_reset_itself = any(flags) and (step.idle is None or not step.idle[0])
         rewards = step.raw[0] if step.raw else step.rewards
-        info = step.final_info if any(flags) and step.final_info is not None else step.info
-        return copy.deepcopy(observation), float(rewards[0]), *flags, info_of(info, 0)
+        return copy.deepcopy(observation), float(rewards[0]), *flags, info_of(step.info_for(any(flags)), 0)
 
     def render(self) -> Any:
         return self._instance.render() if hasattr(self._instance, "render") else None

@@ -34,6 +34,10 @@ class ExternalStep:
     reports: Sequence[Any] | None = None
     """An instance gives these in place of `info` if its entries belong to no single env, as in PufferLib."""
 
+    def info_for(self, has_ended: bool) -> Info:
+        """Return the info that describes this step for an env, depending on whether its episode ended in it."""
+        return self.final_info if has_ended and self.final_info is not None else self.info
+
 
 class ExternalVecEnv(Protocol):
     size: int
