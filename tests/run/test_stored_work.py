@@ -267,6 +267,17 @@ def test_a_run_of_checkpoint_format_5_still_plays_and_resumes(tmp_path):
     assert (folder / "metrics.jsonl").read_text().startswith(before)
 
 
+def test_stored_seeds_that_were_stopped_with_two_islands_go_on_to_the_end(tmp_path):
+    folder = shutil.copytree(STORED / "format-5-pooled-seeds", tmp_path / "seeds")
+    search = read_checkpoint(checkpoints(folder / "seed-0")[-1]).run_state.search
+    assert [(island.numbers, len(island.curve)) for island in search.islands] == [([0, 1], 7), ([2, 3], 1)]
+    assert (search.restarts, search.evidence[1]) == (1, pytest.approx(0.282, abs=1e-3))
+    before = (folder / "seed-0/metrics.jsonl").read_text()
+    assert main(["train", "--resume", str(folder)]) == 0
+    assert (folder / "seed-0/metrics.jsonl").read_text().startswith(before)
+    assert json.loads((folder / "seeds.json").read_text())["scores"] == [10, 10]
+
+
 def test_training_from_a_stored_config_that_has_changed_gets_a_warning(folder, capsys):
     load_config(folder / "best/config.yaml")
     assert capsys.readouterr().err == ""
