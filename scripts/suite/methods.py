@@ -12,7 +12,7 @@ import gymnasium
 import evopuffer
 from evopuffer.callbacks import Callback, Control, Generation, Update
 from evopuffer.config.loading import load_config
-from evopuffer.config.ppo import HYPERPARAMETERS, PLAIN_DEFAULTS, PLAIN_NETWORK
+from evopuffer.config.ppo import PLAIN_DEFAULTS, PLAIN_NETWORK
 from evopuffer.config.resolving import by_key_path
 from evopuffer.config.schema import Config
 from evopuffer.config.values import schedule_ends
@@ -26,7 +26,7 @@ class Method:
     label: str
     settings: Mapping[str, Any] = field(default_factory=dict)
     budget: float = 1
-    """The fraction of the task's steps that the method gets."""
+    """The method gets this many times the task's steps."""
     budget_by_env: Mapping[str, float] = field(default_factory=dict)
     rate_factor: float = 1
     """The config's learning rate is this many times the default."""
@@ -34,7 +34,6 @@ class Method:
 
 ONE_AGENT: dict[str, Any] = {"population.size": 1}
 
-_NO_MUTATION = {"evolution.gene_rate": 0, "evolution.architecture.rate": 0}
 _PLAIN = {
     f"{section}.{name}": value
     for section, settings in {"ppo": PLAIN_DEFAULTS, "network": PLAIN_NETWORK}.items()
@@ -56,14 +55,10 @@ _POPULATION_SECONDS = {
 SINGLE = "single"
 METHODS = {
     SINGLE: Method("one agent", ONE_AGENT),
-    "half": Method("one agent, half the steps", ONE_AGENT, budget=0.5),
     "timed": Method("one agent, for the population's seconds", ONE_AGENT, budget=2, budget_by_env=_POPULATION_SECONDS),
     "plain": Method("one agent on plain PPO", ONE_AGENT | _PLAIN),
     "population": Method("the default population"),
-    "copies": Method("copies, but no mutation", _NO_MUTATION),
-    "control": Method(
-        "identical members", {f"evolution.genes.{name}": "frozen" for name in HYPERPARAMETERS} | _NO_MUTATION
-    ),
+    "copies": Method("copies, but no mutation", {"evolution.gene_rate": 0, "evolution.architecture.rate": 0}),
     "separate": Method("a population without pooling", {"evolution.pooling": False}),
     "slow": Method("the population, from a rate 30 times too small", rate_factor=1 / 30),
     "fast": Method("the population, from a rate 30 times too large", rate_factor=30),
