@@ -177,6 +177,20 @@ class Counted(Constant):
         return super().outcome(action)
 
 
+class Gated(Constant):
+    """After the start-up check, a step waits until the folder has a file named `open`."""
+
+    def __init__(self, folder):
+        super().__init__(length=10)
+        self.folder = Path(folder)
+
+    def outcome(self, action):
+        while not self.is_being_checked and not (self.folder / "open").exists():
+            (self.folder / "waiting").touch()
+            time.sleep(0.02)
+        return super().outcome(action)
+
+
 class FailsOnDemand(Constant):
     """Hangs or raises once a file of that name appears in its process's folder."""
 
@@ -284,6 +298,6 @@ class Weather(Probe):
 
 for env in (
     *(Constant, ShortOrLong, SameArray, FarSign, Aim, Faulty, Parent, Counted, FailsOnDemand, Board, Flaky),
-    *(Timekeeper, Reporting, Lucky, Weather),
+    *(Timekeeper, Reporting, Lucky, Weather, Gated),
 ):
     gymnasium.register(f"{env.__name__}-v0", f"{__name__}:{env.__name__}")

@@ -4,7 +4,6 @@ import math
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -101,6 +100,9 @@ class Watchdog:
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
+        self._interval = min(seconds / 2, 0.5)
+        # Time is counted in the thread's waits, so a process that is suspended does not use up the limit.
+        self._waited = 0.0
         self._deadline = math.inf
         self._closed = threading.Event()
         is_main = threading.current_thread() is threading.main_thread()
@@ -112,7 +114,8 @@ class Watchdog:
             self._thread.start()
 
     def __enter__(self) -> None:
-        self._deadline = time.monotonic() + self.seconds
+        # The wait that is under way began before the block did.
+        self._deadline = self._waited + self._interval + self.seconds
 
     def __exit__(self, *exception: object) -> None:
         self._deadline = math.inf
@@ -125,11 +128,12 @@ class Watchdog:
             signal.signal(_ALARM, signal.SIG_DFL)
 
     def _watch(self) -> None:
-        while not self._closed.wait(min(self.seconds, 0.5)):
-            if time.monotonic() > self._deadline:
+        while not self._closed.wait(self._interval):
+            self._waited += self._interval
+            if self._waited >= self._deadline:
                 signal_main_thread(_ALARM)
 
     def _interrupt(self, signal_number: int, frame: FrameType | None) -> None:
-        if time.monotonic() > self._deadline:
+        if self._waited >= self._deadline:
             self._deadline = math.inf
             raise EnvTimeout

@@ -80,7 +80,8 @@ class _Worker:
     setup: bytes
     process: WorkerProcess
     requests: deque[_Request] = field(default_factory=deque)
-    busy_since: float = 0.0
+    waited: float = 0.0
+    """The seconds of waiting for its next reply. Waits are summed, so that a suspended run does not time out."""
 
 
 class WorkerPool:
@@ -138,7 +139,7 @@ class WorkerPool:
         for worker in self._workers_by_group[buffer_group]:
             while failure := self._await_reply(worker):
                 self._restart(worker, failure)
-            worker.busy_since = time.monotonic()
+            worker.waited = 0.0
             if worker.requests.popleft().is_dropped:
                 dropped.append(worker.rows_by_group[buffer_group])
         if not dropped:
@@ -157,7 +158,10 @@ class WorkerPool:
                 selector.register(worker.process.channel.socket, selectors.EVENT_READ, worker)
             while True:
                 ready = [key.data for key, _ in selector.select(_LIVENESS_SECONDS)]
-                ready = ready or [worker for worker in busy if worker.process.has_died() or self._is_overdue(worker)]
+                if not ready:
+                    for worker in busy:
+                        worker.waited += _LIVENESS_SECONDS
+                    ready = [worker for worker in busy if worker.process.has_died() or worker.waited > self._timeout]
                 if ready:
                     return [worker.requests[0].buffer_group for worker in ready]
 
@@ -178,7 +182,7 @@ class WorkerPool:
                 # The seeds change, or an env that fails in one particular episode would replay it at once.
                 self.buffers.seeds[rows] = (self.buffers.seeds[rows] + 1_000_003) % 2**31
         if not worker.requests:
-            worker.busy_since = time.monotonic()
+            worker.waited = 0.0
         worker.requests.append(_Request(command, buffer_group, is_dropped))
         worker.process.channel.send(MESSAGE.pack(Command.RESET if is_dropped else command, buffer_group))
 
@@ -189,7 +193,8 @@ class WorkerPool:
             # A process that an env forked can hold the socket open after its worker has died.
             if process.has_died():
                 break
-            if self._is_overdue(worker):
+            worker.waited += _LIVENESS_SECONDS
+            if worker.waited > self._timeout:
                 return hung(self._culprit(worker), self._timeout)
         else:
             reply = process.channel.receive(1)
@@ -215,9 +220,6 @@ class WorkerPool:
         requests, failed.requests = failed.requests, deque()
         for request in requests:
             self._send_request(failed, request.command, request.buffer_group)
-
-    def _is_overdue(self, worker: _Worker) -> bool:
-        return time.monotonic() > worker.busy_since + self._timeout
 
     def _culprit(self, failed: _Worker) -> str:
         return self.buffers.running_env(np.concatenate(failed.rows_by_group)) or f"worker {self._workers.index(failed)}"

@@ -250,6 +250,27 @@ def test_a_hang_in_one_long_sleep_is_interrupted():
         time.sleep(600)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@needs_posix
+def test_a_run_that_is_suspended_for_longer_than_the_timeout_goes_on(tmp_path, workers):
+    env = probe("Gated", folder=str(tmp_path)) | {"workers": workers, "timeout": 4}
+    sections = {"population": {"size": 1}, "train": {"total_steps": 1000}}
+    config = write_config(tmp_path / "config.yaml", small_config(tmp_path / "run", env, **sections))
+    with background("-m", "evopuffer", "train", "--config", config) as trainer:
+        wait_until((tmp_path / "waiting").exists)
+        everyone = [psutil.Process(trainer.pid), *psutil.Process(trainer.pid).children()]
+        for process in everyone:
+            process.suspend()
+        time.sleep(5)
+        for process in everyone:
+            process.resume()
+        time.sleep(1)
+        (tmp_path / "open").touch()
+        printed, errors = trainer.communicate(timeout=90)
+    assert trainer.returncode == 0, errors
+    assert "scores 10 " in printed
+
+
 def test_without_posix_calls_a_hang_in_python_code_is_interrupted(tmp_path, monkeypatch):
     monkeypatch.delattr(signal, "pthread_kill", raising=False)
     with pytest.raises(EnvError, match=r"env 1 hung for 0\.5 s"):
