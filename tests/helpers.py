@@ -75,6 +75,8 @@ def assert_same_tensors(actual, expected, **tolerances):
 
 FEW_PASSES = {"critic_epochs": 0, "minibatch_size": 512}
 """PPO settings for a test that needs no learning. On the stacked engine, time goes with the number of minibatches."""
+FIXED_SHAPES = {"architecture": {"rate": 0}}
+"""Evolution settings for a test that needs no change of shape. They spare a new process the import of AgileRL."""
 
 
 def small_config(run_dir=None, env="native/cartpole", **sections):

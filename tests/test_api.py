@@ -12,9 +12,9 @@ import evopuffer
 from evopuffer import Callback, EvopufferError, Trainer
 from evopuffer.config.ppo import PLAIN_PPO
 
-from helpers import checkpoints, play, probe, read_rows, small_config, train_small
+from helpers import FIXED_SHAPES, checkpoints, play, probe, read_rows, small_config, train_small
 
-FIXED_SHAPE = {"architecture": {"rate": 0}}
+FIXED_SHAPE = FIXED_SHAPES
 
 
 class Diary(Callback):

@@ -20,11 +20,21 @@ from evopuffer.errors import ConfigError, EnvError
 
 import probe_envs
 import vector_envs
-from helpers import ROOT, batches_learned_from, play, probe, read_rows, run_command, small_config, train_small
+from helpers import (
+    FIXED_SHAPES,
+    ROOT,
+    batches_learned_from,
+    play,
+    probe,
+    read_rows,
+    run_command,
+    small_config,
+    train_small,
+)
 from plain_ppo import PlainAgent
 
 ALONE = {"population": {"size": 1}}
-SHORT = {"train": {"total_steps": 2000}, "population": {"size": 2}, "evolution": {"architecture": {"rate": 0}}}
+SHORT = {"train": {"total_steps": 2000}, "population": {"size": 2}, "evolution": FIXED_SHAPES}
 USER_FILE = """
     from dataclasses import dataclass
     import gymnasium

@@ -6,7 +6,7 @@ import pytest
 
 import evopuffer
 
-from helpers import train_small
+from helpers import FIXED_SHAPES, train_small
 from hint_envs import Hint
 
 
@@ -55,7 +55,7 @@ def test_missing_servers_are_found_before_training(tmp_path):
     ("env", "agents"), [("CartPole-v1", {}), ("game_envs:Nim", {"mode": "competitive", "yardstick": "random"})]
 )
 def test_evaluating_on_the_training_envs_equals_evaluating_on_spare_ones_between_restarts(tmp_path, env, agents):
-    sections = {"fitness": {"source": "evaluation"}, "agents": agents, "evolution": {"architecture": {"rate": 0}}}
+    sections = {"fitness": {"source": "evaluation"}, "agents": agents, "evolution": FIXED_SHAPES}
     _, shared = train_small(tmp_path / "shared", {"id": env, "evaluation": {"num_envs": 0}}, **sections)
     _, spare = train_small(tmp_path / "spare", {"id": env, "reset_each_generation": True}, **sections)
     assert shared == spare

@@ -27,6 +27,7 @@ from evopuffer.errors import EnvError
 
 import probe_envs
 from helpers import (
+    FIXED_SHAPES,
     SIGKILL,
     alive,
     background,
@@ -228,7 +229,7 @@ def test_a_trainer_that_steps_half_of_the_envs_gives_the_run_of_one_that_steps_a
             serial_send(stepper, command, group)
 
         monkeypatch.setattr(SerialStepper, "send", send)
-        sections = {"evolution": {"architecture": {"rate": 0}}, "train": {"total_steps": 6000}}
+        sections = {"evolution": FIXED_SHAPES, "train": {"total_steps": 6000}}
         result, metrics = train_small(tmp_path / str(workers), env, fitness={"max_episode_steps": 20}, **sections)
         return (result.score, metrics), len(stepped_here)
 
@@ -326,6 +327,8 @@ def test_a_signal_to_the_trainer_leaves_nothing_behind(tmp_path, sent, hang):
     shared_memory = set(Path("/dev/shm").glob("*"))
     settings = {"env.kwargs.folder": children, "env.kwargs.hang": hang, "env.workers": 2, "env.num_envs": 2}
     settings |= {"population.size": 2, "train.total_steps": 1e12, "train.run_dir": tmp_path / "run"}
+    # A run that may change shapes has one more process, which is slow to start. One signal is enough to cover it.
+    settings |= {} if sent == SIGKILL else {"evolution.architecture.rate": 0}
     arguments = [f"--{key}={value}" for key, value in settings.items()]
     with background("-m", "evopuffer", "train", "probe_envs:Parent-v0", *arguments) as trainer:
         wait_until(lambda: len(list(children.iterdir())) >= (2 if hang else 4))

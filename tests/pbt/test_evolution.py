@@ -23,6 +23,7 @@ from evopuffer.ppo.collect import SingleAgentCollector
 from evopuffer.ppo.policy import BatchedPolicy
 
 from helpers import (
+    FIXED_SHAPES,
     assert_same_tensors,
     collect_and_update,
     first_generation,
@@ -165,7 +166,7 @@ def train_once(engine, vec_env, config, member, seed=0):
 
 
 def test_a_child_inherits_everything_and_its_training_leaves_the_parent_alone():
-    config = load_config(small_config(evolution={"architecture": {"rate": 0}}))
+    config = load_config(small_config(evolution=FIXED_SHAPES))
     with loaded_population(config) as (policy, vec_env):
         parent, calibration = train_once(policy.engine, vec_env, config, policy.members[0])
 

@@ -19,6 +19,7 @@ from evopuffer.run.checkpoint.store import read_checkpoint
 
 from helpers import (
     ENGINES,
+    FIXED_SHAPES,
     assert_same_tensors,
     checkpoints,
     first_generation,
@@ -29,7 +30,7 @@ from helpers import (
     train_small,
 )
 
-FIXED_SHAPE = {"architecture": {"rate": 0}}
+FIXED_SHAPE = FIXED_SHAPES
 IDENTICAL = {"genes": dict.fromkeys(HYPERPARAMETERS, "frozen"), "gene_rate": 0} | FIXED_SHAPE
 
 

@@ -10,7 +10,7 @@ import pytest
 import evopuffer
 from evopuffer.cli.main import main
 
-from helpers import ROOT, read_rows, run_command, small_config, train_small, write_config
+from helpers import FIXED_SHAPES, ROOT, read_rows, run_command, small_config, train_small, write_config
 
 ALONE = {"population": {"size": 1}, "fitness": {"score_episodes": 50}}
 
@@ -27,7 +27,7 @@ ALONE = {"population": {"size": 1}, "fitness": {"score_episodes": 50}}
     ],
 )
 def test_a_run_ends_with_the_diagnosis_that_is_due(tmp_path, capsys, env, sections, sentence):
-    evopuffer.train(small_config(tmp_path, env, evolution={"architecture": {"rate": 0}}, **sections))
+    evopuffer.train(small_config(tmp_path, env, evolution=FIXED_SHAPES, **sections))
     diagnosis = json.loads((tmp_path / "summary.json").read_text())["diagnosis"]
     assert [sentence in line for line in diagnosis] == ([True] if sentence else [])
     assert capsys.readouterr().err.endswith("".join(f"warning: {line}\n" for line in diagnosis))

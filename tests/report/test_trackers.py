@@ -15,6 +15,7 @@ import evopuffer
 from evopuffer.errors import ConfigError
 
 from helpers import (
+    FIXED_SHAPES,
     in_a_terminal,
     needs_posix,
     read_rows,
@@ -54,7 +55,7 @@ def wandb_records(path):
 
 def test_both_get_every_generation_once_under_one_id_across_a_resume(tmp_path):
     folder = tmp_path / "run"
-    train_small(folder, log={"trackers": "wandb, TensorBoard", "timeout": 300}, evolution={"architecture": {"rate": 0}})
+    train_small(folder, log={"trackers": "wandb, TensorBoard", "timeout": 300}, evolution=FIXED_SHAPES)
     result = evopuffer.resume(folder, {"train.total_steps": 14_000}, quiet=True)
     own = [
         (row["steps"], row["fitness"]) for row in read_rows(folder / "metrics.jsonl") if row["member"] == result.winner

@@ -11,9 +11,18 @@ from evopuffer.pbt.fitness import Fitness
 from evopuffer.run.checkpoint.store import read_checkpoint
 
 import hint_envs
-from helpers import background, checkpoints, needs_posix, read_rows, small_config, train_small, write_config
+from helpers import (
+    FIXED_SHAPES,
+    background,
+    checkpoints,
+    needs_posix,
+    read_rows,
+    small_config,
+    train_small,
+    write_config,
+)
 
-FIXED_SHAPE = {"architecture": {"rate": 0}}
+FIXED_SHAPE = FIXED_SHAPES
 
 
 def summary_of(folder):

@@ -14,9 +14,9 @@ from evopuffer.config.resolving import for_resumed_run
 from evopuffer.errors import ConfigError
 
 import hint_envs
-from helpers import ROOT, checkpoints, train_small
+from helpers import FIXED_SHAPES, ROOT, checkpoints, train_small
 
-FIXED_SHAPE = {"architecture": {"rate": 0}}
+FIXED_SHAPE = FIXED_SHAPES
 
 
 def contents(folder):

@@ -20,7 +20,7 @@ from evopuffer.run.budget import Budget
 from evopuffer.run.state import RunState
 
 import probe_envs
-from helpers import loaded_population, play, probe, read_rows, small_config, train_small
+from helpers import FIXED_SHAPES, loaded_population, play, probe, read_rows, small_config, train_small
 
 
 def test_each_env_gives_the_same_number_of_its_latest_episodes():
@@ -124,7 +124,7 @@ INFO_ENVS = {
 def test_fitness_from_info_is_the_episodes_last_value_or_their_sum(tmp_path, env):
     for key, reduce, expected in [("time", "last", 5), ("time", "sum", 15), ("early", "last", -2), ("won", "last", 1)]:
         fitness, train = {"info_key": key, "info_reduce": reduce, "max_episode_steps": 5}, {"total_steps": 2000}
-        sections = {"evolution": {"architecture": {"rate": 0}}, "fitness": fitness, "train": train}
+        sections = {"evolution": FIXED_SHAPES, "fitness": fitness, "train": train}
         result, metrics = train_small(tmp_path / f"{key}-{reduce}", env, **sections)
         assert {result.score, *(row["fitness"] for row in metrics)} == {expected}
     assert evopuffer.evaluate(result.run_dir, 2).returns == [35, 35]

@@ -16,6 +16,7 @@ from evopuffer.run.distributed import Cluster
 
 from helpers import (
     FEW_PASSES,
+    FIXED_SHAPES,
     ROOT,
     SIGKILL,
     alive,
@@ -81,68 +82,82 @@ def assert_same_run(folder, alone):
         assert summary(folder)[key] == summary(alone)[key]
 
 
-def test_three_processes_agree_with_one_on_horizons_as_genes_and_on_a_target(tmp_path):
-    genes = {"horizon": {"min": 16, "max": 32}}
-    evolution = {"genes": genes, "shared_rollouts": 1, "architecture": {"rate": 0}, "generations": 20}
-    sections = {"population": {"size": 5, "final_size": 2}, "train": {"total_steps": 100_000, "target_fitness": 150}}
-    config = small_config(tmp_path / "one", evolution=evolution, **sections)
-    evopuffer.train(config, quiet=True)
-    finished(
-        torchrun(3, "--config", write_config(tmp_path / "config.yaml", config), "--train.run_dir", tmp_path / "three")
+def train_alone_and_on(processes, folder, **configs):
+    """Train each config into `one/NAME` here, and into `several/NAME` in a single launch, since a launch is slow."""
+    paths = []
+    for name, config in configs.items():
+        config["evolution"] |= FIXED_SHAPES
+        config["train"]["run_dir"] = str(folder / "one" / name)
+        evopuffer.train(config, quiet=True)
+        config["train"]["run_dir"] = str(folder / "several" / name)
+        paths.append(write_config(folder / f"{name}.yaml", config))
+    script = folder / "train_each.py"
+    script.write_text("import sys, evopuffer\nfor path in sys.argv[1:]:\n    evopuffer.train(path, quiet=True)")
+    finished(torchrun(processes, *paths, script=script))
+    return folder / "one", folder / "several"
+
+
+def teams(env, **agents):
+    evolution = EAGER | {"weights": {"dormant": 0.9}}
+    return small_config(env=env, agents=agents, evolution=evolution, population={"final_size": 2})
+
+
+def test_three_processes_agree_with_one_on_a_target_on_restarts_and_on_ratings(tmp_path):
+    horizons = small_config(
+        evolution={"genes": {"horizon": {"min": 16, "max": 32}}, "shared_rollouts": 1, "generations": 20},
+        population={"size": 5, "final_size": 2},
+        train={"total_steps": 100_000, "target_fitness": 150},
     )
-    assert_same_run(tmp_path / "three", tmp_path / "one")
-    assert summary(tmp_path / "three")["ending"] == "target"
+    restarts = small_config(
+        env="hint_envs:Hint", evolution={"generations": 30, "restart_after": 0}, train={"total_steps": 20_000}
+    )
+    nim = teams("game_envs:Nim", mode="competitive", pool_size=3)
+    halving = small_config(population={"size": 7}, evolution=EAGER | {"pooling": False})
+    one, three = train_alone_and_on(3, tmp_path, horizons=horizons, restarts=restarts, nim=nim, halving=halving)
+
+    for name in ("horizons", "restarts", "nim"):
+        assert_same_run(three / name, one / name)
+    assert summary(three / "horizons")["ending"] == "target"
+    assert '"restart"' in (three / "restarts/lineage.jsonl").read_text()
+    assert read_rows(three / "nim/lineage.jsonl")
+
+    # A population without pooling shrinks no further than the number of processes.
+    assert [read_rows(run / "halving/generations.jsonl")[-1]["members"] for run in (one, three)] == [2, 3]
+    halving["population"]["final_size"], halving["train"]["run_dir"] = 3, str(one / "to-three")
+    assert_same_run(three / "halving", evopuffer.train(halving, quiet=True).run_dir)
 
 
-def test_three_processes_pool_and_restart_an_island_as_one_does(tmp_path):
-    evolution = {"generations": 30, "restart_after": 0, "architecture": {"rate": 0}}
-    config = small_config(tmp_path / "one", "hint_envs:Hint", evolution=evolution, train={"total_steps": 20_000})
-    evopuffer.train(config, quiet=True)
-    assert '"restart"' in (tmp_path / "one/lineage.jsonl").read_text()
-    path = write_config(tmp_path / "config.yaml", config)
-    finished(torchrun(3, "--config", path, "--train.run_dir", tmp_path / "three"))
-    assert_same_run(tmp_path / "three", tmp_path / "one")
-
-
-def test_two_processes_pool_images_and_recurrent_states(tmp_path):
-    sections = {"network": {"recurrent": "lstm", "lstm_size": 16, "latent": 16}, "population": {"size": 2}}
-    config = small_config(tmp_path / "one", "pixel_envs:Noise", evolution={"architecture": {"rate": 0}}, **sections)
-    config["train"]["total_steps"] = 1000
-    evopuffer.train(config, quiet=True)
-    path = write_config(tmp_path / "config.yaml", config)
-    finished(torchrun(2, "--config", path, "--train.run_dir", tmp_path / "two"))
-    one, two = (read_rows(tmp_path / name / "metrics.jsonl") for name in ("one", "two"))
-    # The stacked engine rounds differently with another number of members in a process.
-    assert [row["value_loss"] for row in two[:2]] == pytest.approx([row["value_loss"] for row in one[:2]], rel=1e-3)
-
-
-def test_two_processes_go_through_a_curriculum_as_one_does(tmp_path):
+def test_two_processes_agree_with_one_on_a_curriculum_on_teams_and_on_the_stacked_engine(tmp_path):
     stages = [{"value": 2}, {"value": {"min": 2, "max": 4}}, {"value": 4}, {"value": 5}]
-    curriculum = {"parameter": "difficulty", "stages": stages, "threshold": 0.5, "review_share": 0.2}
-    env, evolution = {"id": "native/maze", "kwargs": {"max_episode_steps": 60}}, {"architecture": {"rate": 0}}
-    config = small_config(
-        tmp_path / "one", env, curriculum=curriculum, evolution=EAGER | evolution | {"generations": 16}
+    maze = small_config(
+        env={"id": "native/maze", "kwargs": {"max_episode_steps": 60}},
+        curriculum={"parameter": "difficulty", "stages": stages, "threshold": 0.5, "review_share": 0.2},
+        evolution=EAGER | {"generations": 16},
+        train={"total_steps": 50_000},
     )
-    config["train"]["total_steps"] = 50_000
-    assert evopuffer.train(config, quiet=True).stage >= 2
-    finished(
-        torchrun(2, "--config", write_config(tmp_path / "config.yaml", config), "--train.run_dir", tmp_path / "two")
+    images = small_config(
+        env="pixel_envs:Noise",
+        network={"recurrent": "lstm", "lstm_size": 16, "latent": 16},
+        population={"size": 2},
+        train={"total_steps": 1000},
     )
-    assert_same_run(tmp_path / "two", tmp_path / "one")
+    stacked = small_config(
+        env="Pendulum-v1", ppo=FEW_PASSES, evolution={"generations": 12}, train={"engine": "stacked"}
+    )
+    one, two = train_alone_and_on(
+        2, tmp_path, maze=maze, team=teams("game_envs:Signal"), images=images, stacked=stacked
+    )
 
+    for name in ("maze", "team"):
+        assert_same_run(two / name, one / name)
+    assert read_rows(two / "maze/generations.jsonl")[-1]["stage"] >= 2
+    assert read_rows(two / "team/lineage.jsonl")
 
-@pytest.mark.parametrize(
-    ("processes", "env", "agents"),
-    [(3, "game_envs:Nim", {"mode": "competitive", "pool_size": 3}), (2, "game_envs:Signal", {})],
-)
-def test_several_processes_train_teams_and_rate_them_as_one_does(tmp_path, processes, env, agents):
-    evolution = EAGER | {"architecture": {"rate": 0}, "weights": {"dormant": 0.9}}
-    config = small_config(tmp_path / "one", env, agents=agents, evolution=evolution, population={"final_size": 2})
-    evopuffer.train(config, quiet=True)
-    path = write_config(tmp_path / "config.yaml", config)
-    finished(torchrun(processes, "--config", path, "--train.run_dir", tmp_path / "several"))
-    assert_same_run(tmp_path / "several", tmp_path / "one")
-    assert read_rows(tmp_path / "one/lineage.jsonl")
+    # The stacked engine rounds differently with another number of members, so only the first generation is compared.
+    for name, members in (("images", 2), ("stacked", 4)):
+        alone, shared = (read_rows(run / name / "metrics.jsonl")[:members] for run in (one, two))
+        for field in ("member", "steps", "fitness", "value_loss", "entropy", "gradient_norm"):
+            assert [row[field] for row in shared] == pytest.approx([row[field] for row in alone], rel=1e-3), field
 
 
 CONTROLLED = """
@@ -171,7 +186,7 @@ def test_callbacks_control_two_processes_as_they_do_one_and_a_tracker_gets_one_r
     (tmp_path / "controlled.py").write_text(CONTROLLED)
     for name, trackers in (("one", []), ("two", ["tensorboard"])):
         log = {"trackers": trackers, "timeout": 300}
-        config = small_config(tmp_path / name, evolution={"architecture": {"rate": 0}}, log=log)
+        config = small_config(tmp_path / name, evolution=FIXED_SHAPES, log=log)
         job = tmp_path / "controlled.py", write_config(tmp_path / "config.yaml", config)
         finished(torchrun(2, job[1], script=job[0]) if trackers else background(*job, env=CPU_ONLY))
     assert_same_run(tmp_path / "two", tmp_path / "one")
@@ -211,41 +226,11 @@ def test_cnns_and_lstms_evolve_across_processes_in_bf16(tmp_path):
     assert summary(tmp_path / "run")["processes"] == 2
 
 
-def test_the_stacked_engine_agrees_up_to_rounding_in_the_first_generation(tmp_path):
-    config = small_config(
-        tmp_path / "one",
-        "Pendulum-v1",
-        ppo=FEW_PASSES,
-        evolution={"generations": 12, "architecture": {"rate": 0}},
-        train={"engine": "stacked"},
-    )
-    evopuffer.train(config, quiet=True)
-    finished(torchrun(2, "--config", write_config(tmp_path / "c.yaml", config), "--train.run_dir", tmp_path / "two"))
-    one, two = (read_rows(tmp_path / name / "metrics.jsonl")[:4] for name in ("one", "two"))
-    for alone, shared in zip(one, two, strict=True):
-        for field in ("member", "steps", "fitness", "value_loss", "entropy", "gradient_norm"):
-            assert shared[field] == pytest.approx(alone[field], rel=1e-3)
-
-
-def test_a_population_without_pooling_shrinks_no_further_than_the_processes(tmp_path):
-    evolution = EAGER | {"pooling": False, "architecture": {"rate": 0}}
-    config = write_config(
-        tmp_path / "c.yaml", small_config(tmp_path / "three", population={"size": 7}, evolution=evolution)
-    )
-    finished(torchrun(3, "--config", config))
-    assert read_rows(tmp_path / "three/generations.jsonl")[-1]["members"] == 3
-
-    done = evopuffer.train(
-        small_config(tmp_path / "one", population={"size": 7, "final_size": 3}, evolution=evolution), quiet=True
-    )
-    assert_same_run(tmp_path / "three", done.run_dir)
-
-
 def test_a_process_with_no_member_waits_and_only_the_main_one_writes(tmp_path):
     hosts = [tmp_path / name for name in "abc"]
     for host in hosts:
         host.mkdir()
-    config = small_config("run", population={"size": 2, "final_size": 1})
+    config = small_config("run", population={"size": 2, "final_size": 1}, evolution=FIXED_SHAPES)
     with by_hand(hosts, "--config", write_config(tmp_path / "c.yaml", config)) as processes:
         outputs = [process.communicate(timeout=300) for process in processes]
     assert [process.returncode for process in processes] == [0, 0, 0]
@@ -279,7 +264,8 @@ def test_a_run_resumes_on_another_number_of_processes(tmp_path):
 
 
 def endless(tmp_path, env):
-    return write_config(tmp_path / "c.yaml", small_config(tmp_path / "run", env, train={"total_steps": 1e12}))
+    config = small_config(tmp_path / "run", env, evolution=FIXED_SHAPES, train={"total_steps": 1e12})
+    return write_config(tmp_path / "c.yaml", config)
 
 
 @pytest.mark.parametrize("sent", [signal.SIGTERM, SIGKILL], ids=lambda sent: sent.name)
