@@ -14,8 +14,6 @@ from evopuffer.config.ppo import PLAIN_PPO
 
 from helpers import FIXED_SHAPES, checkpoints, play, probe, read_rows, small_config, train_small
 
-FIXED_SHAPE = FIXED_SHAPES
-
 
 class Diary(Callback):
     def __init__(self):
@@ -35,7 +33,7 @@ class Diary(Callback):
 
 
 def test_every_way_to_drive_a_run_gives_the_same_run(tmp_path):
-    evolution = {"noise_gate": 0, **FIXED_SHAPE}
+    evolution = {"noise_gate": 0, **FIXED_SHAPES}
     plain, metrics = train_small(tmp_path / "plain", evolution=evolution)
     with Trainer(small_config(tmp_path / "generations", evolution=evolution), quiet=True) as trainer:
         seen = [row for generation in trainer.generations() for _, row in sorted(generation.metrics.items())]
@@ -60,7 +58,7 @@ def test_reading_running_after_a_generation_leaves_selection_and_saving_to_colle
         def fitness(self, member):
             return [member.number, member.number + 0.01]
 
-    evolution = {"patience": 1, **FIXED_SHAPE}
+    evolution = {"patience": 1, **FIXED_SHAPES}
     config = small_config(tmp_path, population={"final_size": 4}, evolution=evolution, train={"checkpoint_every": 1})
     with Trainer(config, callbacks=[Ranker()], quiet=True) as trainer:
         next(trainer.generations())
@@ -124,7 +122,7 @@ def test_a_supplied_fitness_decides_selection_and_the_winner(tmp_path):
         def fitness(self, member):
             return [member.number, member.number + 0.01]
 
-    result = evopuffer.train(small_config(tmp_path, evolution=FIXED_SHAPE), callbacks=[Perverse()], quiet=True)
+    result = evopuffer.train(small_config(tmp_path, evolution=FIXED_SHAPES), callbacks=[Perverse()], quiet=True)
     assert all(row["fitness"] == pytest.approx(row["member"] + 0.005) for row in read_rows(tmp_path / "metrics.jsonl"))
     assert result.winner == 3
     births = read_rows(tmp_path / "lineage.jsonl")

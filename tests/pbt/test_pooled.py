@@ -30,8 +30,7 @@ from helpers import (
     train_small,
 )
 
-FIXED_SHAPE = FIXED_SHAPES
-IDENTICAL = {"genes": dict.fromkeys(HYPERPARAMETERS, "frozen"), "gene_rate": 0} | FIXED_SHAPE
+IDENTICAL = {"genes": dict.fromkeys(HYPERPARAMETERS, "frozen"), "gene_rate": 0} | FIXED_SHAPES
 
 
 def weights_of(member):
@@ -140,7 +139,7 @@ def test_members_start_on_one_actor_and_each_on_its_own_critic():
 
 
 def test_evidence_adds_up_over_generations_and_stale_fitness_gives_none():
-    search = Search(evolution=FIXED_SHAPE)
+    search = Search(evolution=FIXED_SHAPES)
     # A gap of 2 standard errors gives evidence of 2 (1 - 0.85^n), which passes the gate of 0.805 at n = 4.
     means, replaced = [1, 1, 1, -1], search.members[3]
     assert not any(search.step([9, 9, 9, -9], is_stale=True) for _ in range(4))
@@ -151,7 +150,7 @@ def test_evidence_adds_up_over_generations_and_stale_fitness_gives_none():
 
 
 def test_a_child_has_its_parents_critic_and_not_that_of_the_member_that_it_replaces():
-    search = Search(evolution=FIXED_SHAPE)
+    search = Search(evolution=FIXED_SHAPES)
     critics = {number: weights_of(member)["critic.0.weight"] for number, member in search.members.items()}
     while not search.births:
         assert search.generation < 20
@@ -162,7 +161,7 @@ def test_a_child_has_its_parents_critic_and_not_that_of_the_member_that_it_repla
 
 
 def test_noise_alone_seldom_replaces_a_member():
-    search, rng = Search(evolution=FIXED_SHAPE), np.random.default_rng(0)
+    search, rng = Search(evolution=FIXED_SHAPES), np.random.default_rng(0)
     for _ in range(100):
         search.step(rng.standard_normal(4), progress=0)
     assert len(search.births) <= 12
@@ -170,7 +169,7 @@ def test_noise_alone_seldom_replaces_a_member():
 
 @pytest.mark.parametrize(("fitness", "winner"), [(8, 0), (2, 1), (math.nan, 1)])
 def test_the_leader_wins_unless_its_last_generation_was_far_worse(fitness, winner):
-    search = Search(evolution=FIXED_SHAPE)
+    search = Search(evolution=FIXED_SHAPES)
     search.step([11, 10, 10, 10])
     search.step([fitness, 10, 9, 9])
     assert strategy_for(search.config).final_leader(search.history) == winner
@@ -228,14 +227,14 @@ def test_a_long_curve_stays_short_and_keeps_its_span():
 
 @pytest.mark.parametrize(("restart_after", "restarts"), [(180_000, 1), (180_001, 0), (None, 0)])
 def test_no_island_restarts_before_its_steps(restart_after, restarts):
-    search = Search(evolution=FIXED_SHAPE | {"restart_after": restart_after})
+    search = Search(evolution=FIXED_SHAPES | {"restart_after": restart_after})
     search.stall()
     assert search.state.restarts == restarts
 
 
 @pytest.mark.parametrize("restarted_fitness", [20, 5, math.nan])
 def test_a_restarted_island_takes_over_only_if_it_does_better(restarted_fitness):
-    search = Search(evolution=FIXED_SHAPE)
+    search = Search(evolution=FIXED_SHAPES)
     old_actor = actor_of(search.members[0])
     assert [birth.mutations[-1]["operation"] for birth in search.stall()] == ["restart"] * 2
     assert search.islands == [[0, 3], [1, 2]]
@@ -257,7 +256,7 @@ def test_a_restarted_island_takes_over_only_if_it_does_better(restarted_fitness)
 
 @pytest.mark.parametrize("first_wins", [False, True])
 def test_restarts_go_on_past_their_limit_once_one_has_won(first_wins):
-    search = Search(evolution=FIXED_SHAPE)
+    search = Search(evolution=FIXED_SHAPES)
     for progress in np.arange(0.01, 1, 0.01):
         rivals = search.islands[1] if len(search.islands) > 1 else []
         wins = first_wins and search.state.restarts == 1
@@ -295,12 +294,12 @@ def test_members_with_identical_genes_stay_one_agent(tmp_path, engine):
 
 
 def test_the_winners_config_is_one_agent_on_the_whole_batch(tmp_path):
-    result, _ = train_small(tmp_path, evolution=FIXED_SHAPE)
+    result, _ = train_small(tmp_path, evolution=FIXED_SHAPES)
     assert load_config(result.run_dir / "best/config.yaml").env.num_envs == 16
 
 
 def test_a_ruinous_learning_rate_costs_one_member_and_not_the_run(tmp_path):
-    config = {"env": {"id": "native/acrobot"}, "ppo": {"learning_rate": 0.1}, "evolution": FIXED_SHAPE}
+    config = {"env": {"id": "native/acrobot"}, "ppo": {"learning_rate": 0.1}, "evolution": FIXED_SHAPES}
     result = evopuffer.train(config | {"train": {"total_steps": 40_000, "run_dir": tmp_path}}, quiet=True)
     assert result.score > -120
     assert read_rows(tmp_path / "lineage.jsonl")[0]["member"] == 0
@@ -308,7 +307,7 @@ def test_a_ruinous_learning_rate_costs_one_member_and_not_the_run(tmp_path):
 
 def test_a_budget_too_small_to_search_is_told_one_that_would_do(tmp_path, capsys):
     def warnings_at(steps):
-        config = {"env": {"id": "hint_envs:Hint", "workers": 0}, "evolution": FIXED_SHAPE}
+        config = {"env": {"id": "hint_envs:Hint", "workers": 0}, "evolution": FIXED_SHAPES}
         evopuffer.train(config | {"train": {"total_steps": steps, "run_dir": tmp_path / str(steps)}})
         return capsys.readouterr().err
 

@@ -22,8 +22,6 @@ from helpers import (
     write_config,
 )
 
-FIXED_SHAPE = FIXED_SHAPES
-
 
 def summary_of(folder):
     return json.loads((folder / "summary.json").read_text())
@@ -46,7 +44,7 @@ def slow_steps(monkeypatch):
 def test_short_episodes_with_no_time_limit_use_the_budget_and_get_their_episodes(tmp_path, fitness):
     config = {
         "env": {"id": "hint_envs:Hint", "workers": 0},
-        "evolution": FIXED_SHAPE | {"pooling": False},
+        "evolution": FIXED_SHAPES | {"pooling": False},
         "fitness": fitness,
     }
     result = evopuffer.train(config | {"train": {"total_steps": 1e5, "run_dir": tmp_path, "threads": 1}}, quiet=True)
@@ -56,13 +54,13 @@ def test_short_episodes_with_no_time_limit_use_the_budget_and_get_their_episodes
 
 
 def test_a_target_is_confirmed_on_an_env_with_no_time_limit(tmp_path):
-    train_small(tmp_path, "hint_envs:Hint", evolution=FIXED_SHAPE, train={"target_fitness": 9})
+    train_small(tmp_path, "hint_envs:Hint", evolution=FIXED_SHAPES, train={"target_fitness": 9})
     assert summary_of(tmp_path)["ending"] == "target"
 
 
 def test_a_fitness_from_episodes_that_were_cut_off_is_marked(tmp_path, capsys):
     env = {"id": "hint_envs:Hint", "kwargs": {"length": 0}}
-    evopuffer.train(small_config(tmp_path, env, evolution=FIXED_SHAPE, fitness={"max_episode_steps": 20}))
+    evopuffer.train(small_config(tmp_path, env, evolution=FIXED_SHAPES, fitness={"max_episode_steps": 20}))
     assert {row["capped_episodes"] for row in read_rows(tmp_path / "metrics.jsonl")} == {2}
     assert "* with episodes that were cut off unfinished" in capsys.readouterr().out
 
@@ -96,7 +94,7 @@ def test_training_ends_early_enough_for_the_whole_score(tmp_path, slow_steps):
     # The score takes 10 seconds.
     sections = {"fitness": {"score_episodes": 100}, "train": {"max_seconds": 100, "total_steps": 1e6}}
     env = {"id": "hint_envs:Hint", "kwargs": {"sleep": 0.01}}
-    result, _ = train_small(tmp_path, env, evolution=FIXED_SHAPE, **sections)
+    result, _ = train_small(tmp_path, env, evolution=FIXED_SHAPES, **sections)
     assert summary_of(tmp_path)["score_episodes"] == 100
     assert 85 < result.seconds <= 100
 

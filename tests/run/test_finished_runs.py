@@ -16,8 +16,6 @@ from evopuffer.errors import ConfigError
 import hint_envs
 from helpers import FIXED_SHAPES, ROOT, checkpoints, train_small
 
-FIXED_SHAPE = FIXED_SHAPES
-
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
@@ -26,7 +24,7 @@ def contents(folder):
 @pytest.fixture
 def finished(tmp_path):
     train = {"keep_checkpoints": 20, "total_steps": 6000}
-    return train_small(tmp_path / "run", "hint_envs:Hint", evolution=FIXED_SHAPE, train=train)[0].run_dir
+    return train_small(tmp_path / "run", "hint_envs:Hint", evolution=FIXED_SHAPES, train=train)[0].run_dir
 
 
 @pytest.fixture
@@ -71,7 +69,7 @@ def test_the_policy_of_another_env_is_not_taken_for_the_earlier_winner(finished,
 
 def test_a_rematch_that_had_no_time_names_the_newer_member(tmp_path, now, capsys):
     env = {"id": "hint_envs:Hint", "kwargs": {"length": 100, "sleep": 0.01}}
-    train_small(tmp_path, env, evolution=FIXED_SHAPE, train={"max_seconds": 1, "total_steps": 1e6})
+    train_small(tmp_path, env, evolution=FIXED_SHAPES, train={"max_seconds": 1, "total_steps": 1e6})
     evopuffer.resume(tmp_path, {"train.max_seconds": 12})
     printed = capsys.readouterr()
     assert "kept because no newer member could be compared with it" in printed.out.replace("\n", "")

@@ -10,9 +10,9 @@ from evopuffer.config.loading import load_config
 from evopuffer.config.resolving import for_new_run
 from evopuffer.run.rank_trainer import RankTrainer
 
-from helpers import play, probe, read_rows, small_config, train_small
+from helpers import FIXED_SHAPES, play, probe, read_rows, small_config, train_small
 
-FIXED_SHAPE = {"architecture": {"rate": 0}, "generations": 20}
+TWENTY_GENERATIONS = FIXED_SHAPES | {"generations": 20}
 
 
 def summary(folder):
@@ -21,7 +21,7 @@ def summary(folder):
 
 def test_a_run_stops_at_its_target_and_goes_on_for_a_higher_one(tmp_path, capsys):
     train = {"total_steps": 100_000, "target_fitness": 100}
-    first = evopuffer.train(small_config(tmp_path, evolution=FIXED_SHAPE, train=train))
+    first = evopuffer.train(small_config(tmp_path, evolution=TWENTY_GENERATIONS, train=train))
     assert "the target of 100 is confirmed on fresh episodes" in capsys.readouterr().out
     assert (summary(tmp_path)["ending"], first.steps < 70_000) == ("target", True)
     assert summary(tmp_path)["confirmed"] >= 100
@@ -35,7 +35,7 @@ def test_a_run_stops_at_its_target_and_goes_on_for_a_higher_one(tmp_path, capsys
 
 def test_a_lucky_fitness_is_not_confirmed_and_the_attempts_are_counted_as_steps(tmp_path):
     fitness, train = {"episodes": 4, "max_episode_steps": 1}, {"target_fitness": 1.4}
-    result, metrics = train_small(tmp_path, probe("Lucky"), evolution=FIXED_SHAPE, fitness=fitness, train=train)
+    result, metrics = train_small(tmp_path, probe("Lucky"), evolution=TWENTY_GENERATIONS, fitness=fitness, train=train)
     assert sum(row["fitness"] >= 1.4 for row in metrics) > 5
     assert (summary(tmp_path)["ending"], summary(tmp_path)["confirmed"]) == ("steps", None)
     assert not any(row["evaluation_episodes"] for row in metrics)
@@ -46,20 +46,20 @@ def test_a_lucky_fitness_is_not_confirmed_and_the_attempts_are_counted_as_steps(
 @pytest.mark.parametrize(("greedy_reward", "ending"), [(1.0, "target"), (0.9, "steps")])
 def test_a_target_is_confirmed_on_the_evaluation_env(tmp_path, greedy_reward, ending):
     env = probe("Constant", length=10, max_episode_steps=10) | {"evaluation": {"kwargs": {"reward": greedy_reward}}}
-    result, metrics = train_small(tmp_path, env, evolution=FIXED_SHAPE, train={"target_fitness": 10})
+    result, metrics = train_small(tmp_path, env, evolution=TWENTY_GENERATIONS, train={"target_fitness": 10})
     assert summary(tmp_path)["ending"] == ending
     assert ending == "steps" or result.steps == metrics[0]["steps"] + 64 * 10
 
 
 def test_a_small_budget_confirms_on_the_episodes_that_a_tenth_of_it_holds(tmp_path):
     env = probe("Constant", length=100, max_episode_steps=100)
-    result, metrics = train_small(tmp_path, env, evolution=FIXED_SHAPE, train={"target_fitness": 100})
+    result, metrics = train_small(tmp_path, env, evolution=TWENTY_GENERATIONS, train={"target_fitness": 100})
     assert (summary(tmp_path)["ending"], result.steps) == ("target", metrics[0]["steps"] + 1000)
 
 
 def test_with_a_target_generations_grow_with_the_steps_so_far_and_not_with_the_budget(tmp_path):
     train = {"total_steps": 1e12, "max_seconds": 1e6, "target_fitness": 501}
-    config = small_config(tmp_path, evolution=FIXED_SHAPE, env=probe("Constant", length=4), train=train)
+    config = small_config(tmp_path, evolution=TWENTY_GENERATIONS, env=probe("Constant", length=4), train=train)
     with evopuffer.Trainer(config, quiet=True) as trainer:
         steps = [generation.steps for generation in islice(trainer.generations(), 10)]
     # A generation has eight rollouts, until 15% of the rollouts so far is more: 8.4 of 56, 9.6 of 64, 11.1 of 74.
@@ -82,7 +82,9 @@ def test_a_limit_on_time_halves_the_population_and_anneals_within_it(tmp_path, m
     monkeypatch.setattr("evopuffer.clock._now", lambda: now[0])
     monkeypatch.setattr(RankTrainer, "collect", collect_in_a_hundredth_of_a_second)
     train = {"total_steps": 1e12, "max_seconds": 5}
-    evopuffer.train(small_config(tmp_path, population={"size": 8, "final_size": 2}, evolution=FIXED_SHAPE, train=train))
+    evopuffer.train(
+        small_config(tmp_path, population={"size": 8, "final_size": 2}, evolution=TWENTY_GENERATIONS, train=train)
+    )
     assert "the limit of 5 s is reached" in capsys.readouterr().out
 
     generations, last = read_rows(tmp_path / "generations.jsonl"), read_rows(tmp_path / "metrics.jsonl")[-1]
