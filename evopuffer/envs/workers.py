@@ -181,8 +181,6 @@ class WorkerPool:
             if is_dropped:
                 # The seeds change, or an env that fails in one particular episode would replay it at once.
                 self.buffers.seeds[rows] = (self.buffers.seeds[rows] + 1_000_003) % 2**31
-        if not worker.requests:
-            worker.waited = 0.0
         worker.requests.append(_Request(command, buffer_group, is_dropped))
         worker.process.channel.send(MESSAGE.pack(Command.RESET if is_dropped else command, buffer_group))
 
@@ -217,6 +215,7 @@ class WorkerPool:
         rows = np.concatenate(failed.rows_by_group)
         self.buffers.busy[rows] = False
         self._lost[rows] = True
+        failed.waited = 0.0
         requests, failed.requests = failed.requests, deque()
         for request in requests:
             self._send_request(failed, request.command, request.buffer_group)
