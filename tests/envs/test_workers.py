@@ -327,8 +327,6 @@ def test_a_signal_to_the_trainer_leaves_nothing_behind(tmp_path, sent, hang):
     shared_memory = set(Path("/dev/shm").glob("*"))
     settings = {"env.kwargs.folder": children, "env.kwargs.hang": hang, "env.workers": 2, "env.num_envs": 2}
     settings |= {"population.size": 2, "train.total_steps": 1e12, "train.run_dir": tmp_path / "run"}
-    # A run that may change shapes has one more process, which is slow to start. One signal is enough to cover it.
-    settings |= {} if sent == SIGKILL else {"evolution.architecture.rate": 0}
     arguments = [f"--{key}={value}" for key, value in settings.items()]
     with background("-m", "evopuffer", "train", "probe_envs:Parent-v0", *arguments) as trainer:
         wait_until(lambda: len(list(children.iterdir())) >= (2 if hang else 4))

@@ -230,7 +230,7 @@ def test_a_process_with_no_member_waits_and_only_the_main_one_writes(tmp_path):
     hosts = [tmp_path / name for name in "abc"]
     for host in hosts:
         host.mkdir()
-    config = small_config("run", population={"size": 2, "final_size": 1}, evolution=FIXED_SHAPES)
+    config = small_config("run", population={"size": 2, "final_size": 1})
     with by_hand(hosts, "--config", write_config(tmp_path / "c.yaml", config)) as processes:
         outputs = [process.communicate(timeout=300) for process in processes]
     assert [process.returncode for process in processes] == [0, 0, 0]
@@ -264,8 +264,7 @@ def test_a_run_resumes_on_another_number_of_processes(tmp_path):
 
 
 def endless(tmp_path, env):
-    config = small_config(tmp_path / "run", env, evolution=FIXED_SHAPES, train={"total_steps": 1e12})
-    return write_config(tmp_path / "c.yaml", config)
+    return write_config(tmp_path / "c.yaml", small_config(tmp_path / "run", env, train={"total_steps": 1e12}))
 
 
 @pytest.mark.parametrize("sent", [signal.SIGTERM, SIGKILL], ids=lambda sent: sent.name)

@@ -23,7 +23,6 @@ from evopuffer.run.rank_trainer import RankTrainer
 from helpers import (
     ENGINES,
     FEW_PASSES,
-    FIXED_SHAPES,
     ROOT,
     assert_same_tensors,
     background,
@@ -278,8 +277,7 @@ def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint_whole(folder, 
 def test_a_signal_saves_in_mid_generation_and_gives_the_command_to_resume(tmp_path, capsys, sent):
     folder, steps = tmp_path / "my run", tmp_path / "steps"
     env = {"id": "probe_envs:Counted-v0", "kwargs": {"path": str(steps)}, "workers": 2}
-    endless = small_config(folder, env, evolution=FIXED_SHAPES, train={"total_steps": 1e12})
-    config = write_config(tmp_path / "long.yaml", endless)
+    config = write_config(tmp_path / "long.yaml", small_config(folder, env, train={"total_steps": 1e12}))
     command, done = ["train", "--config", config], 0
     for _ in range(2):
         with background("-m", "evopuffer", *command) as trainer:
