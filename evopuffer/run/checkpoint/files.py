@@ -1,5 +1,6 @@
 """Atomic writes, and the error handling that all stored formats have in common."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from evopuffer.text import escape_controls
 PARTIAL = ".partial"
 DAMAGE = (OSError, SafetensorError, KeyError, TypeError, ValueError, AttributeError, AssertionError, RecursionError)
 """Reading a truncated or altered file can raise any of these."""
+# A file system that cannot sync a folder, as some network and FUSE ones cannot, answers with one of these.
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
 
 
 @contextmanager
@@ -61,12 +64,16 @@ def write_output(path: Path, content: bytes) -> None:
 
 def sync_folder(folder: Path) -> None:
     """Flush a folder's entries to disk, so that new and renamed files survive a power cut."""
-    if os.name == "posix":
+    try:
+        # Windows cannot open a folder, and says EACCES.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
 
 
 def check_version(path: Path, kind: str, version: int, newest: int) -> None:

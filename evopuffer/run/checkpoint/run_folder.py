@@ -1,21 +1,23 @@
 """Names the files of a run folder, and creates and locks the folder so that only one trainer uses it."""
 
 import contextlib
+import errno
 import itertools
 import json
+import os
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, LeaseCompromise, SoftFileLease, Timeout
 
 from evopuffer import checksums
 from evopuffer.config.loading import dump_config
 from evopuffer.config.names import short_name, user_path
 from evopuffer.config.schema import Config
-from evopuffer.errors import ConfigError
+from evopuffer.errors import ConfigError, warn
 from evopuffer.run.checkpoint.files import PARTIAL, check_version, write_atomically
 
 FORMAT_VERSION = 2
@@ -37,7 +39,10 @@ CHECKPOINTS = Path("checkpoints")
 LOG_COPIES = CHECKPOINTS / "logs"
 TRACKERS = Path("trackers")
 PLOTS = Path("plots")
-_LOCK = ".lock"
+_LOCK, _LEASE = ".lock", ".lease"
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
+# A lease that its holder has not renewed for this long is taken over.
+_LEASE_SECONDS = 20
 
 
 def member_file(number: int) -> Path:
@@ -47,7 +52,7 @@ def member_file(number: int) -> Path:
 def owns(folder: Path, path: Path) -> bool:
     """Return whether the path is one of the run's own files, or lies in one of its subfolders."""
     files = (CONFIG, *LOGS, SUMMARY, FITNESS_PLOT, WINNER, WINNER_CONFIG, WINNER_REPLAY)
-    names = (*files, MEMBERS, CHECKPOINTS, TRACKERS, _LOCK)
+    names = (*files, MEMBERS, CHECKPOINTS, TRACKERS, _LOCK, _LEASE)
     return any(path.resolve().is_relative_to((folder / name).resolve()) for name in names)
 
 
@@ -78,7 +83,7 @@ def check_is_run(folder: Path) -> None:
 
 def check_is_free(folder: Path) -> None:
     # A run that was killed before it wrote anything leaves these files, and its folder still counts as free.
-    leftovers = (_LOCK, CONFIG + PARTIAL)
+    leftovers = (_LOCK, _LEASE, CONFIG + PARTIAL)
     try:
         if folder.exists() and (not folder.is_dir() or any(path.name not in leftovers for path in folder.iterdir())):
             resume = ", or continue its run with --resume" if (folder / CONFIG).exists() else ""
@@ -107,10 +112,9 @@ def claim(config: Config, working_directory: Path) -> Iterator[Path]:
 
 @contextmanager
 def hold(folder: Path) -> Iterator[None]:
-    """Lock a run folder. The system releases the lock when its process ends, however that happens."""
-    lock = FileLock(folder / _LOCK)
+    """Lock a run folder. The lock does not outlast its process, however that ends."""
     try:
-        lock.acquire(timeout=0)
+        lock = _acquired_lock(folder)
     except Timeout:
         raise ConfigError(f"the run folder '{folder}' is in use by another trainer") from None
     except OSError as error:
@@ -126,6 +130,26 @@ def write_config(folder: Path, config: Config, working_directory: Path) -> None:
         f"{_FORMAT_LINE}{FORMAT_VERSION}, {checksums.PLACEHOLDER}\n{_FOLDER_LINE}{json.dumps(str(working_directory))}\n"
     )
     write_atomically(folder / CONFIG, checksums.with_checksum((header + dump_config(config)).encode()))
+
+
+def _acquired_lock(folder: Path) -> BaseFileLock:
+    # Without flock, filelock would leave a marker file, which a job that is requeued on another machine never clears.
+    lock: BaseFileLock = FileLock(folder / _LOCK, fallback_to_soft=False)
+    try:
+        lock.acquire(timeout=0)
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        lock = SoftFileLease(folder / _LEASE, lease_duration=_LEASE_SECONDS, on_compromise=_exit_if_taken_over)
+        lock.acquire(timeout=1.5 * _LEASE_SECONDS)
+    return lock
+
+
+def _exit_if_taken_over(loss: LeaseCompromise) -> None:
+    """A trainer that was suspended may wake to find another in its folder, and then must not even save."""
+    if loss.reason == "owner-changed":
+        warn(f"another trainer has taken over '{Path(loss.lock_file).parent}', so this one ends")
+        os._exit(1)
 
 
 def _header(folder: Path) -> tuple[str, str]:
