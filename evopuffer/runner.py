@@ -9,9 +9,11 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
+from evopuffer.config.arguments import receive_secrets, secrets_to_share
 from evopuffer.config.names import user_path
-from evopuffer.config.resolving import Changes, for_new_run, for_resumed_run, unused_settings
+from evopuffer.config.resolving import Changes, for_new_run, for_resumed_run, keys_to_give_again, unused_settings
 from evopuffer.config.schema import Config
+from evopuffer.config.secrets import redacting_errors
 from evopuffer.envs.adapters.instance import keeping_envs_open
 from evopuffer.envs.check import warn_of_faults
 from evopuffer.envs.lookup import find_adapters, shared_instance
@@ -34,6 +36,7 @@ from evopuffer.run.checkpoint.stored_run import (
     SUMMARY_REMEDY,
     StoredRun,
     Summary,
+    check_code,
     naming_working_directory,
     read_run,
     stored_summary,
@@ -107,6 +110,8 @@ def open_resumed(folder: Path, changes: Changes, quiet: bool, watched: bool) -> 
             stack.enter_context(run_folder.hold(folder.absolute()))
             stored = read_run(folder, changes)
             config = for_resumed_run(stored.config, changes)
+            # The expert is asked only before the first checkpoint.
+            check_code(folder, config, unused_sections=["imitation"] if stored.checkpoint else [])
         with naming_working_directory(folder):
             run, start = _start(stack, cluster, config, stored.checkpoint if stored else None, quiet, folder)
         if stored:
@@ -119,6 +124,7 @@ def open_resumed(folder: Path, changes: Changes, quiet: bool, watched: bool) -> 
 @contextmanager
 def _in_cluster(quiet: bool) -> Iterator[Cluster]:
     with (
+        redacting_errors(),
         chdir(Path.cwd()),
         join_cluster() as cluster,
         announcing_compilation() if cluster.is_main and not quiet else nullcontext(),
@@ -202,7 +208,9 @@ def _restore_files(run: Run, folder: Path, stored: StoredRun) -> None:
                 if not member.diverged:
                     warn(f"{error}; it is restored from the checkpoint")
                     write_policy(path, member, run.agent_spec, config, stage)
-    if (winner := stored.winner) and not winner.has_file:
+    # An earlier release saved secrets in best/, which W&B is sent, and which stays as it is if its winner wins again.
+    may_hold_secrets = run.loop is not None and bool(keys_to_give_again(config))
+    if (winner := stored.winner) and (may_hold_secrets or not winner.has_file):
         write_policy(folder / run_folder.WINNER, winner.member, run.agent_spec, config, stage, winner.generation)
         write_history(folder, stored.logs, config, winner.member, winner.generation, run.agent_spec)
 
@@ -224,7 +232,7 @@ def _observed(
             folder = run.home / run.folder
             generation = loop.state.generation
             observers.append(RunLog(folder, config, run.agent_spec, start, stored, run.home))
-            observers.append(stack.enter_context(closing(Trackers(folder, config.log, generation, quiet))))
+            observers.append(stack.enter_context(Trackers(folder, config.log, generation, quiet)))
             stack.enter_context(plot_on_exit(folder))
             if not quiet:
                 console = text_console()
@@ -241,6 +249,11 @@ def _observed(
         except Stopped as stop:
             stop.folder = run.folder
             raise
+    if request.signal:
+        # It came after the loop's last check. Whatever the program or `--seeds` would start next must not start.
+        late = Stopped(request.signal, agreed=True)
+        late.folder = run.folder
+        raise late
 
 
 def _broadcast_config_and_state(
@@ -249,6 +262,8 @@ def _broadcast_config_and_state(
     message = None
     if cluster.is_main and config:
         fresh = RunState(numbers=list(range(config.population.size)), has_seen_reward=False)
-        message = [config.model_dump(mode="json"), (checkpoint.run_state if checkpoint else fresh).to_json()]
-    settings, state = cluster.exchange(message)[MAIN]
+        state = (checkpoint.run_state if checkpoint else fresh).to_json()
+        message = [config.model_dump(mode="json"), secrets_to_share(config.model_dump()), state]
+    settings, secrets, state = cluster.exchange(message)[MAIN]
+    receive_secrets(secrets)
     return Config.model_validate(settings), RunState.model_validate(state)

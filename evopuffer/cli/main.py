@@ -9,11 +9,13 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
 from types import FrameType
 from typing import Any, TextIO, cast
 
 from evopuffer.cli import commands
 from evopuffer.cli.arguments import FLAGS, parser, split_overrides
+from evopuffer.config.secrets import redacted
 from evopuffer.errors import ConfigError, EvopufferError, Stopped, terminal_message
 from evopuffer.text import shell_quote
 
@@ -38,19 +40,27 @@ def _run(arguments: list[str]) -> int:
         getattr(commands, options.command)(options, overrides)
     except (EvopufferError, OSError, MemoryError) as error:
         process = f" in process {os.environ.get('RANK')}" if os.environ.get("WORLD_SIZE", "1") != "1" else ""
-        message = terminal_message(error) or "out of memory"
+        message = redacted(terminal_message(error)) or "out of memory"
         print(f"error{process}: {message}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except Stopped as stop:
         if stop.folder:
-            program = "evopuffer" if shutil.which("evopuffer") else f"{shell_quote(sys.executable)} -m evopuffer"
-            print(
-                f"{stop}; continue with:\n  {program} train --resume {shell_quote(str(stop.folder))}", file=sys.stderr
-            )
+            print(f"{stop}; continue with:\n  {_resume_command(stop.folder)}", file=sys.stderr)
         return 128 + stop.signal
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
+
+
+def _resume_command(folder: Path) -> str:
+    # These imports are late so that `--help` starts fast.
+    from evopuffer.config.resolving import keys_to_give_again
+    from evopuffer.run.checkpoint.seed_folders import runs_in
+    from evopuffer.run.checkpoint.stored_run import stored_config
+
+    program = "evopuffer" if shutil.which("evopuffer") else f"{shell_quote(sys.executable)} -m evopuffer"
+    secrets = [f"--{key} VALUE" for key in keys_to_give_again(stored_config(runs_in(folder)[0]))]
+    return " ".join([program, "train --resume", shell_quote(str(folder)), *secrets])
 
 
 def _stop(number: int, frame: FrameType | None) -> None:

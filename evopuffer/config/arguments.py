@@ -1,7 +1,8 @@
 """Validates and saves the free-form arguments that a config passes to envs, wrappers, stages and encoders.
 
 Any picklable value is kept with its exact type. A type that JSON lacks is dumped as a dict keyed by one tag, such as
-`{"!tuple": [2, 2]}`, and validation reads those back. A value that has no such form is `Unsaved`.
+`{"!tuple": [2, 2]}`, and validation reads those back. A value that has no such form is `Unsaved`, and so is a
+secret.
 """
 
 import contextlib
@@ -12,14 +13,16 @@ import itertools
 import math
 import pickle
 import re
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import cloudpickle
 import numpy as np
-from pydantic import AfterValidator, PlainSerializer, SerializationInfo
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, SerializationInfo
 
+from evopuffer.config import secrets
 from evopuffer.config.names import GIVEN
 from evopuffer.errors import ConfigError
 
@@ -35,11 +38,14 @@ _SCALAR_TYPES: dict[str, Any] = {"!float": float, "!path": _PATH} | {tag: kind f
 _TAGS = {"!tuple", "!dict", "!python", *_SCALAR_TYPES}
 _SAVED_SCALARS = {type(None), bool, int, str, *_SCALAR_TYPES.values()}
 _UNSAVED_NAME = re.compile(re.escape(GIVEN) + r"[\w-]+")
+_SECRET_NAME = re.compile("(" + re.escape(GIVEN) + r"secret-[0-9a-f]{8})-[0-9a-f]{12}")
 
 _objects: dict[str, Any] = {}
 """The object behind each `Unsaved` name that this process has been given."""
 _code: dict[str, list[Any]] = {}
 """The functions and classes in each of those objects. A digest covers only their names, so identity is kept here."""
+_secret_names: dict[tuple[str, str], str] = {}
+"""The name of each secret, by its stem and its text."""
 
 
 class Unsaved:
@@ -76,7 +82,8 @@ def fresh_copy(value: Any) -> Any:
     if isinstance(value, Unsaved):
         if value.name not in _objects:
             raise ConfigError(_how_to_give_again(value))
-        return _deep_copy(_objects[value.name])
+        content = _objects[value.name]
+        return fresh_copy(content) if _SECRET_NAME.fullmatch(value.name) else _deep_copy(content)
     if isinstance(value, dict):
         return {fresh_copy(key): fresh_copy(item) for key, item in value.items()}
     return type(value)(map(fresh_copy, value))
@@ -87,6 +94,50 @@ def is_unsaved(dumped: Any) -> bool:
     if isinstance(dumped, str):
         return bool(_UNSAVED_NAME.fullmatch(dumped))
     return any(map(is_unsaved, _parts(dumped)))
+
+
+def comparable(dumped: Any) -> Any:
+    """Return a JSON dump without the random part of each secret's name, since a new key does not make another run."""
+    if isinstance(dumped, dict):
+        return {key: comparable(item) for key, item in dumped.items()}
+    if isinstance(dumped, list):
+        return list(map(comparable, dumped))
+    return _SECRET_NAME.sub(r"\1", dumped) if isinstance(dumped, str) else dumped
+
+
+def secret_keys(settings: Any) -> list[str]:
+    """Return the config keys under which the secrets in some sections' values have to be given again."""
+    return sorted({unsaved.key for unsaved in _unsaved_in(settings) if _SECRET_NAME.fullmatch(unsaved.name)})
+
+
+def secrets_to_share(settings: Any) -> dict[str, Any]:
+    """Return the secrets in a `model_dump()` as JSON, by name, for the run's other processes."""
+    held = (unsaved.name for unsaved in _unsaved_in(settings) if unsaved.name in _objects)
+    return {name: _encoded(_objects[name]) for name in held if _SECRET_NAME.fullmatch(name)}
+
+
+def receive_secrets(shared: Mapping[str, Any]) -> None:
+    _receive({name: _Reader().read(value, 0) for name, value in shared.items()})
+
+
+def hidden(name: Any, value: Any) -> Any:
+    """Return a value that `_Reader` has read, with an `Unsaved` in the place of each secret."""
+    if secrets.is_secret(name, value):
+        return _secret(value, "")
+    if isinstance(value, str) and (parts := secrets.secrets_within(value)):
+        return _secret(value, secrets.masked(value, parts))
+    if type(value) is dict:
+        return {hidden(None, key): hidden(key, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(hidden(key, item) for key, item in secrets.named_items(value))
+    return value
+
+
+def note_secrets(kwargs: dict[str, Any]) -> None:
+    """Keep the secrets among arguments that bypass the config out of messages too."""
+    for name, value in kwargs.items():
+        with contextlib.suppress(RecursionError):
+            hidden(name, value)
 
 
 def given_under(key: str, by_name: bool = False) -> AfterValidator:
@@ -103,8 +154,26 @@ def given_under(key: str, by_name: bool = False) -> AfterValidator:
 
 
 def _unpickled(name: str, key: str, carried: dict[str, Any]) -> Unsaved:
-    _objects.update(carried | _objects)
+    _receive(carried)
     return Unsaved(name, key)
+
+
+def _receive(objects: dict[str, Any]) -> None:
+    _objects.update(objects | _objects)
+    for name in filter(_SECRET_NAME.fullmatch, objects):
+        secrets.remember(objects[name])
+
+
+def _secret(value: Any, public_text: str) -> Unsaved:
+    """Register a secret. `public_text` is what is left of it with its secret parts masked, such as a URL's host.
+
+    A digest of a password could be cracked, so the name ends at random. A stored run from elsewhere then cannot
+    guess the name of a secret that this process holds, either.
+    """
+    stem = f"{GIVEN}secret-{hashlib.sha256(public_text.encode(errors='replace')).hexdigest()[:8]}"
+    name = _secret_names.setdefault((stem, repr(value)), f"{stem}-{uuid.uuid4().hex[:12]}")
+    _receive({name: value})
+    return Unsaved(name)
 
 
 def _how_to_give_again(unsaved: Unsaved) -> str:
@@ -116,10 +185,15 @@ def _how_to_give_again(unsaved: Unsaved) -> str:
         calls.append(f"policy.make_env({name}={name})")
     elif section.startswith("network.") and name.isidentifier():
         calls.append(f"evopuffer.load_policy(run_dir, encoder=functools.partial(MyEncoder, {name}={name}))")
-    return (
-        f"{unsaved.key} held a Python object ({unsaved.name}), which cannot be saved with a run; "
-        f"give it again, as in {', '.join(calls[:-1])} or {calls[-1]}"
-    )
+    elif unsaved.key == "curriculum.stages":
+        calls.append("policy.make_env({'stage': stage})")
+    else:
+        calls.append(f"policy.make_env({change})")
+    held = f"a Python object ({unsaved.name}), which cannot be"
+    if _SECRET_NAME.fullmatch(unsaved.name):
+        held = "a secret, which is never"
+        calls.insert(0, f"--{unsaved.key} VALUE on the command line")
+    return f"{unsaved.key} held {held} saved with a run; give it again, as in {', '.join(calls[:-1])} or {calls[-1]}"
 
 
 def _parts(value: Any) -> Any:
@@ -152,9 +226,9 @@ class _TooLargeError(Exception):
     """An argument is past the limits on what is saved."""
 
 
-def _validated(value: Any) -> Any:
+def _validated(value: Any, name: str | None = None) -> Any:
     try:
-        return _Reader().read(value, 0)
+        return hidden(name, _Reader().read(value, 0))
     except _TooLargeError:
         return _unsaved(value)
 
@@ -271,5 +345,28 @@ def _dumped(value: Any, info: SerializationInfo) -> Any:
     return _encoded(value) if info.mode_is_json() else value
 
 
+def _without_named_secrets(arguments: Any) -> Any:
+    """Hide the arguments whose names say that they are secrets. An `Argument` by itself does not know its name."""
+    if not isinstance(arguments, Mapping):
+        return arguments
+    named = {}
+    for name, value in arguments.items():
+        named[name] = value
+        # A wrapper's name, such as `file.py:AddToken`, says nothing of the named arguments under it.
+        is_wrapper = type(value) is dict and re.search("[:./]", str(name))
+        if secrets.may_be_secret(name) and not is_wrapper:
+            # A bad value is left for `Argument`, whose error has the argument's name.
+            with contextlib.suppress(ValueError):
+                named[name] = _validated(value, name)
+    return named
+
+
+def _dumped_by_name(arguments: Any, info: SerializationInfo) -> Any:
+    return {name: _dumped(value, info) for name, value in _without_named_secrets(arguments).items()}
+
+
+_Value = TypeVar("_Value")
+
 Argument = Annotated[Any, AfterValidator(_validated), PlainSerializer(_dumped)]
-Arguments = dict[str, Argument]
+ByName = Annotated[dict[str, _Value], BeforeValidator(_without_named_secrets), PlainSerializer(_dumped_by_name)]
+Arguments = ByName[Argument]

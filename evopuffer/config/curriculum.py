@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from evopuffer.config.arguments import Argument, Arguments, given_under
+from evopuffer.config.arguments import Argument, Arguments, ByName, given_under, hidden
 from evopuffer.config.values import (
     CodeName,
     Count,
@@ -81,8 +81,8 @@ class Stage(Section):
     """One stage of a curriculum, as changes to the `env` section. docs/curriculum.md explains the keys."""
 
     value: _Value = None
-    parameters: dict[str, _Value] = Field(default_factory=dict)
-    options: dict[str, _Value] = Field(default_factory=dict)
+    parameters: ByName[_Value] = Field(default_factory=dict)
+    options: ByName[_Value] = Field(default_factory=dict)
     kwargs: Annotated[Arguments, _GIVEN_WITH_THE_STAGES] = Field(default_factory=dict)
     id: Annotated[CodeName | None, Nullable] = None
     wrappers: Annotated[Wrappers, _GIVEN_WITH_THE_STAGES] = Field(default_factory=list)
@@ -175,6 +175,21 @@ class CurriculumConfig(Section):
             values = dict(zip(self._names, self._broadcast(stage.value, f"the value of stage {number}"), strict=True))
             changes |= {"value": None, self.via: values | getattr(stage, self.via)}
         return stage.model_copy(update=changes)
+
+    @model_validator(mode="after")
+    def _hide_secret_values(self) -> Self:
+        """A stage does not know the name of the parameter that its `value` sets."""
+        stages = []
+        for stage in self.stages:
+            value = stage.value
+            if isinstance(value, list | tuple) and isinstance(self.parameter, list):
+                value = type(value)(map(hidden, [*self._names, *[None] * len(value)], value))
+            else:
+                for name in self._names:
+                    value = hidden(name, value)
+            stages.append(stage if value == stage.value else Stage.model_validate(dict(stage) | {"value": value}))
+        self.stages[:] = stages
+        return self
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from evopuffer.config import sb3, yaml_reader
+from evopuffer.config import sb3, secrets, yaml_reader
 from evopuffer.config.agilerl import is_agilerl, translated
 from evopuffer.config.curriculum import Stage
 from evopuffer.config.genes import Change, GenesConfig, ShapeChange
@@ -72,7 +72,7 @@ def load_config(source: ConfigSource, overrides: Mapping[KeyPath, Any] | None = 
         if notice:
             warn(notice)
     for key, value in (overrides or {}).items():
-        data = _with_value(data, key, value)
+        data = with_value(data, key, value)
         places[key] = "command line"
     try:
         return Config.model_validate(data)
@@ -118,7 +118,7 @@ def _as_it_was_written(data: dict[str, Any]) -> dict[str, Any]:
     return data
 
 
-def _with_value(data: Any, key: KeyPath, value: Any) -> Any:
+def with_value(data: Any, key: KeyPath, value: Any) -> Any:
     """Return a copy of `data` with one value set. Copying keeps the change out of sections that share a YAML alias."""
     if not key:
         return value
@@ -127,7 +127,7 @@ def _with_value(data: Any, key: KeyPath, value: Any) -> Any:
     # `--env.kwargs.grid-size` overrides a file's `grid_size`.
     if isinstance(name, str) and name not in section and name.replace("-", "_") in section:
         name = name.replace("-", "_")
-    section[name] = _with_value(section.get(name), key[1:], value)
+    section[name] = with_value(section.get(name), key[1:], value)
     return section
 
 
@@ -168,7 +168,7 @@ def _describe(problem: ErrorDetails, places: Mapping[KeyPath, str]) -> str:
             key = next((given for given in places if given[: len(key)] == key), key)
         message = f"unknown key '{'.'.join(key)[:100]}'.{_key_suggestion(key)}"
     else:
-        given = "" if isinstance(problem["input"], dict) else f" (got {reprlib.repr(problem['input'])})"
+        given = _quoted_input(key, problem["input"])
         # A conflict between sections has no key of its own, and names the ones at fault.
         message = f"{'.'.join(key)}: {reason_of(problem)}{given}".removeprefix(": ")
     if key[:2] == ("evolution", "schedule") and len(problem["loc"]) > 2:
@@ -176,6 +176,14 @@ def _describe(problem: ErrorDetails, places: Mapping[KeyPath, str]) -> str:
     if key[:2] == ("curriculum", "stages") and len(problem["loc"]) > 2:
         message = f"in stage {problem['loc'][2]}, {message}"
     return f"{places[key]}: {message}" if key in places else message
+
+
+def _quoted_input(key: KeyPath, value: Any) -> str:
+    """A misplaced or malformed secret is still a secret, so arguments are left out, as is any value that holds one."""
+    if isinstance(value, dict) or {"kwargs", "encoder_kwargs", "options"} & set(key):
+        return ""
+    # With double quotes, the dicts in a list are read as JSON is.
+    return "" if secrets.secrets_within(repr(value).replace("'", '"')) else f" (got {reprlib.repr(value)})"
 
 
 def _key_suggestion(key: KeyPath) -> str:

@@ -7,9 +7,10 @@ is valid for as long as this process lives. Processes that run the same script r
 import itertools
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -19,6 +20,24 @@ CONFIGS = _ROOT / "configs"
 ENVS = _ROOT / "envs"
 GIVEN = "python/"
 _given: dict[str, Any] = {}
+_passed: set[str] = set()
+
+
+class NamedCode(NamedTuple):
+    """A name of code in a config, or the URL of a tracker's server, with the setting that holds it."""
+
+    key: tuple[str, ...]
+    name: str
+    kind: Literal["env", "wrapper", "function", "server"]
+
+
+def note_passed(codes: Iterable[NamedCode]) -> None:
+    """Record names that the user has passed to this process. They may be called even if a stored run has them too."""
+    _passed.update(with_absolute_path(code.name) for code in codes)
+
+
+def was_passed(name: str) -> bool:
+    return with_absolute_path(name) in _passed
 
 
 def is_code(value: Any) -> bool:

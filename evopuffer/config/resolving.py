@@ -4,13 +4,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from evopuffer.config import names
-from evopuffer.config.arguments import is_unsaved
-from evopuffer.config.loading import load_config
+from evopuffer.config.arguments import comparable, is_unsaved, secret_keys
+from evopuffer.config.curriculum import Stage
+from evopuffer.config.loading import load_config, with_value
+from evopuffer.config.names import NamedCode
 from evopuffer.config.ppo import PLAIN_NETWORK, PLAIN_PPO
 from evopuffer.config.schema import Config
-from evopuffer.config.values import WrapperEntry
+from evopuffer.config.secrets import holds_secret
+from evopuffer.config.sections import EnvConfig
+from evopuffer.config.values import WrapperEntry, wrapper_parts
 from evopuffer.config.yaml_reader import KeyPath
-from evopuffer.errors import ConfigError, warn
+from evopuffer.errors import ConfigError, warn, warn_once
 
 Changes = Mapping[KeyPath, Any]
 
@@ -44,6 +48,9 @@ RESUMABLE = (
     "log.options",
     "log.timeout",
 )
+_FUNCTION_KEYS = (("network", "encoder"), ("agents", "yardstick"), ("imitation", "expert"), ("train", "extra_loss"))
+# A warm start keeps the old networks and their normalizers, so it would refuse or ignore a change to these.
+_FIXED_BY_WEIGHTS = ("network.", "agents.", "imitation.", "ppo.normalize_", "train.warm_start")
 # A run that was saved before these settings existed behaved as if it had these values.
 _LEGACY_DEFAULTS = {
     ("evolution", "pooling"): False,
@@ -80,6 +87,7 @@ def for_new_run(config: Config, processes: int) -> Config:
         resolved["train", "warm_start"] = str(names.user_path(config.train.warm_start).absolute())
     if config.train.starts_from_sb3 and "normalize_observations" not in config.ppo.model_fields_set:
         resolved["ppo", "normalize_observations"] = False
+    names.note_passed(named_code(config))
     return load_config(config, resolved)
 
 
@@ -109,6 +117,7 @@ def as_saved(settings: Any) -> Config:
     """Read a run's stored settings, with the legacy default for any that did not exist when it was saved."""
     if not isinstance(settings, Mapping):
         raise ConfigError("it holds no settings")
+    settings = _without_tracker_secrets(settings)
     stored = load_config(settings)
     lacking = [(part, name) for part, name in _LEGACY_DEFAULTS if name not in getattr(stored, part).model_fields_set]
     return load_config(settings, {key: _LEGACY_DEFAULTS[key] for key in lacking})
@@ -118,10 +127,7 @@ def for_resumed_run(saved: Config, changes: Changes) -> Config:
     config = with_changes(saved, changes)
     for key, before, now in changed_keys(saved, config):
         if not may_change(key, before):
-            raise ConfigError(
-                f"{'.'.join(key)} cannot change on a resume; start a new run with train.warm_start for that. "
-                f"What can change: {', '.join(RESUMABLE)}"
-            )
+            raise ConfigError(_how_to_change(key, saved))
         is_moved_file = (
             isinstance(now, str) and names.is_file(now) and names.short_name(now) == names.short_name(str(before))
         )
@@ -139,12 +145,48 @@ def by_key_path(changes: Mapping[str, Any] | None) -> dict[KeyPath, Any]:
 
 def with_changes(saved: Config, changes: Changes) -> Config:
     config = load_config(saved, changes)
+    names.note_passed(code for code in named_code(config) if is_changed(code.key, changes))
     return load_config(config, _absolute_names(config))
+
+
+def named_code(config: Config) -> Iterator[NamedCode]:
+    """Yield every name of code in a config."""
+    yield from named_env_code(config.env)
+    for stage in config.curriculum.stages:
+        yield from named_stage_code(stage, ("curriculum", "stages"), ("curriculum", "stages"))
+    for section, name in _FUNCTION_KEYS:
+        if code := getattr(getattr(config, section), name):
+            yield NamedCode((section, name), code, "function")
+    for tracker in config.log.trackers:
+        yield from _named_servers(("log", "options", tracker), config.log.options.get(tracker))
+
+
+def named_env_code(env: EnvConfig) -> Iterator[NamedCode]:
+    yield NamedCode(("env", "id"), env.id, "env")
+    yield from _named_wrappers(("env", "wrappers"), env.wrappers)
+    yield from _named_wrappers(("env", "evaluation", "wrappers"), env.evaluation.wrappers or [])
+
+
+def named_stage_code(stage: Stage, id_key: KeyPath, wrappers_key: KeyPath) -> Iterator[NamedCode]:
+    if stage.id:
+        yield NamedCode(id_key, stage.id, "env")
+    yield from _named_wrappers(wrappers_key, stage.wrappers)
+
+
+def keys_to_give_again(config: Config) -> list[str]:
+    """Return the dotted keys that hold secrets."""
+    sections = config.env, config.env.evaluation, config.network, *config.curriculum.stages
+    return secret_keys([dict(section) for section in sections])
+
+
+def is_changed(key: KeyPath, changes: Changes) -> bool:
+    """Return whether the changes set this key, or a section that holds it."""
+    return any(key[: len(changed)] == changed for changed in changes)
 
 
 def changed_keys(one: Config, other: Config) -> Iterator[tuple[KeyPath, Any, Any]]:
     """Yield the key of each value that differs, and that value in both configs."""
-    return _differences((), one.model_dump(mode="json"), other.model_dump(mode="json"))
+    return _differences((), *(comparable(config.model_dump(mode="json")) for config in (one, other)))
 
 
 def may_change(key: KeyPath, saved_value: Any) -> bool:
@@ -156,6 +198,47 @@ def may_change(key: KeyPath, saved_value: Any) -> bool:
     names_code = key[-1] in ("id", "encoder", "yardstick", "extra_loss", "expert") or "wrappers" in key
     is_file = names_code and "kwargs" not in key and isinstance(saved_value, str) and names.is_file(saved_value)
     return ".".join(key[:2]) in RESUMABLE or is_file or is_unsaved(saved_value)
+
+
+def _named_wrappers(key: KeyPath, entries: list[WrapperEntry]) -> list[NamedCode]:
+    return [NamedCode(key, wrapper_parts(entry)[0], "wrapper") for entry in entries]
+
+
+def _named_servers(key: KeyPath, option: Any) -> Iterator[NamedCode]:
+    if isinstance(option, dict):
+        for name, inner in option.items():
+            yield from _named_servers((*key, name), inner)
+    elif isinstance(option, str) and "://" in option and key[-1] not in ("notes", "description"):
+        yield NamedCode(key, option, "server")
+
+
+def _how_to_change(key: KeyPath, saved: Config) -> str:
+    dotted = ".".join(key)
+    if saved.train.warm_start and dotted.startswith(_FIXED_BY_WEIGHTS):
+        advice = "start a new run for that, on new weights"
+    else:
+        advice = "start a new run for that, with --config RUN_DIR/config.yaml --train.run_dir NEW_DIR and your changes"
+    if not (dotted.startswith(_FIXED_BY_WEIGHTS) or saved.imitation.source):
+        condition = ", if the env's spaces stay the same" * (key[0] in ("env", "curriculum"))
+        flags = "--train.warm_start RUN_DIR"
+        if key[0] == "ppo" and key[1] in saved.evolution.genes.searched():
+            # Members would otherwise keep the value that they have.
+            flags += f" --evolution.genes.{key[1]} frozen"
+        advice += f". Add {flags} to begin on this run's weights{condition}"
+    return f"{dotted} cannot change on a resume; {advice}. What can change: {', '.join(RESUMABLE)}"
+
+
+def _without_tracker_secrets(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Leave out the tracker options that a new run is refused. Earlier releases saved some, such as a URL's token."""
+    log = settings.get("log")
+    options = log.get("options") if isinstance(log, dict) else None
+    for tracker, arguments in options.items() if isinstance(options, dict) else ():
+        if isinstance(arguments, dict) and holds_secret(None, arguments):
+            kept = {name: value for name, value in arguments.items() if not holds_secret(name, value)}
+            left_out = ", ".join(sorted(arguments.keys() - kept.keys()))
+            warn_once(f"log.options.{tracker} has a secret in {left_out}, which is left out of the run")
+            settings = with_value(settings, ("log", "options", tracker), kept)
+    return settings
 
 
 def _differences(key: KeyPath, one: Any, other: Any) -> Iterator[tuple[KeyPath, Any, Any]]:
@@ -177,14 +260,12 @@ def _differences(key: KeyPath, one: Any, other: Any) -> Iterator[tuple[KeyPath, 
 def _absolute_names(config: Config) -> dict[KeyPath, Any]:
     """Return every name of code in the config with its file's absolute path, so that it works from any folder."""
     env = config.env
+    functions = {(section, name): getattr(getattr(config, section), name) for section, name in _FUNCTION_KEYS}
     return {
+        **{key: name and names.with_absolute_path(name) for key, name in functions.items()},
         ("env", "id"): names.with_absolute_path(env.id),
-        ("network", "encoder"): config.network.encoder and names.with_absolute_path(config.network.encoder),
         ("env", "wrappers"): _absolute_wrappers(env.wrappers),
         ("env", "evaluation", "wrappers"): env.evaluation.wrappers and _absolute_wrappers(env.evaluation.wrappers),
-        ("agents", "yardstick"): config.agents.yardstick and names.with_absolute_path(config.agents.yardstick),
-        ("imitation", "expert"): config.imitation.expert and names.with_absolute_path(config.imitation.expert),
-        ("train", "extra_loss"): config.train.extra_loss and names.with_absolute_path(config.train.extra_loss),
         ("curriculum", "stages"): [
             stage.model_dump()
             | {"id": stage.id and names.with_absolute_path(stage.id), "wrappers": _absolute_wrappers(stage.wrappers)}

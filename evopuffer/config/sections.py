@@ -1,12 +1,12 @@
 """The `env`, `agents`, `network`, `train` and `log` sections of the config."""
 
-import re
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBool, model_validator
 
 from evopuffer.config.arguments import Arguments, given_under
+from evopuffer.config.secrets import holds_secret
 from evopuffer.config.values import (
     ActivationName,
     AutoOrBool,
@@ -32,9 +32,7 @@ from evopuffer.config.values import (
 
 RANDOM = "random"
 _COMPETITIVE_ONLY = ("teams", "yardstick", "self_play", "pool_size")
-SECRET = re.compile(r"(^|api.?|_)key$|token|password|secret|^auth$|authorization|credential", re.IGNORECASE)
 _BACKEND_BY_PREFIX = {"tensor": "torch", "vmas": "torch", "gymnax": "jax", "playground": "jax"}
-_LOGIN_IN_A_URL = re.compile(r"://[^/@]*@")
 
 _Tracker = Annotated[
     Literal["wandb", "tensorboard", "aim", "clearml", "comet_ml", "dvclive", "mlflow", "swanlab", "trackio"], Word
@@ -276,13 +274,11 @@ class TrainConfig(Section):
 
 
 def _without_secrets(options: Any) -> Any:
-    advice = "would be saved with the run; log in with the tracker's own tool or variable"
-    for key, value in (
-        options.items() if isinstance(options, dict) else enumerate(options) if isinstance(options, list) else ()
-    ):
-        if SECRET.search(str(key)) or (isinstance(value, str) and _LOGIN_IN_A_URL.search(value)):
-            raise ValueError(f"'{key}' {advice}")
-        _without_secrets(value)
+    for key, value in options.items():
+        if isinstance(value, dict):
+            _without_secrets(value)
+        if holds_secret(key, value):
+            raise ValueError(f"'{key}' would be saved with the run; log in with the tracker's own tool or variable")
     return options
 
 

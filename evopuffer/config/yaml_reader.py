@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from evopuffer import checksums
+from evopuffer.config import secrets
 from evopuffer.errors import ConfigError
 
 MAX_BYTES = 1_000_000
@@ -80,7 +81,7 @@ def read_text(text: str, origin: str, limited: bool = True) -> Document:
                 raise _problem(f"more than {max_values:,} values once aliases are expanded", node.start_mark)
         return Document(loader.construct_document(root), lines, frozenset(tabbed if is_mixed else ()))
     except yaml.MarkedYAMLError as error:
-        raise ConfigError(_explain(error, origin) + _tab_hint(error, tabbed, is_mixed)) from None
+        raise ConfigError(_explain(error, origin, text) + _tab_hint(error, tabbed, is_mixed)) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"{origin}, line {line}: holds a character that is not text") from None
@@ -103,8 +104,13 @@ def _decode(raw: bytes) -> str:
         return raw.decode("cp1252", errors="replace")
 
 
-def _explain(error: yaml.MarkedYAMLError, origin: str) -> str:
+def _explain(error: yaml.MarkedYAMLError, origin: str, text: str) -> str:
     where = f"{origin}, line {error.problem_mark.line + 1}" if error.problem_mark else origin
+    # YAML takes a password that starts with * or ! for an alias or a tag, and its error would quote it.
+    before = text[: error.problem_mark.index] if error.problem_mark else text
+    key = re.search(r"([\w-]+)[\"']?:\s*$", before[-200:] if before else f"{origin}:")
+    if key and secrets.is_secret(key[1], "any text"):
+        return f"{where}: the value of {key[1]} is not valid YAML; put it in quotes"
     context = f" ({error.context})" if error.context else ""
     return f"{where}: {error.problem}{context}"
 

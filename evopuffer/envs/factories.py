@@ -77,9 +77,9 @@ class Registrations:
 def find_maker(env_id: str, kwargs: Mapping[str, Any]) -> EnvFactory:
     if env_id.lower().startswith(_NATIVE) and not names.is_file(env_id):
         env_id = _native_file(env_id)
-    module_name, attribute = (env_id, "") if _is_module(env_id) else names.split_name(env_id)
+    module_name, attribute = module_and_attribute(env_id)
     if module_name and not attribute:
-        env_id = f"{module_name}:{_sole_maker(module_name)}"
+        env_id = f"{module_name}:{sole_maker(module_name)}"
     elif not env_id.startswith(names.GIVEN) and not (module_name and hasattr(load_module(module_name), attribute)):
         return _DistinctEnvMaker(env_id, _RegistryMaker(env_id, kwargs))
     reference = Reference(env_id)
@@ -94,6 +94,11 @@ def find_maker(env_id: str, kwargs: Mapping[str, Any]) -> EnvFactory:
     if kwargs:
         raise ConfigError(f"env.kwargs cannot reach '{env_id}', which is already built")
     return _CopyMaker(value)
+
+
+def module_and_attribute(env_id: str) -> tuple[str, str]:
+    """Split an env's name. A registered id has no module, and a module or file may have no attribute."""
+    return (env_id, "") if _is_module(env_id) else names.split_name(env_id)
 
 
 def takes_index(make: EnvFactory) -> bool:
@@ -283,7 +288,7 @@ def _is_module(env_id: str) -> bool:
     return "." in env_id or module_exists(env_id)
 
 
-def _sole_maker(module_name: str) -> str:
+def sole_maker(module_name: str) -> str:
     module = load_module(module_name)
     # PettingZoo's modules use these names. The parallel form comes first because it takes fewer steps per episode.
     for name in ("parallel_env", "env"):

@@ -59,15 +59,34 @@ def load_module(name: str) -> ModuleType:
         if name not in sys.modules and _is_only_in_current_folder(name):
             _add_to_path(Path.cwd())
         return load_installed(name)
-    candidates = (names.user_path(name), ENVS.parent / name)
-    # Unlike Path.is_file, this answers False for a name that the system cannot even look up.
-    path = next((candidate.resolve() for candidate in candidates if os.path.isfile(candidate)), None)  # noqa: PTH113
-    if path is None:
-        raise ConfigError(f"there is no file '{name}' (looking from {Path.cwd()})")
+    path = file_of(name)
     if path not in _file_modules:
         with _importing(name, path):
             _file_modules[path] = _load_file(path)
     return _file_modules[path]
+
+
+def file_of(name: str) -> Path:
+    for candidate in (names.user_path(name), ENVS.parent / name):
+        # Unlike Path.is_file, this answers False for a name that the system cannot even look up.
+        if os.path.isfile(candidate):  # noqa: PTH113
+            return candidate.resolve()
+    raise ConfigError(f"there is no file '{name}' (looking from {Path.cwd()})")
+
+
+def sources_of(name: str) -> list[Path]:
+    """Return the files that `load_module` would run for a module, from its top package down, and import nothing.
+
+    A module that is built into the interpreter has a word in the place of its path.
+    """
+    folder = Path.cwd() if name not in sys.modules and _is_only_in_current_folder(name) else None
+    parts = name.split(".")
+    specs = (_find_spec(".".join(parts[: depth + 1]), folder) for depth in range(len(parts)))
+    return [
+        Path(spec.origin).resolve() if spec.has_location else Path(spec.origin)
+        for spec in specs
+        if spec and spec.origin
+    ]
 
 
 def load_installed(name: str) -> ModuleType:

@@ -9,7 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evopuffer.config import names
+from evopuffer.config.arguments import note_secrets
 from evopuffer.config.curriculum import Stage
+from evopuffer.config.loading import load_config, with_value
+from evopuffer.config.resolving import Changes, by_key_path, is_changed, named_env_code, named_stage_code
+from evopuffer.config.secrets import redacting_errors
 from evopuffer.config.sections import AgentsConfig, EnvConfig
 from evopuffer.envs.buffers import Flags
 from evopuffer.envs.lookup import find_adapter
@@ -17,6 +22,8 @@ from evopuffer.envs.spaces.actions import MASK_KEY, MASK_METHOD, BoxDecoder, fla
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP, AgentSpec, Codecs
 from evopuffer.envs.spaces.observations import Pixels
 from evopuffer.envs.spaces.structure import index_batch, leaves, path_name, pick
+from evopuffer.envs.stored_names import Origin, StoredEnv, check_stored_names
+from evopuffer.errors import ConfigError
 from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs, trunk_activations
 from evopuffer.networks.member import Learner
 from evopuffer.networks.spec import LOG_STD, Floats, Templates
@@ -183,25 +190,26 @@ class Policy:
         }
         self._rng = np.random.default_rng()
 
+    @redacting_errors()
     def make_env(self, env_id: Any = None, /, **kwargs: Any) -> Any:
         """Return the env that the policy was scored on, with the run's wrappers, at the stage that the run reached.
 
         `kwargs`, such as `render_mode`, are added to the run's own. `env_id` replaces `env.id`, and takes the same
-        values. This imports the env and wrappers that the run's config names, so use it only on a run that you trust.
+        values. In its place, a dict with dotted keys gives again any part of `env`, or of the policy's `stage`.
         """
-        config = self._env.for_evaluation()
-        name = config.id if env_id is None else EnvConfig(id=env_id).id
+        changes = env_id if isinstance(env_id, Mapping) else {} if env_id is None else {"env.id": env_id}
+        config, stage = self._changed_env(by_key_path(changes))
         stages = []
-        if stage := self._stage:
+        if stage:
             # The caller's arguments override the stage's.
             kept = {key: value for key, value in stage.parameters.items() if key not in kwargs}
-            changes = {"id": stage.id if env_id is None else None, "kwargs": stage.kwargs | kwargs, "parameters": kept}
-            stages = [stage.model_copy(update=changes)]
-        config = config.model_copy(update={"id": name, "kwargs": config.kwargs | kwargs})
+            stages = [stage.model_copy(update={"kwargs": stage.kwargs | kwargs, "parameters": kept})]
+        note_secrets(kwargs)
+        config = config.model_copy(update={"kwargs": config.kwargs | kwargs})
         adapter = find_adapter(
             config, stages=stages, agents=self._agents_config(), critic_only=self._agent_spec.critic_only
         )
-        self._agent_spec.check_fits(adapter.agent_spec, "the policy", name)
+        self._agent_spec.check_fits(adapter.agent_spec, "the policy", config.id)
         return adapter.make_env()
 
     def reset(self, seed: int | None = None, *, agents: Iterable[Any] | None = None) -> None:
@@ -266,6 +274,30 @@ class Policy:
         if (actor := self._actors.get(str(agent))) is None:
             raise ValueError(f"'{agent}' is not one of the policy's agents: {', '.join(self._actors)}")
         return actor
+
+    def _changed_env(self, changes: Changes) -> tuple[EnvConfig, Stage | None]:
+        """Return the evaluation env and the stage with the caller's changes, once their names of code are checked."""
+        env, stage = self._env, self._stage
+        origin = env.origin if isinstance(env, StoredEnv) else Origin()
+        if stage and ("env", "id") in changes:
+            stage = stage.model_copy(update={"id": None})
+        if changes:
+            settings = {"env": env.model_dump()} | ({"stage": stage.model_dump()} if stage else {})
+            for key, value in changes.items():
+                if key[0] not in settings:
+                    raise ConfigError(f"{'.'.join(key)} is no part of the policy's {' or '.join(settings)}")
+                settings = with_value(settings, key, value)
+            stages = [settings["stage"]] if stage else []
+            changed = load_config({"env": settings["env"], "curriculum": {"stages": stages}})
+            env, stage = changed.env, changed.curriculum.stages[0] if stage else None
+        codes = list(named_env_code(env))
+        if env.evaluation.wrappers is not None:
+            codes = [code for code in codes if code.key != ("env", "wrappers")]
+        if stage:
+            codes += named_stage_code(stage, ("stage", "id"), ("stage", "wrappers"))
+        names.note_passed(code for code in codes if is_changed(code.key, changes))
+        check_stored_names(codes, origin)
+        return env.for_evaluation(), stage
 
     def _agents_config(self) -> AgentsConfig | None:
         if not (agents := self._agent_spec.agents):

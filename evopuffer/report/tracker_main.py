@@ -21,6 +21,7 @@ from matplotlib.image import imread
 
 from evopuffer.config.loading import dump_config
 from evopuffer.config.schema import Config
+from evopuffer.config.sections import LogConfig
 from evopuffer.report.plots import effects_of, figures_of, image_of
 from evopuffer.report.record import RunRecord, best_of, flat_settings
 from evopuffer.report.trackers import state_file
@@ -38,7 +39,9 @@ class Client:
     def __init__(self, name: str, folder: Path, config: Config, options: dict[str, Any], settings: Any) -> None:
         self._accelerator = Accelerator(cpu=True, log_with=name, project_dir=str(folder / run_folder.TRACKERS / name))
         user_options = {str(tracker): arguments for tracker, arguments in config.log.options.items()}
-        self._accelerator.init_trackers(config.log.project, settings, {name: options | user_options.get(name, {})})
+        options = options | user_options.get(name, {})
+        # Accelerate passes the project itself, and a second one among the options would be a TypeError.
+        self._accelerator.init_trackers(options.pop("project", config.log.project), settings, {name: options})
         self._tracker = self._accelerator.get_tracker(name, unwrap=True)
 
     def log(self, scalars: dict[str, float]) -> None:
@@ -54,13 +57,16 @@ class Client:
             }
         )
 
-    def finish(self) -> None:
+    def finish(self, exit_code: int) -> None:
         self._accelerator.end_training()
 
 
 class _Wandb(Client):
-    def __init__(self, folder: Path, config: Config, run_id: str) -> None:
-        options = {"id": run_id, "resume": "allow", "name": folder.name, "dir": str(folder / run_folder.TRACKERS)}
+    def __init__(self, folder: Path, config: Config, state: Row) -> None:
+        options = {"id": state["id"], "resume": "allow", "dir": str(folder / run_folder.TRACKERS)}
+        options["name"] = os.environ.get("WANDB_NAME") or folder.name
+        if state["project"] and config.log.project == LogConfig().project:
+            options["project"] = state["project"]
         super().__init__("wandb", folder, config, options, config.model_dump(mode="json"))
         # wandb's built-in step may only rise, so it would drop the generations that a resumed run repeats.
         self._tracker.define_metric("steps")
@@ -82,12 +88,17 @@ class _Wandb(Client):
         winner.add_dir(str(run.folder / run_folder.WINNER.parent))
         self._tracker.log_artifact(winner)
 
+    def finish(self, exit_code: int) -> None:
+        self._tracker.finish(exit_code=exit_code)
+
 
 class _TensorBoard(Client):
     def __init__(self, folder: Path, config: Config, steps: int) -> None:
+        first_step = steps + 1 if steps else 0
+        # TensorBoard's Python reader takes the first purge that it meets for the start, so the start needs one too.
         # Accelerate would put the settings in a run of their own, and another at each resume.
-        super().__init__("tensorboard", folder, config, {"purge_step": steps + 1} if steps else {}, None)
-        self._tracker.add_text("config", _as_code(dump_config(config)), steps and steps + 1)
+        super().__init__("tensorboard", folder, config, {"purge_step": first_step}, None)
+        self._tracker.add_text("config", _as_code(dump_config(config)), first_step)
 
     def log_results(self, run: RunRecord) -> None:
         assert run.summary is not None
@@ -97,10 +108,10 @@ class _TensorBoard(Client):
         self._tracker.add_text("winner/settings", _as_code(dump_config(run.summary["settings"])), run.summary["steps"])
 
 
-def client_for(name: str, folder: Path, config: Config, run_id: str, steps: int) -> Client:
+def client_for(name: str, folder: Path, config: Config, state: Row, steps: int) -> Client:
     """Start the named tracker. `steps` is how many of the run's env steps it has already been sent."""
     if name == "wandb":
-        return _Wandb(folder, config, run_id)
+        return _Wandb(folder, config, state)
     if name == "tensorboard":
         return _TensorBoard(folder, config, steps)
     settings = {key: str(value) for key, value in flat_settings(config.model_dump(mode="json"))}
@@ -128,11 +139,14 @@ def main() -> None:
     state = json.loads(state_file(folder, name).read_bytes())
     config = stored_config(folder)
     sent = read_rows(folder / run_folder.GENERATIONS)[: state["generations"]]
-    client = client_for(name, folder, config, state["id"], sent[-1]["steps"] if sent else 0)
+    client = client_for(name, folder, config, state, sent[-1]["steps"] if sent else 0)
     state["url"] = client.url
     write_atomically(state_file(folder, name), json.dumps(state).encode(), sync=False)
+    # The trainer sends its exit code last, unless it is killed.
+    exit_code = 1
     for row, members in _rows(folder):
-        if row["generation"] <= state["generations"]:
+        exit_code = row.get("exit_code", exit_code)
+        if "exit_code" in row or row["generation"] <= state["generations"]:
             continue
         client.log(scalars_of(row, members, config.fitness.minimize) if members else row)
         if members:
@@ -140,7 +154,7 @@ def main() -> None:
             write_atomically(state_file(folder, name), json.dumps(state).encode(), sync=False)
     if (run := RunRecord.read(folder)).summary:
         client.log_results(run)
-    client.finish()
+    client.finish(exit_code)
 
 
 def _images(run: RunRecord) -> dict[str, Any]:
@@ -155,7 +169,7 @@ def _as_code(text: str) -> str:
 
 
 def _rows(folder: Path) -> Iterator[tuple[Row, list[Row]]]:
-    """Yield each generation's row with its members' rows, and each point from stdin with none, until stdin ends."""
+    """Yield each generation's row with its members' rows, and each row from stdin with none, until stdin ends."""
     with (
         (folder / run_folder.GENERATIONS).open("rb") as generations,
         (folder / run_folder.METRICS).open("rb") as metrics,
@@ -179,8 +193,11 @@ def _rows(folder: Path) -> Iterator[tuple[Row, list[Row]]]:
 def _read_stdin(lines: queue.SimpleQueue[bytes]) -> None:
     """An empty line marks the end. The read is unbuffered, since a buffer's lock would abort an exit on an error."""
     with io.FileIO(sys.stdin.fileno(), closefd=False) as stdin:
-        while line := stdin.readline().strip():
+        # A trainer that is killed may leave half a line.
+        while (line := stdin.readline()).endswith(b"\n"):
             lines.put(line)
+            if "exit_code" in json.loads(line):
+                break
     lines.put(b"")
 
 

@@ -15,11 +15,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from evopuffer.callbacks import Episode, Update
-from evopuffer.config.sections import SECRET, LogConfig
-from evopuffer.errors import ConfigError, warn
+from evopuffer.config.secrets import holds_secret, redacted
+from evopuffer.config.sections import LogConfig
+from evopuffer.errors import ConfigError, Stopped, warn
 from evopuffer.networks.normalizer import RunningMean
 from evopuffer.processes import kill_with_descendants, start_module
 from evopuffer.run import events
@@ -64,12 +65,12 @@ def log_in(config: LogConfig) -> None:
 
 
 def state_file(folder: Path, name: str) -> Path:
-    """Return the file with a tracker's run `id`, how many `generations` it has been sent, and perhaps a `url`."""
+    """Return the file with a tracker's run `id`, the `generations` it was sent, and perhaps `url` and `project`."""
     return folder / run_folder.TRACKERS / f"{name}.json"
 
 
 class _TrackerProcess:
-    """It finishes at a blank line, or when its stdin closes, which happens however this process ends."""
+    """It finishes at a line with the run's exit code. If its stdin closes without one, the run has been killed."""
 
     def __init__(self, name: str, folder: Path) -> None:
         environment = {key: value for key, value in os.environ.items() if not key.startswith(_LAUNCHER_PREFIXES)}
@@ -90,8 +91,6 @@ class _TrackerProcess:
             while line := self.lines.get():
                 stdin.write(line)
                 stdin.flush()
-            # A process that an env has forked may hold the pipe open, so closing it is not enough.
-            stdin.write(b"\n")
 
 
 class Trackers(events.Observer):
@@ -131,10 +130,15 @@ class Trackers(events.Observer):
     def on_finish(self, event: events.Finish) -> None:
         self._has_finished = True
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        exit_code = 128 + error.signal if isinstance(error, Stopped) else int(error is not None)
         deadline = time.monotonic() + (self._timeout if self._has_finished else min(self._timeout, _SHUTDOWN_SECONDS))
         for tracker in self._running.values():
-            tracker.lines.put(b"")
+            # A process that an env has forked may hold the pipe open, so closing it would not be enough.
+            tracker.lines.put(json.dumps({"exit_code": exit_code}).encode() + b"\n")
         try:
             for tracker in self._running.values():
                 with suppress(subprocess.TimeoutExpired):
@@ -187,10 +191,12 @@ class Trackers(events.Observer):
 
 
 def _rewind(path: Path, generation: int) -> None:
-    state = {"id": secrets.token_hex(8), "generations": 0}
+    # A W&B run can be resumed only in its own project, whatever the variable says by then.
+    state = {"id": secrets.token_hex(8), "generations": 0, "project": os.environ.get("WANDB_PROJECT")}
     with suppress(OSError, ValueError, TypeError, KeyError):
         saved = json.loads(path.read_bytes())
         state = {"id": str(saved["id"]), "generations": min(saved["generations"], generation)}
+        state["project"] = saved.get("project")
     with writing(path):
         path.parent.mkdir(exist_ok=True)
     write_atomically(path, json.dumps(state).encode(), sync=False)
@@ -198,5 +204,6 @@ def _rewind(path: Path, generation: int) -> None:
 
 def _redacted(text: str) -> str:
     for key, value in os.environ.items():
-        text = text.replace(value, f"${key}") if len(value) > 5 and SECRET.search(key) else text
-    return text
+        if len(value) > 5 and holds_secret(key, value):
+            text = text.replace(value, f"${key}")
+    return redacted(text)

@@ -9,6 +9,7 @@ import time
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator as PluginAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
 import evopuffer
@@ -82,6 +83,31 @@ def test_both_get_every_generation_once_under_one_id_across_a_resume(tmp_path):
     assert any("plots/genes" in row for row in rows)
     assert any(entry.path == "policy.safetensors" for record in records for entry in record.artifact.manifest.contents)
     assert not [path for path in folder.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+def test_a_crash_shows_as_one_and_its_resume_replaces_what_was_lost(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "from-the-variable")
+    monkeypatch.setattr("evopuffer.report.trackers._SHUTDOWN_SECONDS", 300)
+    folder = tmp_path / "run"
+    log, train = {"trackers": "wandb, tensorboard", "timeout": 300}, {"checkpoint_every": 2}
+
+    class Crash(evopuffer.Callback):
+        def on_generation(self, generation, trainer):
+            if generation.number == 3:
+                raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        evopuffer.train(small_config(folder, log=log, train=train, evolution=FIXED_SHAPES), callbacks=[Crash()])
+    monkeypatch.delenv("WANDB_PROJECT")
+    evopuffer.resume(folder, quiet=True)
+
+    files = sorted(folder.glob("trackers/wandb/offline-run-*/*.wandb"))
+    records = [record for path in files for record in wandb_records(path)]
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [1, 0]
+    assert {record.run.project for record in records if record.HasField("run")} == {"from-the-variable"}
+    board = PluginAccumulator(str(folder / "trackers/tensorboard/evopuffer"), {"tensors": 0}).Reload()
+    steps = [row["steps"] for row in read_rows(folder / "generations.jsonl")]
+    assert [event.step for event in board.Tensors("population/best")] == steps
 
 
 @pytest.mark.parametrize(

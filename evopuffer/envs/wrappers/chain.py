@@ -81,6 +81,13 @@ class WrapperChain:
         return env
 
 
+def wrapper_reference(name: str) -> str | None:
+    """Return a wrapper's name as `Reference` takes it, or None if it names no code, as a built-in one does."""
+    if ":" in name or name.startswith(names.GIVEN):
+        return name
+    return ":".join(name.rsplit(".", 1)) if "." in name else None
+
+
 def layers(env: Env) -> Iterator[Env]:
     """Yield the wrappers from the outermost inwards, and then the env itself."""
     while isinstance(env, gymnasium.Wrapper):
@@ -106,10 +113,8 @@ class _ConfiguredWrapper:
                 f"env.wrappers: {name} is for one agent; for several, give a PettingZoo wrapper, "
                 "as in supersuit.frame_stack_v2 or file.py:Name"
             )
-        if ":" in name or name.startswith(names.GIVEN):
-            self._reference = Reference(name)
-        elif "." in name:
-            self._reference = Reference(":".join(name.rsplit(".", 1)))
+        if reference := wrapper_reference(name):
+            self._reference = Reference(reference)
         elif name not in BUILT_IN:
             raise ConfigError(
                 f"env.wrappers: unknown wrapper '{name}'.{suggestion(name, BUILT_IN)} Give a module:Name, a "

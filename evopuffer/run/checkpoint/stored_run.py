@@ -1,7 +1,7 @@
 """Reads and verifies what a run has stored: its config, checkpoint, logs, policies and summary. It never writes."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,11 +9,13 @@ from typing import Any
 
 from evopuffer import checksums
 from evopuffer.config import yaml_reader
-from evopuffer.config.resolving import Changes, as_saved, changed_keys, may_change
+from evopuffer.config.resolving import Changes, as_saved, changed_keys, may_change, named_code, with_changes
 from evopuffer.config.schema import Config
+from evopuffer.config.secrets import redacting_errors
+from evopuffer.envs.stored_names import Origin, StoredEnv, check_stored_names
 from evopuffer.errors import ConfigError, EnvError, EvopufferError, warn
 from evopuffer.networks.member import Member
-from evopuffer.run.checkpoint import run_folder
+from evopuffer.run.checkpoint import run_folder, seed_folders
 from evopuffer.run.checkpoint.files import DAMAGE
 from evopuffer.run.checkpoint.logs import LogMark, read_rows, verified_log
 from evopuffer.run.checkpoint.policy_file import StoredPolicy, Winner, read_policy
@@ -51,12 +53,25 @@ def read_run(folder: Path, changes: Changes) -> StoredRun:
 
 
 def stored_config(folder: Path, changes: Changes | None = None) -> Config:
-    """Return the run's config. `changes` are those that the caller is about to make to it."""
+    """Return the run's config.
+
+    A caller that is to play the run's policy passes the `changes` that it is about to make, even if there are none.
+    The names of code that it would then call are checked.
+    """
     run_folder.check_is_run(folder)
     state = CheckpointStore(folder / run_folder.CHECKPOINTS).newest_state()
     # Format 1 has no checksum, so an edited config.yaml is accepted, as it was by the releases that wrote it.
     is_unchecked = run_folder.format_of(folder) == 1
-    return _verified_config(folder, None if is_unchecked or not state else state["config"], changes or {})
+    config = _verified_config(folder, None if is_unchecked or not state else state["config"], changes or {})
+    if changes is not None:
+        check_code(folder, with_changes(config, changes), unused_sections=("imitation", "train", "log"))
+    return config
+
+
+def check_code(folder: Path, config: Config, unused_sections: Collection[str] = ()) -> None:
+    """Refuse a stored config that names code which may not be called unless the user passes it again."""
+    with naming_working_directory(folder):
+        check_stored_names((code for code in named_code(config) if code.key[0] not in unused_sections), _origin(folder))
 
 
 def stored_summary(folder: Path) -> Summary | None:
@@ -87,7 +102,7 @@ def stored_policy(folder: Path, member: int | None) -> StoredPolicy:
         policy = read_policy(path)
         if member is None and _has_trained_since_winner(folder):
             warn(f"the run '{folder}' has trained on since this winner was picked; its members are newer")
-        return policy
+        return policy._replace(env=StoredEnv(**dict(policy.env), origin=_origin(folder)))
     run_folder.check_is_run(folder)
     if member is None and (folder / run_folder.SUMMARY).exists():
         raise EvopufferError(f"{path} is missing; resuming the run writes it again from the run's checkpoints")
@@ -101,16 +116,26 @@ def stored_policy(folder: Path, member: int | None) -> StoredPolicy:
 
 @contextmanager
 def naming_working_directory(folder: Path) -> Iterator[None]:
-    """Add the run's original working directory to an env's error, since the env may read files by relative paths."""
+    """Add the run's original working directory to an env's error, since the env may read files by relative paths.
+
+    Secrets are masked in any error.
+    """
     trained_in = run_folder.trained_in(folder)
     here = Path.cwd()
+    note = f" (the run was trained in the folder '{trained_in}', and this is '{here}')"
     try:
-        yield
+        with redacting_errors():
+            yield
     except (ConfigError, EnvError) as error:
         is_from_users_code = isinstance(error, EnvError) or error.__cause__ is not None
-        if is_from_users_code and trained_in not in (None, here):
-            error.args = (f"{error} (the run was trained in the folder '{trained_in}', and this is '{here}')",)
+        if is_from_users_code and trained_in not in (None, here) and note not in str(error):
+            error.args = (f"{error}{note}",)
         raise
+
+
+def _origin(folder: Path) -> Origin:
+    outer = folder.resolve().parent
+    return Origin(outer if (outer / seed_folders.SEEDS).exists() else folder.resolve(), run_folder.trained_in(folder))
 
 
 def _verified_config(folder: Path, saved: Mapping[str, Any] | None, changes: Changes) -> Config:
