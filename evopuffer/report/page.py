@@ -9,7 +9,7 @@ from evopuffer.config.loading import dump_config
 from evopuffer.estimates import Estimate, format_estimate, format_interval
 from evopuffer.report.effects import NETWORK_SIZE, GeneEffect
 from evopuffer.report.formatting import listed, measure_name
-from evopuffer.report.record import RunRecord, flat_settings, grouped
+from evopuffer.report.record import RunRecord, flat_settings, grouped_for_scores
 from evopuffer.report.winner_history import ancestry, is_restart
 from evopuffer.run.checkpoint.logs import Row
 from evopuffer.text import counted, format_number
@@ -71,7 +71,7 @@ def _result(run: RunRecord) -> tuple[object, ...]:
 def _across_seeds(runs: Sequence[RunRecord]) -> Iterator[str]:
     """Yield a table of the finished runs that differ only in their seeds, if there are such."""
     rows = []
-    for label, group in grouped(runs).items():
+    for label, group in grouped_for_scores(runs).items():
         summaries = [run.summary for run in group if run.summary]
         measures = {"score": [summary["score"] for summary in summaries]}
         for key in dict.fromkeys(key for summary in summaries for key in summary.get("score_info", ())):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from evopuffer.config.arguments import comparable
 from evopuffer.config.names import short_name
 from evopuffer.config.schema import Config
 from evopuffer.report.formatting import measure_name
@@ -18,6 +19,19 @@ from evopuffer.run.checkpoint.logs import Row, read_log
 from evopuffer.run.checkpoint.stored_run import log_marks, stored_config, stored_summary
 
 _IGNORED_SETTINGS = ("train.seed", "train.run_dir", "log.")
+# These say how a run is carried out. They set two learning curves apart, over seconds, but not two final scores.
+_EXECUTION_SETTINGS = (
+    "env.workers",
+    "env.timeout",
+    "env.restarts",
+    "train.device",
+    "train.engine",
+    "train.threads",
+    "train.compression",
+    "train.memory_gb",
+    "train.checkpoint_",
+    "train.keep_checkpoints",
+)
 _MOST_SETTINGS = 2
 _MEASURE_NOTES = {"cost": ", where lower is better", "rating": " (Elo), from 0 untrained"}
 
@@ -46,6 +60,12 @@ class RunRecord:
     @property
     def title(self) -> str:
         return short_name(self.config.env.id)
+
+    @property
+    def stage(self) -> int:
+        """The curriculum stage that the score is from, or that an unfinished run is on. Without stages it is 0."""
+        latest = self.summary or (self.generations[-1] if self.generations else {})
+        return latest.get("stage") or 0
 
     @property
     def fitness_label(self) -> str:
@@ -104,10 +124,17 @@ def flat_settings(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tup
             yield f"{prefix}{key}", value
 
 
-def grouped(runs: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
-    """Group runs with equal settings, under a label made of the first run's folder and the settings that differ."""
-    settings = [dict(flat_settings(run.config.model_dump(mode="json"))) for run in runs]
-    keys = dict.fromkeys(key for values in settings for key in values if not key.startswith(_IGNORED_SETTINGS))
+def grouped_for_scores(runs: Sequence[RunRecord]) -> dict[str, list[RunRecord]]:
+    """Group the finished runs whose scores may be averaged."""
+    return grouped([run for run in runs if run.summary], (*_IGNORED_SETTINGS, *_EXECUTION_SETTINGS))
+
+
+def grouped(runs: Sequence[RunRecord], ignored: tuple[str, ...] = _IGNORED_SETTINGS) -> dict[str, list[RunRecord]]:
+    """Group runs with equal settings and on the same stage, under the first run's folder and what differs."""
+    settings = [dict(flat_settings(comparable(run.config.model_dump(mode="json")))) for run in runs]
+    for run, values in zip(runs, settings, strict=True):
+        values["stage"] = run.stage
+    keys = dict.fromkeys(key for values in settings for key in values if not key.startswith(ignored))
     differing = [key for key in keys if len({json.dumps(values.get(key)) for values in settings}) > 1]
     groups = defaultdict(list)
     for run, values in zip(runs, settings, strict=True):

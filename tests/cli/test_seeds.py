@@ -1,6 +1,7 @@
 """`evopuffer train --seeds`."""
 
 import json
+import signal
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ from scipy import stats
 
 import evopuffer
 from evopuffer.cli.main import main
+from evopuffer.report.run_log import RunLog
+from evopuffer.run.checkpoint import run_folder
 from evopuffer.text import format_number
 
-from helpers import read_rows, small_config, train_small, write_config
+from helpers import FIXED_SHAPES, read_rows, small_config, train_small, write_config
 
 BRIEF = {"total_steps": 4000}
 
@@ -49,6 +52,66 @@ def interrupted_on_seed_5(config, train=evopuffer.train):
     if config.train.seed == 5:
         raise KeyboardInterrupt
     return train(config)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Return a function that runs `--seeds` into tmp_path / "seeds", briefly and without the report."""
+    monkeypatch.setattr(evopuffer, "plot", lambda folder: evopuffer.Plots(folder, {}))
+
+    def run(seeds, env="native/cartpole", **sections):
+        config = small_config(tmp_path / "seeds", env, train=BRIEF, evolution=FIXED_SHAPES, **sections)
+        return main(["train", "--config", str(write_config(tmp_path / "config.yaml", config)), "--seeds", seeds])
+
+    return run
+
+
+def signal_as_a_run_finishes(patch):
+    on_finish = RunLog.on_finish
+    patch.setattr(RunLog, "on_finish", lambda *given: (on_finish(*given), signal.raise_signal(signal.SIGINT)))
+
+
+def test_an_extension_that_is_stopped_as_a_seed_finishes_reaches_every_seed(command, tmp_path, monkeypatch):
+    folder = tmp_path / "seeds"
+
+    def steps():
+        return [json.loads((folder / f"seed-{seed}/summary.json").read_text())["steps"] for seed in (0, 1)]
+
+    assert command("0,1") == 0
+    with monkeypatch.context() as patch:
+        signal_as_a_run_finishes(patch)
+        assert main(["train", "--resume", str(folder), "--train.total_steps", "8000"]) == 130
+    assert steps()[0] > 4000 >= steps()[1]
+    assert "mean" not in json.loads((folder / "seeds.json").read_text())
+    assert main(["train", "--resume", str(folder), "--train.checkpoint_every", "2"]) == 0
+    assert min(steps()) > 4000
+    assert json.loads((folder / "seeds.json").read_text())["mean"] is not None
+
+    evopuffer.resume(folder / "seed-1", {"train.total_steps": 10_000}, quiet=True)
+    assert main(["train", "--resume", str(folder)]) == 0
+    stored = json.loads((folder / "seeds.json").read_text())
+    assert (stored["mean"], [group["mean"] for group in stored["groups"]]) == (None, stored["scores"])
+
+
+def test_seeds_that_end_on_different_stages_get_no_common_mean(command, tmp_path, monkeypatch, capsys):
+    # Only the last seed runs on an env that pays enough to pass the gate.
+    curriculum = {"parameter": "length", "threshold": 50, "stages": [{"value": 10}, {"value": 20}]}
+    for seeds, bonus in (("0,1", 0.0), ("2", 10.0)):
+        monkeypatch.setattr("hint_envs.Hint.__init__.__defaults__", (10, 1.0, 0.0, 0.0, 1.0, bonus, 0.0))
+        assert command(seeds, "hint_envs:Hint", curriculum=curriculum) == 0
+    stored = json.loads((tmp_path / "seeds/seeds.json").read_text())
+    assert (stored["stages"], stored["mean"], stored["interval"]) == ([0, 0, 1], None, None)
+    assert [group["mean"] for group in stored["groups"]] == [np.mean(stored["scores"][:2]), stored["scores"][2]]
+    assert "mean over 3 seeds" not in capsys.readouterr().out
+
+
+def test_a_second_command_on_a_live_folder_changes_nothing(command, tmp_path, capsys):
+    assert command("0") == 0
+    before = (tmp_path / "seeds/seeds.json").read_bytes()
+    with run_folder.hold(tmp_path / "seeds"):
+        assert command("1") == 2
+    assert "in use by another trainer" in capsys.readouterr().err
+    assert (tmp_path / "seeds/seeds.json").read_bytes() == before
 
 
 @pytest.mark.parametrize("seeds", ["", "a,b", "-1", "0.5", ",".join(map(str, range(101)))])

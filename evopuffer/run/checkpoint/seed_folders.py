@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from evopuffer.errors import ConfigError
 from evopuffer.run.checkpoint import run_folder
@@ -27,6 +28,11 @@ def read_seeds(folder: Path) -> list[int]:
         return []
     except DAMAGE as error:
         raise ConfigError(f"{folder / SEEDS} is damaged ({type(error).__name__}: {error})") from None
+
+
+def read_pending_changes(folder: Path) -> dict[str, Any]:
+    """Return the changes of a resume that has not yet reached every seed. `read_seeds` has checked the file."""
+    return dict(json.loads((folder / SEEDS).read_bytes()).get("changes", {}))
 
 
 def run_of(folder: Path, seed: int) -> Path:
