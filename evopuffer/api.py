@@ -191,22 +191,26 @@ def _play(
     """Play `evaluate`'s episodes, and return the policy's result and the baseline's, if there is one."""
     from evopuffer.envs.rules import Rule
     from evopuffer.export.recording import Recorder
-    from evopuffer.run.episode_runner import episode_seeds, score
 
     if baseline is not None and saved.agent_spec.is_multi_agent:
         raise ConfigError("a baseline is for envs with one agent; in competition, give an opponent")
     rule = None if baseline is None else Rule(name_of(baseline) if callable(baseline) else baseline, "baseline")
+    recorder = Recorder(saved, episodes, seed, greedy, clock)
+    if dataset:
+        recorder.check_dataset(dataset)
+    if video:
+        recorder.record_video(video)
     result = by_baseline = None
-    if render or video or dataset or rule:
-        clock.begin("playing the episodes" if rule else "recording episodes", 0)
-        arguments = saved.policy(), saved.agent_spec, saved.config, episode_seeds(seed, episodes), greedy
-        recorder = Recorder(*arguments)
-        by_baseline = score(*arguments, rule) if rule else None
-        if video:
-            recorder.record_video(video)
-        result = recorder.collect(dataset) if dataset else score(*arguments) if rule else None
-        if render:
-            recorder.render()
+    if rule:
+        clock.begin("playing the baseline", 0)
+        by_baseline = saved.play_in_turn(episodes, seed, greedy, clock, baseline=rule)
+    if dataset:
+        result = recorder.record_dataset(dataset)
+    elif rule:
+        clock.begin("playing the episodes", 0)
+        result = saved.play_in_turn(episodes, seed, greedy, clock)
+    if render:
+        recorder.render()
     return result or saved.score(episodes, seed, greedy, clock), by_baseline
 
 

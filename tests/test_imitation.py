@@ -1,25 +1,19 @@
-"""Starting from a rule, a dataset, a policy file or a Stable-Baselines3 model."""
+"""Starting from a rule, a dataset or a policy file."""
 
-import io
-import pickle
-import zipfile
-from pathlib import Path
+import re
+import time
 
 import gymnasium
+import minari
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
-from gymnasium.vector.utils import batch_space
-from stable_baselines3 import PPO
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from minari.data_collector import EpisodeBuffer
 
 import evopuffer
 from evopuffer.errors import ConfigError
 
-from helpers import play, train_small
-from probe_envs import Probe
+from helpers import play, small_config, train_small
 from space_envs import CASES
 
 # At this rate nothing is learned, so the winner is the policy that the run started with.
@@ -130,105 +124,61 @@ def test_a_run_starts_from_one_policy_file(tmp_path):
         train_small(tmp_path / "other", "CartPole-v1", train=start)
 
 
-class Spaces(Probe):
-    def __init__(self, case):
-        self.observation_space, self.action_space = (SB3_SPACES | OTHER_SPACES)[case]
+class Copy(gymnasium.Env):
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Box(-0.3, 0.3, (1,))
 
-    def observe(self):
-        return self.observation_space.sample()
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.uniform(-1, 1, 1).astype(np.float32), {}
 
-    def outcome(self, action):
-        return 0.0, True
-
-
-SB3_SPACES = {
-    "discrete": (spaces.Box(-3, 3, (4,)), spaces.Discrete(5)),
-    "box": (spaces.Discrete(7), spaces.Box(np.float32([-2, 0]), np.float32([1, 9]))),
-    "bits": (spaces.MultiDiscrete([3, 4]), spaces.MultiBinary(3)),
-    "dict": (spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(-3, 3, (2, 2))), spaces.MultiDiscrete([3, 4])),
-}
-B_THEN_A = spaces.Dict([(key, SB3_SPACES["dict"][0][key]) for key in "ba"])
-OTHER_SPACES = {
-    "reordered": (B_THEN_A, spaces.MultiDiscrete([3, 4])),
-    "renamed": (spaces.Dict(a=B_THEN_A["a"], c=B_THEN_A["b"]), spaces.MultiDiscrete([3, 4])),
-    "image": (spaces.Box(0, 255, (3, 5, 5), np.uint8), spaces.Discrete(2)),
-}
+    def step(self, action):
+        return np.zeros(1, np.float32), 0.0, True, False, {}
 
 
-def spaces_env(case):
-    return {"id": f"{__name__}:Spaces", "kwargs": {"case": case}, "image_layout": "flat"}
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("seed", range(3))
+def test_all_of_a_long_dataset_is_drawn_from_and_its_actions_are_clipped(tmp_path, monkeypatch, capsys, seed):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    # The log goes from -1 to 1, so its start alone says nothing of positive observations.
+    episodes = [
+        EpisodeBuffer(None, None, None, values, values[:-1], [0.0] * 100, [False] * 100, [False] * 100)
+        for values in np.linspace(-1, 1, 2020, dtype=np.float32).reshape(20, 101, 1)
+    ]
+    minari.create_dataset_from_buffers(
+        "log-v0", episodes, observation_space=Copy.observation_space, action_space=Copy.action_space
+    )
+    settings = STILL | {"imitation": {"dataset": "log-v0", "steps": 500}, "train": BRIEF | {"seed": seed}}
+    result = evopuffer.train(small_config(tmp_path / "run", f"{__name__}:Copy", **settings))
+    observations = np.linspace(-1, 1, 9, dtype=np.float32)[:, None]
+    actions = evopuffer.load_policy(result.run_dir).act_batch(observations)
+    np.testing.assert_allclose(actions, observations.clip(-0.3, 0.3), atol=0.05)
+    printed = capsys.readouterr()
+    assert re.search("cloned 500 of the dataset's 2,000 steps; the clone explains (99|100)%", printed.out)
+    assert int(re.search(r"(\d+) of 500 actions from 'log-v0' are clipped", printed.err)[1]) == pytest.approx(
+        350, abs=40
+    )
 
 
-def saved_model(path, env, policy="MlpPolicy", **options):
-    model = PPO(policy, env, n_steps=8, batch_size=8, seed=0, **options)
-    with torch.no_grad():
-        for parameter in model.policy.parameters():
-            parameter += 0.3 * torch.randn_like(parameter)
-    model.save(path)
-    return model
+def test_the_fit_of_a_clone_shows_an_expert_that_cannot_be_copied_and_cloning_shows_progress(
+    tmp_path, monkeypatch, capsys
+):
+    def tosses_a_coin(observation, rng):
+        # It waits for the status line, which comes from another thread.
+        while "cloning the expert: " not in printed[0]:
+            printed[0] += capsys.readouterr().out
+            time.sleep(0.05)
+        return int(rng.integers(2))
+
+    printed = [""]
+    monkeypatch.setattr("evopuffer.runner._SILENT_START_SECONDS", 0)
+    imitation = {"expert": tosses_a_coin, "steps": 1000}
+    evopuffer.train(small_config(tmp_path, CARTPOLE | {"timeout": 30}, imitation=imitation, train=BRIEF))
+    assert re.search(
+        r"cloned 1,000 of the expert's actions; the clone makes the same choice in 5\d%", capsys.readouterr().out
+    )
 
 
-@pytest.mark.parametrize("case", [*SB3_SPACES, "reordered"])
-def test_an_sb3_model_acts_as_it_did_on_1000_observations(tmp_path, case, monkeypatch):
-    layers = {"net_arch": {"pi": [24, 8], "vf": [12]}, "activation_fn": torch.nn.ReLU} if case == "box" else {}
-    kind = "MultiInputPolicy" if case in ("dict", "reordered") else "MlpPolicy"
-    model = saved_model(tmp_path / "model.zip", env := Spaces(case), kind, policy_kwargs=layers)
-    monkeypatch.setattr("cloudpickle.loads", None)
-    start = BRIEF | {"warm_start": tmp_path / "model.zip"}
-    train_small(tmp_path / "run", spaces_env(case.replace("reordered", "dict")), train=start, **STILL)
-    (batch := batch_space(env.observation_space, 1000)).seed(0)
-    observations = batch.sample()
-    expected = model.predict(observations, deterministic=True)[0]
-    assert len(np.unique(expected, axis=0)) > 1
-    np.testing.assert_allclose(evopuffer.load_policy(tmp_path / "run").act_batch(observations), expected, atol=1e-4)
-
-
-@pytest.mark.parametrize("normalizes", [True, False])
-def test_an_sb3_critic_is_kept_only_if_its_values_are_in_the_runs_units(tmp_path, normalizes):
-    model = saved_model(tmp_path / "model.zip", "CartPole-v1")
-    ppo, start = STILL["ppo"] | {"normalize_rewards": normalizes}, BRIEF | {"warm_start": tmp_path / "model.zip"}
-    train_small(tmp_path / "run", "CartPole-v1", train=start, **STILL | {"ppo": ppo})
-    theirs = model.policy.predict_values(torch.ones(1, 4)).item()
-    ours = evopuffer.load_policy(tmp_path / "run").values(np.ones((1, 4)))
-    assert ours == pytest.approx([0 if normalizes else theirs], abs=1e-4)
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return Path.touch, (self.path,)
-
-
-def test_an_sb3_model_that_cannot_be_used_is_named_and_its_pickles_never_run(tmp_path):
-    saved_model(tmp_path / "pole.zip", "CartPole-v1")
-    saved_model(tmp_path / "gelu.zip", "CartPole-v1", policy_kwargs={"activation_fn": torch.nn.GELU})
-    saved_model(tmp_path / "dict.zip", Spaces("dict"), "MultiInputPolicy")
-    saved_model(tmp_path / "image.zip", Spaces("image"))
-    torch.save({"weight": Trap(tmp_path / "ran")}, weights := io.BytesIO())
-    with zipfile.ZipFile(tmp_path / "pole.zip") as good, zipfile.ZipFile(tmp_path / "trap.zip", "w") as trap:
-        trap.writestr("data", good.read("data"))
-        trap.writestr("policy.pth", weights.getvalue())
-    (tmp_path / "pickle.zip").write_bytes(pickle.dumps(Trap(tmp_path / "ran")))
-    for name, env, message in (
-        ("pole", "Acrobot-v1", "is for the observation space Box \\(shape \\[4\\].*but 'Acrobot-v1' has"),
-        ("dict", spaces_env("renamed"), "is for the observation space Dict"),
-        ("image", spaces_env("image"), "the observation has an image"),
-        ("gelu", "CartPole-v1", "its activation is GELU"),
-        ("trap", "CartPole-v1", "hold more than tensors"),
-        ("pickle", "CartPole-v1", "is not a Stable-Baselines3 model"),
-        ("missing", "CartPole-v1", "there is no file"),
-    ):
-        with pytest.raises(ConfigError, match=message):
-            train_small(tmp_path / "run", env, train={"warm_start": tmp_path / f"{name}.zip"})
-    assert not (tmp_path / "ran").exists()
-
-
-@pytest.mark.parametrize("normalizes", [True, False])
-def test_an_sb3_model_that_needs_vec_normalize_gets_a_warning(tmp_path, capsys, normalizes):
-    env = make_vec_env(lambda: gymnasium.make("CartPole-v1"))
-    env = VecNormalize(env) if normalizes else env
-    PPO("MlpPolicy", env, n_steps=8, batch_size=8, n_epochs=1).learn(8).save(tmp_path / "model.zip")
-    train_small(tmp_path / "run", "CartPole-v1", train=BRIEF | {"warm_start": tmp_path / "model.zip"})
-    assert ("VecNormalize" in capsys.readouterr().err) == normalizes
+def test_cloning_counts_toward_the_memory_limit(tmp_path):
+    settings = {"imitation": {"expert": zero, "steps": 10**6}, "train": {"memory_gb": 1.5}}
+    with pytest.raises(ConfigError, match=r"GB of memory, and has 1\.5 GB; it would fit with --imitation\.steps \d+$"):
+        train_small(tmp_path, "FrozenLake8x8-v1", **settings)

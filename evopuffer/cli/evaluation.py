@@ -1,10 +1,11 @@
 """Run `evopuffer evaluate`, and print its result as text or as JSON."""
 
 import json
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
@@ -30,8 +31,7 @@ def print_evaluation(options: Namespace, changes: dict[str, Any]) -> None:
     records = []
     arguments: dict[str, Any] = {name: getattr(options, name) for name in _PASSED_ON} | {"changes": changes}
     for stage in range(len(stages) or 1) if every_stage else [options.stage]:
-        # Whatever the env prints must not corrupt the JSON.
-        with redirect_stdout(sys.stderr) if options.json else nullcontext():
+        with _printing_to_stderr() if options.json else nullcontext():
             result = evaluate(folder, options.episodes, deterministic=not options.sampled, stage=stage, **arguments)
         records.append({"episodes": options.episodes, "deterministic": not options.sampled, **asdict(result)})
         if not options.json:
@@ -39,6 +39,19 @@ def print_evaluation(options: Namespace, changes: dict[str, Any]) -> None:
             print(*map(escape_controls, (*title, *_lines(result, options))), sep="\n", flush=True)
     if options.json:
         print(json.dumps(finite(records if every_stage else records[0])))
+
+
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Keep what an env prints out of the JSON. Workers and compiled code write to the descriptor itself."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _lines(result: Evaluation, options: Namespace) -> Iterator[str]:

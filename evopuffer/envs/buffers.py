@@ -26,9 +26,9 @@ CHOSEN, FORCED, IDLE, DROPPED = range(4)
 
 _CACHE_LINE = 64
 # Buffers has this many arrays, each of which is padded to whole cache lines.
-_ARRAY_COUNT = 21
+_ARRAY_COUNT = 22
 # Those of its arrays that have one entry per row take this many bytes a row, together.
-_SCALAR_BYTES_PER_ROW = 52
+_SCALAR_BYTES_PER_ROW = 53
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Buffers:
         # A reset reads the curriculum stage, and the fraction of the coming episodes to play on earlier stages.
         self.stages = take(np.int32)
         self.review_fractions = take(np.float64)
-        # In competition, this marks the agents that the fixed opponent plays.
+        # This marks the agents that a rule plays: the fixed opponent, an expert or a baseline.
         self.scripted = take(np.bool_)
         self.actions = take(np.float32, shape.action_size)
         # The envs write these for the coming step. When an episode ends, they already belong to the next one.
@@ -104,6 +104,8 @@ class Buffers:
         self.reviewed = take(np.bool_)
         # This is set while a row's env runs, so that an env that hangs or crashes its process can be named.
         self.busy = take(np.bool_)
+        # This is set while an expert or a baseline runs beside the env, for the same reason.
+        self.in_rule = take(np.bool_)
 
     def reset_arguments(self, row: int) -> tuple[int, int, float]:
         """Return the seed, curriculum stage and review fraction for this row's next reset."""
@@ -111,6 +113,8 @@ class Buffers:
 
     def running_env(self, rows: Rows) -> str | None:
         """Name the env in `rows` that is running, if any, for an error message."""
+        if self.in_rule[rows].any():
+            return "the expert or baseline"
         indices = self.indices[rows[self.busy[rows]]]
         if not len(indices):
             return None

@@ -13,20 +13,26 @@ from evopuffer.config.sections import RANDOM
 from evopuffer.envs.importing import Reference
 from evopuffer.envs.spaces.actions import ActionCodec
 from evopuffer.envs.spaces.structure import LeafPath, assemble, pick
-from evopuffer.errors import ConfigError
+from evopuffer.errors import ConfigError, EnvError
 
 _ARGUMENTS = ("mask", "info", "env", "rng")
+
+
+class RuleError(ConfigError, EnvError):
+    """A rule raised, or chose an illegal action. It is bad input, and like an env's failure may have a traceback."""
 
 
 class Rule:
     """Plays at random, or calls a function with the observation and whichever other arguments it names."""
 
     def __init__(self, name: str, role: str, arguments: Sequence[str] = _ARGUMENTS) -> None:
-        self._title, self._reference = f"the {role} '{names.short_name(name)}'", None
+        self.title, self._reference = f"the {role} '{names.short_name(name)}'", None
+        self.is_object = name.startswith((names.GIVEN, "__main__:"))
+        """Whether the function was given in Python, and has no name by which a worker could import it."""
         if name.lower() == RANDOM:
             return
         if not name.startswith(names.GIVEN) and not all(names.split_name(name)):
-            raise ConfigError(f"{self._title} should be {RANDOM}, module:function or file.py:function")
+            raise ConfigError(f"{self.title} should be {RANDOM}, module:function or file.py:function")
         self._reference = Reference(name)
         try:
             signature = inspect.signature(self._reference.load())
@@ -34,13 +40,13 @@ class Rule:
             signature.bind(None, **dict.fromkeys(self._argument_names))
         except (TypeError, ValueError) as error:
             raise ConfigError(
-                f"{self._title} should be a function of an observation and any of {', '.join(arguments)} ({error})"
+                f"{self.title} should be a function of an observation and any of {', '.join(arguments)} ({error})"
             ) from None
 
     def act(
         self, codec: ActionCodec, observation: Any, mask: NDArray[np.bool_] | None, context: Mapping[str, Any]
     ) -> Any:
-        """Return a legal action, or raise ValueError. `context` holds what else the function may ask for."""
+        """Return a legal action, or raise RuleError. `context` holds what else the function may ask for."""
         head = codec.head
         if self._reference is None:
             return codec.for_env(head.most_likely(context["rng"].uniform(-1, 1, (1, head.size)), mask))[0]
@@ -49,9 +55,9 @@ class Rule:
         try:
             raw = encode_action(codec, action)
         except (TypeError, ValueError):
-            raise ValueError(f"{self._title} chose {action!r}, which is not in {codec.space}") from None
+            raise RuleError(f"{self.title} chose {action!r}, which is not in {codec.space}") from None
         if mask is not None and not mask[head.starts[:-1] + raw[: len(head.choices)].astype(int)].all():
-            raise ValueError(f"{self._title} chose {action}, which the mask rules out")
+            raise RuleError(f"{self.title} chose {action}, which the mask rules out")
         return _with_env_types(codec, action)
 
 

@@ -20,7 +20,7 @@ from evopuffer.envs.lookup import Adapters
 from evopuffer.envs.random_play import random_play
 from evopuffer.envs.stepping import BufferGroupPlan, Command, SerialStepper, Stepper
 from evopuffer.envs.validation import check_outputs
-from evopuffer.envs.workers import WorkerPool
+from evopuffer.envs.workers import WorkerPool, can_be_sent
 from evopuffer.errors import EnvError
 
 _BUFFER_GROUPS = 2
@@ -294,4 +294,5 @@ def _worker_count(config: Config, adapter: EnvAdapter, rank_slice: RankSlice, co
     mean_instances = round(max(members * mean_size, 1) * instances)
     steps = config.train.total_steps * members // config.population.size // envs_per_instance
     seconds = measure_step_seconds(adapter, env.timeout, rank_slice.first_index(env)) - _BATCH_SECONDS
-    return min(best_worker_count(seconds, mean_instances, steps, cores), limit)
+    workers = min(best_worker_count(seconds, mean_instances, steps, cores), limit)
+    return workers if workers and can_be_sent(adapter) else 0

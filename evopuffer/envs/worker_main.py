@@ -2,8 +2,8 @@
 
 A worker is a fresh interpreter started with `python -m`, so the user's script is never run again and needs no main
 guard. It talks to the trainer through a socket. A MESSAGE holds a command and a buffer group. The reply is DONE, or
-FAILED followed by the error's text. As it exits, a worker sends CLOSE_FAILED and a cause for each distinct error from
-its envs' close().
+FAILED or RULE_FAILED followed by the error's text. As it exits, a worker sends CLOSE_FAILED and a cause for each
+distinct error from its envs' close().
 """
 
 import atexit
@@ -25,6 +25,7 @@ from typing import IO
 
 from evopuffer import processes
 from evopuffer.envs.buffers import Buffers, close_failures
+from evopuffer.envs.rules import RuleError
 from evopuffer.envs.stepping import SerialStepper
 from evopuffer.errors import EnvError
 
@@ -33,6 +34,7 @@ MESSAGE = struct.Struct("<BH")
 DONE = b"\0"
 FAILED = b"\1"
 CLOSE_FAILED = b"\2"
+RULE_FAILED = b"\3"
 
 CLOSE_SECONDS = 2.0
 
@@ -107,7 +109,7 @@ def main() -> None:
             _serve(channel, memory_file, setup_file)
     except Exception as error:
         text = str(error) if isinstance(error, EnvError) else f"a worker failed:\n{traceback.format_exc()}"
-        channel.send(FAILED + text.encode(errors="replace"))
+        channel.send((RULE_FAILED if isinstance(error, RuleError) else FAILED) + text.encode(errors="replace"))
     channel.finish_sending()
     # Closing a TCP connection with commands unread would discard the last replies.
     channel.receive_rest(CLOSE_SECONDS)

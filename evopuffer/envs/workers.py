@@ -22,8 +22,9 @@ import numpy as np
 from evopuffer import processes
 from evopuffer.envs import worker_main
 from evopuffer.envs.buffers import Buffers, BufferShape, Rows, close_failures
+from evopuffer.envs.rules import RuleError
 from evopuffer.envs.stepping import BufferGroupPlan, Command, SerialStepper, hung
-from evopuffer.envs.worker_main import CLOSE_FAILED, CLOSE_SECONDS, DONE, FAILED, MESSAGE, Channel
+from evopuffer.envs.worker_main import CLOSE_FAILED, CLOSE_SECONDS, DONE, FAILED, MESSAGE, RULE_FAILED, Channel
 from evopuffer.errors import ConfigError, EnvError, warn
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -200,6 +201,8 @@ class WorkerPool:
                 return None
             if reply == FAILED:
                 return process.channel.receive_rest(CLOSE_SECONDS).decode(errors="replace")
+            if reply == RULE_FAILED:
+                raise RuleError(process.channel.receive_rest(CLOSE_SECONDS).decode(errors="replace"))
         cause = process.cause_of_death()
         return f"{self._culprit(worker)} ended with {cause}"
 
@@ -213,7 +216,7 @@ class WorkerPool:
         process, failed.process = failed.process, WorkerProcess(self._memory, failed.setup, self._spin_seconds)
         _stop_processes([process])
         rows = np.concatenate(failed.rows_by_group)
-        self.buffers.busy[rows] = False
+        self.buffers.busy[rows] = self.buffers.in_rule[rows] = False
         self._lost[rows] = True
         failed.waited = 0.0
         requests, failed.requests = failed.requests, deque()
@@ -242,6 +245,15 @@ def _stop_processes(workers: Sequence[WorkerProcess]) -> None:
     deadline = time.monotonic() + CLOSE_SECONDS
     for process in workers:
         process.end(deadline)
+
+
+def can_be_sent(setup: object) -> bool:
+    """Return whether a worker could be given this. It cannot if an env's argument is a lock or a connection."""
+    try:
+        _pickled(setup)
+    except ConfigError:
+        return False
+    return True
 
 
 def _pickled(setup: object) -> bytes:

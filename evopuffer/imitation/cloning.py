@@ -12,22 +12,26 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from evopuffer import seeding
 from evopuffer.config.schema import Config
-from evopuffer.engines.protocol import Batch, Samples, Settings, TrunkInputs
+from evopuffer.engines.protocol import Batch, Engine, Samples, Settings, TrunkInputs
 from evopuffer.engines.stacked.engine import StackedEngine
-from evopuffer.envs.buffers import EnvAdapter, closing_env
+from evopuffer.envs.buffers import EnvAdapter
+from evopuffer.envs.episodes import Scoring
 from evopuffer.envs.rules import Rule
+from evopuffer.envs.single_env import open_single_env
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.errors import ConfigError
-from evopuffer.imitation.demonstrations import Demonstrations, ask_expert, read_dataset
+from evopuffer.imitation.demonstrations import Demonstrations, ask_expert, draw_from_dataset, open_dataset
 from evopuffer.networks.encoder import Encoder
 from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs
 from evopuffer.networks.member import Learner, Member, with_fresh_optimizer
-from evopuffer.networks.policy import Actor
-from evopuffer.networks.spec import LOG_STD, Templates, bias_name, weight_name
+from evopuffer.networks.spec import LOG_STD, Floats, Templates, bias_name, weight_name
 from evopuffer.ppo.batches import moments_of, shuffled_minibatches
+from evopuffer.ppo.policy import BatchedPolicy
+from evopuffer.progress import current_progress
 from evopuffer.seeding import Stream
 
 _ROUNDS = 4
@@ -36,16 +40,20 @@ _SAMPLES_PER_STEP, _STEP_BOUNDS = 40, (100, 2000)
 _MINIBATCH_SIZE = 128
 # A round's Adam steps are split evenly over these learning rates. A trunk gets a third of each.
 _LEARNING_RATES = (3e-3, 3e-3, 1e-3, 3e-4)
-_LONGEST_EPISODE = 1000
 # On average, a clone gives its most likely discrete action no more probability than this.
 _MOST_CERTAINTY = 0.9
 # Under `log_std_init: auto`, a clone's continuous noise is at least that of a new network times this.
 _LEAST_NOISE = 0.3
 _CALIBRATION_SAMPLES = 256
+# The fit is measured on up to this many steps, in batches of the size above.
+_FIT_SAMPLES = 2048
 
 
-def clone(member: Member, config: Config, adapter: EnvAdapter, templates: Templates, device: str) -> Learner:
-    """Return the member's learner, with an actor that is fitted to `config.imitation`, and a fresh optimizer."""
+def clone(member: Member, config: Config, adapter: EnvAdapter, templates: Templates, engine: Engine) -> Learner:
+    """Return the member's learner, with an actor that is fitted to `config.imitation`, and a fresh optimizer.
+
+    `engine` runs the clone while it plays.
+    """
     if adapter.agent_spec.is_multi_agent:
         raise ConfigError(f"imitation is only for envs with one agent, and '{config.env.id}' has several")
     imitation, codecs, encoder = (
@@ -58,20 +66,32 @@ def clone(member: Member, config: Config, adapter: EnvAdapter, templates: Templa
         config.network.log_std_init == "auto"
     )
     explore = partial(_with_exploration, least_log_std=least_log_std, encoder=encoder)
-    with closing(StackedEngine(device, 1, encoder, extra_loss=lambda batch: -batch.log_probs)) as engine:
+    clock, write_line = current_progress()
+    with closing(StackedEngine(engine.device, 1, encoder, extra_loss=lambda batch: -batch.log_probs)) as fitter:
         if imitation.dataset:
-            data = read_dataset(imitation.dataset, codecs, config.env.id, imitation.steps)
-            return explore(_fitted(engine, _normalizing(learner, data), data, _ROUNDS * _steps(data), rng), data)
-        expert, data = Rule(str(imitation.expert), "expert"), Demonstrations.empty(codecs, imitation.steps)
-        episode_cap, player = adapter.time_limit or _LONGEST_EPISODE, None
-        with closing_env(adapter.make_env()) as env:
-            for start, stop in pairwise(np.linspace(0, imitation.steps, _ROUNDS + 1).astype(int).tolist()):
-                ask_expert(expert, player, env, codecs, data.part(start, stop), episode_cap, rng)
-                learner = _normalizing(learner, data.part(start, stop))
-                learner = _fitted(engine, learner, data.part(0, stop), _steps(data), rng)
-                exploring = explore(learner, data.part(0, stop))
-                player = partial(Actor(exploring, codecs, encoder).act, info=None, rng=rng)
-        return exploring
+            clock.begin("reading the dataset", 0)
+            dataset = open_dataset(imitation.dataset)
+            data = draw_from_dataset(dataset, codecs, config.env.id, imitation.steps, rng, clock)
+            clock.begin("cloning the dataset", 0)
+            learner = _fitted(fitter, _normalizing(learner, data), data, _ROUNDS * _steps(data), rng)
+            source = f"{len(data.actions):,} of the dataset's {dataset.total_steps:,} steps"
+        else:
+            expert, room = Rule(str(imitation.expert), "expert"), Demonstrations.empty(codecs, imitation.steps)
+            player, count = None, 0
+            clock.begin("cloning the expert", 0)
+            with open_single_env(config, adapter, clock, [Scoring()], expert) as vec_env:
+                for steps in np.diff(np.linspace(0, imitation.steps, _ROUNDS + 1).astype(int)).tolist():
+                    start = count
+                    count += ask_expert(vec_env, player, room.part(start, start + steps), adapter.time_limit, rng)
+                    if not count:
+                        raise ConfigError(f"the env forced all of its first {steps:,} actions; raise imitation.steps")
+                    data = room.part(0, count)
+                    learner = _fitted(fitter, _normalizing(learner, room.part(start, count)), data, _steps(room), rng)
+                    player = BatchedPolicy(engine, [Member(0, {}, {SINGLE_AGENT_GROUP: explore(learner, data)})])
+            source = f"{count:,} of the expert's actions"
+    write_line(f"cloned {source}; {_fit(learner, data, encoder)}")
+    clock.begin("starting", 0)
+    return explore(learner, data)
 
 
 def _steps(data: Demonstrations) -> int:
@@ -113,8 +133,7 @@ def _with_exploration(
     if spec.head.dimensions:
         weights[LOG_STD] = np.maximum(weights[LOG_STD], least_log_std, dtype=np.float32)
     rows = np.linspace(0, len(data.actions) - 1, _CALIBRATION_SAMPLES).astype(int)
-    inputs = Inputs(learner.scaler(data.observations[rows]), data.pixels[rows], np.zeros(0, np.float32))
-    outputs = layer_outputs(spec, weights, "actor", mlp_inputs(network, "actor", inputs, encoder))[-1]
+    outputs = _actor_outputs(learner, data, rows, encoder)
     for start, stop in pairwise(spec.head.starts):
         is_legal = data.masks[rows, start:stop] if data.masks.size else np.ones((len(rows), stop - start), bool)
         logits = np.where(is_legal, outputs[:, start:stop], -np.inf)[is_legal.sum(axis=1) > 1]
@@ -124,3 +143,26 @@ def _with_exploration(
         for name in (weight_name("actor", len(spec.actor)), bias_name("actor", len(spec.actor))):
             weights[name][start:stop] *= factor
     return replace(learner, network=with_fresh_optimizer(spec, weights))
+
+
+def _fit(learner: Learner, data: Demonstrations, encoder: Encoder | None) -> str:
+    """Say how closely the greedy actions match those that were cloned."""
+    head, count = learner.network.spec.head, len(data.actions)
+    rows = np.linspace(0, count - 1, min(count, _FIT_SAMPLES)).astype(int)
+    batches = np.array_split(rows, -(-len(rows) // _CALIBRATION_SAMPLES))
+    outputs = np.concatenate([_actor_outputs(learner, data, batch, encoder) for batch in batches])
+    chosen, wanted = head.most_likely(outputs, data.masks[rows] if data.masks.size else None), data.actions[rows]
+    parts, findings = len(head.choices), []
+    if parts:
+        findings.append(f"makes the same choice in {(chosen[:, :parts] == wanted[:, :parts]).all(axis=1).mean():.0%}")
+    if head.dimensions:
+        variance = wanted[:, parts:].var(axis=0).mean()
+        explained = 1 - np.square(chosen - wanted)[:, parts:].mean() / variance if variance else 1
+        findings.append(f"explains {max(explained, 0):.0%} of the continuous actions' variance")
+    return f"the clone {', and '.join(findings)}"
+
+
+def _actor_outputs(learner: Learner, data: Demonstrations, rows: NDArray[np.int64], encoder: Encoder | None) -> Floats:
+    network = learner.network
+    inputs = Inputs(learner.scaler(data.observations[rows]), data.pixels[rows], np.zeros(0, np.float32))
+    return layer_outputs(network.spec, network.weights, "actor", mlp_inputs(network, "actor", inputs, encoder))[-1]

@@ -1,43 +1,34 @@
-"""Reads the MLPs of a Stable-Baselines3 PPO model from its zip file, and runs none of the file's pickles.
+"""Makes a learner of the MLPs of a Stable-Baselines3 PPO model."""
 
-The file's `data` is JSON, which has a printed form of each object beside its pickle. Only those forms are read. The
-weights go through PyTorch's `weights_only` loader, which builds tensors and refuses everything else.
-"""
-
-import io
-import json
-import pickle
 import re
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import Space, spaces
 
 from evopuffer.activations import ACTIVATION_BY_CLASS_NAME
 from evopuffer.envs.spaces.actions import BoxDecoder
-from evopuffer.envs.spaces.agents import AgentSpec, Codecs
+from evopuffer.envs.spaces.agents import AgentSpec, Codecs, is_same_space
 from evopuffer.envs.spaces.observations import Field
 from evopuffer.envs.spaces.structure import LeafPath
-from evopuffer.errors import ConfigError, warn
+from evopuffer.errors import ConfigError
+from evopuffer.imitation.sb3_file import SB3File
 from evopuffer.networks.member import Learner, with_fresh_optimizer
 from evopuffer.networks.spec import LOG_STD, PARTS, Floats, Layer, NetworkSpec, bias_name, weight_name
 
-_MOST_BYTES = 500_000_000
 _PREFIXES = {"actor": ("mlp_extractor.policy_net", "action_net"), "critic": ("mlp_extractor.value_net", "value_net")}
-_MLP_TENSOR = re.compile(r"(mlp_extractor\.(policy|value)_net\.\d+|action_net|value_net)\.(weight|bias)|log_std")
-_SPACE_FIELDS = ("_shape", "n", "nvec", "low_repr", "high_repr")
+# Before SB3 1.8, a list as `net_arch` gave layers that the actor and the critic shared. Each gets a copy here.
+_SHARED_PREFIX = "mlp_extractor.shared_net"
+_MLP_TENSOR = re.compile(r"(mlp_extractor\.(policy|value|shared)_net\.\d+|action_net|value_net)\.(weight|bias)|log_std")
 # gSDE's noise is not a deviation for each action, so such a model goes on with this one.
 _SDE_LOG_STD = -1.0
 
 
-def read_sb3_model(path: Path, agent_spec: AgentSpec, env_id: str) -> Learner:
+def sb3_learner(model: SB3File, path: Path, agent_spec: AgentSpec, env_id: str) -> Learner:
     """Return a learner whose greedy action is that of the model's `predict(deterministic=True)`."""
-    data, tensors = _read(path)
-    codecs, options = agent_spec.first_codecs, data.get("policy_kwargs") or {}
+    codecs, tensors, options = agent_spec.first_codecs, model.tensors, model.policy_kwargs
     activation = _class_name(options.get("activation_fn", "Tanh"))
     supported = " and ".join(ACTIVATION_BY_CLASS_NAME)
     problems = {
@@ -45,7 +36,7 @@ def read_sb3_model(path: Path, agent_spec: AgentSpec, env_id: str) -> Learner:
             not all(map(_MLP_TENSOR.fullmatch, tensors)) or "features_extractor_class" in options
         ),
         "its actor or its critic has no hidden layer": any(
-            f"{prefix}.0.bias" not in tensors for prefix, _ in _PREFIXES.values()
+            not _hidden_layers(tensors, prefix) for prefix, _ in _PREFIXES.values()
         ),
         f"its activation is {activation}, and evopuffer has only {supported}": activation
         not in ACTIVATION_BY_CLASS_NAME,
@@ -57,46 +48,35 @@ def read_sb3_model(path: Path, agent_spec: AgentSpec, env_id: str) -> Learner:
     }
     for problem in filter(problems.get, problems):
         raise ConfigError(f"cannot start from {path}: {problem}")
-    _check_spaces(path, data, codecs, env_id)
-    paths = _input_paths(path, data, codecs.observations.space, env_id)
+    for kind, theirs, ours in (
+        ("observation", model.observation_space, codecs.observations.space),
+        ("action", model.action_space, codecs.actions.space),
+    ):
+        # An observation's bounds change no action.
+        if not _fits(theirs, ours, compares_bounds=kind == "action"):
+            raise ConfigError(f"{path} is for the {kind} space {theirs}, but '{env_id}' has {ours}")
+    # The model joins the parts of an observation in the order of its own space.
+    space = model.observation_space
+    paths: list[LeafPath] = [(key,) for key in space.spaces] if isinstance(space, spaces.Dict) else [()]
     try:
         weights, spec = _weights(tensors, codecs, ACTIVATION_BY_CLASS_NAME[activation], paths)
     except (KeyError, ValueError, IndexError) as error:
         raise ConfigError(f"the layers of {path} do not fit the spaces of '{env_id}' ({error})") from None
-    if data.get("_last_original_obs") is not None:
-        warn(
-            f"{path} was trained under VecNormalize, whose file is a pickle and is not read. If that normalized the "
-            "observations, the model acts as it did only if one of env.wrappers applies the same mean and variance"
-        )
     return Learner(with_fresh_optimizer(spec, weights), None, None)
-
-
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Floats]]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if max(archive.getinfo(name).file_size for name in ("data", "policy.pth")) > _MOST_BYTES:
-                raise ConfigError(f"{path} holds more than the limit of {_MOST_BYTES // 10**6} MB for a model")
-            state = torch.load(io.BytesIO(archive.read("policy.pth")), map_location="cpu", weights_only=True)
-            data = dict(json.loads(archive.read("data")))
-            return data, {name: tensor.float().numpy() for name, tensor in state.items()}
-    except pickle.UnpicklingError:
-        raise ConfigError(f"the weights in {path} hold more than tensors, so they are not read") from None
-    except (OSError, zipfile.BadZipFile, KeyError, ValueError, TypeError, AttributeError, RuntimeError) as error:
-        raise ConfigError(f"{path} is not a Stable-Baselines3 model ({type(error).__name__}: {error})") from None
 
 
 def _class_name(printed: Any) -> str:
     return str(printed).removesuffix("'>").rpartition(".")[2]
 
 
-def _check_spaces(path: Path, data: Mapping[str, Any], codecs: Codecs, env_id: str) -> None:
-    for kind, space in {"observation": codecs.observations.space, "action": codecs.actions.space}.items():
-        stored = data.get(f"{kind}_space") or {}
-        theirs = {key: str(stored.get(key)) for key in _printed(space, kind)}
-        if _class_name(stored.get(":type:")) != type(space).__name__ or theirs != _printed(space, kind):
-            known = [f"{key.strip('_')} {stored[key]}" for key in _SPACE_FIELDS if stored.get(key)]
-            shown = f"{_class_name(stored.get(':type:'))} ({', '.join(known)[:200]})"
-            raise ConfigError(f"{path} is for the {kind} space {shown}, but '{env_id}' has {space}")
+def _fits(theirs: Space[Any], ours: Space[Any], compares_bounds: bool) -> bool:
+    if isinstance(theirs, spaces.Dict) and isinstance(ours, spaces.Dict):
+        return set(theirs) == set(ours) and all(_fits(theirs[key], ours[key], compares_bounds) for key in ours)
+    if isinstance(theirs, spaces.Box) and isinstance(ours, spaces.Box):
+        if theirs.shape != ours.shape:
+            return False
+        return not compares_bounds or np.allclose([theirs.low, theirs.high], [ours.low, ours.high], atol=0)
+    return is_same_space(theirs, ours)
 
 
 def _is_image(field: Field) -> bool:
@@ -104,26 +84,10 @@ def _is_image(field: Field) -> bool:
     return field.space.dtype == np.uint8 and len(field.space.shape or ()) == 3
 
 
-def _input_paths(path: Path, data: Mapping[str, Any], space: Space[Any], env_id: str) -> list[LeafPath]:
-    """Return the observation's parts in the order in which the model joins them."""
-    if not isinstance(space, spaces.Dict):
-        return [()]
-    printed = str(data["observation_space"].get("spaces"))
-    places = {
-        key: re.search(f"{re.escape(repr(key))}[:,] {re.escape(str(part))}", printed) for key, part in space.items()
-    }
-    starts = {key: place.start() for key, place in places.items() if place}
-    if len(starts) < len(space):
-        raise ConfigError(f"{path} is for the observation space Dict({printed[:300]}), but '{env_id}' has {space}")
-    return [(key,) for key in sorted(starts, key=starts.__getitem__)]
-
-
-def _printed(space: Space[Any], kind: str) -> dict[str, str]:
-    """Return the fields that have to match, as SB3 prints them. An observation's bounds change no action."""
-    if isinstance(space, spaces.Box):
-        bounds = {"low_repr": str(space.low_repr), "high_repr": str(space.high_repr)} if kind == "action" else {}
-        return {"_shape": str(list(space.shape))} | bounds
-    return {name: str(getattr(space, name)) for name in ("n", "nvec") if hasattr(space, name)}
+def _hidden_layers(tensors: Mapping[str, Floats], prefix: str) -> list[str]:
+    # Each layer has two tensors, and the activations between the layers have the odd numbers.
+    counts = {start: sum(name.startswith(start) for name in tensors) for start in (_SHARED_PREFIX, prefix)}
+    return [f"{start}.{number}" for start, count in counts.items() for number in range(0, count, 2)]
 
 
 def _weights(
@@ -133,9 +97,7 @@ def _weights(
     hidden, columns = {}, _input_columns(codecs.observations.fields, paths)
     for part in PARTS:
         prefix, output = _PREFIXES[part]
-        # The activations between the linear layers have the odd numbers.
-        depth = sum(name.startswith(prefix) for name in tensors) // 2
-        names = [*(f"{prefix}.{2 * layer}" for layer in range(depth)), output]
+        names = [*_hidden_layers(tensors, prefix), output]
         layers = [(tensors[f"{name}.weight"], tensors[f"{name}.bias"]) for name in names]
         if layers[0][0].shape[1] != sum(field.size for field in codecs.observations.fields):
             raise ValueError(f"it reads {layers[0][0].shape[1]} numbers, and the env gives {len(columns)}")
@@ -149,7 +111,7 @@ def _weights(
     spec = NetworkSpec(len(columns), codecs.head, hidden["actor"], hidden["critic"], activation)
     if {name: tensor.shape for name, tensor in weights.items()} != spec.shapes():
         raise ValueError("their shapes do not follow one another")
-    return {name: np.ascontiguousarray(weights[name], np.float32) for name in spec.shapes()}, spec
+    return {name: np.array(weights[name], np.float32, order="C") for name in spec.shapes()}, spec
 
 
 def _input_columns(fields: list[Field], paths: list[LeafPath]) -> list[int]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from evopuffer.clock import Clock
+from evopuffer.progress import Progress, showing
 
 _POLL_SECONDS = 0.5
 _REPEAT_SECONDS = 10
@@ -55,5 +56,5 @@ def reporting(phase: str, write_line: Callable[[str], None], delay: float) -> It
     """Report on a phase outside a run's training, with a clock of its own."""
     clock = Clock()
     clock.begin(phase, 0)
-    with clock.running(), polling(StatusLines(clock, write_line, delay).poll):
+    with clock.running(), polling(StatusLines(clock, write_line, delay).poll), showing(Progress(clock, write_line)):
         yield clock

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -38,6 +38,7 @@ _SAMPLE_BYTES_ON_DEVICE = 150
 _SAMPLED_STEPS = 100
 _SAMPLE_MARGIN = 1.5
 _MANY_CATEGORIES = 10_000
+_FEWEST_CLONED_STEPS = 100
 
 Changes = dict[str, Any]
 
@@ -58,7 +59,9 @@ class MemoryPlanner:
         self._index = index
         self._sampled_bytes: Callable[[Compression, float], float] = cache(self._sample_frames)
 
-    def check(self, config: Config, local_processes: int, device_bytes: float | None) -> MemoryNeed:
+    def check(
+        self, config: Config, local_processes: int, device_bytes: float | None, cloned_steps: int = 0
+    ) -> MemoryNeed:
         """Return the run's need, or raise if it does not fit. `local_processes` share this machine's memory."""
         limit = config.train.memory_gb * 1e9 if config.train.memory_gb else usable_memory() / local_processes
 
@@ -69,14 +72,17 @@ class MemoryPlanner:
 
         def need_with(changes: Changes, sampled: bool = True) -> MemoryNeed:
             changed = load_config(config, by_key_path(changes))
-            return self.need(changed, device_bytes is None, sampled)
+            need = self.need(changed, device_bytes is None, sampled)
+            # Cloning is over before training begins.
+            cloning = self._cloning_bytes(min(cloned_steps, changed.imitation.steps))
+            return replace(need, host=max(need.host, cloning))
 
         # Frames are sampled from the envs only if the run would not fit without their compression.
         for sampled in (False, True):
             if not shortfall(need := need_with({}, sampled)):
                 return need
         has_images = any(spec.images for spec in self._specs.values())
-        options = _remedies(config, has_images, lambda changes: not shortfall(need_with(changes)))
+        options = _remedies(config, has_images, cloned_steps, lambda changes: not shortfall(need_with(changes)))
         flags = [" ".join(f"--{key} {value}" for key, value in option.items()) for option in options]
         advice = [f"it would fit with {', or with '.join(flags)}"] if flags else []
         advice = [*_wide_spaces(self._adapter.agent_spec), *advice]
@@ -140,6 +146,15 @@ class MemoryPlanner:
         host += on_host + 6 * rows * (4 * spec.row_size + pixel_bytes)
         return MemoryNeed(host, device)
 
+    def _cloning_bytes(self, steps: int) -> float:
+        """A step's features are held raw, normalized and as the engine lays them out. Images are not compressed."""
+        if not steps:
+            return 0
+        codecs, spec = self._adapter.agent_spec.first_codecs, next(iter(self._specs.values()))
+        step_bytes = 4 * (4 * codecs.row_size + 3 * codecs.head.action_size + codecs.mask_size + 24)
+        network_bytes = spec.parameter_count * (_MEMBER_BYTES + _ENGINE_BYTES)
+        return _BASE_BYTES + network_bytes + steps * (step_bytes + codecs.observations.pixel_bytes)
+
     def _activation_bytes(self, config: Config, spec: NetworkSpec, members: int, batch: int, on_cpu: bool) -> float:
         """Count 12 bytes per unit: its activation, its gradient, and a temporary of the same size."""
         units = sum(outputs for part in PARTS for _, outputs in spec.layers(part))
@@ -183,10 +198,11 @@ def _wide_spaces(agent_spec: AgentSpec) -> list[str]:
     return list(dict.fromkeys(causes))
 
 
-def _remedies(config: Config, has_images: bool, fits: Callable[[Changes], bool]) -> list[Changes]:
+def _remedies(config: Config, has_images: bool, cloned_steps: int, fits: Callable[[Changes], bool]) -> list[Changes]:
     """Return the least change of each setting that fits by itself or, if there is none, several changes together."""
     can_compress = has_images and config.train.compression != "zstd" and not config.env.is_on_device
     candidates: dict[str, list[Any]] = {
+        "imitation.steps": list(_halves(cloned_steps, _FEWEST_CLONED_STEPS)),
         "train.compression": ["zstd"] if can_compress else [],
         "ppo.reuse_rollouts": [0] if config.ppo.reuse_rollouts else [],
         "evolution.genes.reuse_rollouts": [] if config.evolution.genes.reuse_rollouts.frozen else [FROZEN],

@@ -1,24 +1,30 @@
 """Loads a saved policy and scores it on fresh episodes, just as a run scores its winner."""
 
-from contextlib import ExitStack, closing
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from threadpoolctl import threadpool_limits
 
 from evopuffer.clock import Clock
 from evopuffer.config.loading import load_config
 from evopuffer.config.resolving import Changes, with_changes
+from evopuffer.config.schema import Config
 from evopuffer.config.sections import EvaluationConfig
+from evopuffer.engines.protocol import Engine
 from evopuffer.envs.adapters.instance import keeping_envs_open
 from evopuffer.envs.buffers import EnvAdapter
 from evopuffer.envs.episodes import evaluation_scorings
 from evopuffer.envs.importing import Reference
 from evopuffer.envs.lookup import Adapters, find_adapter, shared_instance
+from evopuffer.envs.rules import Rule
+from evopuffer.envs.single_env import Recording, open_single_env
 from evopuffer.envs.vec_env import RankSlice, VecEnv
 from evopuffer.errors import ConfigError, warn
 from evopuffer.networks.member import Member
-from evopuffer.networks.policy import Policy
 from evopuffer.ppo.evaluate import EvaluationResult
 from evopuffer.run.budget import EpisodeQuota, episode_cap
 from evopuffer.run.checkpoint.stored_run import stored_config, stored_policy
@@ -74,42 +80,90 @@ class SavedPolicy:
         encoder = Reference(config.network.encoder).load() if config.network.encoder else None
         self._templates = self._stored._replace(encoder_kwargs=config.network.encoder_kwargs).templates(encoder)
 
-    def policy(self) -> Policy:
-        return Policy(self._stored.learners, self.agent_spec, self.config.env, self._templates, self._stage)
-
     def score(self, episodes: int, seed: int, greedy: bool, clock: Clock) -> EvaluationResult:
-        adapter = self._adapter
-        cluster = Cluster()
+        adapter, cluster = self._adapter, Cluster()
         cap = episode_cap(self.config, adapter.time_limit)
-        # `workers: auto` plans anew for these steps. The run's own worker count suited its population and its machine.
-        train = {"total_steps": min(episodes * cap, 10**15), "precision": "float32", "seed": seed}
-        saved_env = self.config.env
-        env_counts = {"num_envs": saved_env.evaluation.num_envs or saved_env.num_envs, "evaluation": {"num_envs": 0}}
-        env = saved_env.model_dump() | {"workers": "auto", "surplus_envs": 0} | env_counts
-        config = load_config(
-            {"env": env, "agents": self.config.agents.model_dump(), "population": {"size": 1}, "train": train}
-        )
+        config = self._playing_config(episodes * cap, seed)
         adapters, scorings = Adapters(adapter, adapter), evaluation_scorings(self.config)
-        device = choose_device(config, cluster, self._templates).name
         with (
-            threadpool_limits(1, "blas"),
-            open_engines(config.train, cluster.cores, device, self._templates) as engines,
+            self._open_engines(config) as engines,
             closing(
                 VecEnv(config, adapters, RankSlice(range(1), 1), cluster.cores, clock, scorings=scorings)
             ) as vec_env,
         ):
             trainer = RankTrainer(config, RunState(numbers=[0]), {}, engines, vec_env, cluster)
-            members = [Member(0, {}, self._stored.learners)]
             clock.begin("playing the episodes", 0)
-            return trainer.evaluate(members, EpisodeQuota(episodes, cap), Stream.EVALUATE, greedy=greedy)[0]
+            return trainer.evaluate([self._member], EpisodeQuota(episodes, cap), Stream.EVALUATE, greedy=greedy)[0]
+
+    def play_in_turn(
+        self,
+        episodes: int,
+        seed: int,
+        greedy: bool,
+        clock: Clock,
+        baseline: Rule | None = None,
+        recording: Recording | None = None,
+        render_mode: str | None = None,
+    ) -> EvaluationResult:
+        """Play episodes one after another on one env. Episode i has the same seed whoever plays or records it."""
+        adapter = self._rendering_adapter(render_mode) if render_mode else self._adapter
+        cap, rule = episode_cap(self.config, adapter.time_limit), baseline
+        config = self._playing_config(episodes * cap, seed)
+        if self.agent_spec.is_multi_agent:
+            # The import is late because it loads PettingZoo.
+            from evopuffer.envs.adapters.pettingzoo import fixed_opponent
+
+            rule = fixed_opponent(config.agents)
+        with (
+            self._open_engines(config) as engines,
+            open_single_env(self.config, adapter, clock, evaluation_scorings(self.config), rule, recording) as vec_env,
+        ):
+            vec_env.buffers.scripted[:] = baseline is not None
+            trainer = RankTrainer(config, RunState(numbers=[0]), {}, engines, vec_env, Cluster())
+            return trainer.evaluate([self._member], EpisodeQuota(episodes, cap), Stream.RECORD, greedy=greedy)[0]
+
+    @property
+    def _member(self) -> Member:
+        return Member(0, {}, self._stored.learners)
+
+    def _playing_config(self, steps: int, seed: int) -> Config:
+        # `workers: auto` plans anew for these steps. The run's own worker count suited its population and its machine.
+        train = {"total_steps": min(steps, 10**15), "precision": "float32", "seed": seed}
+        saved_env = self.config.env
+        env_counts = {"num_envs": saved_env.evaluation.num_envs or saved_env.num_envs, "evaluation": {"num_envs": 0}}
+        env = saved_env.model_dump() | {"workers": "auto", "surplus_envs": 0} | env_counts
+        return load_config(
+            {"env": env, "agents": self.config.agents.model_dump(), "population": {"size": 1}, "train": train}
+        )
+
+    @contextmanager
+    def _open_engines(self, config: Config) -> Iterator[dict[str, Engine]]:
+        cluster = Cluster()
+        device = choose_device(config, cluster, self._templates).name
+        with (
+            threadpool_limits(1, "blas"),
+            open_engines(config.train, cluster.cores, device, self._templates) as engines,
+        ):
+            yield engines
 
     @cached_property
     def _adapter(self) -> EnvAdapter:
-        agents = self.config.agents
-        stages = [self._stage] if self._stage else []
+        return self._adapter_with({})
+
+    def _rendering_adapter(self, mode: str) -> EnvAdapter:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", ".*not in the possible render_modes")
+                return self._adapter_with({"render_mode": mode})
+        except ConfigError as error:
+            raise ConfigError(f"the env cannot be rendered: {error}") from error
+
+    def _adapter_with(self, kwargs: dict[str, Any]) -> EnvAdapter:
+        """Return the evaluation env's adapter. `kwargs` override the arguments of the run and of the stage."""
+        agents, env, stage = self.config.agents, self.config.env.for_evaluation(), self._stage
         return find_adapter(
-            self.config.env.for_evaluation(),
-            stages=stages,
+            env.model_copy(update={"kwargs": env.kwargs | kwargs}),
+            stages=[stage.model_copy(update={"kwargs": stage.kwargs | kwargs})] if stage else [],
             agents=agents,
             needs_single_envs=agents.competes,
             critic_only=self.config.network.critic_only,

@@ -16,6 +16,7 @@ from evopuffer.envs.importing import Reference
 from evopuffer.envs.lookup import Adapters
 from evopuffer.envs.vec_env import RankSlice, VecEnv
 from evopuffer.errors import ConfigError, warn
+from evopuffer.imitation.demonstrations import steps_to_clone
 from evopuffer.networks.spec import NetworkTemplate, Templates, templates_for
 from evopuffer.pbt.mutation import check_schedule
 from evopuffer.run import events
@@ -27,8 +28,9 @@ from evopuffer.run.league import League
 from evopuffer.run.loop import Loop
 from evopuffer.run.memory import MemoryPlanner
 from evopuffer.run.rank_trainer import RankTrainer
-from evopuffer.run.starting_members import starting_members
+from evopuffer.run.starting_members import StartingMembers, starting_members
 from evopuffer.run.state import RunState
+from evopuffer.run.warm_start_check import check_warm_start
 
 
 def rank_slice_of(cluster: Cluster, population: int) -> RankSlice:
@@ -88,10 +90,11 @@ def open_loop(
             engine.is_out_of_time = lambda: clock.seconds >= (config.train.max_seconds or math.inf)
         engine = max(engines.values(), key=lambda engine: engine.name == "stacked")
         planner = MemoryPlanner(templates, adapters.training, cluster.size, threads, rank_slice.first_index(config.env))
-        need = planner.check(config, cluster.local_world_size, engine.device_bytes)
-        members = (
-            starting_members(config, adapters.training, templates, checkpoint, engine.device) if cluster.is_main else []
-        )
+        cloned_steps = steps_to_clone(config.imitation) if cluster.is_main and not checkpoint else 0
+        need = planner.check(config, cluster.local_world_size, engine.device_bytes, cloned_steps)
+        members, warm_start = StartingMembers([])
+        if cluster.is_main:
+            members, warm_start = starting_members(config, adapters.training, templates, checkpoint, engine)
         if members and not checkpoint:
             check_schedule(members[0], config, templates)
         is_fused = engine.name == "fused"
@@ -99,6 +102,8 @@ def open_loop(
         stack.callback(vec_env.close)
         vec_env.open_evaluation_envs()
         trainer = RankTrainer(config, state, engines, new_engines(), vec_env, cluster)
+        if warm_start:
+            check_warm_start(config, warm_start, trainer, adapters.evaluation.time_limit)
         league = None
         if agent_spec.teams:
             pool = checkpoint.pool if checkpoint else ()

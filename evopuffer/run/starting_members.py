@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from evopuffer.config.schema import Config
+from evopuffer.engines.protocol import Engine
 from evopuffer.envs.buffers import EnvAdapter
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP, AgentSpec, Codecs
 from evopuffer.errors import ConfigError
@@ -16,28 +19,34 @@ from evopuffer.pbt.strategies import strategy_for
 from evopuffer.run.checkpoint import run_folder
 from evopuffer.run.checkpoint.policy_file import read_policy
 from evopuffer.run.checkpoint.store import STATE, Checkpoint, CheckpointStore, read_checkpoint
+from evopuffer.run.warm_start_check import WarmStart
+
+
+class StartingMembers(NamedTuple):
+    members: list[Member]
+    warm_start: WarmStart | None = None
+    """A warm start has yet to be played, once the envs are open."""
 
 
 def starting_members(
-    config: Config, adapter: EnvAdapter, templates: Templates, resumed: Checkpoint | None, device: str
-) -> list[Member]:
+    config: Config, adapter: EnvAdapter, templates: Templates, resumed: Checkpoint | None, engine: Engine
+) -> StartingMembers:
     agent_spec = adapter.agent_spec
     if resumed:
         _check_fits(resumed, config, agent_spec, templates)
-        return list(resumed.members)
+        return StartingMembers(list(resumed.members))
     initial = strategy_for(config).initial_population(agent_spec, templates)
     if config.imitation.source:
-        # This import and that of the SB3 reader are late because they load torch.
+        # This import and those of the SB3 reader are late because they load torch.
         from evopuffer.imitation.cloning import clone
 
-        learner = clone(initial[0], config, adapter, templates, device)
-        return [_with_actor_of(learner, member) for member in initial]
+        learner = clone(initial[0], config, adapter, templates, engine)
+        return StartingMembers([_with_actor_of(learner, member) for member in initial])
     if config.train.warm_start is None:
-        return initial
+        return StartingMembers(initial)
     path = Path(config.train.warm_start)
     if config.train.starts_from_file:
-        learners = _learners_in(path, config, agent_spec, templates)
-        return [replace(member, learners=learners) for member in initial]
+        return _from_file(initial, path, config, agent_spec, templates)
     return _from_checkpoint(initial, path, config, agent_spec, templates)
 
 
@@ -50,26 +59,36 @@ def _with_actor_of(learner: Learner, member: Member) -> Member:
     return replace(member, learners={SINGLE_AGENT_GROUP: learner})
 
 
-def _learners_in(path: Path, config: Config, agent_spec: AgentSpec, templates: Templates) -> Mapping[str, Learner]:
+def _from_file(
+    initial: list[Member], path: Path, config: Config, agent_spec: AgentSpec, templates: Templates
+) -> StartingMembers:
     if not path.is_file():
         raise ConfigError(f"train.warm_start: there is no file '{path}'")
     if config.train.starts_from_sb3:
-        from evopuffer.imitation.sb3 import read_sb3_model
+        from evopuffer.imitation.sb3 import sb3_learner
+        from evopuffer.imitation.sb3_file import read_sb3_file
 
         if config.ppo.normalize_observations and agent_spec.first_codecs.normalized_size:
             raise ConfigError(
                 "an SB3 model needs ppo.normalize_observations false, since VecNormalize's statistics are not read; "
                 "if it was trained with them, apply them in one of env.wrappers"
             )
-        learners: Mapping[str, Learner] = {SINGLE_AGENT_GROUP: read_sb3_model(path, agent_spec, config.env.id)}
+        model = read_sb3_file(path)
+        learners: Mapping[str, Learner] = {SINGLE_AGENT_GROUP: sb3_learner(model, path, agent_spec, config.env.id)}
+        describe = partial(
+            WarmStart,
+            had_vec_normalize=model.had_vec_normalize,
+            training_returns=model.training_returns,
+        )
     else:
         policy = read_policy(path)
         policy.agent_spec.check_fits(agent_spec, "the policy", config.env.id)
-        learners = policy.learners
+        learners, describe = policy.learners, partial(WarmStart, env=policy.env.model_dump(mode="json"))
     learners = {group: _with_reward_units(learner, config.ppo.normalize_rewards) for group, learner in learners.items()}
     for group, learner in learners.items():
         _check_learner(learner, config, agent_spec.codecs[group], templates[group].spec, "policy")
-    return learners
+    members = [replace(member, learners=learners) for member in initial]
+    return StartingMembers(members, describe(members[0], initial[0]))
 
 
 def _with_reward_units(learner: Learner, normalizes: bool) -> Learner:
@@ -84,7 +103,7 @@ def _with_reward_units(learner: Learner, normalizes: bool) -> Learner:
 
 def _from_checkpoint(
     initial: list[Member], path: Path, config: Config, agent_spec: AgentSpec, templates: Templates
-) -> list[Member]:
+) -> StartingMembers:
     checkpoint = _find_checkpoint(path)
     _check_fits(checkpoint, config, agent_spec, templates)
     ranked = _best_first(checkpoint, path)
@@ -102,7 +121,7 @@ def _from_checkpoint(
             genes = clamp_minibatch_size({**genes, **kept}, config)
         # Pooled members average their actors, which works only if they have the same ancestor.
         members.append(replace(member, genes=genes, learners=(donors[0] if config.pools else donor).learners))
-    return members
+    return StartingMembers(members, WarmStart(members[0], initial[0], checkpoint.config["env"]))
 
 
 def _check_fits(checkpoint: Checkpoint, config: Config, agent_spec: AgentSpec, templates: Templates) -> None:
