@@ -4,6 +4,8 @@ import base64
 import io
 import json
 import pickle
+import re
+import shlex
 import zipfile
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+import yaml
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from stable_baselines3 import PPO
@@ -19,6 +22,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import evopuffer
 from evopuffer.errors import ConfigError
+from evopuffer.imitation import vec_normalize
 
 from helpers import small_config, train_small
 from probe_envs import Probe
@@ -214,16 +218,36 @@ def start_from(path, env, seed=0):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_model_that_needs_vec_normalize_is_refused_until_a_wrapper_stands_in(tmp_path, capsys, seed):
-    save_gauge_model(path := tmp_path / "model.zip", VecNormalize(make_vec_env(lambda: Gauge(300))))
+def test_a_model_that_needs_vec_normalize_is_refused_and_the_advice_works(tmp_path, monkeypatch, capsys, seed):
+    save_gauge_model(path := tmp_path / "model.zip", trained_on := VecNormalize(make_vec_env(lambda: Gauge(300))))
+    trained_on.save(tmp_path / "vecnormalize.pkl")
+    monkeypatch.chdir(tmp_path)
     for env in (gauge(centre=300), gauge(centre=300, prize=0)):
-        with pytest.raises(ConfigError, match=r"no better than random.*VecNormalize"):
+        with pytest.raises(ConfigError, match=r"no better than random.*VecNormalize") as refusal:
             start_from(path, env, seed)
     assert not (tmp_path / f"run-{seed}").exists()
-    assert start_from(path, gauge(["Centred"], centre=300), seed).score == 10
+    wrappers = yaml.safe_load(shlex.split(str(refusal.value).partition("--env.wrappers")[2])[0])
+    assert start_from(path, gauge(centre=300) | {"wrappers": wrappers}, seed).score > 9
     printed = capsys.readouterr()
-    assert "the warm start scores 10 in 10 episodes" in printed.out
+    assert re.search(r"the warm start scores (9\.\d+|10) in \d+ episodes", printed.out)
     assert "VecNormalize" not in printed.err
+
+
+@pytest.mark.parametrize(("case", "options"), [("discrete", {"clip_obs": 1}), ("dict", {"norm_obs_keys": ["b"]})])
+def test_our_wrapper_gives_the_observations_of_vec_normalize_and_runs_no_pickle(tmp_path, case, options):
+    theirs = VecNormalize(make_vec_env(lambda: Spaces(case)), **options)
+    for _ in range(5):
+        theirs.reset()
+    theirs.save(path := tmp_path / "statistics.pkl")
+    ours = vec_normalize.VecNormalize(Spaces(case), path)
+    observation = Spaces(case).observation_space.sample()
+    np.testing.assert_equal(ours.observation(observation), theirs.normalize_obs(observation))
+    with pytest.raises(ConfigError, match="is for observations of shape"):
+        vec_normalize.VecNormalize(Gauge(), path)
+    path.write_bytes(pickle.dumps(Trap(tmp_path / "ran")))
+    with pytest.raises(ConfigError, match="cannot read VecNormalize's file"):
+        vec_normalize.VecNormalize(Gauge(), path)
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_model_that_lacks_another_wrapper_is_refused_but_not_on_a_sparse_task(tmp_path):

@@ -33,11 +33,15 @@ _SPIN_SECONDS = 500e-6
 
 _LIVENESS_SECONDS = 0.5
 
+# A new worker may take this long to import its libraries, which is no part of `env.timeout`.
+_START_SECONDS = 30.0
+
 
 class WorkerProcess:
     def __init__(self, memory: IO[bytes], setup: bytes, spin_seconds: float) -> None:
         own_end, other_end = socket.socketpair()
         self.channel = Channel(own_end, spin_seconds)
+        self.start_seconds_left = _START_SECONDS
         with other_end, processes.nameless_file() as file:
             file.write(pickle.dumps(sys.path) + setup)
             file.seek(0)
@@ -140,7 +144,7 @@ class WorkerPool:
         for worker in self._workers_by_group[buffer_group]:
             while failure := self._await_reply(worker):
                 self._restart(worker, failure)
-            worker.waited = 0.0
+            worker.waited = worker.process.start_seconds_left = 0.0
             if worker.requests.popleft().is_dropped:
                 dropped.append(worker.rows_by_group[buffer_group])
         if not dropped:
@@ -161,7 +165,7 @@ class WorkerPool:
                 ready = [key.data for key, _ in selector.select(_LIVENESS_SECONDS)]
                 if not ready:
                     for worker in busy:
-                        worker.waited += _LIVENESS_SECONDS
+                        self._count_wait(worker)
                     ready = [worker for worker in busy if worker.process.has_died() or worker.waited > self._timeout]
                 if ready:
                     return [worker.requests[0].buffer_group for worker in ready]
@@ -192,7 +196,7 @@ class WorkerPool:
             # A process that an env forked can hold the socket open after its worker has died.
             if process.has_died():
                 break
-            worker.waited += _LIVENESS_SECONDS
+            self._count_wait(worker)
             if worker.waited > self._timeout:
                 return hung(self._culprit(worker), self._timeout)
         else:
@@ -205,6 +209,12 @@ class WorkerPool:
                 raise RuleError(process.channel.receive_rest(CLOSE_SECONDS).decode(errors="replace"))
         cause = process.cause_of_death()
         return f"{self._culprit(worker)} ended with {cause}"
+
+    def _count_wait(self, worker: _Worker) -> None:
+        if worker.process.start_seconds_left > 0 and not self.buffers.busy[np.concatenate(worker.rows_by_group)].any():
+            worker.process.start_seconds_left -= _LIVENESS_SECONDS
+        else:
+            worker.waited += _LIVENESS_SECONDS
 
     def _restart(self, failed: _Worker, failure: str) -> None:
         if self.restarts == self._max_restarts:

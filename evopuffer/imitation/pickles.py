@@ -11,6 +11,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+DAMAGE = (OSError, EOFError, pickle.UnpicklingError, LookupError, ValueError, TypeError, AttributeError)
+"""What reading a file raises if it is missing, is no pickle, or holds something other than was expected."""
+
 
 class Record:
     """Stands for an object in a pickle. The name of its class is that of the class or function that would build it."""

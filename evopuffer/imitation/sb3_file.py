@@ -18,11 +18,10 @@ import torch
 from gymnasium import Space, spaces
 
 from evopuffer.errors import ConfigError
-from evopuffer.imitation.pickles import as_array, as_dict, read_pickle
+from evopuffer.imitation.pickles import DAMAGE, as_array, as_dict, read_pickle
 from evopuffer.networks.spec import Floats
 
 _MOST_BYTES = 500_000_000
-_DAMAGE = (OSError, EOFError, zipfile.BadZipFile, pickle.UnpicklingError, LookupError, ValueError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ def read_sb3_file(path: Path) -> SB3File:
             data.get("_last_original_obs") is not None,
             [float(as_array(episode["r"]).item()) for episode in episodes.elements] if episodes else [],
         )
-    except (*_DAMAGE, AttributeError, AssertionError, RuntimeError) as error:
+    except (*DAMAGE, zipfile.BadZipFile, AssertionError, RuntimeError) as error:
         raise ConfigError(f"{path} is not a Stable-Baselines3 model ({type(error).__name__}: {error})") from None
 
 

@@ -70,8 +70,8 @@ def _from_file(
 
         if config.ppo.normalize_observations and agent_spec.first_codecs.normalized_size:
             raise ConfigError(
-                "an SB3 model needs ppo.normalize_observations false, since VecNormalize's statistics are not read; "
-                "if it was trained with them, apply them in one of env.wrappers"
+                "an SB3 model needs ppo.normalize_observations false, since a new normalizer would change its inputs; "
+                "if it was trained under VecNormalize, use the wrapper evopuffer.imitation.vec_normalize:VecNormalize"
             )
         model = read_sb3_file(path)
         learners: Mapping[str, Learner] = {SINGLE_AGENT_GROUP: sb3_learner(model, path, agent_spec, config.env.id)}

@@ -31,8 +31,8 @@ _CLEAR = 3.0
 _SPARSE_SHARE = 0.8
 
 _VEC_NORMALIZE = (
-    "it needs the observations that VecNormalize gave it, whose statistics are not in the model's file. Apply their "
-    "mean, variance and clipping in one of env.wrappers, as docs/sb3.md shows"
+    "it needs the observations that VecNormalize gave it, whose statistics are in a file of their own. Give that as "
+    "in --env.wrappers '[{evopuffer.imitation.vec_normalize:VecNormalize: {path: vecnormalize.pkl}}]'"
 )
 
 

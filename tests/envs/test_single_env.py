@@ -16,7 +16,7 @@ import evopuffer
 from evopuffer.cli.main import main
 from evopuffer.errors import ConfigError, EnvError
 
-from helpers import run_command, train_small
+from helpers import run_command, train_small, with_path
 from rule_envs import Side
 
 SIDE = {"id": "rule_envs:Side", "workers": "auto"}
@@ -24,7 +24,7 @@ ALONE = {"population": {"size": 1}, "train": {"total_steps": 600}}
 MESSAGES = {
     "raise": r'(?s)^env 0 failed in step:\nTraceback.*rule_envs\.py", line \d+, in step.*ValueError: boom$',
     "die": "^env 0 ended with exit code 3$",
-    "hang": r"^env 0 hung for 3 s \(env\.timeout\)$",
+    "hang": r"^env 0 hung for 1 s \(env\.timeout\)$",
     "nan": "^env 0 returned NaN or inf in its (final )?observation",
 }
 
@@ -40,8 +40,7 @@ def datasets(tmp_path, monkeypatch):
 
 
 def failing(how):
-    """A worker may be slow to start, so the test of a short timeout has none."""
-    return {"timeout": 3, "workers": 0} if how == "hang" else {}
+    return {"timeout": 1} if how == "hang" else {}
 
 
 @pytest.mark.parametrize("how", MESSAGES)
@@ -61,6 +60,12 @@ def test_an_env_that_fails_under_a_baseline_or_a_recording_is_reported_as_in_tra
     with pytest.raises(EnvError, match=MESSAGES[how]):
         evopuffer.evaluate(run, 3, changes=changes, **{option: value})
     assert not list(tmp_path.iterdir())
+
+
+def test_a_slow_start_of_the_worker_is_not_blamed_on_the_env(run, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(1.5)")
+    monkeypatch.setenv("PYTHONPATH", with_path(tmp_path)["PYTHONPATH"])
+    assert evopuffer.evaluate(run, 1, baseline="rule_envs:peeks", changes={"env.timeout": 1}).baseline.mean == 10
 
 
 def test_a_rule_that_fails_is_named_and_the_env_is_not(run):
