@@ -250,6 +250,15 @@ def test_our_wrapper_gives_the_observations_of_vec_normalize_and_runs_no_pickle(
     assert not (tmp_path / "ran").exists()
 
 
+def test_under_vec_normalize_a_model_is_refused_if_it_has_lost_most_of_its_lead_and_not_if_it_has_kept_it(tmp_path):
+    save_gauge_model(path := tmp_path / "model.zip", VecNormalize(make_vec_env(Gauge), norm_obs=False))
+    # A shift of one deviation leaves two answers in three right.
+    with pytest.raises(ConfigError, match=r"lost most of its lead.*VecNormalize"):
+        start_from(path, gauge(centre=1))
+    assert start_from(path, gauge()).score == 10
+    assert start_from(path, gauge(["Centred"], prize=0), 1).score == 0
+
+
 def test_a_model_that_lacks_another_wrapper_is_refused_but_not_on_a_sparse_task(tmp_path):
     save_gauge_model(path := tmp_path / "model.zip", make_vec_env(Gauge))
     with pytest.raises(ConfigError, match=r"needs a wrapper that env\.wrappers lacks.* it scored 10 in its own"):

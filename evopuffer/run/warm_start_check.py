@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evopuffer.config.schema import Config
-from evopuffer.errors import ConfigError, warn
+from evopuffer.errors import ConfigError
 from evopuffer.estimates import Estimate, student_quantile
 from evopuffer.networks.member import Member
 from evopuffer.progress import current_progress
 from evopuffer.run.budget import EpisodeQuota, episode_cap
 from evopuffer.run.rank_trainer import RankTrainer
 from evopuffer.seeding import Stream
-from evopuffer.text import escape_controls, format_number
+from evopuffer.text import format_number
 
 # More episodes are played only while the start is not clearly better. The last wave is for short episodes only.
 _WAVES = (10, 30, 160)
@@ -83,35 +83,40 @@ def check_warm_start(config: Config, warm_start: WarmStart, trainer: RankTrainer
         raise ConfigError(
             f"the warm start {config.train.warm_start} is no better than random: it {scores}. Most likely {cause}"
         )
-    progress.write_line(escape_controls(f"the warm start {scores}"))
-    if warm_start.had_vec_normalize and not config.env.wrappers and _has_fallen(config, warm_start, played):
-        warn(f"the warm start {scores}, but {_training_score(warm_start)}. Most likely {_VEC_NORMALIZE}")
+    if warm_start.had_vec_normalize and not config.env.wrappers and _has_fallen(config, warm_start, played, 0.5):
+        verdict = "has lost most of its lead over random" if played.leads() else "is no better than random"
+        raise ConfigError(
+            f"the warm start {config.train.warm_start} {verdict}: it {scores}, but "
+            f"{_training_score(warm_start)}. Most likely {_VEC_NORMALIZE}"
+        )
+    record = f"; {_training_score(warm_start)}" if warm_start.training_returns else ""
+    progress.write_line(f"the warm start {scores}{record}")
 
 
 def _likely_cause(config: Config, warm_start: WarmStart, changed: list[str], played: _Comparison) -> str | None:
     """Return why a start that does not beat random play is broken, or None if nothing shows that it is."""
-    has_fallen = _has_fallen(config, warm_start, played)
-    if warm_start.had_vec_normalize and (not played.is_sparse or (has_fallen and not config.env.wrappers)):
-        return _VEC_NORMALIZE
     if played.is_sparse:
         return None
+    if warm_start.had_vec_normalize:
+        return _VEC_NORMALIZE
     curriculum = "If that task is an easier one, make it the first stage of a curriculum"
     if warm_start.env and "wrappers" in changed:
         return f"it needs the env.wrappers that it was trained with, {warm_start.env.get('wrappers')}"
     if warm_start.env and played.leads(-1):
         return f"it is for another task, since env.{changed[0]} is not as it was. {curriculum}"
-    if has_fallen:
+    if _has_fallen(config, warm_start, played):
         lacks = "it needs a wrapper that env.wrappers lacks, or is for another task"
         return f"{lacks}, since {_training_score(warm_start)}. {curriculum}"
     return None
 
 
-def _has_fallen(config: Config, warm_start: WarmStart, played: _Comparison) -> bool:
-    """Return whether the start's returns in its own training were clearly above its returns here, and random play's."""
+def _has_fallen(config: Config, warm_start: WarmStart, played: _Comparison, share: float = 0.0) -> bool:
+    """Return whether the start has clearly lost more than this share of the lead that its own training had."""
     if config.fitness.info_key:
         return False
-    before = Estimate.of(warm_start.training_returns)
-    return all(before.interval[0] > Estimate.of(scores).interval[1] for scores in played)
+    before = Estimate.of(warm_start.training_returns).interval[0]
+    now, random = (Estimate.of(scores).interval[1] for scores in played)
+    return before > random and before - now > share * (before - random)
 
 
 def _training_score(warm_start: WarmStart) -> str:
