@@ -86,10 +86,7 @@ def resume(
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
 ) -> "Result":
-    """Continue a run from its newest checkpoint. `changes` has dotted keys, as in `{"train.total_steps": 2e6}`.
-
-    This imports the env that the run's config names, so use it only on a run that you trust.
-    """
+    """Continue a run from its newest checkpoint. `changes` has dotted keys, as in `{"train.total_steps": 2e6}`."""
     from evopuffer.trainer import open_again, run_to_the_end
 
     return run_to_the_end(open_again(run_dir, changes, quiet, watched=bool(callbacks)), callbacks)
@@ -126,8 +123,6 @@ def evaluate(
     `render` and `video` show up to three episodes, and `dataset` keeps all of them under that Minari id.
     `changes` has dotted keys, and gives again what the run could not save, as in `{"env.id": make}`.
     `baseline` is a function from an observation to an action, or its name, which plays the same seeds.
-
-    This imports the env that the run's config names, so use it only on a run that you trust.
     """
     from evopuffer.report.status import reporting
     from evopuffer.run.saved_policy import SavedPolicy

@@ -15,6 +15,11 @@ class Service(Hint):
             raise PermissionError(f"{source} refuses {api_key}")
 
 
+class Dropping(Service):
+    def step(self, action):
+        raise ConnectionError(f"lost {URL} with {KEY}")
+
+
 class LoggedIn(gymnasium.Wrapper):
     def __init__(self, env, token):
         super().__init__(env)

@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 
 from evopuffer.config.names import ENVS
+from evopuffer.config.secrets import redacted
 
 _GYMNASIUM = Path(gymnasium.__file__).parent
 
@@ -50,6 +51,10 @@ _PACKAGES = {
 
 def explain(error: BaseException) -> str:
     """Return the traceback from the user's first frame on, or only the message if their code did not raise."""
+    return redacted(_explanation(error))
+
+
+def _explanation(error: BaseException) -> str:
     if raised := _raised_by_user(error):
         return "\n" + "".join(traceback.format_exception(type(raised), raised, _user_frames(raised))).rstrip()
     if isinstance(error, TypeError) and re.search("got an unexpected keyword argument '(seed|options)'", str(error)):
@@ -78,7 +83,7 @@ def cause_of(error: BaseException) -> str:
 
 def message_of(error: BaseException) -> str:
     """Return an error's message, without the list of arguments that Gymnasium appends to a constructor's."""
-    return str(error).partition(" was raised from the environment creator")[0]
+    return redacted(str(error).partition(" was raised from the environment creator")[0])
 
 
 def is_user_error(error: BaseException) -> bool:

@@ -163,6 +163,13 @@ def test_a_stored_tracker_option_with_a_token_is_left_out():
     assert as_saved({"env": {"id": "x"}, "log": {"options": options}}).log.options == {"mlflow": {"run_name": "mine"}}
 
 
+def test_the_warning_of_a_failed_worker_holds_no_secret(tmp_path, capsys):
+    with pytest.raises(evopuffer.EvopufferError):
+        train_small(tmp_path, ENV | {"id": "secret_envs:Dropping", "workers": 1, "restarts": 1})
+    assert "lost postgres://me:***@db.invalid/prices with ***" in (printed := capsys.readouterr().err)
+    assert PASSWORD not in printed
+
+
 @pytest.mark.parametrize("mistake", [{"api_key": S}, {"misspelt": 1}])
 def test_an_error_and_its_causes_hold_no_secret(tmp_path, mistake):
     with pytest.raises(ConfigError, match=r"refuses \*\*\*|misspelt") as raised:
