@@ -24,6 +24,8 @@ ppo:
   critic_epochs: 0
   reuse_rollouts: 0     # each update is on the newest rollout alone
   minibatch_size: 256
+  bound_coef: 0
+  bootstrap_truncation: true
   target_kl: null       # no early stop: every epoch is run
 
 evolution:

@@ -42,7 +42,7 @@ class Evaluation:
     standard_deviation: float
     standard_error: float
     interval: tuple[float, float]
-    """Student's 95% interval of the mean."""
+    """Student's 95% interval of the mean. Like the standard error, it allows for rare rewards that training met."""
     capped: int
     """The number of episodes that `fitness.max_episode_steps` cut off unfinished."""
     stage: int | None
@@ -59,6 +59,8 @@ class Evaluation:
     """The policy's result less the baseline's, episode by episode. Its `interval` is the paired one."""
     info_intervals: dict[str, tuple[float, float]] = field(default_factory=dict, repr=False)
     """The 95% interval of each mean in `info`."""
+    deterministic: bool = True
+    """Whether the actions were greedy."""
 
 
 @dataclass(frozen=True)
@@ -93,12 +95,14 @@ def resume(
 
 
 def load_policy(run_dir: Folder, member: int | None = None, *, encoder: Callable[..., Any] | None = None) -> Policy:
-    """Load the run's winner, or the member with that number as last saved.
+    """Load the run's winner, or the member with that number as last saved. `run_dir` may also be a checkpoint.
 
     No code that the folder names is run, so a policy that trained with `network.encoder` needs that class as `encoder`.
     """
     stored = stored_policy(user_path(run_dir), member)
-    return Policy(stored.learners, stored.agent_spec, stored.env, stored.templates(encoder), stored.stage)
+    return Policy(
+        stored.learners, stored.agent_spec, stored.env, stored.templates(encoder), stored.stage, stored.is_greedy
+    )
 
 
 def evaluate(
@@ -107,7 +111,7 @@ def evaluate(
     *,
     member: int | None = None,
     seed: int = 0,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     stage: int | None = None,
     opponent: str | Callable[..., Any] | None = None,
     render: bool = False,
@@ -118,6 +122,7 @@ def evaluate(
 ) -> Evaluation:
     """Play fresh episodes with the run's winner, or with one member, under the run's wrappers.
 
+    `deterministic` chooses greedy or sampled actions, in place of the policy's own mode.
     With a curriculum, they are played on `stage`, or on the one that the policy had reached. In competition,
     the policy plays each team in turn against `opponent`, or against the run's yardstick, or against random play.
     `render` and `video` show up to three episodes, and `dataset` keeps all of them under that Minari id.
@@ -139,16 +144,15 @@ def evaluate(
         ExitStack() as stack,
     ):
         saved = SavedPolicy(folder, member, stage, opponent, by_key_path(changes), stack)
-        result, by_baseline = _play(
-            saved, int(episodes), seed, deterministic, baseline, render, video_path, dataset, clock
-        )
+        greedy = saved.is_greedy if deterministic is None else deterministic
+        result, by_baseline = _play(saved, int(episodes), seed, greedy, baseline, render, video_path, dataset, clock)
     for key in (key for key, values in result.info.items() if all(map(math.isnan, values))):
         warn(f"no step's info had '{key}' in any of the episodes")
-    evaluation = _evaluation(result, saved.stage_number)
+    evaluation = _evaluation(result, saved, greedy)
     if by_baseline is None:
         return evaluation
-    difference = _evaluation(result - by_baseline, saved.stage_number)
-    return replace(evaluation, baseline=_evaluation(by_baseline, saved.stage_number), difference=difference)
+    difference = _evaluation(result - by_baseline, saved, greedy)
+    return replace(evaluation, baseline=_evaluation(by_baseline, saved, greedy), difference=difference)
 
 
 def plot(
@@ -209,16 +213,17 @@ def _play(
     return result or saved.score(episodes, seed, greedy, clock), by_baseline
 
 
-def _evaluation(result: "EvaluationResult", stage: int | None) -> Evaluation:
+def _evaluation(result: "EvaluationResult", saved: "SavedPolicy", greedy: bool) -> Evaluation:
     known = {key: [value for value in values if not math.isnan(value)] for key, values in result.info.items()}
     info = {key: Estimate.of(values) for key, values in known.items()}
     return Evaluation(
         result.returns,
-        *Estimate.of(result.returns),
+        *Estimate.of(result.returns, saved.least_variance),
         result.capped,
-        stage,
+        saved.stage_number,
         result.group_returns,
         result.outcomes,
         info={key: estimate.mean for key, estimate in info.items()},
         info_intervals={key: estimate.interval for key, estimate in info.items()},
+        deterministic=greedy,
     )

@@ -17,12 +17,13 @@ class Estimate(NamedTuple):
     interval: tuple[float, float]
 
     @classmethod
-    def of(cls, samples: Sequence[float]) -> "Estimate":
+    def of(cls, samples: Sequence[float], least_variance: float = 0.0) -> "Estimate":
+        """`least_variance` is what the samples are known to vary by, through events too rare for them to show."""
         mean = statistics.fmean(samples) if samples else math.nan
         if len(samples) < 2:
             return cls(mean, math.inf, math.inf, (-math.inf, math.inf))
         deviation = statistics.stdev(samples)
-        error = deviation / math.sqrt(len(samples))
+        error = max(deviation, math.sqrt(least_variance)) / math.sqrt(len(samples))
         half_width = _inverse_student_cdf(0.975, len(samples)) * error
         return cls(mean, deviation, error, (mean - half_width, mean + half_width))
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, chdir, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -10,13 +10,14 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 from evopuffer.config.arguments import receive_secrets, secrets_to_share
+from evopuffer.config.loading import load_config
 from evopuffer.config.names import user_path
 from evopuffer.config.resolving import Changes, for_new_run, for_resumed_run, keys_to_give_again, unused_settings
 from evopuffer.config.schema import Config
 from evopuffer.config.secrets import redacting_errors
 from evopuffer.envs.adapters.instance import keeping_envs_open
-from evopuffer.envs.check import warn_of_faults
-from evopuffer.envs.lookup import find_adapters, shared_instance
+from evopuffer.envs.check import refuse_zero_sum_cooperation, warn_of_faults
+from evopuffer.envs.lookup import Adapters, find_adapters, shared_instance
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.errors import EvopufferError, Stopped, warn
 from evopuffer.jit import announcing_compilation
@@ -27,6 +28,7 @@ from evopuffer.report.status import reporting
 from evopuffer.report.terminal import LiveView, Terminal, text_console
 from evopuffer.report.trackers import Trackers, check_trackers, log_in
 from evopuffer.report.winner_history import write_history
+from evopuffer.run import measured_settings
 from evopuffer.run.budget import Budget
 from evopuffer.run.checkpoint import run_folder
 from evopuffer.run.checkpoint.files import write_atomically
@@ -93,7 +95,7 @@ def open_new(config: Config, quiet: bool, watched: bool) -> Iterator[Run]:
             run_folder.check_is_free(user_path(config.train.run_dir))
         for warning in unused_settings(config) if cluster.is_main else ():
             warn(warning)
-        run, start = _start(stack, cluster, for_new_run(config, cluster.size), None, quiet)
+        run, start = _start(stack, cluster, for_new_run(config, cluster.size), None, quiet, given=config)
         if cluster.is_main:
             run.folder = stack.enter_context(run_folder.claim(run.config, run.home))
         with _observed(run, cluster, start, None, quiet, watched):
@@ -139,8 +141,9 @@ def _start(
     checkpoint: Checkpoint | None,
     quiet: bool,
     resumed: Path | None = None,
+    given: Config | None = None,
 ) -> tuple[Run, Start | None]:
-    """Start the envs and engines, and write nothing. `stack` closes them."""
+    """Start the envs and engines, and write nothing. `stack` closes them. `given` is a new run's config as typed."""
     home = Path.cwd()
     verbose = cluster.is_main and not quiet
     if config and cluster.is_main:
@@ -156,14 +159,19 @@ def _start(
             stack.enter_context(keeping_envs_open(config))
         device = choose_device(config, cluster, {}).name if config.env.is_on_device else "cpu"
         instance = stack.enter_context(shared_instance(config.env, len(rank_slice.positions), device))
-        adapters = find_adapters(config, rank_slice.first_index(config.env), instance)
+        find = partial(find_adapters, index=rank_slice.first_index(config.env), instance=instance)
+        adapters = find(config)
+        if given:
+            config = _with_measured_settings(cluster, given, config, adapters, find)
+            adapters = find(config) if config.env.action_scale != given.env.fixed_action_scale else adapters
         if config.env.workers != 0 and not adapters.training.compiled:
             # PyTorch's idle threads would spin on cores that the workers need. It reads this when it is imported.
             os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         config = with_whole_instances(config, adapters.training, cluster.is_main)
         agent_spec = adapters.training.agent_spec
         budget = budget_for(config, adapters, run_state, cluster)
-        if cluster.is_main and not resumed:
+        if cluster.is_main and given:
+            refuse_zero_sum_cooperation(given, adapters.training)
             warn_of_faults(config, adapters.training, len(rank_slice.positions))
         if run_state.winner is not None and not budget.rollouts(len(run_state.numbers)):
             if verbose:
@@ -174,6 +182,18 @@ def _start(
         stack.enter_context(threadpool_limits(1, "blas"))
         loop, start = stack.enter_context(open_loop(config, adapters, cluster, budget, checkpoint))
     return Run(cluster, config, agent_spec, loop, home), start
+
+
+def _with_measured_settings(
+    cluster: Cluster, given: Config, config: Config, adapters: Adapters, find: Callable[[Config], Adapters]
+) -> Config:
+    if cluster.is_main:
+        if given.train.has_only_a_time_limit:
+            config = measured_settings.for_time_limit(given, adapters.training, cluster.size)
+        if config.env.action_scale == "auto":
+            scale = measured_settings.action_scale(config, adapters.training, find)
+            config = load_config(config, {("env", "action_scale"): scale})
+    return _broadcast_config_and_state(cluster, config, None)[0]
 
 
 def _will_import_agilerl(config: Config, run_state: RunState) -> bool:
@@ -211,7 +231,7 @@ def _restore_files(run: Run, folder: Path, stored: StoredRun) -> None:
     # An earlier release saved secrets in best/, which W&B is sent, and which stays as it is if its winner wins again.
     may_hold_secrets = run.loop is not None and bool(keys_to_give_again(config))
     if (winner := stored.winner) and (may_hold_secrets or not winner.has_file):
-        write_policy(folder / run_folder.WINNER, winner.member, run.agent_spec, config, stage, winner.generation)
+        write_policy(folder / run_folder.WINNER, winner.member, run.agent_spec, config, stage, winner)
         write_history(folder, stored.logs, config, winner.member, winner.generation, run.agent_spec)
 
 

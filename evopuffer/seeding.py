@@ -21,7 +21,6 @@ class Stream(IntEnum):
     GAMES = 11
     FIRST_GAMES = 12
     RECORD = 13
-    REMATCH = 14
     POOLED_UPDATE = 15
     IMITATION = 16
 

@@ -38,7 +38,7 @@ class Result:
     run_dir: Path
     winner: int
     score: float
-    """The winner's mean return, or mean `fitness.info_key`, over fresh greedy episodes."""
+    """The winner's mean return, or mean `fitness.info_key`, over fresh episodes."""
     steps: int
     seconds: float
     stage: int | None

@@ -33,6 +33,8 @@ ROOT = Path(__file__).resolve().parents[1]
 ENGINES = ["fused", "stacked"]
 DISCRETE = Head(choices=(3,))
 CONTINUOUS = Head(dimensions=2)
+# The bounds lie to one side of a new actor's means, so that the bound loss has a part in every gradient.
+BOUNDED = Head(dimensions=3, bounds=((0, 1.0, 3.0), (2, -4.0, -1.5)))
 MIXED = Head(choices=(4, 2, 3), dimensions=3, squashed=(0, 2))
 
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX's signals, pipes, terminals or permissions")
@@ -255,3 +257,14 @@ def read_terminal(terminal, until=None):
         while not (until and until in output) and (chunk := os.read(terminal, 4096)):
             output += chunk
     return output
+
+
+def train_on_defaults(run_dir, name, steps, kwargs=None, quiet=True, **sections):
+    """Train on one of awkward_envs.py with the default search and learner, and return the run's summary."""
+    config = {
+        "env": {"id": f"awkward_envs:{name}", "kwargs": kwargs or {}, "workers": 0},
+        "evolution": FIXED_SHAPES,
+        "train": {"total_steps": steps, "run_dir": str(run_dir), "threads": 1},
+    }
+    evopuffer.train(sections | {name: keys | sections.get(name, {}) for name, keys in config.items()}, quiet=quiet)
+    return json.loads(Path(run_dir, "summary.json").read_text())

@@ -46,19 +46,6 @@ class Lottery(Hint):
         return super().step(int(self.np_random.integers(2)))
 
 
-class Alternating(Hint):
-    """Observes nothing and rewards changing the action, which only a sampled policy does."""
-
-    def step(self, action):
-        outcome = super().step(action)
-        self.answer = 1 - action
-        return outcome
-
-    def observe(self):
-        self.answer = 0
-        return np.zeros(3, np.float32)
-
-
 class Moving(Hint):
     def __init__(self, folder):
         super().__init__()

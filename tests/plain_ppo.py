@@ -105,6 +105,14 @@ class PlainAgent(nn.Module):
             squares = torch.max(squares, (old_values + (values - old_values).clamp(-limit, limit) - returns) ** 2)
         return squares.mean() / 2
 
+    def _bound_loss(self, features):
+        total = 0
+        for dimension, low, high in self.head.bounds:
+            normal = self.distributions(features)[len(self.head.choices) + dimension]
+            beyond = (normal.loc - normal.loc.clamp(low, high)).abs()
+            total = total + (beyond / normal.scale.detach() - 1).relu().sum()
+        return total
+
     def update(self, batch):
         """Return a row of statistics for each step taken."""
         settings = batch.settings
@@ -126,7 +134,8 @@ class PlainAgent(nn.Module):
             if kl > settings.target_kl:
                 break
             self.optimizer.zero_grad()
-            (policy_loss + settings.value_coef * value_loss - settings.entropy_coef * entropy).backward()
+            loss = policy_loss + settings.value_coef * value_loss - settings.entropy_coef * entropy
+            (loss + settings.bound_coef * self._bound_loss(features[chosen]) / len(indices)).backward()
             norm = nn.utils.clip_grad_norm_(self.parameters(), settings.max_grad_norm)
             self.optimizer.step()
             outside = (ratio != clipped_ratio).sum() / len(indices)

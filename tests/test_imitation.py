@@ -112,12 +112,13 @@ def test_the_critic_is_fitted_before_the_actor_moves_and_a_resume_does_not_clone
 
 
 def test_a_run_starts_from_one_policy_file(tmp_path):
-    train_small(tmp_path / "old", "Pendulum-v1", train=BRIEF, network={"hidden": [8]})
+    no_pick = {"pick_episodes": 0}
+    train_small(tmp_path / "old", "Pendulum-v1", train=BRIEF, network={"hidden": [8]}, fitness=no_pick)
     start = BRIEF | {"warm_start": tmp_path / "old/best/policy.safetensors"}
     # All of its rollouts are the critic's, so the normalizer stays as it was too.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("evopuffer.run.rank_trainer.critic_warm_up_steps", lambda config: np.inf)
-        train_small(tmp_path / "new", "Pendulum-v1", train=start)
+        train_small(tmp_path / "new", "Pendulum-v1", train=start, fitness=no_pick)
     old, new = (play(evopuffer.load_policy(tmp_path / name), 2) for name in ("old", "new"))
     assert new == pytest.approx(old, rel=1e-5)
     with pytest.raises(ConfigError, match="observation space"):

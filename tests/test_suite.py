@@ -49,7 +49,7 @@ def test_no_env_is_both_tuned_on_and_reported():
 def test_the_sweep_counts_every_step_and_keeps_to_ten_times_the_budget(monkeypatch):
     taken, step = [], probe_envs.FarSign.step
     monkeypatch.setattr(probe_envs.FarSign, "step", lambda env, action: taken.append(1) or step(env, action))
-    settings = {"ppo.horizon": 16, "fitness.max_episode_steps": 1, "network.hidden": [16]}
+    settings = {"ppo.horizon": 16, "fitness.max_episode_steps": 1, "network.hidden": [16], "fitness.pick_episodes": 0}
     task = Task("probe_envs:FarSign-v0", 2000, 0, 1, settings=settings)
     score, steps, seconds, curve = sweep(config_for(task, METHODS["tpe"], 0), "tpe")
     assert seconds > 0

@@ -83,7 +83,9 @@ def test_an_sb3_model_acts_as_it_did_on_1000_observations(tmp_path, case, monkey
     observations = batch.sample()
     expected = model.predict(observations, deterministic=True)[0]
     assert len(np.unique(expected, axis=0)) > 1
-    np.testing.assert_allclose(evopuffer.load_policy(tmp_path / "run").act_batch(observations), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        evopuffer.load_policy(tmp_path / "run").act_batch(observations, deterministic=True), expected, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("normalizes", [True, False])
@@ -130,7 +132,9 @@ def test_a_model_in_the_form_of_rl_zoo_acts_as_it_did(tmp_path):
     train_small(tmp_path / "run", env, train=BRIEF | {"warm_start": tmp_path / "old.zip"}, **STILL)
     observations = np.random.default_rng(0).uniform(-1, 1, (100, 3)).astype(np.float32)
     expected = model.predict(observations, deterministic=True)[0]
-    np.testing.assert_allclose(evopuffer.load_policy(tmp_path / "run").act_batch(observations), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        evopuffer.load_policy(tmp_path / "run").act_batch(observations, deterministic=True), expected, atol=1e-4
+    )
 
 
 class Trap:

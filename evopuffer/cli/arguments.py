@@ -101,7 +101,13 @@ def parse_overrides(overrides: Sequence[tuple[str, str]]) -> dict[tuple[str, ...
 
 
 def _add_policy(command: argparse.ArgumentParser) -> None:
-    command.add_argument("run_dir", metavar="RUN_DIR")
+    command.add_argument("run_dir", metavar="RUN_DIR", help="a run folder, or one of its checkpoints")
+    mode = command.add_mutually_exclusive_group()
+    for flag, deterministic, summary in (
+        ("--greedy", True, "take the most likely actions; default: as the run found better"),
+        ("--sampled", False, "draw the actions, as in training"),
+    ):
+        mode.add_argument(flag, dest="deterministic", action="store_const", const=deterministic, help=summary)
     command.add_argument("--member", type=int, metavar="N", help="use this member in place of the winner")
 
 
@@ -111,7 +117,6 @@ def _add_evaluate(command: argparse.ArgumentParser) -> None:
     command.epilog = "A setting of the env can be changed as --env.KEY VALUE, such as --env.kwargs.demand 12."
     add("--episodes", type=int, default=100, metavar="N", help="default: 100")
     add("--seed", type=int, default=0, metavar="N", help="the seed of the episodes")
-    add("--sampled", action="store_true", help="draw the actions, as in training; default: greedy")
     add("--stage", type=_stage, metavar="N", help="a curriculum stage, or 'all'; default: the one that was reached")
     add("--opponent", metavar="NAME", help="in competition: random, or file.py:function")
     add("--baseline", metavar="NAME", help="compare on the same seeds with file.py:function, or with random")

@@ -67,7 +67,7 @@ def export(options: Namespace, overrides: Overrides) -> None:
     from evopuffer.export.formats import export_policy
 
     folder, out = user_path(options.run_dir), user_path(options.out)
-    export_policy(folder, options.format, out, options.member, options.group, options.encoder)
+    export_policy(folder, options.format, out, options.member, options.group, options.encoder, options.deterministic)
     print(f"wrote {escape_controls(str(out))}")
 
 

@@ -19,7 +19,7 @@ from evopuffer.report.run_log import finite
 from evopuffer.run.checkpoint.stored_run import stored_config
 from evopuffer.text import escape_controls, format_number
 
-_PASSED_ON = ("member", "seed", "opponent", "render", "video", "dataset", "baseline")
+_PASSED_ON = ("member", "seed", "opponent", "render", "video", "dataset", "baseline", "deterministic")
 
 
 def print_evaluation(options: Namespace, changes: dict[str, Any]) -> None:
@@ -32,8 +32,8 @@ def print_evaluation(options: Namespace, changes: dict[str, Any]) -> None:
     arguments: dict[str, Any] = {name: getattr(options, name) for name in _PASSED_ON} | {"changes": changes}
     for stage in range(len(stages) or 1) if every_stage else [options.stage]:
         with _printing_to_stderr() if options.json else nullcontext():
-            result = evaluate(folder, options.episodes, deterministic=not options.sampled, stage=stage, **arguments)
-        records.append({"episodes": options.episodes, "deterministic": not options.sampled, **asdict(result)})
+            result = evaluate(folder, options.episodes, stage=stage, **arguments)
+        records.append({"episodes": options.episodes, **asdict(result)})
         if not options.json:
             title = [] if result.stage is None else [""] * (len(records) > 1) + [stage_title(stages, result.stage)]
             print(*map(escape_controls, (*title, *_lines(result, options))), sep="\n", flush=True)
@@ -55,7 +55,7 @@ def _printing_to_stderr() -> Iterator[None]:
 
 
 def _lines(result: Evaluation, options: Namespace) -> Iterator[str]:
-    kind = "sampled" if options.sampled else "greedy"
+    kind = "greedy" if result.deterministic else "sampled"
     if options.episodes == 1:
         yield f"return {format_number(result.mean, 6)} in 1 fresh {kind} episode"
     else:

@@ -19,6 +19,7 @@ from evopuffer.report.run_log import finite
 from evopuffer.run.checkpoint import run_folder, seed_folders
 from evopuffer.run.checkpoint.stored_run import check_code, stored_config
 from evopuffer.run.distributed import is_alone
+from evopuffer.run.measured_settings import as_measured_by
 from evopuffer.text import counted, escape_controls, format_number
 
 # These changes of a resume decide the scores, so they have to reach every seed even if the command is interrupted.
@@ -36,8 +37,9 @@ def train_seeds(config: Config, seeds: Sequence[int]) -> None:
     with run_folder.hold(folder.absolute()):
         earlier = seed_folders.read_seeds(folder)
         for seed in (seed for seed in earlier if seed_folders.has_started(folder, seed)):
-            seed_config = for_new_run(_for_seed(config, folder, seed), 1)
-            for key, before, now in changed_keys(stored_config(seed_folders.run_of(folder, seed)), seed_config):
+            stored = stored_config(seed_folders.run_of(folder, seed))
+            seed_config = for_new_run(as_measured_by(stored, _for_seed(config, folder, seed)), 1)
+            for key, before, now in changed_keys(stored, seed_config):
                 if key != ("train", "run_dir"):
                     raise ConfigError(
                         f"the runs in '{folder}' have {'.'.join(key)} {before}, and not {now}; "
@@ -87,6 +89,9 @@ def _run_all(folder: Path, seeds: Sequence[int], config: Config, changes: Mappin
             if seed_folders.has_started(folder, seed):
                 evopuffer.resume(seed_folders.run_of(folder, seed), changes)
             else:
+                # The seeds share what the first has measured, or they would differ in more than their seed.
+                if place > 1:
+                    config = as_measured_by(stored_config(seed_folders.run_of(folder, seeds[0])), config)
                 evopuffer.train(_for_seed(config, folder, seed))
     except Stopped as stop:
         stop.folder = folder if seed_folders.has_started(folder, seeds[0]) else None

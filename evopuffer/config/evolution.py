@@ -146,11 +146,11 @@ class FitnessConfig(Section):
     evaluation_episodes: Count = 8
     """With `source: evaluation`, how many episodes each member plays after each generation."""
     pick_episodes: Annotated[Integer, Field(ge=0, le=1_000_000)] = 16
-    """Greedy episodes that each finalist plays to pick the winner, or 0 for no pick. It is 16 without pooling."""
+    """The fewest episodes that the last finalists play to [pick the winner](evolution.md#the-winner). 0 is no pick."""
     target_episodes: Annotated[Count, Field(ge=2)] = 64
     """Fresh greedy episodes that confirm `train.target_fitness`. They take at most a tenth of the budget."""
     score_episodes: Count = 100
-    """Greedy episodes, on fresh seeds, that give the winner's reported score."""
+    """Episodes, on fresh seeds, that give the winner's reported score."""
     max_episode_steps: Annotated[Count | None, Nullable] = None
     """Evaluation episodes are cut off here. `null` is the env's time limit, or 10,000 without one."""
 

@@ -112,7 +112,7 @@ def _as_it_was_written(data: dict[str, Any]) -> dict[str, Any]:
     if (
         isinstance(ppo, dict)
         and isinstance(network, dict)
-        and ppo.keys() == PPOConfig.model_fields.keys() - PLAIN_PPO.keys()
+        and ppo.keys() == PPOConfig.model_fields.keys() - {*PLAIN_PPO, "bootstrap_truncation"}
     ):
         return data | {"ppo": PLAIN_PPO | ppo, "network": PLAIN_NETWORK | network}
     return data

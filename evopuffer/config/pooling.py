@@ -33,7 +33,7 @@ POOLING_DEPENDENT = {
     "population": ("size", "final_size"),
     "env": ("num_envs",),
     "evolution": ("pooling",),
-    "fitness": ("min_episodes", "pick_episodes"),
+    "fitness": ("min_episodes",),
 }
 """The settings of each section whose defaults depend on whether the run pools."""
 
@@ -71,8 +71,7 @@ def pooling_defaults(config: "Config", pools: bool) -> dict[tuple[str, ...], dic
         # The winner is scored alone, which would be slow on only its part of the envs.
         ("env", "evaluation"): {"num_envs": _ENVS if splits_envs else None},
         ("evolution", "genes"): dict(_GENES),
-        # The members were one policy a generation ago, so episodes that tell them apart are not worth their steps.
-        ("fitness",): {"min_episodes": _FEWEST_EPISODES, "pick_episodes": 0},
+        ("fitness",): {"min_episodes": _FEWEST_EPISODES},
     }
     if pools:
         return pooled

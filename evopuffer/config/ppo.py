@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import StrictBool
 
 from evopuffer.config.values import (
+    AutoOrBool,
     Correlation,
     Count,
     CriticEpochCount,
@@ -35,7 +36,13 @@ _SHORT_RUN_BATCH = {"horizon": 64, "minibatch_size": 64}
 _LEARNING_RATE_STEPS = 300
 _LEARNING_RATE_BOUNDS = 3e-4, 1e-3
 
-PLAIN_PPO = {"critic_epochs": 0, "critic_lr_scale": 1.0, "reuse_rollouts": 0, "noise_correlation": 0.0}
+PLAIN_PPO = {
+    "critic_epochs": 0,
+    "critic_lr_scale": 1.0,
+    "reuse_rollouts": 0,
+    "noise_correlation": 0.0,
+    "bound_coef": 0.0,
+}
 """These values switch off all that evopuffer adds to the usual PPO."""
 PLAIN_NETWORK = {"first_layer_init": "orthogonal", "log_std_init": 0.0}
 PLAIN_DEFAULTS = PLAIN_PPO | {
@@ -82,14 +89,18 @@ class PPOConfig(Section):
     """While rewards are sparse, the [correlation in time](ppo.md#exploration) of some envs' continuous action noise."""
     value_coef: NonNegative = 0.5
     """Weight of the value loss, which is half the squared error."""
+    bound_coef: NonNegative = 0.02
+    """Weight of the loss that [brings back a mean action](ppo.md#action-bounds) that lies far beyond its bound."""
     max_grad_norm: Annotated[Positive | None, Nullable] = 0.5
     """Limit on the norm of a member's whole gradient. `null` turns it off."""
     target_kl: Annotated[Positive | None, Nullable] = 0.1
     """A member's update stops at the first minibatch whose KL estimate exceeds this. `null` turns it off."""
+    bootstrap_truncation: AutoOrBool = "auto"
+    """Whether a truncated episode is valued as if it went on. `auto` [reads that from the env](ppo.md#time-limits)."""
     normalize_observations: StrictBool = True
     """Standardize Box observations by the member's running mean and variance."""
     normalize_rewards: StrictBool = True
-    """Divide rewards by the running standard deviation of the member's discounted return."""
+    """[Centre rewards and scale them](ppo.md#rewards) by the deviation of the member's discounted return."""
 
     def as_given(self) -> dict[str, Any]:
         return self._given_part(self.model_dump(), BUDGET_DEPENDENT)

@@ -53,6 +53,8 @@ _FUNCTION_KEYS = (("network", "encoder"), ("agents", "yardstick"), ("imitation",
 _FIXED_BY_WEIGHTS = ("network.", "agents.", "imitation.", "ppo.normalize_", "train.warm_start")
 # A run that was saved before these settings existed behaved as if it had these values.
 _LEGACY_DEFAULTS = {
+    ("env", "action_scale"): None,
+    ("ppo", "bootstrap_truncation"): True,
     ("evolution", "pooling"): False,
     ("evolution", "shared_rollouts"): 0,
     ("evolution", "max_cost"): None,
@@ -105,12 +107,6 @@ def unused_settings(config: Config) -> Iterator[str]:
             yield f"{key} has no effect without {needed}"
     for tracker in sorted(config.log.options.keys() - config.log.trackers):
         yield f"log.options.{tracker} has no effect, since {tracker} is not in log.trackers"
-    keeps_genes = config.train.warm_start and not config.train.starts_from_file and config.evolution.searches
-    if keeps_genes and (kept := sorted(config.ppo.model_fields_set & config.evolution.genes.searched().keys())):
-        yield (
-            f"members keep their {', '.join(kept)} from the warm start, whatever the ppo section says; "
-            f"to replace one, also set evolution.genes.{kept[0]} to frozen, and so on"
-        )
 
 
 def as_saved(settings: Any) -> Config:
@@ -220,11 +216,7 @@ def _how_to_change(key: KeyPath, saved: Config) -> str:
         advice = "start a new run for that, with --config RUN_DIR/config.yaml --train.run_dir NEW_DIR and your changes"
     if not (dotted.startswith(_FIXED_BY_WEIGHTS) or saved.imitation.source):
         condition = ", if the env's spaces stay the same" * (key[0] in ("env", "curriculum"))
-        flags = "--train.warm_start RUN_DIR"
-        if key[0] == "ppo" and key[1] in saved.evolution.genes.searched():
-            # Members would otherwise keep the value that they have.
-            flags += f" --evolution.genes.{key[1]} frozen"
-        advice += f". Add {flags} to begin on this run's weights{condition}"
+        advice += f". Add --train.warm_start RUN_DIR to begin on this run's weights{condition}"
     return f"{dotted} cannot change on a resume; {advice}. What can change: {', '.join(RESUMABLE)}"
 
 

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBo
 from evopuffer.config.arguments import Arguments, given_under
 from evopuffer.config.secrets import holds_secret
 from evopuffer.config.values import (
+    ActionScale,
     ActivationName,
     AutoOrBool,
     CodeName,
@@ -31,6 +32,8 @@ from evopuffer.config.values import (
 )
 
 RANDOM = "random"
+MOST_STEPS = 10**15
+"""The largest budget of steps, which stands for none."""
 _COMPETITIVE_ONLY = ("teams", "yardstick", "self_play", "pool_size")
 _BACKEND_BY_PREFIX = {"tensor": "torch", "vmas": "torch", "gymnax": "jax", "playground": "jax"}
 
@@ -65,6 +68,8 @@ class EnvConfig(Section):
     """The wrappers around each env, innermost first; see [wrappers.md](wrappers.md)."""
     action_bounds: Annotated[Literal["rescale", "clip", "tanh"], Word] = "rescale"
     """How a Box of actions is kept within finite bounds: `rescale` from [-1, 1] and clip, only `clip`, or `tanh`."""
+    action_scale: ActionScale = "auto"
+    """How far from 0 a Box's actions are [explored](ppo.md#action-bounds). `null` is the whole range; `auto` tries."""
     action_mask: Annotated[Literal["auto", "observation", "info", "method", "none"], WordOrNone] = "auto"
     """Where the env gives its action mask: `observation`, `info`, `method` or `none`. `auto` detects it."""
     image_layout: Annotated[Literal["auto", "channels_first", "channels_last", "flat"], Word] = "auto"
@@ -88,6 +93,11 @@ class EnvConfig(Section):
         return self.backend in ("torch", "jax")
 
     @property
+    def fixed_action_scale(self) -> float | None:
+        """A new run resolves `auto` once it has its env. Until then it is the whole range."""
+        return None if self.action_scale == "auto" else self.action_scale
+
+    @property
     def least_workers(self) -> int:
         return 2 if self.surplus_envs else 1 if self.restarts else 0
 
@@ -108,6 +118,12 @@ class EnvConfig(Section):
         # `tensor/my_env.py:MyEnv` is a file, whatever its folder is called.
         if "backend" not in self.model_fields_set and name and prefix in _BACKEND_BY_PREFIX and ".py" not in name:
             object.__setattr__(self, "backend", _BACKEND_BY_PREFIX[prefix])
+        return self
+
+    @model_validator(mode="after")
+    def _can_scale_actions(self) -> Self:
+        if self.fixed_action_scale and self.action_bounds != "rescale":
+            raise ValueError(f"action_scale needs action_bounds to be rescale, not {self.action_bounds}")
         return self
 
     @model_validator(mode="after")
@@ -214,7 +230,7 @@ class ImitationConfig(Section):
     dataset: Annotated[Text | None, Nullable] = None
     """The id of a local Minari dataset whose actions are cloned, in place of an expert's."""
     steps: Annotated[Count, Field(ge=100)] = 20_000
-    """Env steps on which the expert is asked, besides `train.total_steps`, or the most steps read from the dataset."""
+    """Env steps on which the expert is asked, besides `train.total_steps`, or the most steps drawn from the dataset."""
 
     @property
     def source(self) -> str | None:
@@ -228,8 +244,8 @@ class ImitationConfig(Section):
 
 
 class TrainConfig(Section):
-    total_steps: Annotated[Integer, Field(ge=1, le=10**15)] = 1_000_000
-    """Env steps summed over the population, including those spent on selection."""
+    total_steps: Annotated[Integer, Field(ge=1, le=MOST_STEPS)] = 1_000_000
+    """Env steps summed over the population, with those spent on fitness. `max_seconds` alone lifts the default."""
     max_seconds: Annotated[Positive | None, Nullable] = None
     """A [time limit](budget.md#stopping-early) for the run, which includes its final evaluation."""
     target_fitness: Annotated[Number | None, Nullable] = None
@@ -262,6 +278,10 @@ class TrainConfig(Section):
     """`population` starts from all of the old run's members, and `winner` from only its best."""
     extra_loss: Annotated[CodeName | None, Nullable] = None
     """`file.py:function` that gives [a loss term of your own](ppo.md#your-own-loss). It needs the stacked engine."""
+
+    @property
+    def has_only_a_time_limit(self) -> bool:
+        return self.max_seconds is not None and "total_steps" not in self.model_fields_set
 
     @property
     def starts_from_sb3(self) -> bool:

@@ -204,6 +204,9 @@ CriticEpochs = Annotated[
     Literal["auto"] | CriticEpochCount, one_message("should be 'auto' or a whole number from 0 to 1000"), Word
 ]
 
+ActionScale = Annotated[
+    Literal["auto"] | Positive | None, one_message("should be auto, null or a number above 0"), Word, Nullable
+]
 InitialLogStd = Annotated[
     Literal["auto"] | Annotated[Number, Field(ge=-10, le=5)],
     one_message("should be 'auto' or a number from -10 to 5: the logarithm of a standard deviation"),

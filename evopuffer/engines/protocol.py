@@ -4,7 +4,11 @@ For each minibatch, with ratio = exp(log_prob - old_log_prob) (Schulman et al., 
 
     policy loss = -mean(min(ratio * A, clip(ratio, 1 - c, 1 + c) * A))
     value loss  = mean(max((V - R)^2, (old_V + clip(V - old_V, -cv, cv) - R)^2)) / 2
-    loss        = policy loss + value_coef * value loss - entropy_coef * mean(entropy)
+    bound loss  = mean(sum over clipped dimensions of max(distance of the mean beyond a bound / std - 1, 0))
+    loss        = policy loss + value_coef * value loss - entropy_coef * mean(entropy) + bound_coef * bound loss
+
+Far beyond a bound, every sample is clipped to the same action, and no advantage could bring the mean back. The bound
+loss does, and leaves std alone.
 
 A sample whose action was forced adds 0 to the sums behind the policy's means. Masked actions have a probability
 of 0. A squashed Gaussian's log-probability and entropy both include log(1 - tanh(u)^2); the entropy has no
@@ -61,6 +65,7 @@ class Settings(NamedTuple):
     max_grad_norm: float
     target_kl: float
     critic_lr_scale: float
+    bound_coef: float = 0.0
 
 
 class Samples(NamedTuple):

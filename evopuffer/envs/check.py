@@ -75,6 +75,15 @@ def check_at_length(config: Config, adapter: EnvAdapter) -> tuple[Trial, list[Fi
     return trial, [*findings, episode_finding(trial, adapter.time_limit), reward_finding(trial)]
 
 
+def refuse_zero_sum_cooperation(given: Config, adapter: EnvAdapter) -> None:
+    """Every member's fitness would be 0. A config that itself asks for cooperation, or for another score, gets it."""
+    agents = given.agents
+    is_scored_by_sum = agents.reduce in ("sum", "mean") and not given.fitness.info_key
+    is_default = adapter.agent_spec.is_multi_agent and "mode" not in agents.model_fields_set
+    if is_default and is_scored_by_sum and is_zero_sum(adapter, given):
+        raise ConfigError(ZERO_SUM)
+
+
 def is_zero_sum(adapter: EnvAdapter, config: Config, index: int = 0) -> bool:
     """Return whether the agents' returns sum to 0 in each of a few random games, without all being 0."""
     has_reward = False

@@ -25,7 +25,6 @@ _STALL_SECONDS = 0.01
 _FAR_WIDTHS = 10
 # A variation is tiny below this fraction of an image's bound, or of the mean reward.
 _TINY_FRACTION = 0.01
-_MIN_REWARD_SAMPLES = 20
 # The observation normalizer cannot scale up a spread that is smaller than this.
 _SMALLEST_SPREAD = 1e-11
 # A variation below this fraction of a value is float64's own rounding.
@@ -35,7 +34,6 @@ _LOST_FRACTION = 0.1
 _LARGE_OFFSET = 1e3
 # Without normalization, a network learns from values whose magnitudes lie in this range.
 _SMALLEST_RAW, _LARGEST_RAW = 1e-4, 1e4
-_WIDEST_ACTION = 1e4
 
 
 @dataclass(frozen=True)
@@ -209,23 +207,12 @@ def _action_bounds(actions: ActionCodec) -> Iterator[str]:
     for path, part in actions.parts.items():
         if isinstance(part, BoxDecoder) and len(part.low) and (part.low == part.high).all():
             yield f"{path_name('action', path)} has equal lower and upper bounds, so the policy cannot change it"
-        if isinstance(part, BoxDecoder) and (part.scale >= _WIDEST_ACTION).any():
-            entry = int(np.argmax(part.scale))
-            yield (
-                f"{path_name('action', path)} has bounds of {_span(part.low[entry], part.high[entry])}, and the policy "
-                'explores all of that range. If they only stand for "no bound", set env.action_bounds: clip.'
-            )
 
 
 def _reward_scale(rewards: NDArray[np.float64], ppo: PPOConfig) -> Iterator[str]:
     if not rewards.any():
         return
-    mean, spread, size = rewards.mean(), np.ptp(rewards), np.abs(rewards).max()
-    if len(rewards) >= _MIN_REWARD_SAMPLES and _ROUNDING_FRACTION * size < spread < _TINY_FRACTION * abs(mean):
-        yield (
-            f"the reward varied by only {format_number(spread, 2)} around {format_number(mean)}, so what an action "
-            "changes is lost beside the constant part. Subtract that part, unless it rewards a long episode."
-        )
+    size = np.abs(rewards).max()
     if not ppo.normalize_rewards and not _SMALLEST_RAW <= size <= _LARGEST_RAW:
         yield (
             f"the reward held values of {_span(rewards.min(), rewards.max())}, a scale that the critic hardly learns "

@@ -53,6 +53,10 @@ class RandomPlay:
         self.buffers.seeds[:] = np.roll(self.buffers.seeds, rows)
         self._noise, self._unmasked = np.roll(self._noise, rows, axis=1), np.roll(self._unmasked, rows, axis=1)
 
+    def set_action_range(self, rows: Rows, columns: slice, centre: NDArray[Any], spread: NDArray[Any]) -> None:
+        """Draw some continuous raw actions from within `spread` of `centre`, in place of from -1 to 1."""
+        self._unmasked[:, rows, columns] = centre + spread * (2 * self._noise[:, rows, columns] - 1)
+
     def start(self, stage: int = 0) -> None:
         """Reset the active rows. The same sequence of actions follows every start."""
         self.buffers.stages[:] = stage

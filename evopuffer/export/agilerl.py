@@ -82,7 +82,8 @@ def _network_config(learner: Learner, part: Part) -> dict[str, Any]:
         "latent_dim": spec.inputs,
         "min_latent_dim": 1,
         "max_latent_dim": max(128, 2 * spec.inputs),
-        "encoder_config": mlp([2 * spec.inputs], "ReLU") | {"output_activation": "Identity"},
+        "encoder_config": mlp([2 * spec.inputs * len(learner.scaler.terms)], "ReLU")
+        | {"output_activation": "Identity"},
         "head_config": mlp(list(spec.hidden(part)), ACTIVATIONS[spec.activation].class_name),
     }
 
@@ -90,9 +91,14 @@ def _network_config(learner: Learner, part: Part) -> dict[str, Any]:
 def _normalizer_layers(scaler: Scaler) -> list[Layer]:
     """Normalize with ReLUs: clip(z, -c, c) = relu(z + c) - relu(z - c) - c, or unclipped, z = relu(z) - relu(-z)."""
     weight, bias, identity = np.diag(scaler.scale), -scaler.shift * scaler.scale, np.eye(len(scaler.scale))
-    sign, limit = (1, scaler.limit) if np.isfinite(scaler.limit) else (-1, 0)
-    first = np.vstack([weight, sign * weight]), np.concatenate([bias + limit, sign * bias - limit])
-    return [first, (np.hstack([identity, -identity]), np.full(len(bias), -limit))]
+    weights, biases, sums, offset = [], [], [], 0.0
+    for limit, term_weight in scaler.terms:
+        sign, bend = (1, limit) if np.isfinite(limit) else (-1, 0)
+        weights += [weight, sign * weight]
+        biases += [bias + bend, sign * bias - bend]
+        sums += [term_weight * identity, -term_weight * identity]
+        offset -= term_weight * bend
+    return [(np.vstack(weights), np.concatenate(biases)), (np.hstack(sums), np.full(len(bias), offset))]
 
 
 def _in_env_units(last: Layer, learner: Learner, codecs: Codecs) -> tuple[Layer, Any]:

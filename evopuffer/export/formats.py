@@ -8,7 +8,7 @@ from evopuffer.envs.importing import Reference
 from evopuffer.errors import ConfigError, suggestion, warn
 from evopuffer.run.checkpoint import run_folder
 from evopuffer.run.checkpoint.files import write_output, writing
-from evopuffer.run.checkpoint.stored_run import stored_config, stored_policy
+from evopuffer.run.checkpoint.stored_run import run_of, stored_config, stored_policy
 
 Format = Literal["onnx", "agilerl"]
 
@@ -16,14 +16,23 @@ _PACKAGES = {"onnx": ("onnx",), "agilerl": ("peft", "transformers")}
 
 
 def export_policy(
-    folder: Path, kind: Format, out: Path, member: int | None, group: str | None, encoder: str | None
+    folder: Path,
+    kind: Format,
+    out: Path,
+    member: int | None,
+    group: str | None,
+    encoder: str | None,
+    deterministic: bool | None = None,
 ) -> None:
+    """`deterministic` is the mode that an ONNX model acts in. None is the policy's own."""
+    if kind == "agilerl" and deterministic is not None:
+        raise ConfigError("--greedy and --sampled are for --format onnx; an AgileRL agent has the whole distribution")
     policy = stored_policy(folder, member)
     groups = list(policy.learners)
     if group not in groups and (group is not None or len(groups) > 1):
         asked = "the policy has several groups" if group is None else f"there is no group '{group}'"
         raise ConfigError(f"{asked}; give one of {', '.join(groups)} as --group.{suggestion(group or '', groups)}")
-    if out.is_dir() or run_folder.owns(folder, out):
+    if out.is_dir() or run_folder.owns(run_of(folder), out):
         raise ConfigError(f"--out should be a file for the export, and '{out}' is a folder or a part of the run")
     if missing := [name for name in _PACKAGES[kind] if importlib.util.find_spec(name) is None]:
         raise ConfigError(f"--format {kind} needs more packages; run: pip install {' '.join(missing)}")
@@ -35,7 +44,8 @@ def export_policy(
         from evopuffer.export.onnx import onnx_bytes
 
         templates = policy.templates(Reference(encoder).load() if encoder else None)
-        write_output(out, onnx_bytes(learner, codecs, templates[group or groups[0]].encoder))
+        is_greedy = policy.is_greedy if deterministic is None else deterministic
+        write_output(out, onnx_bytes(learner, codecs, templates[group or groups[0]].encoder, is_greedy))
         return
     from evopuffer.export.agilerl import agent_bytes
 

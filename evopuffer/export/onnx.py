@@ -1,4 +1,4 @@
-"""Export an actor as an ONNX model from raw observations to greedy actions. docs/exporting.md names its inputs."""
+"""Export an actor as an ONNX model from raw observations to actions. docs/exporting.md names its inputs."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -16,7 +16,7 @@ from evopuffer.envs.spaces.agents import Codecs
 from evopuffer.envs.spaces.observations import Field, ImageField
 from evopuffer.envs.spaces.structure import LeafPath, leaves
 from evopuffer.networks.member import Learner, Network
-from evopuffer.networks.spec import LSTM_GATES, TrunkSpec
+from evopuffer.networks.spec import LOG_STD, LSTM_GATES, TrunkSpec
 
 if TYPE_CHECKING:
     from evopuffer.networks.encoder import Encoder
@@ -27,7 +27,7 @@ _BATCH = "batch"
 Weights = dict[str, Any]
 
 
-def onnx_bytes(learner: Learner, codecs: Codecs, encoder: "Encoder | None" = None) -> bytes:
+def onnx_bytes(learner: Learner, codecs: Codecs, encoder: "Encoder | None" = None, is_greedy: bool = True) -> bytes:
     graph = Graph()
     network = learner.network
     trunk = learner.network.spec.trunk
@@ -52,7 +52,8 @@ def onnx_bytes(learner: Learner, codecs: Codecs, encoder: "Encoder | None" = Non
             values = _encoded(graph, trunk, weights, values, images)
         if trunk.lstm:
             values, recurrent_state = _lstm(graph, trunk.lstm, weights, graph.joined(values))
-    _add_actions(graph, codecs, _mlp(graph, network, graph.joined(values)), mask)
+    outputs = _mlp(graph, network, graph.joined(values))
+    _add_actions(graph, codecs, outputs if is_greedy else _with_noise(graph, network, outputs), mask)
     if trunk and recurrent_state:
         graph.output("next_memory", recurrent_state, np.float32, (2, trunk.lstm))
     return graph.model()
@@ -150,7 +151,10 @@ def _features(graph: Graph, learner: Learner, codecs: Codecs, inputs: dict[LeafP
     features = graph.joined([columns(field) for field in codecs.actor_observations.fields])
     shifted = graph.op("Sub", features, scaler.shift[for_actor])
     scaled = graph.op("Mul", shifted, scaler.scale[for_actor])
-    return graph.op("Clip", scaled, -scaler.limit, scaler.limit) if np.isfinite(scaler.limit) else scaled
+    if learner.observation_moments is None:
+        return scaled
+    terms = [graph.op("Mul", graph.op("Clip", scaled, -limit, limit), weight) for limit, weight in scaler.terms]
+    return graph.op("Sum", *terms)
 
 
 def _image(graph: Graph, field: ImageField, value: str) -> str:
@@ -198,6 +202,20 @@ def _mlp(graph: Graph, network: Network, value: str) -> str:
     return value
 
 
+def _with_noise(graph: Graph, network: Network, outputs: str) -> str:
+    """Add the noise under which the most likely action is a sample: Gumbel to the logits, and normal to the means."""
+    head, parts = network.spec.head, []
+    if head.logits:
+        logits = graph.columns(outputs, 0, head.logits)
+        uniform = graph.op("Clip", graph.op("RandomUniformLike", logits), 1e-20, 1 - 1e-7)
+        parts.append(graph.op("Sub", logits, graph.op("Log", graph.op("Neg", graph.op("Log", uniform)))))
+    if head.dimensions:
+        means = graph.columns(outputs, head.logits, head.size)
+        noise = graph.op("Mul", graph.op("RandomNormalLike", means), np.exp(network.weights[LOG_STD]))
+        parts.append(graph.op("Add", means, noise))
+    return graph.joined(parts)
+
+
 def _add_actions(graph: Graph, codecs: Codecs, outputs: str, mask: str | None) -> None:
     head = codecs.head
     logits = graph.op("Where", mask, graph.columns(outputs, 0, head.logits), -np.inf) if mask else outputs
@@ -210,7 +228,10 @@ def _add_actions(graph: Graph, codecs: Codecs, outputs: str, mask: str | None) -
     def continuous(part: BoxDecoder) -> str:
         offset = head.logits - len(head.choices)
         values = graph.columns(outputs, offset + part.columns.start, offset + part.columns.stop)
-        values = graph.op("Where", part.squashed, graph.op("Tanh", values), values)
+        if part.squashed.any():
+            # A Where would need a constant of bools, which OpenCV cannot load.
+            squashed = graph.op("Mul", graph.op("Tanh", values), part.squashed.astype(float))
+            values = graph.op("Add", squashed, graph.op("Mul", values, (~part.squashed).astype(float)))
         values = graph.op("Add", graph.op("Mul", values, part.scale), part.centre)
         values = graph.op("Min", graph.op("Max", values, part.low), part.high)
         return graph.op("Round", values) if part.is_whole else values

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import sys
 import tempfile
 import warnings
@@ -111,7 +112,7 @@ class Recorder:
         try:
             self._saved.play_in_turn(episodes, self._seed, self._greedy, self._clock, None, recording, mode)
         except EnvError as error:
-            if _is_mujoco_without_display():
+            if _has_no_display() and re.search("mujoco|glfw|opengl|gladLoadGL", str(error), re.IGNORECASE):
                 raise EnvError(f"{error}\n{_HEADLESS_MUJOCO}") from error
             raise
 
@@ -198,6 +199,6 @@ def _video_writer(path: Path, fps: float) -> Any:
     return imageio.get_writer(path, **options)
 
 
-def _is_mujoco_without_display() -> bool:
+def _has_no_display() -> bool:
     has_display = sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
-    return "mujoco" in sys.modules and not has_display and os.environ.get("MUJOCO_GL", "glfw") == "glfw"
+    return not has_display and os.environ.get("MUJOCO_GL", "glfw") == "glfw"

@@ -29,7 +29,8 @@ from evopuffer.networks.encoder import Encoder
 from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs
 from evopuffer.networks.member import Learner, Member, with_fresh_optimizer
 from evopuffer.networks.spec import LOG_STD, Floats, Templates, bias_name, weight_name
-from evopuffer.ppo.batches import moments_of, shuffled_minibatches
+from evopuffer.ppo.batches import shuffled_minibatches
+from evopuffer.ppo.outliers import with_observations
 from evopuffer.ppo.policy import BatchedPolicy
 from evopuffer.progress import current_progress
 from evopuffer.seeding import Stream
@@ -100,8 +101,8 @@ def _steps(data: Demonstrations) -> int:
 
 def _normalizing(learner: Learner, data: Demonstrations) -> Learner:
     moments = learner.observation_moments
-    seen = moments_of(data.observations, np.ones(len(data.observations), np.bool_))
-    return replace(learner, observation_moments=moments and moments.joined(seen))
+    is_counted = np.ones(len(data.observations), np.bool_)
+    return replace(learner, observation_moments=moments and with_observations(moments, data.observations, is_counted))
 
 
 def _fitted(

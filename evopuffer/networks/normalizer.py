@@ -10,7 +10,15 @@ from numpy.typing import NDArray
 from evopuffer.networks.spec import Floats
 
 EPSILON = 1e-8
-CLIP = 10.0
+
+# A standardized observation z becomes the sum of weight * clip(z, -limit, limit) over these (limit, weight) pairs. It
+# stays as it is up to 5, and then grows ever more slowly to about 11, so that the values in a heavy tail still differ.
+_COMPRESSION = ((5.0, 15 / 16), (50.0, 15 / 256), (1000.0, 1 / 256))
+_CLIPPING = ((10.0, 1.0), (0.0, 0.0), (0.0, 0.0))
+_IDENTITY = ((math.inf, 1.0), (0.0, 0.0), (0.0, 0.0))
+
+# Rewards that never vary have no deviation, and are divided by this fraction of their mean.
+LEAST_REWARD_SCALE = 0.2
 
 # The epsilon is never more than this fraction of a variance, so that tiny numbers are scaled up like any others.
 EPSILON_FRACTION = 0.01
@@ -28,6 +36,10 @@ class Moments:
     """This is true up to policy format 3 and checkpoint format 4, whose networks were trained with a fixed epsilon."""
     reward_scale: float = 1.0
     """In the moments of returns, what the latest update divided the rewards by. It is the unit of the values."""
+    value_offset: float = 0.0
+    """In the moments of returns, how much of a value the centring of the rewards has taken away."""
+    compresses: bool = True
+    """This is false up to policy format 4 and checkpoint format 5, whose networks read observations clipped to 10."""
 
     @property
     def deviation(self) -> NDArray[np.float64]:
@@ -51,40 +63,39 @@ class Moments:
 
 
 class Scaler(NamedTuple):
-    """A scaler computes `clip((x - shift) * scale, -limit, limit)`."""
+    """A scaler standardizes to `z = (x - shift) * scale`, and returns the sum of `weight * clip(z, -limit, limit)`."""
 
     shift: Floats
     scale: Floats
-    limit: float
+    clips: Floats
+    """[3, 2]: the limit and the weight of each term."""
 
     @classmethod
     def of(cls, moments: Moments | None, size: int) -> Self:
         """Return a scaler that standardizes the first columns by `moments`, or changes nothing if they are None."""
         shift, scale = np.zeros(size, np.float32), np.ones(size, np.float32)
         if moments is None:
-            return cls(shift, scale, np.inf)
+            return cls(shift, scale, np.array(_IDENTITY, np.float32))
         shift[: len(moments.mean)] = moments.mean
         # The network has learned nothing about a feature that has never varied, so such a feature is ignored.
         deviation = moments.deviation
         scale[: len(moments.mean)] = 1 / np.where(deviation > SMALLEST_DEVIATION, deviation, np.inf)
-        return cls(shift, scale, CLIP)
+        return cls(shift, scale, np.array(_COMPRESSION if moments.compresses else _CLIPPING, np.float32))
+
+    @property
+    def terms(self) -> list[tuple[float, float]]:
+        """The limit and the weight of each term that adds something."""
+        return [(limit, weight) for limit, weight in self.clips.tolist() if weight]
 
     def __call__(self, observations: Floats) -> Floats:
-        return np.clip((observations - self.shift) * self.scale, -self.limit, self.limit)
+        with np.errstate(over="ignore"):
+            standardized = (observations - self.shift) * self.scale
+        return np.sum([weight * standardized.clip(-limit, limit) for limit, weight in self.terms], axis=0)
 
 
 def reward_scale(mean_reward: float, returns: Moments) -> float:
     """Return the standard deviation of the discounted return, by which an update divides all of its rewards."""
-    deviation = returns.deviation.item()
-    if not returns.has_fixed_epsilon:
-        # In very short episodes, rewards far from 0 would otherwise all be clipped to the same value.
-        deviation = max(deviation, 2 * abs(mean_reward) / CLIP)
-    return deviation or 1.0
-
-
-def scaled_rewards(rewards: NDArray[np.float64], scale: float | None) -> NDArray[np.float64]:
-    """Divide and clip the rewards, unless `scale` is None. Shifting them too would change the task."""
-    return rewards if scale is None else np.clip(rewards / scale, -CLIP, CLIP)
+    return max(returns.deviation.item(), LEAST_REWARD_SCALE * abs(mean_reward)) or 1.0
 
 
 class RunningMean:

@@ -26,6 +26,7 @@ from evopuffer.envs.stored_names import Origin, StoredEnv, check_stored_names
 from evopuffer.errors import ConfigError
 from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs, trunk_activations
 from evopuffer.networks.member import Learner
+from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import LOG_STD, Floats, Templates
 from evopuffer.seeding import EnvStream, env_generator
 
@@ -41,7 +42,7 @@ class Actor:
 
     def __init__(self, learner: Learner, codecs: Codecs, encoder: "Encoder | None") -> None:
         self._network, self._scaler = learner.network, learner.scaler
-        self._reward_scale = learner.return_moments.reward_scale if learner.return_moments else 1.0
+        self._value_units = learner.return_moments or Moments.empty(1)
         self._codecs = codecs
         self._encoder = encoder
         self.reset()
@@ -100,7 +101,7 @@ class Actor:
         network, inputs = self._network, self._batch_inputs(observations, starts, for_critic=True)
         features = mlp_inputs(network, "critic", inputs, self._encoder)
         values = layer_outputs(network.spec, network.weights, "critic", features)[-1][:, 0]
-        return self._reward_scale * values.astype(np.float64)
+        return self._value_units.reward_scale * values.astype(np.float64) + self._value_units.value_offset
 
     def _encoded(self, observations: Any, count: int | None, for_critic: bool = False) -> tuple[Floats, Pixels]:
         """Return the features and the pixels of `count` observations, or of one that has no batch axis."""
@@ -182,7 +183,10 @@ class Policy:
         env: EnvConfig,
         templates: Templates,
         stage: Stage | None,
+        deterministic: bool = True,
     ) -> None:
+        self.deterministic = deterministic
+        """Whether `act` takes the most likely action by default. If not, the run found sampling to be better."""
         self._agent_spec, self._env, self._stage = agent_spec, env, stage
         self._actors = {
             agent: Actor(learners[group], agent_spec.codecs[group], templates[group].encoder)
@@ -224,26 +228,31 @@ class Policy:
             self._rng = env_generator(seed, EnvStream.POLICY)
 
     def act(
-        self, observation: Any, mask: Any = None, deterministic: bool = True, *, info: Mapping[Any, Any] | None = None
+        self,
+        observation: Any,
+        mask: Any = None,
+        deterministic: bool | None = None,
+        *,
+        info: Mapping[Any, Any] | None = None,
     ) -> Any:
-        """Return an action from the env's action space.
+        """Return an action from the env's action space, by default in the mode that the run found better.
 
         `mask` is true for the allowed actions. A mask inside the observation is found without being passed. If you pass
         the env's `info`, an action mask or a forced action in it is used as in training.
 
         With several agents, all of these are dicts by agent, and each agent in `observation` gets an action.
         """
-        rng = None if deterministic else self._rng
+        rng = self._rng_for(deterministic)
         return self._for_each_agent(partial(Actor.act, rng=rng), observation, mask, info)
 
     def act_batch(
-        self, observations: Any, masks: Any = None, deterministic: bool = True, *, episode_starts: Any = None
+        self, observations: Any, masks: Any = None, deterministic: bool | None = None, *, episode_starts: Any = None
     ) -> Any:
         """Return a batch of actions. Arguments and result have a leading batch axis, as in a Gymnasium vector env.
 
         An LSTM keeps a state for each row, and clears it where `episode_starts` is true.
         """
-        rng = None if deterministic else self._rng
+        rng = self._rng_for(deterministic)
         return self._for_each_agent(partial(Actor.act_batch, rng=rng), observations, masks, episode_starts)
 
     def probabilities(
@@ -258,6 +267,10 @@ class Policy:
     def values(self, observations: Any, *, episode_starts: Any = None) -> Any:
         """Return the critic's estimate of the discounted return from each observation of a batch."""
         return self._for_each_agent(Actor.values, observations, episode_starts)
+
+    def _rng_for(self, deterministic: bool | None) -> np.random.Generator | None:
+        is_greedy = self.deterministic if deterministic is None else deterministic
+        return None if is_greedy else self._rng
 
     def _for_each_agent(self, method: Callable[..., Any], observations: Any, *others: Any) -> Any:
         if not self._agent_spec.is_multi_agent:

@@ -27,10 +27,14 @@ class Fitness:
     episodes: int
 
     @classmethod
-    def of(cls, returns: Sequence[float]) -> Self:
-        count = len(returns)
-        error = float(np.std(returns, ddof=1)) / math.sqrt(count) if count > 1 else math.inf
-        return cls(float(np.mean(returns)) if count else math.nan, error, count)
+    def of(cls, returns: Sequence[float], least_variance: float = 0.0) -> Self:
+        """`least_variance` is what the returns are known to vary by, through events too rare for a sample to show."""
+        if not (count := len(returns)):
+            return cls(math.nan, math.inf, 0)
+        # Distances from the first return keep equal returns from differing by rounding, which tests would count.
+        distances = np.subtract(returns, returns[0])
+        error = math.sqrt(max(float(np.var(distances, ddof=1)), least_variance) / count) if count > 1 else math.inf
+        return cls(float(returns[0] + distances.mean()), error, count)
 
     @property
     def known(self) -> bool:

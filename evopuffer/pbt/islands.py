@@ -6,18 +6,20 @@ of the members start a second on new weights and other genes, until one of the t
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import mean
 
 import numpy as np
 from pydantic import BaseModel, Field
 
 from evopuffer.pbt.fitness import Fitness
+from evopuffer.pbt.selection import clearly_better
 
 # An island gets this much schedule progress, and this many generations, before it can count as stalled.
 _YOUNGEST_STALL, _FEWEST_POINTS = 0.15, 6
-# It has stalled if the later part of its life raised its fitness by less than this fraction.
+# It has stalled if the later part of its life raised its fitness by less than this fraction of the gain before.
 _STALL_GAIN = 0.2
 _MOST_POINTS = 64
+_RECENT_GENERATIONS = 3
 
 
 class Island(BaseModel):
@@ -29,12 +31,14 @@ class Island(BaseModel):
     """Pairs of schedule progress and the members' mean fitness."""
     wins: int = 0
     """For how many generations in a row it has clearly beaten the other island."""
+    leads: list[tuple[float, float]] = Field(default_factory=list)
+    """Its latest leads over the other island, each with its standard error."""
 
     def record(self, progress: float, fitness: float) -> None:
         # A resume with a larger budget lowers the progress, so the recorded points are rescaled to the new budget.
         if self.curve and progress < self.curve[-1][0]:
             factor = progress / self.curve[-1][0]
-            self.began, self.curve = self.began * factor, [(at * factor, mean) for at, mean in self.curve]
+            self.began, self.curve = self.began * factor, [(at * factor, value) for at, value in self.curve]
         self.curve.append((progress, fitness))
         if len(self.curve) == _MOST_POINTS:
             # The two closest points are merged, so that the curve keeps its whole span in bounded space.
@@ -45,18 +49,24 @@ class Island(BaseModel):
     def is_restarted(self) -> bool:
         return self.began > 0
 
-    @property
-    def recent_fitness(self) -> float:
-        return fmean(fitness for _, fitness in self.curve[-3:]) if self.curve else -math.inf
+    def record_lead(self, own: Fitness, other: Fitness, threshold: float) -> None:
+        self.wins = self.wins + 1 if clearly_better(own, other, threshold) else 0
+        # An error that is unknown, from a single episode, is infinite, and a checkpoint's JSON could not hold that.
+        if math.isfinite(error := math.hypot(own.standard_error, other.standard_error)):
+            self.leads = [*self.leads, (own.mean - other.mean, error)][-_RECENT_GENERATIONS:]
+
+    def leads_clearly(self, threshold: float) -> bool:
+        """Return whether its latest leads, taken together, exceed `threshold` standard errors."""
+        return sum(lead for lead, _ in self.leads) > threshold * math.hypot(*(error for _, error in self.leads))
 
     def has_stalled(self, progress: float) -> bool:
         """Compare the last quarter of the curve with the quarter before its middle."""
         if progress - self.began < _YOUNGEST_STALL or len(self.curve) < _FEWEST_POINTS:
             return False
-        first, second, _, last = (part.mean() for part in np.array_split([mean for _, mean in self.curve], 4))
-        # Fitness has no unit, so a gain is measured against the level reached or the gain so far.
-        scale = max(abs(second), second - min(first, self.curve[0][1]))
-        return bool(last - second <= _STALL_GAIN * scale)
+        # Fitness has neither a unit nor a zero, so a gain can be measured only against the gain so far.
+        gains = [fitness - self.curve[0][1] for _, fitness in self.curve]
+        first, second, _, last = (part.mean() for part in np.array_split(gains, 4))
+        return bool(last - second <= _STALL_GAIN * max(second - min(first, 0), 0))
 
 
 class SearchState(BaseModel):
@@ -73,4 +83,4 @@ class SearchState(BaseModel):
 
 def mean_fitness(members: Sequence[Fitness]) -> Fitness:
     error = math.hypot(*(member.standard_error for member in members)) / len(members)
-    return Fitness(fmean(member.mean for member in members), error, sum(member.episodes for member in members))
+    return Fitness(mean(member.mean for member in members), error, sum(member.episodes for member in members))

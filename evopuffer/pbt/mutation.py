@@ -208,7 +208,8 @@ def relative_cost(member: Member, config: PPOConfig, templates: Templates) -> fl
 def _reinitialized(learner: Learner, template: NetworkTemplate, config: Config, rng: np.random.Generator) -> Learner:
     moments = learner.observation_moments, learner.return_moments
     network = template_network(template, learner.network.spec, config.network, rng)
-    return Learner(network, *(old and Moments.empty(len(old.mean)) for old in moments))
+    emptied = (old and replace(Moments.empty(len(old.mean)), compresses=old.compresses) for old in moments)
+    return Learner(network, *emptied)
 
 
 def _forgetting_returns(learner: Learner) -> Learner:

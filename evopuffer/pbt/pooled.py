@@ -17,12 +17,12 @@ from evopuffer.config.sections import NetworkConfig
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.networks.member import Genes, Member, template_network
 from evopuffer.networks.spec import NetworkSpec, Templates, is_critics_own, weight_name
-from evopuffer.pbt.fitness import Fitness, ranking
+from evopuffer.pbt.fitness import Fitness
 from evopuffer.pbt.genes import configured_genes, searched_genes, varied_genes, with_discounts_halfway
 from evopuffer.pbt.islands import Island, SearchState, mean_fitness
 from evopuffer.pbt.mutation import ChildPlan, mutate_genes
 from evopuffer.pbt.recombination import MAX_Z_SCORE, averaging_weights, outliers, z_scores
-from evopuffer.pbt.selection import SelectionState, clearly_better, run_tournament
+from evopuffer.pbt.selection import SelectionState, run_tournament
 from evopuffer.pbt.strategy import History, Plan, Tournament
 from evopuffer.seeding import Stream
 
@@ -131,12 +131,8 @@ class PooledTournament(Tournament):
         leader = search.islands[0].leader
         return Plan(list(members), leader, children, averages=draft.averages, search=search, resets_envs=resets_envs)
 
-    def final_leader(self, history: History) -> int:
-        """No averaging will repair a leader that has just collapsed, so it gives way to a member that is far ahead."""
-        leader = self.next(history).leader
-        scores = z_scores({number: fitness for number, fitness in history.fitness.items() if fitness.known})
-        best = ranking(history.fitness)[0]
-        return leader if scores[best] - scores.get(leader, -math.inf) < MAX_Z_SCORE else best
+    def final_plan(self, history: History) -> Plan:
+        return self.next(history)
 
     def _evolve(self, island: Island, history: History, draft: _Draft) -> None:
         search, members, generation = draft.search, history.members, history.generation
@@ -234,19 +230,19 @@ class PooledTournament(Tournament):
         (main, rival), progress = draft.search.islands, history.schedule_progress
         if all(fitness) and not history.is_stale:
             main_fitness, rival_fitness = map(mean_fitness, fitness)
-            is_ahead = clearly_better(rival_fitness, main_fitness, self.config.evolution.noise_gate)
-            rival.wins = rival.wins + 1 if is_ahead else 0
+            rival.record_lead(rival_fitness, main_fitness, self.config.evolution.noise_gate)
         if not all(fitness):
             winner = main if fitness[0] else rival
         elif rival.wins >= _WINS_TO_TAKE_OVER:
             winner = rival
         elif progress >= _LAST_RIVALRY or rival.has_stalled(progress):
-            winner = max(main, rival, key=lambda island: island.recent_fitness)
+            # The older island has had more training, so its fitness is the less likely to be luck.
+            winner = rival if rival.leads_clearly(self.config.evolution.noise_gate) else main
         else:
             return
         for number in (rival if winner is main else main).numbers:
             self._add_child(number, winner.leader, history, draft)
-        winner.numbers, winner.wins = sorted(history.members), 0
+        winner.numbers, winner.wins, winner.leads = sorted(history.members), 0, []
         draft.search.islands = [winner]
 
     def _with_own_critic(self, member: Member, templates: Templates) -> Member:

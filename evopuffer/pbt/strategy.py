@@ -104,9 +104,9 @@ class Strategy:
     def next(self, history: History) -> Plan:
         return Plan(list(history.members), history.leader)
 
-    def final_leader(self, history: History) -> int:
-        """Return the leader after the run's last generation, which no selection follows."""
-        return history.leader
+    def final_plan(self, history: History) -> Plan:
+        """Return the leader and the averages after the run's last generation. No child is made."""
+        return Plan(list(history.members), history.leader)
 
     def largest_spec(self, spec: NetworkSpec) -> NetworkSpec:
         """Return the largest network that a member can grow from `spec`, for the estimate of memory."""

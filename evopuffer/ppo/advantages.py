@@ -11,9 +11,9 @@ from evopuffer.engines.protocol import Samples
 from evopuffer.envs.buffers import CHOSEN, DROPPED, IDLE
 from evopuffer.jit import kernel
 from evopuffer.networks.forward import Inputs
-from evopuffer.networks.normalizer import scaled_rewards
 from evopuffer.networks.spec import Floats
 from evopuffer.ppo.policy import BatchedPolicy
+from evopuffer.ppo.rewards import ReturnRules
 from evopuffer.ppo.rollout import Rollout, Trajectory
 
 
@@ -29,15 +29,16 @@ class Experience(NamedTuple):
     """The steps that the member learns from."""
 
 
-def to_samples(experience: Experience, reward_scale: float | None, config: PPOConfig) -> Samples:
+def to_samples(experience: Experience, rules: ReturnRules, reward_scale: float, config: PPOConfig) -> Samples:
     """Return a sample for each step, in [T, N] order, padding included. The advantages are not yet standardized."""
     trajectory, features, values, ratios, accepted = experience
     steps, kinds = trajectory.rewards.size, trajectory.kinds[:-1]
     step_values = values[: trajectory.kinds.size].reshape(trajectory.kinds.shape)
     # A terminal state is worth 0. A truncated episode bootstraps from its final observation, not from the next reset.
-    next_values = np.where(trajectory.terminated, 0, step_values[1:])
-    next_values[trajectory.truncation_times, trajectory.truncation_columns] = values[trajectory.kinds.size :]
-    rewards = scaled_rewards(trajectory.rewards, reward_scale)
+    next_values = np.where(trajectory.ended, 0, step_values[1:])
+    if rules.bootstraps_truncation:
+        next_values[trajectory.truncation_times, trajectory.truncation_columns] = values[trajectory.kinds.size :]
+    rewards = rules.rewards(trajectory.rewards, trajectory.ended) / reward_scale
     decays = float(config.gamma), float(config.gae_lambda)
     advantages = compute_gae(rewards, step_values[:-1], next_values, trajectory.ended, kinds, *decays, ratios).ravel()
     # An LSTM needs whole sequences, so a rejected step stays, with no policy loss and its old value as the target.

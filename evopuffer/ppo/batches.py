@@ -9,9 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.protocol import Indices, Samples
+from evopuffer.engines.protocol import Indices, Samples, Settings
 from evopuffer.jit import kernel
 from evopuffer.networks.normalizer import Moments
+
+RARE_REWARDS = 2.0
+"""Advantages are scaled as if every batch held at least this many of the largest rewards. Otherwise a batch that
+happens to hold none of a rare loss would move the policy as far toward the risk as one with the loss moves it back."""
+USUAL_ADVANTAGE = 4.0
+"""`max_grad_norm` grows in proportion as the largest reward's standardized advantage exceeds this. Otherwise just
+the minibatches that hold such a reward would be clipped, and it would count for less than it is worth."""
 
 
 def selected(parts: Sequence[Samples], indices: Sequence[Indices]) -> Samples:
@@ -32,15 +39,25 @@ def moments_of(values: NDArray[Any], is_counted: NDArray[np.bool_]) -> Moments:
     return Moments(mean, variance, count)
 
 
-def standardize_advantages(samples: Samples) -> None:
-    """Standardize over the whole batch, in place, so that the objective does not depend on the minibatch size.
+def standardize_advantages(samples: Samples, settings: Settings, largest_reward: float) -> Settings:
+    """Standardize over the whole batch, in place, and return the settings that suit the advantages' new scale.
 
-    A batch with only one chosen action is left as it is, since subtracting the mean would make its advantage 0.
+    The objective then does not depend on the minibatch size. A batch with only one chosen action is left as it is,
+    since subtracting the mean would make its advantage 0.
     """
-    if (moments := moments_of(samples.advantages, samples.chosen)).count > 1:
-        advantages = samples.advantages
-        advantages -= moments.mean.item()
-        advantages /= moments.variance.item() ** 0.5 + 1e-8
+    moments = moments_of(samples.advantages, samples.chosen)
+    if moments.count < 2:
+        return settings
+    own_deviation = moments.variance.item() ** 0.5 + 1e-8
+    deviation = max(own_deviation, largest_reward * (RARE_REWARDS / moments.count) ** 0.5)
+    advantages = samples.advantages
+    advantages -= moments.mean.item()
+    advantages /= deviation
+    return settings._replace(
+        # The entropy bonus would otherwise outweigh the advantages of every batch without a large reward.
+        entropy_coef=settings.entropy_coef * own_deviation / deviation,
+        max_grad_norm=settings.max_grad_norm * max(largest_reward / deviation / USUAL_ADVANTAGE, 1),
+    )
 
 
 def explained_variance(samples: Samples) -> float:

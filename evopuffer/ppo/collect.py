@@ -17,7 +17,9 @@ from evopuffer.ppo.exploration import correlate_noise
 from evopuffer.ppo.fast_collect import step_asynchronously, step_in_compiled_code
 from evopuffer.ppo.frames import FrameStore
 from evopuffer.ppo.policy import BatchedPolicy
+from evopuffer.ppo.rewards import Outcomes
 from evopuffer.ppo.rollout import Rollout
+from evopuffer.ppo.time_limits import Observed
 
 
 class Collector(ABC):
@@ -47,6 +49,22 @@ class Collector(ABC):
     @property
     def has_reward(self) -> bool:
         return any(rollout.rewards.any() for rollout in self.rollouts.values())
+
+    @property
+    def has_raw_rewards(self) -> bool:
+        return all(np.array_equal(rollout.rewards, rollout.raw_rewards) for rollout in self.rollouts.values())
+
+    def outcomes(self, group: str) -> Outcomes:
+        rollout = self.rollouts[group]
+        ends = rollout.terminated, rollout.ended
+        return Outcomes(rollout.rewards, *ends, rollout.kinds[:-1], rollout.log_probs, rollout.episode_steps)
+
+    def observed(self, group: str, terminal: bool) -> Observed:
+        """Sort the observations by their place before a terminal state, or else before a truncation."""
+        rollout = self.rollouts[group]
+        is_real, is_last = rollout.kinds[:-1] < IDLE, rollout.ended & (rollout.terminated == terminal)
+        final = [found.observations[(is_real & is_last)[found.times, found.columns]] for found in rollout.truncations]
+        return Observed.of(rollout.observations[:-1], is_real, is_last, np.vstack(final))
 
     def sample_inputs(self, rows: int, images: int) -> dict[str, list[Inputs]]:
         """Return up to `rows` raw inputs of each agent group and member, or up to `images` if they hold images."""

@@ -113,7 +113,7 @@ def _take_steps(
     rollout: Any,
 ) -> _Arrays:
     """Return the times, rows, final observations and recurrent states of the episodes that a time limit cut off."""
-    (shift, scale, limit), (starts, is_squashed) = scaling, head
+    (shift, scale, clips), (starts, is_squashed) = scaling, head
     numbers, active, kinds, masks = checked
     copy_from, copy_to, log_probs, terminated, ended = rollout
     observations, final_observations, rows = numbers[0], numbers[1], row_map[0]
@@ -126,7 +126,7 @@ def _take_steps(
     final_states = np.empty((places.shape[1], state_size), np.float32)
     member_state = recurrent_state[rows[0] : rows[-1] + 1]
     for time in range(start, start + len(noise)):
-        features = normalize_rows(row_map, observations, shift, scale, limit)
+        features = normalize_rows(row_map, observations, shift, scale, clips)
         if actor is not None:
             inference.infer(actor, features, outputs)
         if trunks is not None:

@@ -19,7 +19,8 @@ from evopuffer.networks.forward import Inputs
 from evopuffer.networks.member import Member
 from evopuffer.networks.normalizer import RunningMean, Scaler
 from evopuffer.networks.spec import Floats, Shape
-from evopuffer.ppo.batches import moments_of
+from evopuffer.ppo.outliers import with_observations
+from evopuffer.ppo.rewards import ReturnRules
 
 
 class BatchedPolicy:
@@ -32,6 +33,7 @@ class BatchedPolicy:
         self.diverged = [member.diverged for member in members]
         self.observation_moments = [learner.observation_moments for learner in learners]
         self.return_moments = [learner.return_moments for learner in learners]
+        self.return_rules = ReturnRules()
         self.explained_variances = [RunningMean() for _ in members]
         self.spec = max((learner.network.spec for learner in learners), key=lambda spec: spec.recurrent_shape)
         """The spec with the largest recurrent state. All members have the same inputs, head and kinds of layers."""
@@ -100,12 +102,12 @@ class BatchedPolicy:
     def add_observations(self, position: int, observations: Floats, is_counted: NDArray[np.bool_]) -> None:
         """Update a member's normalizer. It takes effect at `refresh_scalers`."""
         if moments := self.observation_moments[position]:
-            self.observation_moments[position] = moments.joined(moments_of(observations, is_counted))
+            self.observation_moments[position] = with_observations(moments, observations, is_counted)
 
     def refresh_scalers(self) -> None:
         scalers = [Scaler.of(moments, self.spec.row_size) for moments in self.observation_moments]
-        shift, scale, limit = (np.array(column, np.float32) for column in zip(*scalers, strict=True))
-        self.scaling = shift, scale, limit
+        shift, scale, clips = (np.array(column, np.float32) for column in zip(*scalers, strict=True))
+        self.scaling = shift, scale, clips
 
     def _split(self, outputs: Floats, state_shape: Shape) -> tuple[Floats, Floats, Floats]:
         """Split what an engine returns for networks with a trunk into actor outputs, values and next states."""
@@ -118,14 +120,20 @@ def load_policies(engines: Mapping[str, Engine], members: Sequence[Member]) -> d
 
 
 @kernel
-def normalize_rows(row_map: Rows, observations: Floats, shift: Floats, scale: Floats, limit: Floats) -> Floats:
-    """Return each member's rows as [P, N, features], standardized and clipped by its own normalizer."""
+def normalize_rows(row_map: Rows, observations: Floats, shift: Floats, scale: Floats, clips: Floats) -> Floats:
+    """Return each member's rows as [P, N, features], as its own `Scaler` would."""
     features = np.empty((row_map.shape[0], row_map.shape[1], shift.shape[1]), np.float32)
     for p in range(row_map.shape[0]):
+        near, middle, far = clips[p, 0, 0], clips[p, 1, 0], clips[p, 2, 0]
+        near_weight, middle_weight, far_weight = clips[p, 0, 1], clips[p, 1, 1], clips[p, 2, 1]
         for n in range(row_map.shape[1]):
             for i in range(shift.shape[1]):
-                scaled = (observations[row_map[p, n], i] - shift[p, i]) * scale[p, i]
-                features[p, n, i] = min(max(scaled, -limit[p]), limit[p])
+                z = (observations[row_map[p, n], i] - shift[p, i]) * scale[p, i]
+                features[p, n, i] = (
+                    near_weight * min(max(z, -near), near)
+                    + middle_weight * min(max(z, -middle), middle)
+                    + far_weight * min(max(z, -far), far)
+                )
     return features
 
 

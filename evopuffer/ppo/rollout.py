@@ -82,6 +82,8 @@ class Rollout:
         self.info_values = np.zeros((horizon, columns, len(shape.info_keys)))
         self.lengths = np.zeros(columns, np.int64)
         """The steps taken in each column. The rest of a column is IDLE padding."""
+        self.episode_steps = np.zeros(columns, np.int64)
+        """How long each column's episode had lasted when the run last read the rollout's outcomes."""
         self.discounted_returns: dict[int, NDArray[np.float64]] = {}
         """For each position, the return so far of the episodes that it learns from. Reward normalization needs it."""
         self.truncations: list[Truncations] = []
@@ -93,6 +95,7 @@ class Rollout:
     def forget_member(self, position: int) -> None:
         """Drop what a position carries from one rollout to the next, because its envs are reset."""
         self.discounted_returns.pop(position, None)
+        self.episode_steps[self.columns_of(position)] = 0
         self.earlier[position], self.noise_correlations[position] = [], 0
 
     def begin(self, buffers: Buffers, recurrent_state: Floats) -> None:

@@ -15,7 +15,13 @@ from evopuffer.config.values import schedule_ends
 from evopuffer.engines.protocol import NO_UPDATE, Batch, Indices, Settings, TrunkInputs, Update
 from evopuffer.networks.normalizer import reward_scale
 from evopuffer.ppo.advantages import Experience, running_returns, to_samples, values_from_acting
-from evopuffer.ppo.batches import explained_variance, moments_of, selected, shuffled_minibatches, standardize_advantages
+from evopuffer.ppo.batches import (
+    explained_variance,
+    moments_of,
+    selected,
+    shuffled_minibatches,
+    standardize_advantages,
+)
 from evopuffer.ppo.exploration import next_noise_correlation
 from evopuffer.ppo.frames import FrameStore
 from evopuffer.ppo.off_policy import off_policy_experience, with_present_values
@@ -140,15 +146,16 @@ def _new_experience(
 
 def _update_reward_scale(
     policy: BatchedPolicy, rollout: Rollout, p: int, trajectory: Trajectory, config: PPOConfig
-) -> float | None:
-    """Add the new steps to a member's return normalizer, and return its scale. None means that it is switched off."""
+) -> float:
+    """Add the new steps to a member's return normalizer, and return its scale, which is 1 if it is switched off."""
     if not (moments := policy.return_moments[p]):
-        return None
+        return 1.0
+    rewards = policy.return_rules.rewards(trajectory.rewards, trajectory.ended)
     carried = rollout.discounted_returns.setdefault(p, np.zeros(trajectory.rewards.shape[1]))
-    returns = running_returns(trajectory.rewards, trajectory.ended, trajectory.kinds[:-1], float(config.gamma), carried)
+    returns = running_returns(rewards, trajectory.ended, trajectory.kinds[:-1], float(config.gamma), carried)
     is_real = trajectory.is_real
     moments = moments.joined(moments_of(returns, is_real))
-    scale = reward_scale(moments_of(trajectory.rewards, is_real).mean.item(), moments)
+    scale = reward_scale(moments_of(rewards, is_real).mean.item(), moments)
     policy.return_moments[p] = replace(moments, reward_scale=scale)
     return scale
 
@@ -157,7 +164,7 @@ def _batch(
     policy: BatchedPolicy,
     frames: FrameStore,
     parts: Sequence[Experience],
-    scale: float | None,
+    scale: float,
     config: PPOConfig,
     epochs: int,
     progress: float,
@@ -168,11 +175,12 @@ def _batch(
     # These are the times and columns of the kept steps. For an LSTM, each env's steps follow one another.
     places = [is_kept.T.nonzero()[::-1] if length > 1 else is_kept.nonzero() for is_kept in kept]
     indices = [times * is_kept.shape[1] + columns for is_kept, (times, columns) in zip(kept, places, strict=True)]
-    samples = selected([to_samples(part, scale, config) for part in parts], indices)
-    standardize_advantages(samples)
+    samples = selected([to_samples(part, policy.return_rules, scale, config) for part in parts], indices)
+    largest_reward = policy.return_rules.rewards.limits.largest / scale
+    settings = standardize_advantages(samples, settings_at(config, progress), largest_reward)
     order = shuffled_minibatches(len(samples.features), epochs, config.minibatch_size, rng, length)
     trunk_inputs = None if policy.spec.is_mlp else _trunk_inputs(frames, parts, places, length)
-    return Batch(samples, *order, settings_at(config, progress), trunk_inputs)
+    return Batch(samples, *order, settings, trunk_inputs)
 
 
 def _trunk_inputs(

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from evopuffer.config.schema import Config
 from evopuffer.pbt.fitness import Fitness
 from evopuffer.run.events import Finish
+from evopuffer.run.state import FinalistResult
 from evopuffer.text import counted, format_number
 
-# Greedy play is far worse if it trails sampled play by this many standard errors and this fraction of the score.
-_GAP_ERRORS, _GAP_FRACTION = 4, 0.3
+# A score is far below the fitness if it trails by this many standard errors, and this fraction of the gain in training.
+_GAP_ERRORS, _GAP_FRACTION = 3, 0.3
 # The winner has to be this many standard errors above untrained play, of which a run may have only 8 episodes.
 _LEARNING_ERRORS = 1.5
+# The score's error is explained if rare rewards have made it this many times that of its episodes.
+_RARE_WIDENING = 3
 # With fewer first episodes than this, their upper bound is so loose that even perfect play falls below it.
 _FEWEST_FIRST_EPISODES = 4
 # With fewer rollouts than this for each initial member, selection ranks networks that have barely been trained.
@@ -26,40 +29,41 @@ def diagnose(finish: Finish, config: Config) -> list[str]:
     return [problem for check in checks for problem in check(finish, config)]
 
 
-def reason_for_winner(finish: Finish, sign: int) -> str | None:
-    """Explain a winner that is not the member at the top of the last generation's table."""
-    run_state, winner = finish.run_state, finish.winner.number
-    if finish.rematch and not finish.rematch[1].known:
-        return "it is the earlier winner, and is kept because no newer member could be compared with it"
-    if finish.rematch:
-        earlier, newer = (format_number(sign * fitness.mean) for fitness in finish.rematch)
-        if run_state.winner_generation is None:
-            return f"it beats the earlier winner on the same episodes, by {newer} to {earlier}"
-        return (
-            f"it is the earlier winner, from generation {run_state.winner_generation}, and is kept: "
-            f"it scored {earlier} where the best newer member scored {newer}"
-        )
-    fittest = next(iter(run_state.fitness), winner)
-    if fittest == winner:
-        return None
-    if not finish.finalists:
-        is_leader = winner == run_state.leader and finish.ending != "target"
-        return (
-            f"member {fittest} had the best last fitness, but not clearly over several generations"
-            if is_leader
-            else None
-        )
-    won, lost = (format_number(sign * finish.finalists[number].mean) for number in (winner, fittest))
-    return f"member {fittest} had the best last fitness, but lost the final pick on shared seeds, by {lost} to {won}"
+def finalist_name(origin: str, member: int, generation: int) -> str:
+    return {
+        "average": "the average of the last members",
+        "member": f"member {member}",
+        "best": f"member {member} as generation {generation} ended",
+        "before_best": f"member {member} as generation {generation} began",
+        "start": "the starting policy",
+        "earlier_winner": f"the earlier winner, from generation {generation}",
+    }[origin]
 
 
-def usual_reason(finish: Finish) -> str:
-    """Explain a winner for which `reason_for_winner` has nothing to say."""
-    if finish.ending == "target":
-        return "it reached the target, and fresh greedy episodes confirmed that"
-    if finish.finalists:
-        return "it had the best last fitness, and won the final pick on shared seeds"
-    return "it had the best last fitness" if len(finish.run_state.fitness) > 1 else "it had no rival"
+def reason_for_winner(finish: Finish, sign: int) -> str:
+    pick = finish.pick
+    winner, favourite = pick.winner, pick.finalists[0]
+
+    def named(finalist: FinalistResult) -> str:
+        name = finalist_name(finalist.origin, finalist.member, finalist.generation)
+        return name + ("" if finalist.deterministic else ", with sampled actions")
+
+    def score(finalist: FinalistResult) -> str:
+        return format_number(sign * finalist.mean) if finalist.mean is not None else "nothing"
+
+    if not winner.episodes:
+        if winner.origin == "earlier_winner":
+            return f"it is {named(winner)}, and is kept because no newer member could be compared with it"
+        if finish.ending == "target":
+            return "it reached the target, and fresh greedy episodes confirmed that"
+        return f"it is {named(winner)}, and no other policy was compared with it"
+    if winner is favourite:
+        return f"it is {named(winner)}, and no other finalist clearly beat it on the same episodes"
+    rival = f"greedy play by {named(favourite)}"
+    if favourite.unscored:
+        cut_off = "never ended" if favourite.unscored == favourite.episodes else "did not always end"
+        return f"it is {named(winner)}, since the greedy episodes of {named(favourite)} {cut_off}"
+    return f"it is {named(winner)}, which scored {score(winner)} where {rival} scored {score(favourite)}"
 
 
 def _learning_problems(finish: Finish, config: Config) -> Iterator[str]:
@@ -70,25 +74,14 @@ def _learning_problems(finish: Finish, config: Config) -> Iterator[str]:
             "add a reward that random play can find, or a curriculum"
         )
         return
-    # Fitness, the first episodes and the score are comparable only if all of them come from the training env.
-    is_comparable = config.fitness.source == "training" and config.env.for_evaluation() == config.env
-    if (
-        not is_comparable
-        or run_state.fitness_is_from_callback
-        or finish.played.is_cut_by_clock
-        or not run_state.fitness
-    ):
+    if finish.pick.winner.origin == "start":
+        yield "training did not improve on the starting policy; try a lower ppo.learning_rate, or a larger budget"
+    is_measured = run_state.fitness and not (run_state.fitness_is_from_callback or finish.played.is_cut_by_clock)
+    if config.fitness.source != "training" or not is_measured:
         return
-    sampled = run_state.fitness.get(finish.winner.number) if run_state.winner_generation is None else None
-    if sampled is not None and not finish.played.capped:
-        least_gap = max(_GAP_ERRORS * finish.noise, _GAP_FRACTION * max(abs(sampled), abs(score.mean)))
-        if sampled - score.mean > least_gap:
-            yield (
-                f"sampled play is far better than greedy play, {format_number(sign * sampled)} against "
-                f"{format_number(sign * score.mean)}; see `evopuffer evaluate --sampled`, "
-                "and act with deterministic=False"
-            )
-            return
+    if config.env.for_evaluation() != config.env:
+        yield from _evaluation_gap(finish, sign)
+        return
     starts_afresh = not (config.starts_trained or config.curriculum.resolved_stages())
     if starts_afresh and run_state.first_episodes and finish.ending != "target":
         first = Fitness(*run_state.first_episodes)
@@ -100,6 +93,20 @@ def _learning_problems(finish: Finish, config: Config) -> Iterator[str]:
                 f"at {format_number(sign * first.mean)}, so it may have learned nothing; "
                 "try `evopuffer check` on the env, and a larger budget"
             )
+
+
+def _evaluation_gap(finish: Finish, sign: int) -> Iterator[str]:
+    fitness, score, first_episodes = finish.fitness, finish.score, finish.run_state.first_episodes
+    if fitness is None:
+        return
+    gain = fitness.mean - first_episodes[0] if first_episodes else 0
+    noise = math.hypot(fitness.standard_error, score.standard_error)
+    if fitness.mean - score.mean > max(_GAP_ERRORS * noise, _GAP_FRACTION * gain):
+        yield (
+            f"the score on the evaluation env, {format_number(sign * score.mean)}, is far worse than the fitness on "
+            f"the training env, {format_number(sign * fitness.mean)}; unless the evaluation env is harder, the policy "
+            "has memorized its training episodes, and needs more varied ones or fewer steps"
+        )
 
 
 def _search_problems(finish: Finish, config: Config) -> Iterator[str]:
@@ -125,10 +132,16 @@ def _search_problems(finish: Finish, config: Config) -> Iterator[str]:
 
 def _measurement_problems(finish: Finish, config: Config) -> Iterator[str]:
     played = finish.played
-    if finish.rematch and not finish.rematch[1].known:
+    if finish.pick.winner.origin == "earlier_winner" and not finish.pick.winner.episodes:
+        newer = finish.pick.finalists[0].member
         yield (
-            f"train.max_seconds left no time to compare the earlier winner with member {finish.picked}, which is newer "
-            f"and may be far better; compare them with `evopuffer evaluate`, with and without --member {finish.picked}"
+            f"train.max_seconds left no time to compare the earlier winner with member {newer}, which is newer "
+            f"and may be far better; compare them with `evopuffer evaluate`, with and without --member {newer}"
+        )
+    if finish.score.standard_error > _RARE_WIDENING * Fitness.of(played.returns).standard_error:
+        yield (
+            "training met large rewards or losses that are too rare to show in the score's episodes, and its error "
+            "allows for them; `evopuffer evaluate --episodes` with a far larger number narrows it"
         )
     if played.is_cut_by_clock and (played.capped or not played.returns):
         yield "train.max_seconds left no time for whole episodes, so the score says little; run `evopuffer evaluate`"
@@ -139,6 +152,6 @@ def _measurement_problems(finish: Finish, config: Config) -> Iterator[str]:
         )
     elif played.capped:
         yield (
-            f"{played.capped:,} of the score's {counted(len(played.returns), 'episode')} were cut off unfinished; "
-            "see fitness.max_episode_steps"
+            f"{played.capped:,} of the score's {counted(config.fitness.score_episodes, 'episode')} were cut off "
+            "unfinished; see fitness.max_episode_steps"
         )

@@ -59,7 +59,9 @@ def fitness_figure(run: RunRecord) -> Figure:
     _draw_births(axes, run)
     _draw_best_and_median(axes, [row for row in run.metrics if row["fitness"] is not None], run.config.fitness.minimize)
     if (summary := run.summary) and summary["score"] is not None and not run.config.agents.is_rated:
-        label = f"winner ({summary['winner']}), greedy: {format_number(summary['score'])}"
+        mode = "greedy" if summary.get("deterministic", True) else "sampled"
+        env = ", on the evaluation env" * (run.config.env.for_evaluation() != run.config.env)
+        label = f"winner ({summary['winner']}), {mode}{env}: {format_number(summary['score'])}"
         axes.plot(summary["steps"], summary["score"], "*", color="gold", mec="black", markersize=15, label=label)
     axes.set(ylabel=run.fitness_label)
     if gated:

@@ -7,6 +7,7 @@ from html import escape
 
 from evopuffer.config.loading import dump_config
 from evopuffer.estimates import Estimate, format_estimate, format_interval
+from evopuffer.report.diagnosis import finalist_name
 from evopuffer.report.effects import NETWORK_SIZE, GeneEffect
 from evopuffer.report.formatting import listed, measure_name
 from evopuffer.report.record import RunRecord, flat_settings, grouped_for_scores
@@ -14,7 +15,7 @@ from evopuffer.report.winner_history import ancestry, is_restart
 from evopuffer.run.checkpoint.logs import Row
 from evopuffer.text import counted, format_number
 
-_MOST_FINALISTS = 8
+_MOST_MEMBERS = 8
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -97,36 +98,48 @@ def _winner(run: RunRecord) -> Iterator[str]:
     if sentences:
         yield f"<p>{escape(' '.join(sentences))}</p>"
     yield from _finalists(run)
+    yield from _last_members(run)
     shape = {"groups": last["groups"]} if "groups" in last else {"network": last["network"]}
     yield _table(("setting", "value"), flat_settings({"ppo": last["genes"], **shape}))
     if info := summary.get("score_info"):
-        yield _table(("info", "mean over the winner's greedy episodes"), info.items())
+        yield _table(("info", "mean over the winner's episodes"), info.items())
 
 
 def _finalists(run: RunRecord) -> Iterator[str]:
+    """Yield a table of the final pick, with those first that stayed in it longest."""
+    summary, sign = run.summary or {}, run.config.fitness.sign
+
+    def cells(finalist: Row) -> list[object]:
+        # Up to checkpoint format 5, all finalists were greedy members of the last generation.
+        name = finalist_name(finalist.get("origin", "member"), finalist["member"], finalist.get("generation", 0))
+        mode = "greedy" if finalist.get("deterministic", True) else "sampled"
+        return [name, mode, finalist["episodes"], _estimate(finalist["mean"], finalist["standard_error"])]
+
+    def place(finalist: Row) -> tuple[int, float]:
+        return -finalist["episodes"], math.inf if finalist["mean"] is None else -sign * finalist["mean"]
+
+    if finalists := sorted(summary.get("finalists", ()), key=place):
+        yield _table(("finalist", "actions", "episodes", "final pick"), map(cells, finalists))
+
+
+def _last_members(run: RunRecord) -> Iterator[str]:
     """Yield a table of the last generation's members, if there are several."""
     rows = [row for row in run.metrics if row["generation"] == run.metrics[-1]["generation"]]
-    picked = {finalist["member"]: finalist for finalist in (run.summary or {}).get("finalists", ())}
     sign, measure = run.config.fitness.sign, measure_name(run.config)
     rows.sort(key=lambda row: math.inf if row["fitness"] is None else -sign * row["fitness"])
     genes = [name for name in rows[0]["genes"] if len({row["genes"].get(name) for row in rows}) > 1]
 
     def cells(row: Row) -> list[object]:
-        pick = picked.get(row["member"], {})
-        scores = [(row["fitness"], row["fitness_standard_error"])] + [
-            (pick.get("mean"), pick.get("standard_error"))
-        ] * bool(picked)
-        name = f"{row['member']}{' (winner)' * bool(run.summary and row['member'] == run.best_member)}"
         return [
-            name,
-            *(_estimate(*score) for score in scores),
+            row["member"],
+            _estimate(row["fitness"], row["fitness_standard_error"]),
             *(row["genes"].get(name) for name in genes),
             f"{row['parameters']:,}",
         ]
 
     if len(rows) > 1:
-        headings = "finalist", f"last {measure}", *["final pick"] * bool(picked), *genes, "weights"
-        yield _table(headings, map(cells, rows[:_MOST_FINALISTS]))
+        headings = "member", f"last {measure}", *genes, "weights"
+        yield _table(headings, map(cells, rows[:_MOST_MEMBERS]))
 
 
 def _effects(runs: Sequence[RunRecord], effects: Sequence[GeneEffect]) -> Iterator[str]:

@@ -87,7 +87,8 @@ class RunRecord:
 
     def best_lineage(self) -> list[Row]:
         """Return the metrics row of the best member's ancestor in each generation, up to the one in which it won."""
-        last = (self.summary or {}).get("winner_generation") or self.metrics[-1]["generation"]
+        won_in = (self.summary or {}).get("winner_generation")
+        last = self.metrics[-1]["generation"] if won_in is None else max(won_in, 1)
         member, births = ancestry(self.best_member, [birth for birth in self.births if birth["generation"] <= last])
         children = {birth["generation"]: birth["member"] for birth in births}
         lineage = []

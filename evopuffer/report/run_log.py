@@ -18,16 +18,17 @@ from evopuffer.envs.episodes import known_means
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.networks.member import Member
 from evopuffer.networks.spec import LOG_STD
-from evopuffer.report.diagnosis import diagnose, reason_for_winner, usual_reason
+from evopuffer.report.diagnosis import diagnose, reason_for_winner
 from evopuffer.report.formatting import unfinished_curriculum_warning
 from evopuffer.report.winner_history import write_history
 from evopuffer.run import events
 from evopuffer.run.checkpoint import run_folder
 from evopuffer.run.checkpoint.files import write_atomically
 from evopuffer.run.checkpoint.logs import LogWriter
-from evopuffer.run.checkpoint.policy_file import write_policy
+from evopuffer.run.checkpoint.policy_file import Winner, write_policy
 from evopuffer.run.checkpoint.store import Checkpoint, CheckpointStore
 from evopuffer.run.checkpoint.stored_run import StoredRun
+from evopuffer.run.state import RunState
 
 _PACKAGES = ("evopuffer", "agilerl", "gymnasium", "numba", "numpy", "torch")
 
@@ -83,26 +84,36 @@ class RunLog(events.Observer):
             self._save_policy(run_folder.member_file(member.number), member, sync=event.run_state.winner is not None)
         logs = self._logs.save()
         settings = self._config.model_dump(mode="json")
-        checkpoint = Checkpoint(settings, event.run_state, event.members, self._agent_spec, logs, event.pool)
+        checkpoint = Checkpoint(
+            settings, event.run_state, event.members, self._agent_spec, logs, event.pool, event.kept
+        )
         self._store.add(checkpoint, self._config.train.keep_checkpoints)
 
-    def on_finish(self, event: events.Finish) -> None:
-        self._stage = event.run_state.stage
-        won_in = event.run_state.winner_generation
-        if won_in is None:
-            won_in = event.run_state.generation
+    def on_winner(self, winner: Winner, run_state: RunState) -> None:
+        self._stage = run_state.stage
+        is_earlier = winner.pick and winner.pick.winner.origin == "earlier_winner"
+        if not (is_earlier and (self._folder / run_folder.WINNER_REPLAY).exists()):
             logs = {name: (self._folder / name).read_bytes() for name in run_folder.LOGS}
-            write_history(self._folder, logs, self._config, event.winner, won_in, self._agent_spec)
-        winner_path = self._folder / run_folder.WINNER
-        write_policy(winner_path, event.winner, self._agent_spec, self._config, self._stage, won_in)
+            write_history(self._folder, logs, self._config, winner.member, winner.generation, self._agent_spec)
+        write_policy(
+            self._folder / run_folder.WINNER, winner.member, self._agent_spec, self._config, self._stage, winner
+        )
+
+    def on_finish(self, event: events.Finish) -> None:
         sign, bound = self._config.fitness.sign, event.run_state.target_lower_bound
         summary = {
             "checksum": checksums.PLACEHOLDER,
             "format_version": run_folder.FORMAT_VERSION,
             "env": self._config.env.id,
-            "winner": event.winner.number,
-            "winner_generation": won_in,
-            "settings": self._settings(event.winner),
+            "winner": event.winner.member.number,
+            "winner_generation": event.winner.generation,
+            "deterministic": event.winner.is_greedy,
+            "settings": self._settings(event.winner.member),
+            "bootstrap_truncation": {
+                group: statistics.bootstraps(self._config.ppo)
+                for group, statistics in event.run_state.env_statistics.items()
+                if statistics.rewards.has_truncated
+            },
             "ending": event.ending,
             "confirmed": sign * bound if bound is not None and event.ending == "target" else None,
             "stage": self._stage if self._stages else None,
@@ -122,10 +133,12 @@ class RunLog(events.Observer):
             "opponent": (self._config.agents.yardstick or RANDOM) if self._config.agents.competes else None,
             "agents": dict(self._agent_spec.agents),
             "finalists": [
-                {"member": number, **asdict(fitness), "mean": sign * fitness.mean}
-                for number, fitness in event.finalists.items()
+                finalist.model_dump() | {"mean": None if finalist.mean is None else sign * finalist.mean}
+                for finalist in event.pick.finalists
+                if finalist.episodes
             ],
-            "reason": reason_for_winner(event, sign) or usual_reason(event),
+            "pick_steps": event.pick.steps,
+            "reason": reason_for_winner(event, sign),
             "generations": event.run_state.generation,
             "steps": event.run_state.steps,
             "seconds": round(event.run_state.seconds, 2),

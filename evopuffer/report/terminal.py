@@ -25,9 +25,9 @@ from evopuffer.callbacks import StageChange
 from evopuffer.clock import Clock
 from evopuffer.config.names import short_name
 from evopuffer.config.schema import Config
-from evopuffer.config.sections import RANDOM
+from evopuffer.config.sections import MOST_STEPS, RANDOM
 from evopuffer.envs.episodes import known_means
-from evopuffer.envs.spaces.agents import AgentSpec
+from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP, AgentSpec
 from evopuffer.errors import warn
 from evopuffer.estimates import format_estimate
 from evopuffer.report.diagnosis import diagnose, reason_for_winner
@@ -64,13 +64,19 @@ class Terminal(events.Observer):
         self._console, self._folder, self._config, self._clock = console, folder, config, clock
         self._status = StatusLines(clock, self._print, _STATUS_DELAY_SECONDS)
         self._polling = ExitStack()
+        self._announced: dict[str, bool] = {}
         self._stages = config.curriculum.resolved_stages()
 
     def introduce(self, agent_spec: AgentSpec, start: events.Start, run_state: RunState, resumed: bool) -> None:
         config, folder = self._config, self._folder
-        self._print(
-            f"{short_name(config.env.id)}: population {config.population.size}, {config.train.total_steps:,} steps"
-        )
+        budget = f"{config.train.total_steps:,} steps"
+        if config.train.total_steps == MOST_STEPS and config.train.max_seconds:
+            budget = f"{config.train.max_seconds:,g} seconds"
+        self._print(f"{short_name(config.env.id)}: population {config.population.size}, {budget}")
+        if isinstance(config.env.action_scale, float):
+            self._print(
+                f"actions with loose bounds are explored on a scale of {format_number(config.env.action_scale)}"
+            )
         for line in agent_lines(agent_spec):
             self._print(line)
         processes = f" in each of {start.processes} processes" if start.processes > 1 else ""
@@ -103,6 +109,7 @@ class Terminal(events.Observer):
 
     def on_generation(self, event: events.Generation) -> None:
         self._status.note_output()
+        self._announce_truncation(event.run_state)
         number, steps, seconds = event.run_state.generation, event.run_state.steps, event.run_state.seconds
         self._print("")
         self._print(f"generation {number}: {steps:,} steps, {seconds:.1f} s, {steps / seconds:,.0f} steps/s")
@@ -129,16 +136,16 @@ class Terminal(events.Observer):
 
     def on_finish(self, event: events.Finish) -> None:
         self.close()
-        episodes = counted(event.score.episodes, "fresh greedy episode")
+        episodes = counted(event.score.episodes, f"fresh {'greedy' if event.winner.is_greedy else 'sampled'} episode")
         sign = self._config.fitness.sign
         score = f"{format_estimate(sign * event.score.mean, event.score.standard_error)} over {episodes}"
         self._print("")
         if notice := _ending_notice(event, self._config):
             self._print(notice)
         measure = f" in info[{key!r}]" if (key := self._config.fitness.info_key) else ""
-        self._print(f"member {event.winner.number} wins and scores {score}{measure}")
-        if reason := reason_for_winner(event, sign):
-            self._console.print(reason)
+        measure += " on the evaluation env" * (self._config.env.for_evaluation() != self._config.env)
+        self._print(f"member {event.winner.member.number} wins and scores {score}{measure}")
+        self._console.print(reason_for_winner(event, sign))
         for line in info_lines(known_means(event.played.info)):
             self._print(line)
         against = f"against {short_name(self._config.agents.yardstick or RANDOM)}, " * self._config.agents.competes
@@ -159,6 +166,20 @@ class Terminal(events.Observer):
 
     def close(self) -> None:
         self._polling.close()
+
+    def _announce_truncation(self, run_state: RunState) -> None:
+        """Say how truncations are treated, once the env has shown that, and again if it changes."""
+        for group, statistics in run_state.env_statistics.items():
+            is_visible = statistics.truncation.is_visible
+            if not (is_visible or statistics.truncation.is_hidden) or self._announced.get(group) == is_visible:
+                continue
+            self._announced[group] = is_visible
+            whose = "" if group == SINGLE_AGENT_GROUP else f" of '{group}'"
+            self._print(
+                f"the observation{whose} shows a truncation coming, so it counts as the episode's real end"
+                if is_visible
+                else f"the observation{whose} does not show a truncation coming, so values bootstrap past it"
+            )
 
     def _print(self, line: str) -> None:
         self._console.print(escape_controls(line), soft_wrap=True)
@@ -198,6 +219,7 @@ class LiveView(Terminal):
             self._draw(self._clock.steps, self._clock.seconds, self._clock.phase)
 
     def on_generation(self, event: events.Generation) -> None:
+        self._announce_truncation(event.run_state)
         config = self._config.fitness
         known = [config.sign * report.fitness.mean for report in event.members if report.fitness.known]
         with self._lock:
@@ -263,7 +285,7 @@ class LiveView(Terminal):
         by_steps, by_time = steps / train.total_steps, seconds / (train.max_seconds or math.inf)
         progress = min(max(by_steps, by_time), 1)
         text = f" {progress:4.0%}  {steps:,} of {train.total_steps:,} steps"
-        if by_time > by_steps:
+        if by_time > by_steps or (train.total_steps == MOST_STEPS and train.max_seconds):
             text = f" {progress:4.0%}  {seconds:,.0f} of {train.max_seconds:,g} s, {steps:,} steps"
         if (spent := seconds - self._start_seconds) > 0 and (rate := (steps - self._start_steps) / spent) > 0:
             left = min((train.total_steps - steps) / rate, (train.max_seconds or math.inf) - seconds, 1e9)

@@ -22,7 +22,8 @@ def write_history(
 ) -> None:
     """Write the winner's final settings, and their changes along its ancestry, as configs for a single agent."""
     metrics, generations, lineage = (parse_rows(logs[name], folder / name) for name in run_folder.LOGS)
-    generations = generations[:won_in]
+    # A starting policy that has won has the settings of the first generation.
+    generations = generations[: max(won_in, 1)]
     images = len(agent_spec.first_codecs.observations.images)
     root, births = ancestry(winner.number, [birth for birth in lineage if birth["generation"] <= len(generations)])
     first = next(row for row in metrics if row["member"] == root)

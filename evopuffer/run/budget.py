@@ -1,7 +1,7 @@
 """Divides a run's env steps and time among population sizes, generations and evaluation.
 
 Successive halving takes the population through a few sizes. Each size is a phase, which gets a fixed fraction of the
-budget. Steps for the last fitness evaluation and for the final pick of the winner are held in reserve.
+budget. Steps for the last fitness evaluation are held in reserve.
 
 A run's position has two measures, both from 0 to 1. The spent fraction counts all members' steps, or the time if that
 is further along. Schedule progress counts only the steps of a member that survives the whole run. With sizes 8, 4 and
@@ -21,8 +21,6 @@ from evopuffer.run.events import Ending
 from evopuffer.run.state import OpenGeneration, RunState
 
 _WARM_UP_ROLLOUTS, _WARM_UP_FRACTION = 16, 0.1
-FINALISTS = 3
-"""At most this many members play in the final pick. With more, each would get too few episodes."""
 
 _DEFAULT_EPISODE_CAP = 10_000
 # Evaluation is planned for episodes of this many times the longest seen, since greedy play may last longer.
@@ -31,9 +29,12 @@ _LENGTH_MARGIN = 2
 # telling the good ones apart takes long.
 _SIZE_EXPONENT = 1.5
 
-# One round of fitness evaluation, and the final pick, may take these fractions of the budget.
+# One round of fitness evaluation may take this fraction of the budget.
 _FITNESS_FRACTION = 0.05
-_PICK_FRACTION = 0.05
+# The final pick plays about this many times its number of episodes in all.
+_PICK_FACTOR = 4
+# Short episodes are cheap, so the pick plays more of them: a hundredth of the steps, up to this many times as many.
+_PICK_FRACTION, _MOST_PICK_GROWTH = 0.01, 8
 # In competition, a generation's cross-play is planned to take at most this fraction of its training steps.
 _CROSS_PLAY_FRACTION = 0.4
 # A generation that waits for episodes to end may grow to this fraction of the budget.
@@ -77,8 +78,6 @@ class Budget:
         self.run_state = run_state
         self.is_stopped = False
         """Whether a callback or a Trainer's caller has stopped the run. This does not carry over to a resume."""
-        self.has_earlier_winner = False
-        """Whether the run has ended before, so that its final evaluation includes a rematch with that winner."""
         self.episode_cap, self.score_cap = (episode_cap(config, limit) for limit in time_limits)
         """The steps after which an evaluation episode is cut off, on the training env and on the evaluation env."""
         self.teams = teams
@@ -146,9 +145,8 @@ class Budget:
             return math.inf
         if step_seconds is None:
             return (1 - _FINAL_TIME_FRACTION) * limit
-        # Besides the winner's score, a rematch plays both the earlier winner and the new one.
-        episodes = self._config.fitness.score_episodes * (3 if self.has_earlier_winner else 1)
-        final_steps = self._total_reserve(self._sizes[-1]) + episodes * self.greedy_length
+        episodes = self._config.fitness.score_episodes + _PICK_FACTOR * self.pick_episodes
+        final_steps = self._fitness_reserve(self._sizes[-1]) + episodes * self.greedy_length
         return limit - min(max(final_steps * step_seconds - _OVERTIME_SECONDS / 2, 0), _FINAL_TIME_FRACTION * limit)
 
     def evaluation_deadline(self, now: float, time_fraction: float) -> float:
@@ -226,24 +224,16 @@ class Budget:
 
     def for_fitness(self, size: int) -> EpisodeQuota:
         """Return each member's quota for measuring fitness. It tops up the training episodes, or replaces them."""
-        steps_left = self.total - self.run_state.steps
-        fitness_reserve, pick_reserve = self._fitness_reserve(size), self._pick_reserve(size)
-        # If episodes have grown longer, less may be left than both reserves, and the two share it in proportion.
-        proportional_steps = steps_left * fitness_reserve // (fitness_reserve + pick_reserve)
-        steps = min(_FITNESS_FRACTION * self._usable_steps, max(steps_left - pick_reserve, proportional_steps))
+        steps = min(_FITNESS_FRACTION * self._usable_steps, self.total - self.run_state.steps)
         episodes, cap = self._fitness_episodes()
         return self._quota_within(steps / size, episodes, cap, self._planned_length(cap, self.run_state.recent_episode))
 
-    def pick(self, size: int) -> EpisodeQuota:
-        """Return each finalist's quota in the final pick of the winner. With one member there is nothing to pick."""
-        if size == 1:
-            return EpisodeQuota(0, 0)
-        steps = min(_PICK_FRACTION * self._usable_steps, self.total - self.run_state.steps) / min(size, FINALISTS)
-        return self._quota_within(steps, self._config.fitness.pick_episodes, self.score_cap, self.greedy_length)
-
-    def spare_steps(self, size: int) -> int:
-        """Return the steps that are left, apart from the reserve for the final pick."""
-        return self.total - self.run_state.steps - self._pick_reserve(size)
+    @property
+    def pick_episodes(self) -> int:
+        """How many episodes the last finalists of the pick play. Like the score's, they are outside the budget."""
+        least = self._config.fitness.pick_episodes
+        affordable = int(_PICK_FRACTION * self.run_state.trained_steps / self.greedy_length)
+        return min(max(affordable, least), _MOST_PICK_GROWTH * least)
 
     @property
     def _usable_steps(self) -> float:
@@ -257,7 +247,7 @@ class Budget:
     @property
     def _spendable_steps(self) -> int:
         """The steps that the phases divide among them: the budget less the last phase's reserve."""
-        return max(self.total - self._total_reserve(self._sizes[-1]), 1)
+        return max(self.total - self._fitness_reserve(self._sizes[-1]), 1)
 
     @property
     def _spent_fraction(self) -> float:
@@ -268,11 +258,11 @@ class Budget:
         size = self._config.population.size
         greedy = self._config.fitness.source == "evaluation"
         longest = self.score_cap if greedy else self.episode_cap
-        needed = max(size * longest / _FITNESS_FRACTION, min(size, FINALISTS) * self.score_cap / _PICK_FRACTION)
+        needed = size * longest / _FITNESS_FRACTION
         if self.total < needed:
             raise ConfigError(
                 f"fitness.info_key needs whole episodes, and train.total_steps ({self.total:,}) is too small for "
-                f"those of up to {max(longest, self.score_cap):,} steps; raise it to {math.ceil(needed):,}, "
+                f"those of up to {longest:,} steps; raise it to {math.ceil(needed):,}, "
                 "or set fitness.max_episode_steps to the length of the longest"
             )
 
@@ -305,27 +295,14 @@ class Budget:
         return min(fitness.evaluation_episodes, max(int(affordable), 4 * self.teams)), self.score_cap
 
     def _fitness_reserve(self, size: int) -> int:
-        return self._reserve_for(size, _FITNESS_FRACTION, *self._fitness_episodes())
-
-    def _pick_reserve(self, size: int) -> int:
-        if size == 1 or not self._config.fitness.pick_episodes:
-            return 0
-        return self._reserve_for(
-            min(size, FINALISTS), _PICK_FRACTION, self._config.fitness.pick_episodes, self.score_cap
-        )
-
-    def _reserve_for(self, members: int, fraction: float, episodes: int, cap: int) -> int:
         """Plan for the whole run's longest episode, since a reserve that shrank would set the schedules back."""
+        episodes, cap = self._fitness_episodes()
         length = self._planned_length(cap, self.run_state.longest_episode)
-        return members * self._quota_within(fraction * self.total / members, episodes, length, length).steps
-
-    def _total_reserve(self, size: int) -> int:
-        """Return the steps that are held back from training, for the last fitness evaluation and the final pick."""
-        return self._fitness_reserve(size) + self._pick_reserve(size)
+        return size * self._quota_within(_FITNESS_FRACTION * self.total / size, episodes, length, length).steps
 
     def _affordable_rollouts(self, size: int) -> int:
         return max(
-            (self.total - self.run_state.steps - self._total_reserve(size)) // (size * self._config.rollout_steps), 0
+            (self.total - self.run_state.steps - self._fitness_reserve(size)) // (size * self._config.rollout_steps), 0
         )
 
     def _quota_within(self, steps: float, episodes: int, cap: int, length: int) -> EpisodeQuota:
@@ -341,7 +318,7 @@ def episode_cap(config: Config, time_limit: int | None) -> int:
 
 def _least_steps(config: Config, teams: int) -> int:
     steps = config.population.size * (config.rollout_steps + 2 * teams)
-    return math.ceil(steps / (1 - _FITNESS_FRACTION - _PICK_FRACTION))
+    return math.ceil(steps / (1 - _FITNESS_FRACTION))
 
 
 def _budget_fractions(sizes: list[int]) -> np.ndarray:

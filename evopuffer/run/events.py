@@ -1,6 +1,5 @@
 """The events that a run reports, and the Observer interface that receives them."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +11,8 @@ from evopuffer.networks.member import Member
 from evopuffer.pbt.fitness import Fitness, ranking
 from evopuffer.pbt.mutation import Birth
 from evopuffer.ppo.evaluate import EvaluationResult
-from evopuffer.run.state import RunState
+from evopuffer.run.checkpoint.policy_file import Winner
+from evopuffer.run.state import PickResult, RunState
 
 Ending = Literal["steps", "time", "target", "stopped"]
 
@@ -87,32 +87,21 @@ class Save:
     run_state: RunState
     members: Sequence[Member]
     pool: Sequence[Member]
+    kept: Mapping[str, Member]
+    """The policies that the run keeps for its final pick, and once it has ended, the winner."""
 
 
 @dataclass(frozen=True)
 class Finish:
     run_state: RunState
     ending: Ending
-    winner: Member
-    picked: int
-    """The best of the living members. It is the winner, unless an earlier winner is kept."""
-    finalists: Mapping[int, Fitness]
-    """The greedy returns or ratings that the winner was picked by; empty if it had no rival."""
+    winner: Winner
+    pick: PickResult
     played: EvaluationResult
-    """The winner's fresh greedy episodes."""
-    rematch: tuple[Fitness, Fitness] | None
-    """If the run had ended before, the scores of that winner and of the best newer member on shared seeds."""
-    fitness_error: float
-    """The standard error of the winner's last fitness, or 0 if that is not known."""
-
-    @property
-    def noise(self) -> float:
-        """The standard error of the difference between the winner's last fitness and its score."""
-        return math.hypot(self.fitness_error, self.score.standard_error)
-
-    @property
-    def score(self) -> Fitness:
-        return Fitness.of(self.played.returns)
+    """The winner's fresh episodes."""
+    score: Fitness
+    fitness: Fitness | None
+    """The last generation's best fitness as the env gave it, unless the run has been resumed since."""
 
 
 class Observer:
@@ -131,5 +120,7 @@ class Observer:
     def on_stage(self, event: StageChange) -> None: ...
 
     def on_save(self, event: Save) -> None: ...
+
+    def on_winner(self, winner: Winner, run_state: RunState) -> None: ...
 
     def on_finish(self, event: Finish) -> None: ...

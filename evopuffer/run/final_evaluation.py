@@ -1,21 +1,27 @@
-"""The greedy episodes that settle a run: they confirm a target, pick the winner, and score it."""
+"""The episodes that settle a run: they confirm a target, pick the winner, and score it."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from evopuffer.config.schema import Config
 from evopuffer.networks.member import Member
 from evopuffer.pbt.fitness import Fitness
+from evopuffer.pbt.recombination import recombined
 from evopuffer.ppo.evaluate import EvaluationResult
-from evopuffer.run.budget import FINALISTS, Budget, EpisodeQuota
-from evopuffer.run.distributed import MAIN, Cluster, exchange_by_member
+from evopuffer.run.budget import Budget, EpisodeQuota
+from evopuffer.run.checkpoint.policy_file import Winner
+from evopuffer.run.distributed import MAIN, Cluster
 from evopuffer.run.league import League
-from evopuffer.run.rank_trainer import RankTrainer
+from evopuffer.run.pick import Finalist, distinct, pick
+from evopuffer.run.rank_trainer import RankTrainer, scored_only
+from evopuffer.run.state import FinalistResult, PickResult
 from evopuffer.seeding import Stream
 
+# At most this many of the last generation's members play in the pick.
+_LAST_MEMBERS = 4
+# Under `max_seconds`, the pick may take this fraction of the time that is left. The rest is for the score.
+_PICK_TIME_FRACTION = 0.5
 # A fitness may lie this many standard errors below the target and still be tried, since greedy play tends to beat it.
 _ATTEMPT_MARGIN = 2.0
 # The fresh episodes' mean has to lie this many standard errors above it. That is 99%, since a run tries several times.
@@ -24,13 +30,6 @@ _CONFIDENCE = 2.326
 _ATTEMPT_FRACTION = 0.1
 TIME_FRACTION = 0.25
 """Under `max_seconds`, the fraction of the time left that an evaluation may take if others have yet to follow it."""
-
-
-class Pick(NamedTuple):
-    winner: int
-    finalists: dict[int, Fitness]
-    """The greedy returns or ratings that the winner was picked by. There are none if it had no rival."""
-    steps: int = 0
 
 
 class FinalEvaluation:
@@ -53,64 +52,96 @@ class FinalEvaluation:
         bound, steps = self._cluster.exchange(attempt)[MAIN]
         return bound if bound >= target else None, steps
 
-    def pick(self, everyone: Sequence[Member]) -> Pick:
-        """Choose the winner among the fittest members, by greedy episodes on shared seeds."""
-        state = self._state
-        if self._budget.has_reached_target:
-            return Pick(state.leader, {})
-        if len(state.fitness) < 2 or state.fitness_is_from_callback:
-            return Pick(next(iter(state.fitness), state.leader), {})
-        if not self._config.fitness.pick_episodes:
-            is_leaders = self._config.pools and state.leader in state.fitness
-            return Pick(state.leader if is_leaders else next(iter(state.fitness)), {})
-        fittest, quota = list(state.fitness)[:FINALISTS], self._budget.pick(len(state.numbers))
-        own_finalists = [member for member in self._trainer.members if member.number in fittest]
-        self._begin("picking the winner", TIME_FRACTION)
-        if self._rated_league:
-            fitness, measured = self._rated_league.rate(everyone, own_finalists, quota, Stream.PICK)
-            steps = sum(measurement.evaluation_steps for measurement in measured.values())
-        else:
-            results = self._trainer.evaluate(own_finalists, quota, Stream.PICK) if own_finalists else {}
-            outcomes = {
-                number: [result.returns, result.steps, _is_too_short(result)] for number, result in results.items()
-            }
-            shared = exchange_by_member(self._cluster, outcomes)
-            steps = sum(member_steps for _, member_steps, _ in shared.values())
-            if any(is_too_short for *_, is_too_short in shared.values()):
-                return Pick(fittest[0], {}, steps)
-            fitness = {number: Fitness.of(returns) for number, (returns, *_) in shared.items()}
-        finalists = {number: fitness[number] for number in fittest}
-        # Of equals, `max` takes the first, which has the better fitness.
-        return Pick(max(finalists, key=lambda n: np.nan_to_num(finalists[n].mean, nan=-np.inf)), finalists, steps)
+    def pick(
+        self,
+        everyone: Sequence[Member],
+        kept: Mapping[str, Member],
+        earlier: Winner | None,
+        fitness_of: Callable[[Member, Fitness], Fitness | None],
+    ) -> Winner:
+        """Choose the winner, on this process alone. `fitness_of` gives the callbacks' fitness, if they have one."""
+        state, fitness = self._state, self._config.fitness
+        if earlier and earlier.pick and earlier.pick.trained_steps == state.trained_steps:
+            return earlier
+        finalists = self._finalists(everyone, kept, earlier)
+        # With `pick_episodes: 0`, only an earlier winner is left to compare with.
+        episodes = self._budget.pick_episodes or fitness.score_episodes
+        least_variance = 0.0 if state.fitness_is_from_callback else state.least_variance(fitness.info_key)
+        self._pick_steps = 0
+        self._begin("picking the winner", _PICK_TIME_FRACTION)
 
-    def rematch(self, earlier: Member, newer: Member) -> tuple[Fitness, Fitness] | None:
-        """Score an earlier ending's winner and the new pick on shared seeds, or return None if they are the same.
+        def play(playing: Sequence[Finalist], count: int, round_number: int) -> list[list[float]] | None:
+            scores = self._play_round(playing, count, round_number, everyone)
+            if scores is None or not state.fitness_is_from_callback:
+                return scores
+            judged = (fitness_of(one.member, Fitness.of(own)) for one, own in zip(playing, scores, strict=True))
+            return [[given.mean] * len(own) if given else own for given, own in zip(judged, scores, strict=True)]
 
-        Like the winner's score, these episodes are outside the budget of steps.
-        """
-        if _has_same_weights(earlier, newer):
-            return None
-        fitness = self._config.fitness
-        quota = EpisodeQuota(max(fitness.score_episodes, fitness.pick_episodes), self._budget.score_cap)
-        if self._rated_league:
-            self._begin("playing against the earlier winner", TIME_FRACTION)
-            margins = self._rated_league.head_to_head(newer, earlier, quota, Stream.REMATCH).margins
-            return Fitness.of([-margin for margin in margins]), Fitness.of(margins)
-        results = []
-        # The two get as much time each as the winner's score will.
-        for member, time_fraction in ((earlier, 1 / 3), (newer, 1 / 2)):
-            self._begin("comparing with the earlier winner", time_fraction)
-            results.append(self._trainer.evaluate([member], quota, Stream.REMATCH)[member.number])
-        common = 0 if any(map(_is_too_short, results)) else min(len(result.returns) for result in results)
-        return Fitness.of(results[0].returns[:common]), Fitness.of(results[1].returns[:common])
+        winner = pick(finalists, episodes, play, least_variance)
+        results = [_result_of(finalist, least_variance) for finalist in finalists]
+        outcome = PickResult(
+            trained_steps=state.trained_steps, finalists=results, place=finalists.index(winner), steps=self._pick_steps
+        )
+        return Winner(winner.member, winner.generation, winner.is_greedy, outcome)
 
-    def score(self, winner: Member) -> EvaluationResult:
+    def score(self, winner: Winner) -> EvaluationResult:
         """Play the winner on seeds of their own, so that its score is free of the luck that picked it."""
         quota = EpisodeQuota(self._config.fitness.score_episodes, self._budget.score_cap)
         self._begin("scoring the winner", 1)
-        return self._trainer.with_scores_only(
-            self._trainer.evaluate([winner], quota, Stream.SCORE)[winner.number], quota
-        )
+        played = self._trainer.evaluate([winner.member], quota, Stream.SCORE, greedy=winner.is_greedy)
+        return scored_only(played[winner.member.number])
+
+    def _finalists(
+        self, everyone: Sequence[Member], kept: Mapping[str, Member], earlier: Winner | None
+    ) -> list[Finalist]:
+        """The first is the favourite: the leader's average if there is one, and otherwise the fittest member."""
+        state, members = self._state, {member.number: member for member in everyone}
+        if self._budget.has_reached_target:
+            finalists = [Finalist(members[state.leader], "member", state.generation)]
+        else:
+            finalists = []
+            for weights in [] if state.fitness_is_from_callback else state.averages:
+                number = state.leader if state.leader in weights else max(weights, key=weights.__getitem__)
+                finalists.append(Finalist(recombined(members, weights)[number], "average", state.generation))
+            fittest = list(state.fitness)[: 1 if state.fitness_is_from_callback else _LAST_MEMBERS] or [state.leader]
+            finalists += [Finalist(members[number], "member", state.generation) for number in fittest]
+            finalists.sort(key=lambda finalist: (finalist.origin, finalist.member.number) != ("average", state.leader))
+            if state.best and state.best.generation < state.generation:
+                finalists.append(Finalist(kept["best"], "best", state.best.generation))
+            if state.best and not state.fitness_is_from_callback:
+                finalists.append(Finalist(kept["before_best"], "before_best", state.best.generation))
+            if "start" in kept:
+                finalists.append(Finalist(kept["start"], "start", 0))
+            # Rated matches are always sampled, and a callback is not told how a member is to act.
+            if not (self._rated_league or state.fitness_is_from_callback):
+                finalists += [replace(finalist, is_greedy=False, scores=[]) for finalist in finalists]
+        if not self._config.fitness.pick_episodes:
+            del finalists[1:]
+        if earlier:
+            finalists.insert(1, Finalist(earlier.member, "earlier_winner", earlier.generation, earlier.is_greedy))
+        return distinct(finalists)
+
+    def _play_round(
+        self, finalists: Sequence[Finalist], episodes: int, round_number: int, everyone: Sequence[Member]
+    ) -> list[list[float]] | None:
+        """Return each finalist's scores on the round's seeds, or None if the clock stopped it."""
+        teams, at_once = self._budget.teams, len(self._trainer.vec_env.evaluation.rows)
+        quota = EpisodeQuota(-(-episodes // teams) * teams, self._budget.score_cap)
+        scores: dict[int, list[float]] = {}
+        for is_greedy in (True, False):
+            # Finalists from different generations may have the same number.
+            members = [replace(one.member, number=i) for i, one in enumerate(finalists) if one.is_greedy == is_greedy]
+            for start in range(0, len(members), at_once):
+                playing = members[start : start + at_once]
+                if self._rated_league:
+                    results = self._rated_league.play_against(playing, everyone, quota, round_number)
+                else:
+                    results = self._trainer.evaluate(playing, quota, Stream.PICK, round_number, is_greedy)
+                self._pick_steps += sum(result.steps for result in results.values())
+                if any(result.is_cut_by_clock for result in results.values()):
+                    return None
+                scores |= {i: result.returns for i, result in results.items()}
+        return [scores[i] for i in range(len(finalists))]
 
     def _begin(self, phase: str, time_fraction: float) -> None:
         deadline = self._budget.evaluation_deadline(self._clock.seconds, time_fraction)
@@ -120,7 +151,7 @@ class FinalEvaluation:
         """Return a lower bound of the member's mean, and the steps spent. It plays in waves, so a failure is cheap."""
         env, budget, wanted = self._config.env, self._budget, self._config.fitness.target_episodes
         length, teams = budget.greedy_length, budget.teams
-        spare = max(budget.spare_steps(len(budget.run_state.numbers)), 0)
+        spare = max(budget.total - budget.run_state.steps, 0)
         returns: list[float] = []
         steps, allowed = 0, min(spare, max(int(_ATTEMPT_FRACTION * budget.total), 2 * length))
         wave = max(env.evaluation.num_envs or env.num_envs, teams)
@@ -135,17 +166,20 @@ class FinalEvaluation:
             # It gives up if a mean one standard error higher would still lack the margin that the end will ask for.
             if len(returns) > 1 and so_far.mean + (1 - margin) * so_far.standard_error < target:
                 break
-        return Fitness.of(returns).lower_bound(_CONFIDENCE), steps
+        return Fitness.of(returns, self._state.least_variance(self._config.fitness.info_key)).lower_bound(
+            _CONFIDENCE
+        ), steps
 
 
-def _is_too_short(result: EvaluationResult) -> bool:
-    """Return whether the clock stopped the first episodes, which then cannot be compared with others."""
-    return result.is_cut_by_clock and bool(result.capped)
-
-
-def _has_same_weights(one: Member, other: Member) -> bool:
-    return one.specs == other.specs and all(
-        np.array_equal(tensor, other.learners[group].network.weights[name])
-        for group, learner in one.learners.items()
-        for name, tensor in learner.network.weights.items()
+def _result_of(finalist: Finalist, least_variance: float) -> FinalistResult:
+    fitness = finalist.fitness(least_variance)
+    return FinalistResult(
+        origin=finalist.origin,
+        member=finalist.member.number,
+        generation=finalist.generation,
+        deterministic=finalist.is_greedy,
+        mean=fitness.mean if fitness.known else None,
+        standard_error=fitness.standard_error if math.isfinite(fitness.standard_error) else None,
+        episodes=len(finalist.scores),
+        unscored=finalist.unscored,
     )

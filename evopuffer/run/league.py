@@ -59,13 +59,13 @@ class League:
         players.forget(playing)
 
     def rate(
-        self, everyone: Sequence[Member], own_members: Sequence[Member], quota: EpisodeQuota, stream: Stream
+        self, everyone: Sequence[Member], own_members: Sequence[Member], quota: EpisodeQuota
     ) -> tuple[dict[int, Fitness], dict[int, Measurement]]:
         """Rate the `own_members` of every process, by matches against peers and past winners."""
         opponents, wanted = self._opponents(everyone), quota.episodes // self._teams
         schedule = {m.number: [] if m.diverged else opponents.for_rating(m.number, wanted) for m in own_members}
         results = {}
-        for number, games in self._cross_play(opponents, schedule, quota.cap, stream).items():
+        for number, games in self._cross_play(opponents, schedule, quota.cap, self._trainer.rng(Stream.TOP_UP)).items():
             # The clock may have ended the evaluation in the middle of a match.
             margins = np.reshape(games.margins[: len(games.margins) // self._teams * self._teams], (-1, self._teams))
             outcomes = (np.sign(margins.sum(axis=1).round(9)) + 1) / 2
@@ -82,10 +82,23 @@ class League:
         }
         return fitness, {number: Measurement(*measured) for number, (measured, _) in shared.items()}
 
-    def head_to_head(self, one: Member, other: Member, quota: EpisodeQuota, stream: Stream) -> EvaluationResult:
-        """Play `one` against `other` on this process alone."""
-        opponents = Opponents([replace(one, number=0), replace(other, number=1)], [])
-        return self._cross_play(opponents, {0: [1] * max(quota.episodes // self._teams, 1)}, quota.cap, stream)[0]
+    def play_against(
+        self, players: Sequence[Member], everyone: Sequence[Member], quota: EpisodeQuota, round_number: int
+    ) -> dict[int, EvaluationResult]:
+        """Let each player meet the same members and past winners, on this process alone.
+
+        A game's return is 1 for a win, 0.5 for a draw and 0 for a loss.
+        """
+        rivals = [member for member in [*everyone, *self.pool] if not member.diverged]
+        first = max(player.number for player in players) + 1
+        opponents = Opponents(list(players), [replace(member, number=first + i) for i, member in enumerate(rivals)])
+        rng = self._trainer.rng(Stream.PICK, round_number)
+        others = len(players) + np.resize(rng.permutation(len(rivals)), quota.episodes // self._teams)
+        results = self._cross_play(opponents, {player.number: others.tolist() for player in players}, quota.cap, rng)
+        return {
+            number: replace(games, returns=((np.sign(np.round(games.margins, 9)) + 1) / 2).tolist())
+            for number, games in results.items()
+        }
 
     def admit(self, fitness: Mapping[int, Fitness], everyone: Sequence[Member]) -> list[PoolEntry]:
         """Add the best member to the pool, and return the pool's entries for the run's state."""
@@ -99,7 +112,7 @@ class League:
         return entries
 
     def _cross_play(
-        self, opponents: Opponents, schedule: Mapping[int, Sequence[int]], cap: int, stream: Stream
+        self, opponents: Opponents, schedule: Mapping[int, Sequence[int]], cap: int, rng: np.random.Generator
     ) -> dict[int, EvaluationResult]:
         """For each member's number, play a match against each of the positions. A match is one game on each team."""
         if not schedule:
@@ -114,7 +127,7 @@ class League:
         )
         runner.games_per_seed = self._teams
         # Actions are sampled, or two players of a board game would play the same game every time.
-        results = runner.play(matchups, cap, self._trainer.rng(stream), greedy=False)
+        results = runner.play(matchups, cap, rng, greedy=False)
         return dict(zip(schedule, results.values(), strict=True))
 
     def _opponents(self, everyone: Sequence[Member]) -> Opponents:

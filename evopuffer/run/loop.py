@@ -16,6 +16,7 @@ file writes. The main process alone has observers, and holds the other processes
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, replace
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -40,8 +41,7 @@ from evopuffer.run.distributed import MAIN, Cluster, exchange_by_member, gather,
 from evopuffer.run.final_evaluation import TIME_FRACTION, FinalEvaluation
 from evopuffer.run.league import League
 from evopuffer.run.rank_trainer import Measurement, RankTrainer, TrainingSummary
-from evopuffer.run.state import OpenGeneration, PoolEntry, RunState
-from evopuffer.seeding import Stream
+from evopuffer.run.state import BestGeneration, OpenGeneration, PoolEntry, RunState
 
 
 class _Measured(NamedTuple):
@@ -62,6 +62,7 @@ class Loop:
         cluster: Cluster,
         budget: Budget,
         members: Sequence[Member],
+        kept: Mapping[str, Member],
         trainer: RankTrainer,
         league: League | None,
     ) -> None:
@@ -69,6 +70,8 @@ class Loop:
         self._config, self._cluster, self._budget = config, cluster, budget
         self._trainer, self._league = trainer, league
         self._everyone = list(members)
+        self._kept = {role: member for role, member in kept.items() if role != "winner"}
+        """The main process keeps these earlier policies for the final pick, by their Origin."""
         self._strategy = strategy_for(config)
         self._gate = Gate(config.curriculum)
         self._final = FinalEvaluation(config, cluster, budget, trainer, league)
@@ -86,7 +89,6 @@ class Loop:
     def attach(self, checkpoints: CheckpointSchedule, control: CallbackControl, earlier: Winner | None) -> None:
         """`earlier` is the winner of an earlier ending of this run. Only the main process has it."""
         self._checkpoints, self.control, self._earlier_winner = checkpoints, control, earlier
-        self._budget.has_earlier_winner = self._cluster.exchange(earlier is not None)[MAIN]
 
     @property
     def is_running(self) -> bool:
@@ -109,7 +111,8 @@ class Loop:
         state, budget, size = self.state, self._budget, len(self.state.numbers)
         if state.unfinished is None:
             state.unfinished = OpenGeneration(rollouts=budget.rollouts(size), began=state.seconds)
-        state.winner = state.winner_generation = None
+        state.winner = state.winner_generation = state.pick = None
+        state.averages = []
         self._progress = budget.schedule_progress
         # A run that was interrupted while it measured fitness resumes here, and may have spent its budget already.
         deadline = budget.training_deadline if budget.can_afford_rollout(size) else -math.inf
@@ -131,6 +134,8 @@ class Loop:
         for number, (sums, taken) in trained.items():
             generation.statistic_sums[number] = np.add(sums, generation.statistic_sums.get(number, 0)).tolist()
             generation.idle_steps[number] = generation.idle_steps.get(number, 0) + steps - taken
+        with self.clock.timing("learning"):
+            self._trainer.add_env_statistics(state.env_statistics)
         generation.done += 1
         state.trained_steps += len(state.numbers) * steps
         shared = exchange_by_member(self._cluster, trained) if self.control.is_watched else {}
@@ -175,6 +180,8 @@ class Loop:
         state.unfinished = None
         state.fitness = {number: fitness[number].mean for number in ranking(fitness) if fitness[number].known}
         state.fitness_is_from_callback = bool(supplied)
+        if state.fitness and not (is_stale and not supplied):
+            self._keep_if_best(earlier)
         state.evaluated_steps += sum(measurement.evaluation_steps for measurement in measurements.values())
         # Padding is refunded to the budget only now, so that the moment of a checkpoint changes no schedule.
         state.trained_steps -= sum(generation.idle_steps.values())
@@ -197,7 +204,7 @@ class Loop:
         if not state.fitness and not any(measurement.evaluation_steps for measurement in measurements.values()):
             raise EvopufferError(
                 f"every member diverged in generation {state.generation} (NaN or inf in its update); "
-                "lower ppo.learning_rate, or turn normalization on"
+                + _divergence_advice(self._config)
             )
         self._measured = _Measured(
             fitness, calibration, reading.verdict if reading else "stay", is_stale and not supplied, earlier
@@ -221,8 +228,10 @@ class Loop:
             # A smaller population is dealt out anew, and live envs do not travel, so even one process resets them all.
             resets_envs = state.numbers if has_moved or len(state.numbers) < size else resets_envs
         elif state.fitness and not self._budget.has_reached_target:
-            leader = self._strategy.final_leader(self._history(self._measured)) if self._cluster.is_main else None
-            state.leader = self._cluster.exchange(leader)[MAIN]
+            plan = self._strategy.final_plan(self._history(self._measured)) if self._cluster.is_main else None
+            outline = plan and [plan.leader, [list(weights.items()) for weights in plan.averages]]
+            state.leader, averages = self._cluster.exchange(outline)[MAIN]
+            state.averages = list(map(dict, averages))
         self._measured = None
         resets_all = env.reset_each_generation or env.evaluates_on_training_envs
         self._resets_envs = state.numbers if resets_all else resets_envs
@@ -239,37 +248,32 @@ class Loop:
         self._carry_out(Decision(save=True))
 
     def finish(self) -> None:
-        """Pick the winner, let an earlier ending's winner defend its place, and score the better of the two."""
+        """Pick the winner, save it, and then score it."""
         state, vec_env = self.state, self._trainer.vec_env
-        restarts_before, ending = vec_env.restarts, self._budget.ending
+        restarts_before, ending, winner = vec_env.restarts, self._budget.ending, None
         with self.clock.timing("evaluation"):
-            picked, finalists, steps = self._final.pick(self._everyone)
-            state.winner = picked
-            state.evaluated_steps += steps
+            if self._cluster.is_main:
+                winner = self._final.pick(self._everyone, self._kept, self._earlier_winner, self.control.fitness_of)
+            # The state from before the pick is on disk, so a resume comes back to this point.
             if signal := self._interruption():
                 raise Stopped(signal, agreed=True)
-            if not self._cluster.is_main:
+            if not (winner and winner.pick):
                 return
-            winner, earlier = self._everyone[state.numbers.index(state.winner)], self._earlier_winner
-            error = self._env_fitness[winner.number].standard_error if self._env_fitness else 0.0
-            if (rematch := earlier and self._final.rematch(earlier.member, winner)) and earlier:
-                fitness_of = self.control.fitness_of
-                rematch = (
-                    fitness_of(earlier.member, rematch[0]) or rematch[0],
-                    fitness_of(winner, rematch[1]) or rematch[1],
-                )
-                if not rematch[1].mean > rematch[0].mean:
-                    winner = earlier.member
-                    state.winner, state.winner_generation = winner.number, earlier.generation
-            score = self._final.score(winner)
-        # The state from before the pick is on disk, so a resume comes back to this point.
+            state.winner, state.pick = winner.member.number, winner.pick
+            state.winner_generation = winner.generation if winner.generation < state.generation else None
+            for observer in self.observers:
+                observer.on_winner(winner, state)
+            played = self._final.score(winner)
         if self.clock.interruption:
             raise Stopped(self.clock.interruption)
         state.worker_restarts += vec_env.restarts - restarts_before
-        event = events.Finish(self._copy_of_state(), ending, winner, picked, finalists, score, rematch, error)
+        score = Fitness.of(played.returns, state.least_variance(self._config.fitness.info_key))
+        fitness = self._env_fitness[ranking(self._env_fitness)[0]] if self._env_fitness else None
+        event = events.Finish(self._copy_of_state(), ending, winner, winner.pick, played, score, fitness)
         for observer in self.observers:
             observer.on_finish(event)
         # This save comes last, so that a checkpoint with a winner means that the results are on disk.
+        self._kept["winner"] = winner.member
         self._unsaved = replace(self._saveable(self._everyone), run_state=event.run_state)
         self.flush()
 
@@ -286,6 +290,16 @@ class Loop:
         if self._trainer.members:
             with self.clock.timing("env"):
                 self._trainer.reset_envs(resets_envs)
+
+    def _keep_if_best(self, earlier: Sequence[Member]) -> None:
+        state = self.state
+        # Pooled members play much alike, so their mean has less noise than the best of them.
+        fitness = fmean(state.fitness.values()) if self._config.pools else max(state.fitness.values())
+        if not state.best or fitness >= state.best.fitness:
+            state.best = BestGeneration(generation=state.generation, fitness=fitness)
+            if self._cluster.is_main:
+                position = state.numbers.index(next(iter(state.fitness)))
+                self._kept |= {"best": self._everyone[position], "before_best": earlier[position]}
 
     def _waits_for_episodes(self) -> bool:
         """Training on until every env has ended an episode costs as many steps as evaluating, and learns from them."""
@@ -312,11 +326,12 @@ class Loop:
         steps = state.steps - sum(self._open_generation.idle_steps.values())
         clock.begin("measuring fitness", steps, budget.evaluation_deadline(clock.seconds, TIME_FRACTION))
         if self._league and self._config.agents.is_rated:
-            fitness, measurements = self._league.rate(self._everyone, own_members, quota, Stream.TOP_UP)
+            fitness, measurements = self._league.rate(self._everyone, own_members, quota)
         else:
             results = self._trainer.measure(own_members, quota, budget.episode_cap) if own_members else {}
             measurements = {n: Measurement(*fields) for n, fields in exchange_by_member(self._cluster, results).items()}
-            fitness = {number: Fitness.of(measurement.scores) for number, measurement in measurements.items()}
+            least_variance = state.least_variance(self._config.fitness.info_key)
+            fitness = {number: Fitness.of(measured.scores, least_variance) for number, measured in measurements.items()}
         if signal := self._interruption():
             self._save_in_generation(Decision(save=True, signal=signal))
         self._record_lengths(lengths + [(m.longest_ended, m.longest_capped) for m in measurements.values()])
@@ -419,6 +434,7 @@ class Loop:
             return False
         state.stage += STAGE_MOVES[verdict]
         state.gate, state.fitness = GateState(entered=state.steps), {}
+        state.env_statistics, state.best = {}, None
         state.search.evidence = dict.fromkeys(state.search.evidence, 0.0)
         for observer in self.observers:
             observer.on_stage(StageChange(state.stage, verdict))
@@ -457,8 +473,17 @@ class Loop:
         generation.idle_steps = {number: steps for number, (_, steps) in shared.items()}
 
     def _saveable(self, members: Sequence[Member]) -> events.Save:
-        return events.Save(self._copy_of_state(), members, list(self._league.pool) if self._league else [])
+        return events.Save(
+            self._copy_of_state(), members, list(self._league.pool) if self._league else [], dict(self._kept)
+        )
 
     def _copy_of_state(self) -> RunState:
         now = {"seconds": self.clock.seconds, "profile": dict(self.clock.profile)}
         return self.state.model_copy(update=now, deep=True)
+
+
+def _divergence_advice(config: Config) -> str:
+    if config.train.extra_loss:
+        return "train.extra_loss is the likely cause, so check that its value and its gradient are finite"
+    is_normalized = config.ppo.normalize_observations and config.ppo.normalize_rewards
+    return "lower ppo.learning_rate" + ("" if is_normalized else ", or turn normalization on")

@@ -25,10 +25,12 @@ from evopuffer.ppo.collect import Collector, SingleAgentCollector
 from evopuffer.ppo.evaluate import EvaluationResult, Evaluator
 from evopuffer.ppo.exploration import explores_in_turn
 from evopuffer.ppo.policy import BatchedPolicy, load_policies
+from evopuffer.ppo.rewards import ReturnRules
 from evopuffer.ppo.update import update
 from evopuffer.run.budget import EpisodeQuota, critic_warm_up_steps
 from evopuffer.run.devices import shares_across_processes, updates_on_device
 from evopuffer.run.distributed import Cluster, exchange_trajectories
+from evopuffer.run.env_statistics import EnvStatistics, RolloutSummary
 from evopuffer.run.state import RunState
 from evopuffer.seeding import Stream
 
@@ -87,7 +89,7 @@ class RankTrainer:
         vec_env: VecEnv,
         cluster: Cluster,
     ) -> None:
-        self._config, self._state = config, state
+        self._config, self._state, self._cluster = config, state, cluster
         on_gpu = any(engine.device != "cpu" for engine in engines.values())
         self._sharing = cluster if shares_across_processes(config, on_gpu) else Cluster()
         """The processes whose members may learn from each other's steps."""
@@ -98,7 +100,6 @@ class RankTrainer:
         self.vec_env, self._clock = vec_env, vec_env.clock
         self._strategy = strategy_for(config)
         self._unchecked_info = bool(config.log.info_keys)
-        self._is_resumed = state.steps > 0
         self.members: Sequence[Member] = ()
         """The members as they were when the generation began. `snapshot` returns them as they are now."""
 
@@ -115,6 +116,8 @@ class RankTrainer:
             group: self._strategy.rollout_sources(policy.spec, numbers, self._state.search)
             for group, policy in self._policies.items()
         }
+        for group, policy in self._policies.items():
+            policy.return_rules = self._state.statistics_of(group).rules(self._config.ppo)
         if self._on_device:
             policy, sources = self._policies[SINGLE_AGENT_GROUP], self._sources[SINGLE_AGENT_GROUP]
             self._on_device.ppo.load(policy, self._ppo_configs, sources)
@@ -161,15 +164,13 @@ class RankTrainer:
             self._check_info_keys()
 
     def _check_info_keys(self) -> None:
-        """A resumed run only warns, since its key may be a rare one that it has been logging."""
+        """A key that the first episodes lack may be misspelled, or may appear only on a success."""
         self.collector.read_back()
         if not self.collector.episodes.for_fitness.has_ended_episodes:
             return
         self._unchecked_info = False
         for episodes in (recent for recent in self.collector.episodes.by_info_key.values() if recent.has_no_values):
-            if not self._is_resumed:
-                raise episodes.scoring.missing("ended")
-            warn(str(episodes.scoring.missing("ended")))
+            warn(f"{episodes.scoring.description}, which no step's info has had yet; it is logged once it appears")
 
     def update(self, progress: float, planned_rollouts: int) -> dict[int, tuple[list[float], int]]:
         """Learn from the rollout. Return each member's gradient steps and sums of STATISTICS, and its env steps."""
@@ -181,6 +182,28 @@ class RankTrainer:
             member.number: (self._statistic_sums[p].tolist(), self.collector.steps_taken(p))
             for p, member in enumerate(self.members)
         }
+
+    def add_env_statistics(self, statistics: dict[str, EnvStatistics]) -> None:
+        """Add every process's rollout to `statistics`, which the next update then follows. All processes call this."""
+        config = self._config
+        for group in self._engines:
+            own = statistics.setdefault(group, EnvStatistics())
+            summary = own.summarize(self.collector, group, config.ppo) if self.members else None
+            summaries = [RolloutSummary(*fields) for fields in self._cluster.exchange(summary) if fields]
+            is_rescaled = own.add(summaries, config.ppo, config.horizons[-1])
+            if self.members:
+                self._follow(own.rules(config.ppo), group, is_rescaled)
+
+    def _follow(self, rules: ReturnRules, group: str, is_rescaled: bool) -> None:
+        """With `is_rescaled`, the scale of the returns is measured anew."""
+        policy = self._policies[group]
+        policy.return_rules = rules
+        if is_rescaled:
+            policy.return_moments = [moments and replace(moments, count=0) for moments in policy.return_moments]
+        if self._on_device:
+            self._on_device.ppo.follow_return_rules(is_rescaled)
+        elif is_rescaled:
+            self.collector.rollouts[group].discounted_returns.clear()
 
     def ended_episodes(self) -> dict[int, list[tuple[float, int, dict[str, float]]]]:
         """Return the score, the length and the logged `info` of each episode that ended in the rollout, by member."""
@@ -229,10 +252,11 @@ class RankTrainer:
         networks = {group: policy.engine.unload() for group, policy in self._policies.items()}
         members = []
         for p, member in enumerate(self.members):
-            learners = {
-                group: Learner(networks[group][p], policy.observation_moments[p], policy.return_moments[p])
-                for group, policy in self._policies.items()
-            }
+            learners = {}
+            for group, policy in self._policies.items():
+                returns, offset = policy.return_moments[p], policy.return_rules.rewards.value_offset
+                returns = returns and replace(returns, value_offset=offset(self._ppo_configs[p].gamma))
+                learners[group] = Learner(networks[group][p], policy.observation_moments[p], returns)
             tensors = (tensor for learner in learners.values() for tensor in learner.network.weights.values())
             is_finite = all(np.isfinite(tensor).all() for tensor in tensors)
             members.append(replace(member, learners=learners, diverged=self._has_diverged(p) or not is_finite))
@@ -255,7 +279,7 @@ class RankTrainer:
             # Whole training episodes say more alone than beside episodes that the clock cut off.
             is_left_out = evaluated.is_cut_by_clock and trained[p]
             evaluated = (
-                EvaluationResult(steps=evaluated.steps) if is_left_out else self.with_scores_only(evaluated, quota)
+                EvaluationResult(steps=evaluated.steps) if is_left_out else self._with_scores_only(evaluated, quota)
             )
             for recent, joined in ((episodes.by_group, evaluated.groups), (episodes.by_info_key, evaluated.info)):
                 for name, kept in () if greedy else recent.items():
@@ -272,16 +296,12 @@ class RankTrainer:
         results = evaluator.evaluate(episodes, quota.cap, self.rng(stream, wave), greedy)
         return {members[p].number: result for p, result in results.items()}
 
-    def with_scores_only(self, result: EvaluationResult, quota: EpisodeQuota) -> EvaluationResult:
+    def _with_scores_only(self, result: EvaluationResult, quota: EpisodeQuota) -> EvaluationResult:
         """Drop the episodes that the clock cut off before they gave `fitness.info_key`. Any other lack is an error."""
-        kept = [i for i, score in enumerate(result.returns) if not math.isnan(score)]
-        if len(kept) == len(result.returns):
-            return result
-        if not result.is_cut_by_clock:
+        if any(map(math.isnan, result.returns)) and not result.is_cut_by_clock:
             remedy = "see fitness.max_episode_steps, or raise train.total_steps"
             raise self.vec_env.scorings[0].missing(f"was cut off after {quota.cap} steps; {remedy}")
-        returns, gate_scores = ([scores[i] for i in kept] for scores in (result.returns, result.gate_scores))
-        return replace(result, returns=returns, gate_scores=gate_scores)
+        return scored_only(result)
 
     def rng(self, stream: Stream, member: int = 0) -> np.random.Generator:
         rollout = self._state.unfinished.done if self._state.unfinished else 0
@@ -325,6 +345,13 @@ class RankTrainer:
     def _evaluator(self, policies: Mapping[str, BatchedPolicy], index_map: IndexMap) -> Evaluator:
         kind = MatchRunner if self.vec_env.agent_spec.is_multi_agent else Evaluator
         return kind(policies, self.vec_env, index_map, self._config.agents.reduce)
+
+
+def scored_only(result: EvaluationResult) -> EvaluationResult:
+    """Drop the episodes that were cut off before they gave `fitness.info_key`."""
+    kept = [i for i, score in enumerate(result.returns) if not math.isnan(score)]
+    returns, gate_scores = ([scores[i] for i in kept] for scores in (result.returns, result.gate_scores))
+    return replace(result, returns=returns, gate_scores=gate_scores)
 
 
 class _CalibrationBuffer:

@@ -13,7 +13,7 @@ from evopuffer.clock import Clock
 from evopuffer.config.loading import load_config
 from evopuffer.config.resolving import Changes, with_changes
 from evopuffer.config.schema import Config
-from evopuffer.config.sections import EvaluationConfig
+from evopuffer.config.sections import MOST_STEPS, EvaluationConfig
 from evopuffer.engines.protocol import Engine
 from evopuffer.envs.adapters.instance import keeping_envs_open
 from evopuffer.envs.buffers import EnvAdapter
@@ -27,7 +27,7 @@ from evopuffer.errors import ConfigError, warn
 from evopuffer.networks.member import Member
 from evopuffer.ppo.evaluate import EvaluationResult
 from evopuffer.run.budget import EpisodeQuota, episode_cap
-from evopuffer.run.checkpoint.stored_run import stored_config, stored_policy
+from evopuffer.run.checkpoint.stored_run import newest_state, stored_config, stored_policy
 from evopuffer.run.devices import choose_device
 from evopuffer.run.distributed import Cluster
 from evopuffer.run.rank_trainer import RankTrainer
@@ -69,7 +69,10 @@ class SavedPolicy:
         if number is not None and number not in range(len(stages)):
             has = f"stages 0 to {len(stages) - 1}" if stages else "no curriculum"
             raise ConfigError(f"there is no stage {number}: the run '{folder}' has {has}")
-        self.stage_number = number
+        self.stage_number, self.is_greedy = number, self._stored.is_greedy
+        # What training met says nothing of another env.
+        state = newest_state(folder) if number == self._stored.stage_number and not changes else None
+        self.least_variance = RunState.model_validate(state["progress"]).least_variance() if state else 0.0
         self._stage = None if number is None else stages[number]
         stack.enter_context(keeping_envs_open(load_config(config, {("env", "workers"): "auto"})))
         self._instance = stack.enter_context(shared_instance(config.env))
@@ -128,7 +131,7 @@ class SavedPolicy:
 
     def _playing_config(self, steps: int, seed: int) -> Config:
         # `workers: auto` plans anew for these steps. The run's own worker count suited its population and its machine.
-        train = {"total_steps": min(steps, 10**15), "precision": "float32", "seed": seed}
+        train = {"total_steps": min(steps, MOST_STEPS), "precision": "float32", "seed": seed}
         saved_env = self.config.env
         env_counts = {"num_envs": saved_env.evaluation.num_envs or saved_env.num_envs, "evaluation": {"num_envs": 0}}
         env = saved_env.model_dump() | {"workers": "auto", "surplus_envs": 0} | env_counts

@@ -11,7 +11,7 @@ from evopuffer.config.sections import TrainConfig
 from evopuffer.engines.fused.engine import FusedEngine, can_run
 from evopuffer.engines.protocol import Engine
 from evopuffer.envs.buffers import EnvAdapter, round_up_to_multiple
-from evopuffer.envs.check import ZERO_SUM, is_zero_sum, try_stages
+from evopuffer.envs.check import try_stages
 from evopuffer.envs.importing import Reference
 from evopuffer.envs.lookup import Adapters
 from evopuffer.envs.vec_env import RankSlice, VecEnv
@@ -54,9 +54,6 @@ def budget_for(config: Config, adapters: Adapters, run_state: RunState, cluster:
     try_stages(config, adapters, index)
     limits = adapters.training.time_limit, adapters.evaluation.time_limit
     agent_spec = adapters.training.agent_spec
-    is_cooperative = agent_spec.is_multi_agent and not agent_spec.teams
-    if is_cooperative and cluster.is_main and is_zero_sum(adapters.training, config, index):
-        warn(ZERO_SUM)
     return Budget(config, limits, run_state, agent_spec.team_count)
 
 
@@ -108,9 +105,10 @@ def open_loop(
         if agent_spec.teams:
             pool = checkpoint.pool if checkpoint else ()
             league = League(config.agents, state, trainer, new_engines(), cluster, pool)
+        kept = checkpoint.kept if checkpoint else {"start": members[0]} if members and config.starts_trained else {}
         memory_gb = round(need.host / 1e9, 1)
         start = events.Start(engine.name, *device, cluster.size, threads, vec_env.workers, memory_gb)
-        yield Loop(config, templates, cluster, budget, members, trainer, league), start
+        yield Loop(config, templates, cluster, budget, members, kept, trainer, league), start
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from evopuffer.config.resolving import as_saved
 from evopuffer.config.schema import Config
 from evopuffer.engines.protocol import Engine
 from evopuffer.envs.buffers import EnvAdapter
@@ -18,7 +19,7 @@ from evopuffer.pbt.genes import clamp_minibatch_size
 from evopuffer.pbt.strategies import strategy_for
 from evopuffer.run.checkpoint import run_folder
 from evopuffer.run.checkpoint.policy_file import read_policy
-from evopuffer.run.checkpoint.store import STATE, Checkpoint, CheckpointStore, read_checkpoint
+from evopuffer.run.checkpoint.store import Checkpoint, CheckpointStore, is_checkpoint, read_checkpoint
 from evopuffer.run.warm_start_check import WarmStart
 
 
@@ -48,6 +49,14 @@ def starting_members(
     if config.train.starts_from_file:
         return _from_file(initial, path, config, agent_spec, templates)
     return _from_checkpoint(initial, path, config, agent_spec, templates)
+
+
+def stored_action_scale(path: Path, config: Config) -> float | None:
+    """Return the `env.action_scale` that a warm start was trained with."""
+    if config.train.starts_from_sb3 or (config.train.starts_from_file and not path.is_file()):
+        return None
+    stored = read_policy(path) if config.train.starts_from_file else _find_checkpoint(path)
+    return stored.agent_spec.first_codecs.actions.scale
 
 
 def _with_actor_of(learner: Learner, member: Member) -> Member:
@@ -109,13 +118,16 @@ def _from_checkpoint(
     ranked = _best_first(checkpoint, path)
     donors = ranked[:1] if config.train.warm_start_from == "winner" else ranked
 
+    old_settings = as_saved(checkpoint.config).ppo
     members = []
     for member in initial:
         donor = donors[member.number % len(donors)]
         genes = member.genes
         # The first copy of a saved member keeps its genes. Further copies take those of the initial population.
         if member.number < len(donors) and config.evolution.searches:
-            kept = {name: value for name, value in donor.genes.items() if name in genes}
+            # A setting that differs from the old run's is meant to replace the gene that grew from it.
+            unchanged = [name for name in genes if getattr(config.ppo, name) == getattr(old_settings, name)]
+            kept = {name: value for name, value in donor.genes.items() if name in unchanged}
             if kept.get("horizon") not in config.horizons:
                 kept.pop("horizon", None)
             genes = clamp_minibatch_size({**genes, **kept}, config)
@@ -152,7 +164,7 @@ def _fixed_settings(trunk: TrunkSpec | None) -> dict[str, object]:
 
 
 def _find_checkpoint(path: Path) -> Checkpoint:
-    if (path / STATE).exists():
+    if is_checkpoint(path):
         return read_checkpoint(path)
     run_folder.check_is_run(path)
     if checkpoint := CheckpointStore(path / run_folder.CHECKPOINTS).newest():
@@ -161,15 +173,10 @@ def _find_checkpoint(path: Path) -> Checkpoint:
 
 
 def _best_first(checkpoint: Checkpoint, path: Path) -> list[Member]:
-    run_state = checkpoint.run_state
-    members = {member.number: member for member in checkpoint.members if not member.diverged}
-    if not members:
+    ranked = checkpoint.best_first()
+    if not ranked:
         raise ConfigError("train.warm_start: every member of the checkpoint has diverged")
-    is_winner_older = run_state.winner_generation is not None
-    order = dict.fromkeys(
-        [None if is_winner_older else run_state.winner, *run_state.fitness, run_state.leader, *members]
-    )
-    ranked = [members[number] for number in order if number in members]
-    if is_winner_older and (older := CheckpointStore(path / run_folder.CHECKPOINTS).with_winner()):
-        ranked = [member for member in older.members if member.number == older.run_state.winner] + ranked
+    if checkpoint.run_state.winner is not None and checkpoint.winner is None:
+        older = CheckpointStore(path / run_folder.CHECKPOINTS).with_winner()
+        ranked[:0] = [older.winner] if older and older.winner else []
     return ranked

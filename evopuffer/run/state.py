@@ -3,13 +3,54 @@
 A field's alias is its name in checkpoints.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from evopuffer.clock import PROFILE_PARTS
 from evopuffer.curriculum import GateState
+from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.pbt.islands import SearchState
+from evopuffer.run.env_statistics import EnvStatistics
+
+Origin = Literal["average", "member", "best", "before_best", "start", "earlier_winner"]
+"""Where a finalist is from. The first two are of the last generation. The next two are the fittest member of the best
+generation, as that ended and as it began, since its fitness was earned in between. `start` is a clone or a warm start.
+"""
+
+
+class FinalistResult(BaseModel):
+    origin: Origin
+    member: int
+    generation: int
+    deterministic: bool
+    mean: float | None
+    standard_error: float | None
+    episodes: int
+    unscored: int
+    """How many of its episodes were cut off before they gave `fitness.info_key`."""
+
+
+class PickResult(BaseModel):
+    """How the final pick went. It is saved with the winner, so a run that is killed while scoring picks only once."""
+
+    trained_steps: int
+    finalists: list[FinalistResult]
+    """The first is the favourite, which the run would have shipped without a pick."""
+    place: int
+    """The winner's place in `finalists`."""
+    steps: int
+
+    @property
+    def winner(self) -> FinalistResult:
+        return self.finalists[self.place]
+
+
+class BestGeneration(BaseModel):
+    """The generation with the highest fitness on the present stage. Its fittest member is kept for the pick."""
+
+    generation: int
+    fitness: float
 
 
 class PoolEntry(BaseModel):
@@ -59,6 +100,8 @@ class RunState(BaseModel):
     """The most steps that any episode has lasted. It is 0 until an episode has ended."""
     recent_episode: int = 0
     """The longest episode of the latest generation. It is 0 if none ended in that generation."""
+    env_statistics: dict[str, EnvStatistics] = Field(default_factory=dict)
+    """What each agent group's steps on the present stage have shown."""
     step_seconds: float | None = None
     """The seconds that an env step has taken in training, inference included."""
     has_seen_reward: bool = True
@@ -73,10 +116,14 @@ class RunState(BaseModel):
     """Whether a callback gave that fitness. Greedy episodes then do not decide the winner."""
     gene_overrides: dict[int, dict[str, int | float]] = Field(default_factory=dict, alias="wished_genes")
     """What `set_genes` has asked for in the next generation, by member. Only the main process's entries count."""
+    best: BestGeneration | None = None
+    averages: list[dict[int, float]] = Field(default_factory=list)
+    """After the last generation, the weights with which each island's members would have been averaged."""
+    pick: PickResult | None = None
     winner: int | None = None
     """The winner's number, once the run has ended."""
     winner_generation: int | None = None
-    """If the run went on after an earlier ending and kept that winner, the generation that the winner is from."""
+    """The generation that the winner is from, if that is not the last."""
     seconds: float = 0
     """The main process's clock, as the processes last heard it."""
     profile: dict[str, float] = Field(default_factory=lambda: dict.fromkeys(PROFILE_PARTS, 0.0))
@@ -86,6 +133,14 @@ class RunState(BaseModel):
     @property
     def steps(self) -> int:
         return self.trained_steps + self.evaluated_steps
+
+    def statistics_of(self, group: str) -> EnvStatistics:
+        return self.env_statistics.get(group) or EnvStatistics()
+
+    def least_variance(self, info_key: str | None = None) -> float:
+        """Return how much rewards that few episodes have make a return vary. An `info_key` gets 0."""
+        statistics = self.statistics_of(SINGLE_AGENT_GROUP)
+        return statistics.rewards.rare_variance if statistics.has_raw_rewards and not info_key else 0.0
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(by_alias=True)

@@ -19,7 +19,7 @@ from evopuffer.networks.spec import templates_for
 from evopuffer.pbt.fitness import Fitness
 from evopuffer.pbt.genes import configured_genes, searched_genes
 from evopuffer.pbt.strategies import strategy_for
-from evopuffer.run.budget import FINALISTS, Budget, EpisodeQuota
+from evopuffer.run.budget import Budget, EpisodeQuota
 from evopuffer.run.distributed import Cluster
 from evopuffer.run.rank_trainer import RankTrainer
 from evopuffer.run.setup import open_engines
@@ -30,6 +30,7 @@ from .results import Curve
 from .samplers import SAMPLERS, Sampler
 
 WHOLE_TRIALS = 10
+FINALISTS = 3
 REPORTS = 8
 """How many times a whole trial reports its fitness to the pruner."""
 
@@ -40,7 +41,7 @@ class Sweep:
         self._run_state = budget.run_state
         self._start = time.process_time()
         self._top_up = budget.for_fitness(1)
-        self._rollouts = max(budget.spare_steps(FINALISTS) // (WHOLE_TRIALS * config.rollout_steps), 1)
+        self._rollouts = max(budget.total // (WHOLE_TRIALS * config.rollout_steps), 1)
 
     def run(self, sampler: Sampler) -> tuple[float, int, Curve]:
         """Return the winner's score, the steps that the search took, and the score of the fittest trial over time."""
@@ -54,16 +55,17 @@ class Sweep:
                 trained = sorted([*trained, (fitness, member)], key=lambda pair: -pair[0])[:FINALISTS]
             if trained and trained[0][1] is member:
                 curve.append(self._point(member))
-        finalists, quota = [member for _, member in trained], self._budget.pick(FINALISTS)
+        # As in a population, the episodes of the final pick are outside the budget.
+        finalists = [member for _, member in trained]
+        quota = EpisodeQuota(self._budget.pick_episodes, self._budget.score_cap)
         picks = [self._trainer.evaluate([member], quota, Stream.PICK)[member.number] for member in finalists]
-        self._run_state.evaluated_steps += sum(pick.steps for pick in picks)
         curve.append(self._point(finalists[max(range(len(picks)), key=lambda i: Fitness.of(picks[i].returns).mean)]))
         return curve[-1][-1], self._run_state.steps, curve
 
     def _train(self, sampler: Sampler, member: Member) -> tuple[float, Member, bool]:
         """Return the trial's last fitness, the member as it then was, and whether the trial ran to its end."""
         trainer, run_state, cap, done = self._trainer, self._run_state, self._budget.episode_cap, 0
-        fitness = Fitness.of([])
+        fitness, run_state.env_statistics = Fitness.of([]), {}
         while done < self._rollouts and self._can_afford_a_rollout():
             trainer.begin_generation([member])
             trainer.reset_envs([] if done else [member.number])
@@ -76,6 +78,7 @@ class Sweep:
                 run_state.generation += 1
                 trainer.collect(done / self._rollouts)
                 run_state.trained_steps += trainer.update(done / self._rollouts, self._rollouts)[member.number][1]
+                trainer.add_env_statistics(run_state.env_statistics)
                 done += 1
             (member,), _ = trainer.snapshot()
             measured = trainer.measure([member], self._top_up, cap)[member.number]
@@ -89,7 +92,7 @@ class Sweep:
 
     def _can_afford_a_rollout(self) -> bool:
         needed = self._config.rollout_steps + self._top_up.steps
-        return self._budget.spare_steps(FINALISTS) >= needed
+        return self._budget.total - self._run_state.steps >= needed
 
     def _point(self, member: Member) -> list[float]:
         """Score a trial for the curve. These episodes decide nothing, and are outside the budget."""

@@ -119,3 +119,11 @@ def test_what_is_no_list_of_seeds_is_refused(seeds, capsys):
     with pytest.raises(SystemExit):
         main(["train", "CartPole-v1", f"--seeds={seeds}"])
     assert "whole numbers, such as 0,1,2" in capsys.readouterr().err
+
+
+def test_seeds_share_the_defaults_that_the_first_has_measured(tmp_path):
+    command = ["train", "native/cartpole", "--train.max_seconds", "2", "--evolution.architecture.rate", "0"]
+    for seeds in ("0", "0,1"):
+        assert main([*command, "--train.run_dir", str(tmp_path), "--seeds", seeds]) == 0
+    (group,) = json.loads((tmp_path / "seeds.json").read_text())["groups"]
+    assert group["seeds"] == [0, 1]

@@ -365,7 +365,6 @@ def test_competition_defaults_to_plain_ppo(load):
         ({"network": {"lstm_size": 32}}, "network.lstm_size has no effect without network.recurrent"),
         ({"fitness": {"info_reduce": "sum"}}, "fitness.info_reduce has no effect"),
         ({"log": {"options": {"wandb": {"group": "a"}}}}, "wandb is not in log.trackers"),
-        ({"train": {"warm_start": "runs/old"}, "ppo": {"gamma": 0.9}}, "evolution.genes.gamma to frozen"),
     ],
 )
 def test_a_setting_without_effect_gets_a_warning(sections, expected):

@@ -23,6 +23,7 @@ from evopuffer.run.setup import choose_engine
 
 from device_envs import needs_cuda
 from helpers import (
+    BOUNDED,
     CONTINUOUS,
     DISCRETE,
     MIXED,
@@ -35,7 +36,7 @@ from helpers import (
 from plain_ppo import PlainAgent
 
 INF = np.inf
-BASE = Settings(1e-3, 0.2, INF, 0.01, 0.5, 0.5, INF, 1.0)
+BASE = Settings(1e-3, 0.2, INF, 0.01, 0.5, 0.5, INF, 1.0, 0.3)
 # The members differ in width, depth, activation, rollout size, epochs, minibatch size and every setting.
 # The first three use tanh, and there is one more for each other activation.
 POPULATION = [
@@ -48,7 +49,7 @@ POPULATION = [
         if name != "tanh"
     ),
 ]
-heads = pytest.mark.parametrize("head", [DISCRETE, CONTINUOUS, MIXED], ids=["discrete", "box", "mixed"])
+heads = pytest.mark.parametrize("head", [DISCRETE, BOUNDED, MIXED], ids=["discrete", "box", "mixed"])
 
 
 @pytest.fixture(

@@ -44,6 +44,7 @@ def test_a_loss_may_run_the_actor_on_other_observations(tmp_path):
         ({"extra_loss": entropy_bonus, "engine": "fused"}, "train.engine should be 'stacked'"),
         ({"extra_loss": lambda batch: batch.outputs}, "should give a tensor of shape"),
         ({"extra_loss": lambda batch: batch.returns}, "no gradient"),
+        ({"extra_loss": lambda batch: batch.values * torch.nan}, "train.extra_loss"),
         ({"extra_loss": lambda batch: batch.rewards}, "train.extra_loss failed: AttributeError"),
     ],
 )

@@ -203,7 +203,7 @@ def test_only_real_steps_of_a_vector_env_are_counted(tmp_path, mode):
         tmp_path / "run", {"id": make, "workers": 2}, fitness={"pick_episodes": 4, "max_episode_steps": 10}, **SHORT
     )
     summary = json.loads((result.run_dir / "summary.json").read_text())
-    assert (tmp_path / "steps").stat().st_size == result.steps + summary["score_steps"]
+    assert (tmp_path / "steps").stat().st_size == result.steps + summary["pick_steps"] + summary["score_steps"]
     assert {row["fitness"] for row in metrics} == {10}
 
 
@@ -311,10 +311,13 @@ def test_an_envpool_run_repeats_and_its_policy_plays_gymnasiums_env(tmp_path):
 
 def test_evaluation_has_its_own_env_settings_and_fitness_keeps_the_training_ones(tmp_path):
     env = probe("Constant", max_episode_steps=100) | {
-        "evaluation": {"kwargs": {"reward": 2.0, "max_episode_steps": 150}}
+        "num_envs": 1,
+        "evaluation": {"kwargs": {"reward": 2.0, "max_episode_steps": 150}},
     }
     result, metrics = train_small(
-        tmp_path, env, **SHORT | {"train": {"total_steps": 8000}, "evolution": {"generations": 50, "pooling": False}}
+        tmp_path,
+        env,
+        **SHORT | {"train": {"total_steps": 8000}, "evolution": {"generations": 50, "pooling": False}},
     )
     assert any(row["evaluation_episodes"] for row in metrics)
     assert {row["fitness"] for row in metrics} == {100}

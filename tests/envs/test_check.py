@@ -78,9 +78,10 @@ def test_the_profile_puts_an_envs_time_down_to_the_env_or_to_evaluation(tmp_path
     monkeypatch.setattr(Constant, "outcome", slow_outcome)
     monkeypatch.setattr("evopuffer.clock._now", lambda: clock[0])
     result, _ = train_small(tmp_path, probe("Constant"), population={"size": 1}, train={"total_steps": 1000})
-    profile = json.loads((tmp_path / "summary.json").read_text())["profile"]
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    profile = summary["profile"]
     assert profile["env"] + profile["inference"] == pytest.approx(result.steps, abs=0.01)
-    assert (profile["evaluation"], profile["learning"], profile["evolution"]) == (4 * 5, 0, 0)
+    assert (profile["evaluation"], profile["learning"], profile["evolution"]) == (summary["pick_steps"] + 4 * 5, 0, 0)
 
 
 def test_the_profile_flag_prints_percentages_that_add_up(tmp_path):

@@ -85,13 +85,11 @@ SUSPECT = {
     "copies of the env affect each other": SharedWorld,
     "held 500, far outside its bounds of -1 to 1": variant(observe=lambda env: np.array([500.0])),
     "is divided by 1e10": variant(observation_space=spaces.Box(-1e10, 1e10, (2, 10, 10))),
-    "set env.action_bounds: clip": variant(action_space=spaces.Box(-1e10, 1e10, (1,))),
     "equal lower and upper bounds": variant(action_space=spaces.Box(0, 0, (1,))),
     "always seeds it with 42": variant(reset=lambda env, seed=None, options=None: Sound.reset(env, seed=42)),
     "a bool as the reward": variant(step=lambda env, action: (env.observe(), False, 1.0, False, {})),
     "subtract the offset": variant(observation_space=UNBOUNDED, observe=lambda env: 1e9 + env.np_random.random(1)),
     "too little for normalization": variant(observe=lambda env: 1e-15 * env.np_random.random(1)),
-    "lost beside the constant part": variant(reward=lambda env: 1e6 + env.np_random.random()),
 }
 
 

@@ -235,7 +235,7 @@ def test_a_trainer_that_steps_half_of_the_envs_gives_the_run_of_one_that_steps_a
 
     serial_send = SerialStepper.send
     # The checks at the start step copies of their own.
-    for check in ("runner.warn_of_faults", "run.setup.is_zero_sum"):
+    for check in ("runner.warn_of_faults", "runner.refuse_zero_sum_cooperation"):
         monkeypatch.setattr(f"evopuffer.{check}", lambda *arguments: None)
     monkeypatch.setattr("evopuffer.run.distributed.usable_cores", lambda: {0, 1})
     monkeypatch.setattr("evopuffer.envs.vec_env.measure_step_seconds", lambda *arguments: 1.0)

@@ -7,6 +7,7 @@ import gymnasium
 import imageio.v3 as imageio
 import minari
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -57,7 +58,7 @@ def cartpole(tmp_path_factory):
 
 def test_evaluate_gives_the_spread_and_students_interval_as_json(cartpole, capsys):
     found = []
-    for flags in ([], ["--sampled"], ["--sampled", "--member", "0"]):
+    for flags in (["--greedy", "--member", "0"], *[["--sampled", "--member", "0"]] * 2):
         assert main(["evaluate", str(cartpole), "--json", "--episodes", "12", *flags]) == 0
         found.append(json.loads(capsys.readouterr().out))
     greedy, sampled, again = found
@@ -218,7 +219,9 @@ def test_a_baseline_plays_the_same_seeds_of_a_changed_env_and_the_difference_is_
     assert set(result["baseline"]["returns"]) == {8, 9}
     assert result["difference"]["interval"] == pytest.approx(stats.t.interval(0.95, 11, gaps.mean(), stats.sem(gaps)))
     policy = evopuffer.load_policy(cartpole)
-    itself = evopuffer.evaluate(cartpole, 12, baseline=lambda observation: policy.act(observation))
+    itself = evopuffer.evaluate(
+        cartpole, 12, deterministic=True, baseline=lambda seen: policy.act(seen, deterministic=True)
+    )
     assert (itself.difference.returns, len(set(itself.returns)) > 1) == ([0] * 12, True)
     with pytest.raises(evopuffer.EvopufferError, match="chose 5, which is not in Discrete"):
         evopuffer.evaluate(cartpole, 2, baseline=lambda observation: 5)
@@ -244,6 +247,26 @@ class Scene(gymnasium.Env):
 
     def step(self, action):
         return self.observation_space.sample(), float(action[0]), True, False, {}
+
+
+def test_the_graph_of_a_box_policy_has_no_booleans_since_opencv_cannot_read_them():
+    codecs = Codecs(spaces.Box(-1, 1, (2,)), spaces.Box(-3, 3, (2,)), "rescale", None, "flat")
+    graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(onnx_bytes(random_learner(codecs), codecs))).graph
+    types = {tensor.data_type for tensor in graph.initializer} | {
+        v.type.tensor_type.elem_type for v in graph.value_info
+    }
+    assert onnx.TensorProto.FLOAT in types
+    assert onnx.TensorProto.BOOL not in types
+
+
+def test_a_sampled_box_policy_draws_the_same_actions_in_onnx(tmp_path):
+    train_small(tmp_path, "Pendulum-v1", train={"total_steps": 600}, **ALONE)
+    assert main(["export", str(tmp_path), "--format", "onnx", "--sampled", "--out", str(tmp_path / "a.onnx")]) == 0
+    observations = np.tile(np.float32([1, 0, 0.5]), (20_000, 1))
+    (actions,) = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, {"observation": observations})
+    own = evopuffer.load_policy(tmp_path).act_batch(observations, deterministic=False)
+    assert own.std() > 0.3
+    assert stats.ks_2samp(actions[:, 0], own[:, 0]).statistic < 0.03
 
 
 def test_a_policy_with_ones_own_encoder_exports_to_onnx(tmp_path, capsys):

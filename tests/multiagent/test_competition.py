@@ -156,10 +156,12 @@ def test_games_that_grow_longer_than_the_first_ones_are_played_to_their_end(tmp_
     assert result.steps <= 40_000
 
 
-def test_only_a_zero_sum_game_under_cooperative_fitness_gets_a_warning(tmp_path, capsys):
-    for name, (env, agents) in enumerate([(NIM, {}), (NIM, COMPETITIVE), ("game_envs:FifthWins", {})]):
-        train_small(tmp_path / str(name), env, agents=agents, train={"total_steps": 1000})
-        assert ("set agents.mode to competitive" in capsys.readouterr().err) == (name == 0)
+def test_a_zero_sum_game_is_refused_unless_its_mode_is_given(tmp_path):
+    with pytest.raises(ConfigError, match=r"set agents\.mode to competitive"):
+        train_small(tmp_path / "refused", NIM, train={"total_steps": 1000})
+    assert not (tmp_path / "refused").exists()
+    for name, (env, agents) in enumerate([(NIM, {"mode": "cooperative"}), ("game_envs:FifthWins", {})]):
+        assert train_small(tmp_path / str(name), env, agents=agents, train={"total_steps": 1000})[0].steps
 
 
 @pytest.mark.parametrize(

@@ -69,13 +69,13 @@ def test_an_lstm_keeps_a_state_for_each_row_until_its_episode_starts_again(tmp_p
     policy = trained(tmp_path, "Pendulum-v1", network={"recurrent": "lstm", "lstm_size": 8})
     observations, starts = np.random.default_rng(0).uniform(-1, 1, (5, 2, 3)).astype(np.float32), np.zeros((5, 2), bool)
     starts[3, 1] = True
-    batches = [policy.act_batch(observations[t], episode_starts=starts[t]) for t in range(5)]
+    batches = [policy.act_batch(observations[t], deterministic=True, episode_starts=starts[t]) for t in range(5)]
     for row in range(2):
         policy.reset()
         for t in range(5):
             if starts[t, row]:
                 policy.reset()
-            assert policy.act(observations[t, row]) == pytest.approx(batches[t][row], rel=1e-3)
+            assert policy.act(observations[t, row], deterministic=True) == pytest.approx(batches[t][row], rel=1e-3)
 
 
 @pytest.mark.parametrize("engine", ["fused", "stacked"])

@@ -24,9 +24,9 @@ def gene(name, **form):
     return getattr(GenesConfig.model_validate({name: form}), name)
 
 
-def test_every_numeric_ppo_setting_can_be_a_gene():
+def test_every_numeric_ppo_setting_but_the_bound_loss_can_be_a_gene():
     numeric = {name for name, field in PPOConfig.model_fields.items() if not isinstance(field.default, bool)}
-    assert set(HYPERPARAMETERS) == numeric
+    assert set(HYPERPARAMETERS) == numeric - {"bootstrap_truncation", "bound_coef"}
 
 
 @pytest.mark.parametrize(

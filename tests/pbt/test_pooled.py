@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import evopuffer
 from evopuffer.config.loading import load_config
@@ -50,13 +52,11 @@ class Search:
         self.members, self.state = dict(enumerate(members)), SearchState()
         self.generation, self.births = 0, []
 
-    def step(self, means, progress=0.1, is_stale=False):
+    def step(self, means, progress=0.1, is_stale=False, error=1):
         self.generation += 1
-        fitness = {number: Fitness(mean, 1, 8) for number, mean in enumerate(means)}
+        fitness = {number: Fitness(mean, error, 8) for number, mean in enumerate(means)}
         past = 0, len(self.births), 0, 0, self.state, is_stale, round(progress * 1e6)
-        self.history = history = History(
-            self.members, fitness, self.templates, self.generation, len(means), progress, *past
-        )
+        history = History(self.members, fitness, self.templates, self.generation, len(means), progress, *past)
         self.plan = strategy_for(self.config).next(history)
         inputs = plain_inputs(np.random.default_rng(0).standard_normal((64, 4), np.float32))
         calibration = {number: dict.fromkeys(self.templates, inputs) for number in self.members}
@@ -167,12 +167,26 @@ def test_noise_alone_seldom_replaces_a_member():
     assert len(search.births) <= 12
 
 
-@pytest.mark.parametrize(("fitness", "winner"), [(8, 0), (2, 1), (math.nan, 1)])
-def test_the_leader_wins_unless_its_last_generation_was_far_worse(fitness, winner):
-    search = Search(evolution=FIXED_SHAPES)
-    search.step([11, 10, 10, 10])
-    search.step([fitness, 10, 9, 9])
-    assert strategy_for(search.config).final_leader(search.history) == winner
+@pytest.mark.parametrize("pooling", [True, False])
+@settings(max_examples=6)
+@given(seed=st.integers(0, 1000), offset=st.floats(-1e6, 1e6), scale=st.floats(1e-3, 1e3))
+def test_an_offset_or_a_scale_of_the_fitness_changes_no_decision(pooling, seed, offset, scale):
+    def decisions(offset, scale):
+        search, rng = Search(evolution=FIXED_SHAPES | {"pooling": pooling}), np.random.default_rng(seed)
+        made = []
+        for progress in np.linspace(0.02, 1, 30):
+            # The fitness rises and then levels off, so that the search stalls and restarts.
+            means = 100 * min(progress, 0.2) + 2 * rng.standard_normal(4)
+            births = search.step(offset + scale * means, progress, error=scale)
+            made.append(([(birth.member, birth.parent, birth.mutations) for birth in births], search.islands))
+        return made, search.state.restarts, [weights_of(member) for member in search.members.values()]
+
+    (plain, restarts, weights), (moved, _, moved_weights) = decisions(0, 1), decisions(offset, scale)
+    assert moved == plain
+    assert any(births for births, _ in plain)
+    assert bool(restarts) == pooling
+    for own, other in zip(weights, moved_weights, strict=True):
+        assert_same_tensors(own, other, atol=1e-5)
 
 
 @pytest.mark.parametrize("wins", [False, True])
@@ -232,7 +246,7 @@ def test_no_island_restarts_before_its_steps(restart_after, restarts):
     assert search.state.restarts == restarts
 
 
-@pytest.mark.parametrize("restarted_fitness", [20, 5, math.nan])
+@pytest.mark.parametrize("restarted_fitness", [20, 10.1, 5, math.nan])
 def test_a_restarted_island_takes_over_only_if_it_does_better(restarted_fitness):
     search = Search(evolution=FIXED_SHAPES)
     old_actor = actor_of(search.members[0])

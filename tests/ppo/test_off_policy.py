@@ -17,6 +17,7 @@ from evopuffer.ppo.batches import explained_variance
 from evopuffer.ppo.collect import SingleAgentCollector
 from evopuffer.ppo.off_policy import log_probabilities, off_policy_experience, side_by_side
 from evopuffer.ppo.policy import BatchedPolicy
+from evopuffer.ppo.rewards import ReturnRules
 from evopuffer.ppo.update import update
 
 from helpers import (
@@ -113,7 +114,7 @@ def test_a_different_policys_steps_are_kept_by_their_importance_ratio_and_valued
         rollout, trajectories = collected(policy, vec_env, config)
         experience = off_policy_experience(policy, rollout.frames, {0: trajectories[1:]}, [np.random.default_rng(0)])[0]
     kept = experience.accepted
-    samples = to_samples(experience._replace(accepted=np.ones_like(kept)), None, config.ppo)
+    samples = to_samples(experience._replace(accepted=np.ones_like(kept)), ReturnRules(), 1.0, config.ppo)
 
     learner, behaviour = map(PlainAgent, networks)
     trajectory = trajectories[1]

@@ -99,7 +99,9 @@ class Replay:
         mean, variance = (np.mean(self.seen, 0), np.var(self.seen, 0)) if self.seen else (0, 1)
 
         def features(observation):
-            return np.clip((observation - mean) / np.sqrt(variance + 1e-8), -10, 10).astype(np.float32)
+            z = (observation - mean) / np.sqrt(variance + 1e-8)
+            size = np.interp(np.abs(z), [0, 5, 50, 1000], [0, 5, 5 + 45 / 16, 5 + 45 / 16 + 950 / 256])
+            return (np.sign(z) * size).astype(np.float32)
 
         def value(observation):
             return agent.value(features(observation)[None]).item()
@@ -118,7 +120,7 @@ class Replay:
             self.latest[index % count] = env.reset()[0] if ended else after
 
         inputs, values, rewards, next_values, ended = map(np.array, zip(*steps, strict=True))
-        td_errors = np.clip(rewards / np.std(self.discounted), -10, 10) + self.gamma * next_values - values
+        td_errors = rewards / np.std(self.discounted) + self.gamma * next_values - values
         gae = np.zeros(len(steps))
         for start in range(len(steps)):
             for ahead, index in enumerate(range(start, len(steps), count)):

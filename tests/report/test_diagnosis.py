@@ -22,7 +22,6 @@ ALONE = {"population": {"size": 1}, "fitness": {"score_episodes": 50}}
         ("hint_envs:Hint", {}, None),
         ({"id": "hint_envs:Hint", "kwargs": {"reward": 0}}, ALONE, "every reward in training was 0"),
         ({"id": "hint_envs:Lottery", "num_envs": 16}, ALONE, "not clearly better than the run's first episodes"),
-        ("hint_envs:Alternating", ALONE, "see `evopuffer evaluate --sampled`"),
         ("hint_envs:Hint", {"train": {"total_steps": 3000}}, "the budget was too small to search"),
     ],
 )
@@ -38,9 +37,11 @@ def test_a_winner_that_was_not_the_fittest_is_explained(tmp_path, capsys):
     for seed in range(4):
         sections = {"evolution": {"strategy": "random_search"}, "train": {"total_steps": 4000, "seed": seed}}
         result = evopuffer.train(small_config(tmp_path / str(seed), "CartPole-v1", **sections))
+        summary = json.loads((result.run_dir / "summary.json").read_text())
         fittest = max(read_rows(result.run_dir / "metrics.jsonl")[-4:], key=lambda row: row["fitness"])["member"]
-        is_explained = f"member {fittest} had the best last fitness, but lost" in capsys.readouterr().out
-        assert is_explained == (result.winner != fittest)
+        is_explained = f"where greedy play by member {fittest} scored" in " ".join(capsys.readouterr().out.split())
+        outcome = result.winner, summary["winner_generation"], summary["deterministic"]
+        assert is_explained or outcome == (fittest, summary["generations"], True)
         explained.add(is_explained)
     assert True in explained
 

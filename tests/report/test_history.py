@@ -36,6 +36,7 @@ CASES = {
 def test_one_agent_replays_the_genes_and_shapes_of_the_winners_ancestors(tmp_path, env, network, genes):
     evolution = {"patience": 1, "generations": 12, "genes": genes, "architecture": {"rate": 1}, "max_cost": None}
     sections = {"population": {"size": 2}, "network": network, "train": {"total_steps": 5000}, "ppo": FEW_PASSES}
+    sections["fitness"] = {"pick_episodes": 0}
     result, metrics = train_small(tmp_path / "search", {"id": env}, evolution=evolution, **sections)
     rows = {(row["generation"], row["member"]): row for row in metrics}
     parents = {(row["generation"], row["member"]): row["parent"] for row in read_rows(result.run_dir / "lineage.jsonl")}

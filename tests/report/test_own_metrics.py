@@ -50,12 +50,11 @@ def test_an_episodes_last_values_reach_the_logs_callbacks_summary_and_evaluation
 @pytest.mark.parametrize(
     ("env", "key", "message"),
     [
-        (probe("Reporting"), "missing", "log.info_keys has 'missing', but no step's info had it"),
         (probe("Reporting"), "name", "'name'.*north"),
         ("native/cartpole", "time", "a native env gives no info"),
     ],
 )
-def test_a_key_that_never_appears_or_is_no_number_is_named_before_any_generation(tmp_path, env, key, message):
+def test_a_key_that_is_no_number_is_named_before_any_generation(tmp_path, env, key, message):
     with pytest.raises(EvopufferError, match=message):
         train_small(tmp_path, env, log={"info_keys": [key]})
     assert not any(path.read_text() for path in tmp_path.glob("metrics.jsonl"))
@@ -120,13 +119,12 @@ def test_a_tracker_gets_points_within_a_generation(tmp_path, monkeypatch):
     assert [point.value for point in board.Scalars("member_0/info.early")] == [-2] * rows[-1]["generation"]
 
 
-def test_a_missing_key_is_named_when_the_first_episodes_end_however_late_and_a_resume_only_warns(tmp_path, capsys):
-    env = probe("Constant", length=300)
-    with pytest.raises(EvopufferError, match="has 'missing'"):
-        train_small(tmp_path / "late", env, log={"info_keys": ["missing"]})
+def test_a_missing_key_gets_one_warning_when_the_first_episodes_end_however_late(tmp_path, capsys):
+    train_small(tmp_path / "late", probe("Constant", length=300), log={"info_keys": ["missing"]})
+    assert capsys.readouterr().err.count("'missing'") == 1
     train_small(tmp_path / "resumed", probe("Reporting"), train=BRIEF)
     evopuffer.resume(tmp_path / "resumed", {"log.info_keys": ["missing"], "train.total_steps": 6000}, quiet=True)
-    assert capsys.readouterr().err.count("has 'missing'") == 1
+    assert capsys.readouterr().err.count("'missing'") == 1
 
 
 def test_a_summed_cost_is_the_same_in_the_score_the_gate_and_an_evaluation(tmp_path):

@@ -70,9 +70,9 @@ def test_the_policy_of_another_env_is_not_taken_for_the_earlier_winner(finished,
 def test_a_rematch_that_had_no_time_names_the_newer_member(tmp_path, now, capsys):
     env = {"id": "hint_envs:Hint", "kwargs": {"length": 100, "sleep": 0.01}}
     train_small(tmp_path, env, evolution=FIXED_SHAPES, train={"max_seconds": 1, "total_steps": 1e6})
-    evopuffer.resume(tmp_path, {"train.max_seconds": 12})
+    evopuffer.resume(tmp_path, {"train.max_seconds": 8})
     printed = capsys.readouterr()
-    assert "kept because no newer member could be compared with it" in printed.out.replace("\n", "")
+    assert "kept because no newer member could be compared with it" in " ".join(printed.out.split())
     assert "no time to compare the earlier winner with member" in printed.err
 
 
@@ -122,6 +122,6 @@ def test_an_edit_of_the_config_is_refused_even_if_the_resume_asks_for_it_too(fin
 
 def test_a_damaged_version_number_falls_back_to_the_checkpoint_before(finished, capsys):
     path = checkpoints(finished)[-1] / "state.json"
-    path.write_text(path.read_text().replace('"format_version": 5', '"format_version": 7'))
+    path.write_text(path.read_text().replace('"format_version": 6', '"format_version": 8'))
     assert evopuffer.resume(finished, {"train.total_steps": 9000}, quiet=True).steps > 6000
     assert "falling back" in capsys.readouterr().err

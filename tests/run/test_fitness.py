@@ -186,23 +186,23 @@ def test_the_winner_is_picked_and_scored_on_separate_seeds_and_every_step_is_cou
     fitness = {"pick_episodes": 4, "score_episodes": 9, "max_episode_steps": 5}
     result, _ = train_small(tmp_path, probe("FarSign"), fitness=fitness, evolution={"pooling": False})
 
-    *training, a1, a2, a3, a4, b1, b2, b3, b4 = (given := [seed for seed in seeds if seed is not None])[:-9]
-    picking, scoring = sorted([a1, a2, a3, a4, b1, b2, b3, b4]), set(given[-9:])
-    assert picking[::2] == picking[1::2]
+    summary, given = json.loads((tmp_path / "summary.json").read_text()), [seed for seed in seeds if seed is not None]
+    played = sum(finalist["episodes"] for finalist in summary["finalists"])
+    training, picking, scoring = given[: -9 - played], given[-9 - played : -9], set(given[-9:])
+    # All finalists play the same seeds.
+    assert len(set(picking)) == summary["finalists"][0]["episodes"] < played
+    assert not {*picking} & {*training}
     assert len(scoring) == 9
     assert not scoring & {*picking, *training}
-    assert len(steps) == result.steps + 9
+    assert len(steps) == result.steps + played + 9
 
 
-def test_the_finalist_with_the_best_greedy_episodes_wins_and_its_score_is_true(tmp_path):
+def test_the_winners_score_is_true(tmp_path):
     fitness = {"score_episodes": 100, "pick_episodes": 8, "max_episode_steps": 100}
     env = {"id": "CartPole-v1", "kwargs": {"max_episode_steps": 100}}
     sections = {"population": {"final_size": 4}, "evolution": {"shared_rollouts": 0}, "train": {"total_steps": 8000}}
     result, _ = train_small(tmp_path, env, fitness=fitness, **sections)
     summary = json.loads((tmp_path / "summary.json").read_text())
-    finalists = {finalist["member"]: finalist["mean"] for finalist in summary["finalists"]}
-    assert len(finalists) == 3
-    assert finalists[result.winner] == max(finalists.values()) > min(finalists.values())
     returns = play(evopuffer.load_policy(tmp_path), 100)
     assert abs(result.score - returns.mean()) <= 4 * np.hypot(summary["score_standard_error"], returns.std() / 10)
 
@@ -247,6 +247,4 @@ def test_the_budget_holds_even_if_every_evaluation_runs_to_its_cap(total, size, 
         if not budget.rollouts(budget.next_size(size)):
             break
         size = budget.next_size(size)
-    assert (
-        total / 2 < budget.run_state.steps + min(size, 3) * budget.pick(size).episodes * budget.pick(size).cap <= total
-    )
+    assert total / 2 < budget.run_state.steps <= total

@@ -146,16 +146,15 @@ def test_a_finished_run_says_so_and_a_larger_budget_extends_it(folder, capsys):
     assert_no_row_repeats_or_is_missing(folder)
 
 
-def test_the_last_few_the_best_and_the_winners_are_kept(tmp_path):
+def test_the_last_few_and_the_best_are_kept(tmp_path):
     # A rate that rises until it wrecks the policy puts the best generation early in the run.
     sections = {"ppo": {"learning_rate": [1e-9, 1]}, "evolution": {"generations": 20, "strategy": "none"}}
     train_small(tmp_path, "native/pendulum", train={"total_steps": 40_000}, **sections)
     evopuffer.resume(tmp_path, {"train.total_steps": 50_000, "train.keep_checkpoints": 2}, quiet=True)
     metrics = read_rows(tmp_path / "metrics.jsonl")
     best, last = max(metrics, key=lambda row: row["fitness"])["generation"], metrics[-1]["generation"]
-    won_in = json.loads((tmp_path / "summary.json").read_text())["winner_generation"]
     kept = [read_checkpoint(path).run_state.generation for path in checkpoints(tmp_path)]
-    assert kept == [best, won_in, last, last]
+    assert kept == [best, last, last]
     assert (tmp_path / "checkpoints/best.txt").read_text() == checkpoints(tmp_path)[0].name + "\n"
 
 
@@ -316,7 +315,7 @@ def test_a_repeatable_run_stopped_by_a_signal_still_equals_the_unbroken_one(tmp_
 @pytest.mark.parametrize("start_from", ["population", "winner"])
 def test_a_warm_start_begins_on_the_old_members(tmp_path, unbroken, start_from, engine):
     old = read_checkpoint(checkpoints(unbroken)[-1])
-    donors = sorted(old.members, key=lambda member: member.number != old.run_state.winner)
+    donors = [old.winner, *(member for member in old.members if member.number != old.winner.number)]
     # The KL limit ends every update after its first step, which at this rate changes nothing that shows.
     ppo, evolution = {"learning_rate": 1e-12, "target_kl": 1e-30}, {"strategy": "none"}
     train = {"warm_start": str(unbroken), "warm_start_from": start_from, "engine": engine, "total_steps": 2000}
@@ -420,7 +419,7 @@ def test_a_run_stored_in_format_1_still_plays_and_resumes(tmp_path):
 
 
 def test_a_run_with_two_islands_resumes_exactly(tmp_path):
-    env = {"id": "hint_envs:Hint", "reset_each_generation": True}
+    env = {"id": "hint_envs:Hint", "reset_each_generation": True, "kwargs": {"reward": 0}}
     sections = {"evolution": {"generations": 30}, "train": {"total_steps": 20_000, "keep_checkpoints": 1000}}
     sections["evolution"] |= {"architecture": {"rate": 0}, "restart_after": 0}
     unbroken = evopuffer.train(small_config(tmp_path / "unbroken", env, **sections), quiet=True).run_dir
@@ -429,3 +428,11 @@ def test_a_run_with_two_islands_resumes_exactly(tmp_path):
     cut_back(folder, islands.index(2) + 2)
     evopuffer.resume(folder, quiet=True)
     assert_same_results(folder, unbroken)
+
+
+def test_a_setting_that_a_warm_start_changes_replaces_the_old_gene(tmp_path):
+    sections = {"population": {"size": 1}}
+    train_small(tmp_path / "old", ppo={"gamma": 0.95}, train={"total_steps": 1000}, **sections)
+    train = {"total_steps": 1000, "warm_start": str(tmp_path / "old")}
+    _, metrics = train_small(tmp_path / "new", ppo={"gamma": 0.9}, train=train, **sections)
+    assert metrics[0]["genes"]["gamma"] == 0.9

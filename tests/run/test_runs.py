@@ -32,7 +32,7 @@ def test_the_summary_describes_the_winner(run):
     last = [row for row in metrics if row["member"] == result.winner][-1]
     assert (summary["winner"], summary["score"], summary["steps"]) == (result.winner, result.score, result.steps)
     assert summary["generations"] == last["generation"] == metrics[-1]["generation"]
-    assert metrics[-1]["steps"] < summary["steps"] <= 30_000
+    assert metrics[-1]["steps"] == summary["steps"] <= 30_000
 
     settings = load_config({"env": {"id": summary["env"]}, **summary["settings"]})
     assert settings.ppo.learning_rate[0] == last["genes"]["learning_rate"]
@@ -142,15 +142,15 @@ def test_strategy_none_keeps_every_member_on_the_configs_values(tmp_path):
     assert read_rows(tmp_path / "lineage.jsonl") == []
 
 
-def test_random_search_trains_the_same_initial_population_apart_and_unchanged_and_picks_greedily(tmp_path):
-    result, metrics = train_small(tmp_path, evolution=EAGER | {"strategy": "random_search"})
+def test_random_search_trains_the_same_initial_population_apart_and_unchanged(tmp_path):
+    _, metrics = train_small(tmp_path, evolution=EAGER | {"strategy": "random_search"})
     initial, _ = first_generation(load_config(small_config(evolution={"pooling": False})))
     assert [row["genes"] for row in metrics] == [member.genes for member in initial] * metrics[-1]["generation"]
     assert read_rows(tmp_path / "lineage.jsonl") == []
     finalists = json.loads((tmp_path / "summary.json").read_text())["finalists"]
-    fittest = sorted(metrics[-4:], key=lambda row: -row["fitness"])[:3]
-    assert [finalist["member"] for finalist in finalists] == [row["member"] for row in fittest]
-    assert max(finalists, key=lambda finalist: finalist["mean"])["member"] == result.winner
+    fittest = sorted(metrics[-4:], key=lambda row: -row["fitness"])
+    assert [finalist["member"] for finalist in finalists[:4]] == [row["member"] for row in fittest]
+    assert "average" not in {finalist["origin"] for finalist in finalists}
 
 
 @pytest.mark.parametrize(
@@ -170,8 +170,10 @@ def test_a_diverged_member_is_replaced_and_the_others_never_notice(tmp_path, eng
     def run_with(rate):
         sections = {"network": {"activation": "relu"}, "population": {"final_size": 4}, "train": {"engine": engine}}
         sections["evolution"] = {"shared_rollouts": 0, "genes": {"learning_rate": {"max": 3e-3}}}
-        # Only member 0 starts on the `ppo` values.
-        return train_small(tmp_path / str(rate), env_id, ppo={"learning_rate": rate}, **sections)[1]
+        # Only member 0 starts on the `ppo` values. Rewards would be centred by the mean of all members' steps.
+        return train_small(
+            tmp_path / str(rate), env_id, ppo={"learning_rate": rate, "normalize_rewards": False}, **sections
+        )[1]
 
     healthy, metrics = run_with(1e-3), run_with(1e30)
     assert (metrics[0]["diverged"], metrics[0]["fitness"]) == (True, None)

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors.numpy
@@ -33,7 +34,9 @@ BRIEF = {"population": {"size": 1}, "evolution": FIXED_SHAPES, "train": {"total_
 def project(tmp_path, monkeypatch):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
-    monkeypatch.setattr(sys, "path", list(filter(None, sys.path)))
+    # A file under any folder on the path counts as the user's own, and other tests may have added one above this.
+    elsewhere = [entry for entry in filter(None, sys.path) if not tmp_path.is_relative_to(Path(entry).resolve())]
+    monkeypatch.setattr(sys, "path", elsewhere)
     monkeypatch.setattr(names, "_passed", set())
     return tmp_path / "project"
 

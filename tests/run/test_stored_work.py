@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import load_file
 
 import evopuffer
 from evopuffer.cli.main import main
@@ -14,7 +15,7 @@ from evopuffer.config.loading import load_config
 from evopuffer.report.record import RunRecord
 from evopuffer.run.checkpoint.store import read_checkpoint
 
-from helpers import ROOT, checkpoints, read_rows, small_config, train_small
+from helpers import ROOT, assert_same_tensors, checkpoints, read_rows, small_config, train_small
 from hint_envs import Hint
 
 STORED = ROOT / "tests" / "stored"
@@ -182,41 +183,41 @@ def test_a_policy_of_the_release_acts_as_it_did_and_still_does_after_its_run_has
 def test_a_run_that_goes_on_keeps_its_winner_until_a_better_one_comes(tmp_path, capsys):
     sections = {"population": {"size": 1}, "evolution": {"strategy": "none"}, "train": {"keep_checkpoints": 2}}
     first, _ = train_small(tmp_path, "hint_envs:Hint", **sections)
-    won_in, policy = summary_of(tmp_path)["generations"], (tmp_path / "best/policy.safetensors").read_bytes()
+    won_in, policy = summary_of(tmp_path)["winner_generation"], load_file(tmp_path / "best/policy.safetensors")
     assert first.score == 10
 
     with evopuffer.Trainer.resume(tmp_path, {"train.total_steps": 30_000}) as trainer:
         for _ in trainer.generations():
             trainer.set_genes(0, entropy_coef=100, learning_rate=1)
         assert trainer.finish().score == 10
-    assert f"the earlier winner, from generation {won_in}, and is kept" in capsys.readouterr().out
+    assert f"the earlier winner, from generation {won_in}" in capsys.readouterr().out
     assert summary_of(tmp_path)["winner_generation"] == won_in < summary_of(tmp_path)["generations"]
-    assert (tmp_path / "best/policy.safetensors").read_bytes() == policy
+    assert_same_tensors(load_file(tmp_path / "best/policy.safetensors"), policy)
     assert RunRecord.read(tmp_path).best_lineage()[-1]["generation"] == won_in
 
     shutil.rmtree(tmp_path / "best")
     with pytest.raises(evopuffer.EvopufferError, match=r"best.policy\.safetensors is missing; resuming"):
         evopuffer.load_policy(tmp_path)
     evopuffer.resume(tmp_path, quiet=True)
-    assert (tmp_path / "best/policy.safetensors").read_bytes() == policy
+    assert_same_tensors(load_file(tmp_path / "best/policy.safetensors"), policy)
 
     train = {"warm_start": str(tmp_path), "warm_start_from": "winner", "total_steps": 200}
     warm, _ = train_small(tmp_path / "warm", "hint_envs:Hint", population={"size": 1}, train=train)
     assert warm.score == 10
 
 
-def test_a_better_member_replaces_the_earlier_winner(tmp_path, capsys):
+def test_a_better_member_replaces_the_earlier_winner(tmp_path):
     sections = {"population": {"size": 1}, "fitness": {"score_episodes": 16}, "train": {"total_steps": 200}}
     first, _ = train_small(tmp_path, **sections)
     assert evopuffer.resume(tmp_path, {"train.total_steps": 30_000}).score > first.score + 100
-    assert "it beats the earlier winner" in capsys.readouterr().out
-    assert summary_of(tmp_path)["winner_generation"] == summary_of(tmp_path)["generations"]
+    assert "earlier_winner" in [finalist["origin"] for finalist in summary_of(tmp_path)["finalists"]]
+    assert summary_of(tmp_path)["winner_generation"] > 1
 
 
 def test_a_checkpoint_does_not_grow_with_the_generations(tmp_path):
     evolution = {"generations": 1000, "strategy": "none"}
     train_small(tmp_path, "hint_envs:Hint", evolution=evolution, train={"keep_checkpoints": 99, "total_steps": 20_000})
-    sizes = [(path / "state.json").stat().st_size for path in checkpoints(tmp_path)]
+    sizes = [(path / "state.json").stat().st_size for path in checkpoints(tmp_path)[:-1]]
     assert read_checkpoint(checkpoints(tmp_path)[-1]).run_state.generation > 30
     assert max(sizes) < 1.05 * min(sizes)
 
@@ -265,6 +266,20 @@ def test_a_run_of_checkpoint_format_5_still_plays_and_resumes(tmp_path):
     assert evopuffer.evaluate(folder, 5).returns == [10] * 5
     assert evopuffer.resume(folder, {"train.total_steps": 8000}, quiet=True).steps > 7000
     assert (folder / "metrics.jsonl").read_text().startswith(before)
+
+
+@pytest.mark.parametrize("name", ["format-5-pendulum", "format-6"])
+def test_a_stored_policy_acts_as_it_did_even_on_far_observations_and_its_run_goes_on(tmp_path, name):
+    folder = shutil.copytree(STORED / name, tmp_path / "run")
+    # The version that made the run also recorded these.
+    recorded = json.loads((STORED / f"{name}.json").read_text())
+    policy, observations = evopuffer.load_policy(folder), np.float32(recorded["observations"])
+    assert policy.deterministic
+    np.testing.assert_allclose(policy.act_batch(observations), recorded["actions"], atol=1e-5)
+    np.testing.assert_allclose(policy.values(observations), recorded["values"], rtol=1e-4)
+    before = read_rows(folder / "metrics.jsonl")
+    assert evopuffer.resume(folder, {"train.total_steps": 80_000}, quiet=True).score > -400
+    assert read_rows(folder / "metrics.jsonl")[: len(before)] == before
 
 
 def test_stored_seeds_that_were_stopped_with_two_islands_go_on_to_the_end(tmp_path):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,8 @@ class FusedEngine:
 
     def load(self, networks: Sequence[Network]) -> None:
         self._layouts = layouts = [layout_of(network.spec) for network in networks]
-        self._spec, self._head = layouts[0].spec, layouts[0].spec.head
+        # Specs that differ only in the bounds of their heads are equal, and share a layout.
+        self._spec, self._head = layouts[0].spec, networks[0].spec.head
         self._steps = [
             layout.flatten(network.optimizer["steps"]) for layout, network in zip(layouts, networks, strict=True)
         ]
@@ -119,7 +121,7 @@ class FusedEngine:
                 layout.unflatten(self._weights_and_moments[row, p]) for row in (WEIGHTS, FIRST_MOMENT, SECOND_MOMENT)
             )
             optimizer = {"first_moments": first, "second_moments": second, "steps": layout.unflatten(steps)}
-            networks.append(Network(layout.spec, weights, optimizer))
+            networks.append(Network(replace(layout.spec, head=self._head), weights, optimizer))
         return networks
 
     def close(self) -> None:
@@ -155,6 +157,7 @@ class FusedEngine:
             layout.trunk,
             head.starts,
             head.is_squashed,
+            head.limits,
         )
         sequences = batch.trunk_inputs[1:] if batch.trunk_inputs and layout.spec.is_recurrent else None
         work = batch.samples, batch.order, batch.bounds, batch.settings, sequences

@@ -33,6 +33,7 @@ class HeadState(NamedTuple):
 
     starts: Indices
     is_squashed: NDArray[np.bool_]
+    limits: Floats
     log_std: Floats
     log_std_gradient: Floats
 
@@ -75,6 +76,7 @@ def policy_loss(
     for part in range(parts):
         _categorical_backward(outputs, gradients, head.starts, part, samples, chunk, upstream, entropies)
     _gaussian_backward(gradients, head, samples, chunk, upstream)
+    _bound_backward(outputs, gradients, head, samples, chunk, sample_weight * settings.bound_coef)
 
 
 @inner_loop
@@ -194,6 +196,19 @@ def _gaussian_backward(gradients: Floats, head: HeadState, samples: Samples, chu
             gradients[row, j] = upstream[0, j] * z / std + upstream[1, j] * squash_gradient
             log_std_gradient += upstream[0, j] * (z * z - 1) + upstream[1, j] * (1 + squash_gradient * std * z)
         head.log_std_gradient[i] += log_std_gradient
+
+
+@inner_loop
+def _bound_backward(
+    outputs: Floats, gradients: Floats, head: HeadState, samples: Samples, chunk: Indices, weight: float
+) -> None:
+    """Apply d bound loss / d mean = 1 / std above the upper bound plus std, and the opposite below the lower one."""
+    for i in range(len(head.log_std)):
+        row, std = head.starts[-1] + i, math.exp(head.log_std[i])
+        low, high = head.limits[0, i] - std, head.limits[1, i] + std
+        for j in range(len(chunk)):
+            if not low <= outputs[row, j] <= high and samples.chosen[chunk[j]]:
+                gradients[row, j] += weight / std if outputs[row, j] > high else -weight / std
 
 
 @inner_loop

@@ -42,10 +42,10 @@ def update(
     and both write each step's squared gradient norm and KL into `exchanged`, as [even or odd step, part, 2].
     `sequences` is None without an LSTM, and Numba then compiles none of its code.
     """
-    weights_and_moments, spans, actor, critic, trunk, starts, is_squashed = network
+    weights_and_moments, spans, actor, critic, trunk, starts, is_squashed, limits = network
     weights, gradient, means = weights_and_moments[WEIGHTS], aligned_zeros(spans[SIZE]), np.empty(len(totals))
     log_std = slice(spans[LOG_STD_START], spans[LOG_STD_START] + len(is_squashed))
-    head = HeadState(starts, is_squashed, weights[log_std], gradient[log_std])
+    head = HeadState(starts, is_squashed, limits, weights[log_std], gradient[log_std])
     start, end = _span(spans, parts[0], parts[1])
     critic_only = trunk[lstm.CRITIC_ONLY_INPUTS]
     chunk_size = CHUNK

@@ -211,6 +211,7 @@ class Distribution:
         self._indices = torch.tensor(np.where(is_padding, 0, indices), device=device) if is_padding.any() else None
         self._is_padding = torch.tensor(is_padding[..., None], device=device)
         self._squashed = torch.tensor(head.squashed, device=device)
+        self._low, self._high = torch.tensor(head.limits[..., None], device=device)
 
     def log_prob_and_entropy(
         self, outputs: Tensor, log_std: Tensor | None, actions: Tensor, masks: Tensor
@@ -223,6 +224,10 @@ class Distribution:
             return gaussian
         categorical = self._categorical(outputs[:, : head.logits], actions[:, :parts], masks)
         return categorical[0] + gaussian[0], categorical[1] + gaussian[1]
+
+    def bound_losses(self, outputs: Tensor, log_std: Tensor) -> Tensor:
+        means, std = outputs[:, self.head.logits :], log_std.detach().exp()
+        return ((torch.maximum(means - self._high, self._low - means) - std).relu() / std).sum(1)
 
     def sample(self, outputs: Tensor, log_std: Tensor | None, masks: Tensor, noise: Tensor) -> Tensor:
         """Return raw actions. `noise` is Gumbel for each logit, and standard normal for each mean."""

@@ -147,6 +147,9 @@ class GradientSteps:
         log_std, distribution = bucket.tensors.get(LOG_STD), bucket.stack.distribution
         log_probs, entropies = distribution.log_prob_and_entropy(outputs, log_std, targets.actions, targets.masks)
         losses, statistics = ppo_loss(log_probs, entropies, values, targets, self._settings)
+        if log_std is not None and distribution.head.bounds:
+            weights = self._settings["bound_coef"] * targets.chosen
+            losses = losses + weights * distribution.bound_losses(outputs, log_std)
         if bucket.extra_loss:
             results = outputs, log_probs, values
             losses = losses + extra_losses(bucket.extra_loss, bucket.stack, bucket.tensors, inputs, targets, results)

@@ -47,7 +47,8 @@ def find_codecs(
     if not found[origin] and origin != "info":
         missing = f"{MASK_METHOD}() method" if origin == "method" else f"'{MASK_KEY}' in its observation"
         raise ConfigError(f"env.action_mask is '{origin}', but the env has no {missing}")
-    return Codecs(observation_space, action_space, config.action_bounds, origin, config.image_layout, state_size)
+    layout, scale = config.image_layout, config.fixed_action_scale
+    return Codecs(observation_space, action_space, config.action_bounds, origin, layout, state_size, scale)
 
 
 def read_mask(

@@ -288,7 +288,8 @@ class NativeAdapter:
         # The mask's origin is `info`, because that is where the Gymnasium and PettingZoo forms of the env put it.
         origin: MaskOrigin = "info" if sample.mask and config.action_mask != "none" else "none"
         # A native env writes floats, so its observations are never treated as images.
-        self.codecs = Codecs(sample.observation_space, sample.action_space, config.action_bounds, origin, "flat")
+        spaces = sample.observation_space, sample.action_space
+        self.codecs = Codecs(*spaces, config.action_bounds, origin, "flat", action_scale=config.fixed_action_scale)
         codecs_by_agent = {f"agent_{number}": self.codecs for number in range(sample.agents)}
         self.agent_spec = (
             agent_spec_of(codecs_by_agent, agents) if sample.agents > 1 else AgentSpec.single_agent(self.codecs)

@@ -1,7 +1,7 @@
 """Action distributions, the decoding of raw float32 actions for an env, and action masks and forced actions."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -30,6 +30,8 @@ CENTRE, SCALE, LOW, HIGH, IS_SQUASHED, IS_ROUNDED = range(6)
 
 _LARGEST_INTEGER = 2.0**53
 _NEARLY_ONE = 0.9999
+# This stands for an infinite raw bound, which JSON could not hold.
+_NO_BOUND = 1e30
 
 MASK_KEY = "action_mask"
 MASK_METHOD = "action_masks"
@@ -49,6 +51,8 @@ class Head:
     dimensions: int = 0
     squashed: tuple[int, ...] = ()
     """The dimensions whose sample goes through tanh."""
+    bounds: tuple[tuple[int, float, float], ...] = field(default=(), compare=False)
+    """Each dimension whose sample is clipped, with the raw values at which it is. Only training reads these."""
 
     @cached_property
     def logits(self) -> int:
@@ -75,6 +79,14 @@ class Head:
     @cached_property
     def is_squashed(self) -> NDArray[np.bool_]:
         return np.isin(np.arange(self.dimensions), self.squashed)
+
+    @cached_property
+    def limits(self) -> NDArray[np.float32]:
+        """[2, dimensions]: the lower and the upper bounds, which are very large where there is none."""
+        limits = np.tile(np.array([[-_NO_BOUND], [_NO_BOUND]], np.float32), self.dimensions)
+        for dimension, low, high in self.bounds:
+            limits[:, dimension] = low, high
+        return limits
 
     def draw_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """Draw the noise for `shape` actions. Engines hold no generator, so they all sample from the same noise."""
@@ -107,7 +119,8 @@ class DiscreteDecoder:
 class BoxDecoder:
     """Decodes a Box action. Only a dimension with two finite bounds is rescaled or squashed; others are clipped."""
 
-    def __init__(self, space: spaces.Box, bounds: ActionBounds, start: int) -> None:
+    def __init__(self, space: spaces.Box, bounds: ActionBounds, start: int, scale: float | None = None) -> None:
+        """With `scale`, raw actions of -1 to 1 cover only that much on either side of the action nearest to 0."""
         self.space = space
         self.low, self.high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
         self.columns = slice(start, start + len(self.low))
@@ -119,6 +132,10 @@ class BoxDecoder:
         margin = 0.5 * self.is_whole
         low, high = np.where(mapped, self.low - margin, -1), np.where(mapped, self.high + margin, 1)
         self.centre, self.scale = (high + low) / 2, (high - low) / 2
+        if scale is not None:
+            low, high = self.low - margin, self.high + margin
+            self.scale = np.minimum((high - low) / 2, scale)
+            self.centre = np.minimum(np.maximum(low + self.scale, 0), high - self.scale)
         self.squashed = mapped & (bounds == "tanh")
         self._squashes = bool(self.squashed.any())
 
@@ -134,6 +151,15 @@ class BoxDecoder:
         values = (actions - self.centre) / np.where(self.scale, self.scale, 1)
         return np.where(self.squashed, np.arctanh(values.clip(-_NEARLY_ONE, _NEARLY_ONE)), values)
 
+    def raw_bounds(self) -> list[tuple[float, float] | None]:
+        """Return the raw values at which each dimension is clipped, or None if it is not."""
+        scale = np.where(self.scale, self.scale, 1)
+        lows, highs = (((bound - self.centre) / scale).clip(-_NO_BOUND, _NO_BOUND) for bound in (self.low, self.high))
+        is_clipped = ~self.squashed & (self.low < self.high) & (np.isfinite(self.low) | np.isfinite(self.high))
+        return [
+            pair if is_clipped[i] else None for i, pair in enumerate(zip(lows.tolist(), highs.tolist(), strict=True))
+        ]
+
     def mapping(self) -> NDArray[np.float64]:
         """Return `decode` as a table for compiled code: one row per dimension, with columns CENTRE to IS_ROUNDED."""
         is_whole = np.full(len(self.low), self.is_whole)
@@ -148,11 +174,12 @@ def too_many_outputs(head: Head) -> str:
 
 
 class ActionCodec:
-    def __init__(self, space: Space[Any], bounds: ActionBounds = "rescale") -> None:
-        self.space, self.bounds = space, bounds
+    def __init__(self, space: Space[Any], bounds: ActionBounds = "rescale", scale: float | None = None) -> None:
+        self.space, self.bounds, self.scale = space, bounds, scale
         self.parts: dict[LeafPath, DiscreteDecoder | BoxDecoder] = {}
         choices: list[int] = []
         squashed: list[bool] = []
+        raw_bounds: list[tuple[float, float] | None] = []
         for path, leaf in leaves(space):
             if categories := categories_of(leaf):
                 self.parts[path] = DiscreteDecoder(leaf, categories, len(choices))
@@ -164,9 +191,11 @@ class ActionCodec:
                 )
         for path, leaf in leaves(space):
             if isinstance(leaf, spaces.Box):
-                self.parts[path] = part = BoxDecoder(leaf, bounds, len(choices) + len(squashed))
+                self.parts[path] = part = BoxDecoder(leaf, bounds, len(choices) + len(squashed), scale)
                 squashed += part.squashed.tolist()
-        self.head = Head(tuple(choices), len(squashed), tuple(np.flatnonzero(squashed).tolist()))
+                raw_bounds += part.raw_bounds()
+        clipped = tuple((dimension, *pair) for dimension, pair in enumerate(raw_bounds) if pair)
+        self.head = Head(tuple(choices), len(squashed), tuple(np.flatnonzero(squashed).tolist()), clipped)
         if self.head.logits > MAX_CATEGORIES:
             raise ConfigError(too_many_outputs(self.head))
         if not self.head.size:

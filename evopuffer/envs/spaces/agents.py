@@ -36,12 +36,13 @@ class Codecs:
         mask_origin: MaskOrigin = "none",
         layout: ImageLayout = "auto",
         state_size: int = 0,
+        action_scale: float | None = None,
     ) -> None:
         """For a central critic, `state_size` floats of the env's global state come before each observation."""
         self.mask_origin = mask_origin
         self.state_size = state_size
         self._lay_out(observation_space, layout, ())
-        self.actions = ActionCodec(action_space, bounds)
+        self.actions = ActionCodec(action_space, bounds, action_scale)
         self.head = self.actions.head
         self.mask_size = 0 if mask_origin == "none" else self.head.logits
         self.row_size = state_size + self.observations.size
@@ -82,6 +83,8 @@ class Codecs:
             return "action space", self.actions.space, other.actions.space
         if self.head.dimensions and self.actions.bounds != other.actions.bounds:
             return "env.action_bounds", self.actions.bounds, other.actions.bounds
+        if self.head.dimensions and self.actions.scale != other.actions.scale:
+            return "env.action_scale", self.actions.scale, other.actions.scale
         if self.mask_origin != other.mask_origin:
             return "env.action_mask", self.mask_origin, other.mask_origin
         if self.state_size != other.state_size:

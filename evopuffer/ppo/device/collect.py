@@ -26,8 +26,12 @@ from evopuffer.ppo.device.rollout import linear_recurrence, resized_state
 from evopuffer.ppo.device.update import DevicePPO
 from evopuffer.ppo.exploration import explorer_count
 from evopuffer.ppo.policy import BatchedPolicy
+from evopuffer.ppo.rewards import Outcomes
+from evopuffer.ppo.time_limits import Observed
 
 _BEFORE_A_STEP = ("observations", "pixels", "masks", "kinds", "recurrent_state")
+# The observations of this many envs are enough to show whether an end can be seen coming.
+_OBSERVED_ENVS = 64
 
 
 class DeviceCollector(Collector):
@@ -53,6 +57,7 @@ class DeviceCollector(Collector):
         self._log_probs = torch.zeros(shape, device=device)
         self._recurrent_state = torch.zeros(*shape, *NO_RECURRENT_STATE, device=device)
         self._is_unread = False
+        self._episode_steps = np.zeros(self.index_map.rows.size, np.int64)
         self._was_reset, self._is_inherited = np.zeros((2, self.index_map.rows.size), np.bool_)
 
     def reset_envs(self, seeds: Mapping[int, NDArray[np.int64]]) -> None:
@@ -83,18 +88,19 @@ class DeviceCollector(Collector):
             return
         self._is_unread = False
         rollout = self._rollout
-        parts = [self._faults(), *map(rollout.newest, ("rewards", "ended", "kinds"))]
+        parts = [self._faults(), *map(rollout.newest, ("rewards", "ended", "kinds", "terminated", "log_probs"))]
         packed = self._link.to_host(
             torch.stack([field.float() for field in (*parts, *rollout.newest("info_values").unbind(2))])
         )
         if packed[0].any():
             self._raise_fault(*np.argwhere(packed[0])[0])
         rewards, ended, kinds = packed[1, :-1].astype(np.float64), packed[2, :-1] != 0, packed[3, :-1].astype(np.uint8)
-        info_values = np.moveaxis(packed[4:, :-1], 0, 2).astype(np.float64)
+        info_values = np.moveaxis(packed[6:, :-1], 0, 2).astype(np.float64)
         for column in np.flatnonzero(np.isinf(info_values).any((0, 1))):
             raise EnvError(f"info['{self._vec_env.buffers.shape.info_keys[column]}'] should be finite, and was inf")
         self._steps_taken = (kinds < IDLE).sum(0).reshape(self.index_map.rows.shape).sum(1)
-        self._has_reward = bool(rewards.any())
+        terminated, log_probs = packed[4, :-1] != 0, packed[5, :-1]
+        self._outcomes = Outcomes(rewards, terminated, ended, kinds.copy(), log_probs, self._episode_steps)
 
         self.episodes.drop_unfinished(self._was_reset)
         self._was_reset[:] = False
@@ -109,7 +115,20 @@ class DeviceCollector(Collector):
 
     @property
     def has_reward(self) -> bool:
-        return self._has_reward
+        return bool(self._outcomes.rewards.any())
+
+    def outcomes(self, group: str) -> Outcomes:
+        return self._outcomes
+
+    @engine_settings()
+    def observed(self, group: str, terminal: bool) -> Observed:
+        envs = slice(_OBSERVED_ENVS)
+        before, after = (
+            self._link.to_host(self._rollout.newest(name)[:-1, envs]) for name in ("observations", "final_observations")
+        )
+        _, terminated, ended, kinds, *_ = self._outcomes
+        is_real, is_last = kinds[:, envs] < IDLE, (ended & (terminated == terminal))[:, envs]
+        return Observed.of(before, is_real, is_last, after[is_real & is_last & ~terminated[:, envs]])
 
     @engine_settings()
     def sample_inputs(self, rows: int, images: int) -> dict[str, list[Inputs]]:
@@ -133,7 +152,7 @@ class DeviceCollector(Collector):
         self._vec_env.watch(reset, self._buffer_group)
         self._recurrent_state.zero_()
         self._ppo.carried.discounted_returns.zero_()
-        self._was_reset[:], self._is_inherited[:] = True, False
+        self._was_reset[:], self._is_inherited[:], self._episode_steps[:] = True, False, 0
 
     def _forget(self, positions: list[int], rows: Rows) -> None:
         self._is_inherited[rows] = True

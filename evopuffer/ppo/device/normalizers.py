@@ -1,4 +1,7 @@
-"""The normalizers of a shape bucket's members, on the device. networks/normalizer.py explains their rules."""
+"""The normalizers of a shape bucket's members, on the device.
+
+networks/normalizer.py and ppo/outliers.py explain their rules.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from evopuffer.engines.stacked.batching import DeviceLink
-from evopuffer.networks.normalizer import CLIP, EPSILON, EPSILON_FRACTION, SMALLEST_DEVIATION, Moments
+from evopuffer.networks.normalizer import (
+    EPSILON,
+    EPSILON_FRACTION,
+    LEAST_REWARD_SCALE,
+    SMALLEST_DEVIATION,
+    Moments,
+    Scaler,
+)
+from evopuffer.ppo.outliers import FENCE, FEWEST_IN_MODE, MODE_FRACTION, MODE_WIDTHS, SPREAD_QUANTILE
 
 
 class DeviceMoments:
@@ -48,10 +59,31 @@ class DeviceMoments:
         self.variance.lerp_(variance, fraction).add_(fraction * (1 - fraction) * shift.square())
         self.mean.addcmul_(fraction, shift)
 
+    def without_outliers(self, samples: Tensor, is_counted: Tensor) -> Tensor:
+        """Return `add`'s samples as they are to be counted."""
+        readings, is_counted = samples[..., : self.mean.shape[1]].double(), is_counted[..., None]
+        mean, deviation = self.mean[:, None], self.deviation[:, None]
+        fence = FENCE * deviation * (deviation > SMALLEST_DEVIATION) * (self._count[:, None] > 0)
+        last = (is_counted.sum(1, keepdim=True) - 1).clamp_(min=0).expand(-1, -1, readings.shape[2])
+
+        median = torch.where(is_counted, readings, torch.inf).sort(dim=1).values.gather(1, last // 2)
+        distances = torch.where(is_counted, readings - median, 0).abs_()
+        ordered = distances.sort(dim=1, descending=True).values
+        spread = ordered.gather(1, ((1 - SPREAD_QUANTILE) * (distances > 0).sum(1, keepdim=True)).long())
+        stands_out = distances > FENCE * spread
+        count = stands_out.sum(1, keepdim=True)
+        usual, greatest = ordered.gather(1, count // 2), ordered[:, :1]
+        is_mode = (greatest >= MODE_WIDTHS[0] * usual) & (greatest <= MODE_WIDTHS[1] * usual)
+        is_mode &= count >= (MODE_FRACTION * (last + 1)).clamp_(min=FEWEST_IN_MODE)
+        counted = torch.where(((readings - mean).abs() > fence) & stands_out & ~is_mode, median, readings)
+        return torch.where(fence > 0, counted.clamp(mean - fence, mean + fence), counted)
+
     def update_reward_scale(self, mean_rewards: Tensor) -> None:
-        floor = torch.where(self._has_fixed_epsilon != 0, 0, 2 * mean_rewards.abs() / CLIP)
-        scale = torch.maximum(self.deviation, floor)
+        scale = torch.maximum(self.deviation, LEAST_REWARD_SCALE * mean_rewards.abs())
         self.reward_scale.copy_(torch.where(scale > 0, scale, 1))
+
+    def forget(self) -> None:
+        self._count.zero_()
 
 
 class DeviceNormalizers:
@@ -66,6 +98,8 @@ class DeviceNormalizers:
         )
         self._shift = torch.zeros(len(observations), 1, size, device=link.device)
         self._scale = torch.ones_like(self._shift)
+        # All members of a run compress their observations alike.
+        self._terms = Scaler.of(observations[0], size).terms
         packed = [moments.packed for moments in (self.observations, self.returns) if moments]
         self.changed = [self._shift, self._scale, *packed]
 
@@ -79,16 +113,21 @@ class DeviceNormalizers:
         """Map raw [P, n, features] to the networks' [P, features, n]."""
         if not self.observations:
             return observations.mT
-        return (observations - self._shift).mul_(self._scale).clamp_(-CLIP, CLIP).mT
+        standardized = (observations - self._shift).mul_(self._scale)
+        (limit, weight), *others = self._terms
+        features = standardized.clamp(-limit, limit).mul_(weight)
+        for limit, weight in others:
+            features.add_(standardized.clamp(-limit, limit), alpha=weight)
+        return features.mT
 
     def scale_rewards(self, rewards: Tensor) -> Tensor:
         if not self.returns:
-            return rewards
-        return (rewards / self.returns.reward_scale[..., None].float()).clamp_(-CLIP, CLIP)
+            return rewards.float()
+        return (rewards / self.returns.reward_scale[..., None]).float()
 
     def add_observations(self, observations: Tensor, is_counted: Tensor) -> None:
         if self.observations:
-            self.observations.add(observations, is_counted)
+            self.observations.add(self.observations.without_outliers(observations, is_counted), is_counted)
             self._refresh_scaling()
 
     def _refresh_scaling(self) -> None:

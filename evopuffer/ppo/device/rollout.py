@@ -12,6 +12,7 @@ from evopuffer.engines.stacked.batching import DeviceLink
 from evopuffer.envs.buffers import BufferShape
 from evopuffer.envs.device.env import DeviceBuffers
 from evopuffer.networks.spec import NO_RECURRENT_STATE, Shape
+from evopuffer.ppo.rewards import ReturnRules
 from evopuffer.ppo.rollout import STEP_FIELDS, Rollout, Truncations
 
 
@@ -28,6 +29,7 @@ class DeviceRollout:
         self.horizon, self.members, self.width = horizon, members, width
         self.own_positions = own_positions
         self.link = link
+        self.return_rules = DeviceReturnRules(link)
         leading = horizon + 1, members * width
         self.tensors = DeviceBuffers.zeros(shape, leading, link.device)._asdict()
         self.tensors["log_probs"] = torch.zeros_like(self.tensors["rewards"])
@@ -89,6 +91,29 @@ class DeviceRollout:
             )
             self.newest("final_observations")[times, columns] = observations
             self.newest("final_pixels")[times, columns] = final_pixels
+
+
+class DeviceReturnRules:
+    """ReturnRules in a tensor, so that a captured step follows their changes."""
+
+    def __init__(self, link: DeviceLink) -> None:
+        self._link, self._rules = link, ReturnRules()
+        (self._packed,) = link.to_device(_packed(self._rules))
+        *self._transform, self.largest_reward, self.bootstraps = self._packed
+
+    def load(self, rules: ReturnRules) -> None:
+        if rules != self._rules:
+            self._rules = rules
+            self._packed.copy_(self._link.to_device(_packed(rules))[0])
+
+    def transformed(self, rewards: Tensor, ended: Tensor) -> Tensor:
+        step_offset, end_offset, glitch, penalty, lowered_penalty = self._transform
+        clipped = (rewards.double() - torch.where(ended, end_offset, step_offset)).clamp_(-glitch, glitch)
+        return clipped.maximum(-lowered_penalty) + (clipped + penalty).clamp_(max=0)
+
+
+def _packed(rules: ReturnRules) -> NDArray[np.float64]:
+    return np.array([*rules.rewards.offsets, *rules.rewards.limits, rules.bootstraps_truncation], np.float64)
 
 
 def take(rows: Tensor, indices: Tensor) -> Tensor:

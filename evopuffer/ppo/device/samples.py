@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from evopuffer.config.ppo import PPOConfig
+from evopuffer.engines.protocol import Settings
 from evopuffer.engines.stacked.batching import Targets
 from evopuffer.engines.stacked.network import StackInputs
 from evopuffer.envs.buffers import CHOSEN, DROPPED, FORCED, IDLE
+from evopuffer.ppo.batches import RARE_REWARDS, USUAL_ADVANTAGE
 from evopuffer.ppo.device.policy import BucketPolicy
 from evopuffer.ppo.device.rollout import DeviceRollout, linear_recurrence, take
 
@@ -65,8 +67,10 @@ class BucketSamples:
         self.counts = torch.zeros_like(self._slots[:, :1])
         """[P, 1]: how many samples each member's filled blocks hold."""
         self.explained_variances = decays_on_device.new_zeros((len(blocks), 1))
+        self.setting_factors = decays_on_device.new_ones((len(blocks), len(Settings._fields)))
+        """What each member's Settings are multiplied by, to suit the scale of its advantages."""
         self.changed = [self._log_probs, self._ratios, self._table, self._states, self.weights, self.counts]
-        self.changed += [self.explained_variances, policy.is_diverged]
+        self.changed += [self.explained_variances, self.setting_factors, policy.is_diverged]
 
     def estimate(self, ages: Tensor) -> None:
         """Compute the samples of an update. A member has taken `ages` rollouts since its envs restarted."""
@@ -105,20 +109,27 @@ class BucketSamples:
         """Return [P, T, N, ...] entries of the rollout, or only those of each member's first columns."""
         return self.rollout.take(name, self.places[:, :-1, :columns])
 
+    def rewards(self, columns: int | None = None) -> Tensor:
+        """Return `steps` of the rewards, centred and clipped but not yet scaled."""
+        return self.rollout.return_rules.transformed(self.steps("rewards", columns), self.steps("ended", columns))
+
     def running_returns(self, carried: Tensor) -> tuple[Tensor, Tensor]:
         """Return the discounted returns so far in the columns of `carried`, and what the next rollout starts from."""
-        rewards, ended, kinds = (self.steps(name, carried.shape[1]) for name in ("rewards", "ended", "kinds"))
+        columns = carried.shape[1]
+        rewards, ended, kinds = self.rewards(columns), self.steps("ended", columns), self.steps("kinds", columns)
         goes_on = (kinds < IDLE) & ~ended
         decays = torch.where(goes_on, self._gamma, (kinds >= IDLE) & (kinds != DROPPED))
-        after = linear_recurrence(torch.where(goes_on, rewards, 0).double(), decays.double(), carried)
+        after = linear_recurrence(torch.where(goes_on, rewards, 0), decays.double(), carried)
         return rewards + self._gamma * torch.cat([carried[:, None], after[:, :-1]], 1), after[:, -1]
 
     def _fill_table(self, values: Tensor, final_values: Tensor) -> tuple[Tensor, Tensor]:
         """Return the advantages before they are standardized, and the returns."""
         ended, kinds, ratios = self.steps("ended"), self.steps("kinds"), self._ratios
         # A terminal state is worth 0. A truncated episode bootstraps from its final observation.
-        next_values = torch.where(self.steps("terminated"), 0, torch.where(ended, final_values, values[:, 1:]))
-        rewards, values = self.policy.normalizers.scale_rewards(self.steps("rewards")), values[:, :-1]
+        rules, normalizers = self.rollout.return_rules, self.policy.normalizers
+        bootstraps = ~self.steps("terminated") & (rules.bootstraps != 0)
+        next_values = torch.where(ended, torch.where(bootstraps, final_values, 0), values[:, 1:])
+        rewards, values = normalizers.scale_rewards(self.rewards()), values[:, :-1]
         td_errors = torch.where(ratios > 0, rewards + self._gamma * next_values - values, 0)
         is_boundary = ended | (kinds >= IDLE)
         decays = self._trace_decay * torch.nn.functional.pad(ratios[:, 1:], (0, 0, 0, 1)) * ~is_boundary
@@ -126,9 +137,19 @@ class BucketSamples:
 
         chosen = (kinds == CHOSEN) & (ratios > 0)
         mean, variance = _mean_and_variance(advantages, ratios * chosen)
+        largest_reward = normalizers.scale_rewards(rules.largest_reward.expand_as(mean))
+        count = (ratios * chosen).sum((1, 2), keepdim=True).clamp_(min=1)
+        own_deviation = variance.sqrt() + 1e-8
+        deviation = torch.maximum(own_deviation, largest_reward * (RARE_REWARDS / count).sqrt())
         # A single advantage would become 0.
         has_several = chosen.sum((1, 2), keepdim=True) > 1
-        standardized = torch.where(has_several, (advantages - mean) / (variance.sqrt() + 1e-8), advantages)
+        standardized = torch.where(has_several, (advantages - mean) / deviation, advantages)
+        factors = {
+            "entropy_coef": own_deviation / deviation,
+            "max_grad_norm": (largest_reward / deviation / USUAL_ADVANTAGE).clamp_(min=1),
+        }
+        for name, factor in factors.items():
+            self.setting_factors[:, Settings._fields.index(name)] = torch.where(has_several, factor, 1).flatten()
         restarts = torch.nn.functional.pad(is_boundary[:, :-1].float(), (0, 0, 1, 0), value=1)
         log_probs, returns = torch.where(chosen, self._log_probs, 0), values + advantages
         fields = [chosen.float(), log_probs, values, standardized, returns, restarts]

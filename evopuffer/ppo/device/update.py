@@ -86,6 +86,17 @@ class DevicePPO:
                 self._buckets.append(_BucketUpdate(samples, bucket_configs, own_blocks, self.carried, self._progress))
         for bucket_policy in self.policies:
             bucket_policy.load(policy)
+        rollout.return_rules.load(policy.return_rules)
+
+    @engine_settings()
+    def follow_return_rules(self, is_rescaled: bool) -> None:
+        """Take the host policy's return rules. With `is_rescaled`, the scale of the returns is measured anew."""
+        self.rollout.return_rules.load(self._policy.return_rules)
+        if is_rescaled:
+            self.carried.discounted_returns.zero_()
+            for policy in self.policies:
+                if policy.normalizers.returns:
+                    policy.normalizers.returns.forget()
 
     def forget(self, positions: Sequence[int]) -> None:
         for position in positions:
@@ -143,7 +154,7 @@ class _BucketUpdate:
         self._settings = self._starts.clone()
         changed = [self._settings, *carried, *samples.changed, *self.policy.normalizers.changed]
         self._prepare = GraphedStep("computing advantages", self._prepare_samples, changed)
-        self._estimate_again = GraphedStep("computing advantages", samples.estimate_again, samples.changed)
+        self._estimate_again = GraphedStep("computing advantages", self._estimate_anew, changed)
         self._add_observations = GraphedStep("normalizing", self._update_normalizers, self.policy.normalizers.changed)
         is_mlp = self.policy.spec.is_mlp
         self._critic_epochs = self._epochs([config.critic_epochs_for(is_mlp) for config in configs], True)
@@ -206,7 +217,6 @@ class _BucketUpdate:
 
     def _prepare_samples(self) -> None:
         samples, members, carried = self._samples, self.policy.members, self._carried
-        torch.addcmul(self._starts, self._slopes, self._progress, out=self._settings)
         is_counted = self._is_own_step()
         rewards = torch.where(is_counted, samples.steps("rewards", self._own_columns), 0)
         count = is_counted.sum((1, 2))
@@ -216,8 +226,18 @@ class _BucketUpdate:
             at = members, slice(self._own_columns)
             returns, carried.discounted_returns[at] = samples.running_returns(carried.discounted_returns[at])
             moments.add(returns.flatten(1)[..., None], is_counted.flatten(1))
-            moments.update_reward_scale((rewards.double().sum((1, 2)) / count.clamp(min=1))[:, None])
+            totals = torch.where(is_counted, samples.rewards(self._own_columns), 0).sum((1, 2))
+            moments.update_reward_scale((totals / count.clamp(min=1))[:, None])
         samples.estimate(carried.ages[members])
+        self._write_settings()
+
+    def _estimate_anew(self) -> None:
+        self._samples.estimate_again()
+        self._write_settings()
+
+    def _write_settings(self) -> None:
+        torch.addcmul(self._starts, self._slopes, self._progress, out=self._settings)
+        self._settings.mul_(self._samples.setting_factors)
 
     def _update_normalizers(self) -> None:
         observations = self._samples.steps("observations", self._own_columns)

@@ -75,7 +75,9 @@ def encode_members(members: Sequence[Member]) -> tuple[list[dict[str, Any]], Arr
                 groups[group][field] = moments and {
                     "count": moments.count,
                     "has_fixed_epsilon": moments.has_fixed_epsilon,
+                    "compresses": moments.compresses,
                     "reward_scale": moments.reward_scale,
+                    "value_offset": moments.value_offset,
                 }
                 if moments:
                     tensors |= {f"{prefix}/{field}/mean": moments.mean, f"{prefix}/{field}/variance": moments.variance}
@@ -114,6 +116,7 @@ def encode_codecs(codecs: Codecs) -> tuple[dict[str, Any], Arrays]:
         _OBSERVATION_SPACE: _encode_space(codecs.observations.space, _OBSERVATION_SPACE, tensors),
         _ACTION_SPACE: _encode_space(codecs.actions.space, _ACTION_SPACE, tensors),
         "action_bounds": codecs.actions.bounds,
+        "action_scale": codecs.actions.scale,
         "action_mask": codecs.mask_origin,
         "image_layout": codecs.observations.layout,
         "state_size": codecs.state_size,
@@ -128,7 +131,7 @@ def decode_codecs(description: Mapping[str, Any], tensors: Arrays) -> Codecs:
     # Format 1 has none of these keys.
     bounds, mask_origin = description.get("action_bounds", "rescale"), description.get("action_mask", "none")
     layout, state_size = description.get("image_layout", "flat"), description.get("state_size", 0)
-    codecs = Codecs(observations, actions, bounds, mask_origin, layout, state_size)
+    codecs = Codecs(observations, actions, bounds, mask_origin, layout, state_size, description.get("action_scale"))
     codecs.hide_from_actor(description.get("critic_only", ()))
     return codecs
 
@@ -164,8 +167,9 @@ def _decode_learner(description: Mapping[str, Any], tensors: Arrays, prefix: str
             return None
         size = min(tensors[f"{prefix}/{field}/mean"].size, max_size)
         mean, variance = (checked_tensor(tensors, f"{prefix}/{field}/{name}", (size,)) for name in ("mean", "variance"))
-        stored = {"has_fixed_epsilon": True, "reward_scale": 1.0} | description[field]
-        return Moments(mean, variance, stored["count"], stored["has_fixed_epsilon"], stored["reward_scale"])
+        # Earlier formats lack some of these.
+        stored = {"has_fixed_epsilon": True, "compresses": False} | description[field]
+        return Moments(mean, variance, **stored)
 
     return Learner(Network.from_tensor_sets(spec, sets), *map(moments, _NORMALIZERS, (spec.row_size, 1)))
 
@@ -173,7 +177,8 @@ def _decode_learner(description: Mapping[str, Any], tensors: Arrays, prefix: str
 def _decode_head(description: Mapping[str, Any]) -> Head:
     if "discrete" in description:  # Format 1 stored a head in this form.
         return Head(choices=(description["size"],)) if description["discrete"] else Head(dimensions=description["size"])
-    return Head(tuple(description["choices"]), description["dimensions"], tuple(description["squashed"]))
+    bounds = tuple((int(i), float(low), float(high)) for i, low, high in description.get("bounds", ()))
+    return Head(tuple(description["choices"]), description["dimensions"], tuple(description["squashed"]), bounds)
 
 
 def _encode_space(space: Space[Any], name: str, tensors: Arrays) -> dict[str, Any]:

@@ -28,14 +28,25 @@ from evopuffer.run.checkpoint.encoding import (
     tensor_bytes,
 )
 from evopuffer.run.checkpoint.files import DAMAGE, check_version, write_atomically, writing
+from evopuffer.run.state import PickResult
 
 if TYPE_CHECKING:
     from evopuffer.networks.encoder import Encoder
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _HEADER_KEY = "evopuffer.policy"
 # `Policy.make_env` needs these keys of the `env` section. The others only concern training.
-_ENV_KEYS = {"id", "kwargs", "backend", "wrappers", "action_bounds", "action_mask", "image_layout", "evaluation"}
+_ENV_KEYS = {
+    "id",
+    "kwargs",
+    "backend",
+    "wrappers",
+    "action_bounds",
+    "action_scale",
+    "action_mask",
+    "image_layout",
+    "evaluation",
+}
 
 
 class Winner(NamedTuple):
@@ -43,6 +54,9 @@ class Winner(NamedTuple):
 
     member: Member
     generation: int
+    is_greedy: bool = True
+    pick: PickResult | None = None
+    """How it won. Up to policy format 4 this was not saved."""
     has_file: bool = True
     """False if best/policy.safetensors is damaged or missing."""
 
@@ -58,6 +72,9 @@ class StoredPolicy(NamedTuple):
     """The curriculum stage that the run was on when the policy was saved."""
     origin: tuple[int, int] | None
     """A winner's member number and generation. It is None for other policies."""
+    is_greedy: bool
+    """Whether it takes the most likely actions by default. Only a winner may sample."""
+    pick: PickResult | None
 
     def templates(self, encoder: Callable[..., Any] | None) -> Templates:
         return {
@@ -92,16 +109,18 @@ def write_policy(
     agent_spec: AgentSpec,
     config: Config,
     stage: int,
-    won_in: int | None = None,
+    winner: Winner | None = None,
     sync: bool = True,
 ) -> None:
-    """Write a member's policy file. For a winner, `won_in` is the generation that it is from."""
+    """Write a member's policy file. `winner` is given if the member has won."""
     with writing(path):
         path.parent.mkdir(exist_ok=True)
-    write_atomically(path, policy_bytes(member, agent_spec, config, stage, won_in), sync=sync)
+    write_atomically(path, policy_bytes(member, agent_spec, config, stage, winner), sync=sync)
 
 
-def policy_bytes(member: Member, agent_spec: AgentSpec, config: Config, stage: int, won_in: int | None = None) -> bytes:
+def policy_bytes(
+    member: Member, agent_spec: AgentSpec, config: Config, stage: int, winner: Winner | None = None
+) -> bytes:
     tensors: Arrays = {}
     groups = {}
     encoder_kwargs = config.network.model_dump(mode="json", include={"encoder_kwargs"})
@@ -110,24 +129,27 @@ def policy_bytes(member: Member, agent_spec: AgentSpec, config: Config, stage: i
         group_tensors |= learner.network.weights
         if (moments := learner.observation_moments) is not None:
             group_tensors |= {"observations.mean": moments.mean, "observations.variance": moments.variance}
-            description["has_fixed_epsilon"] = moments.has_fixed_epsilon
+            description |= {"has_fixed_epsilon": moments.has_fixed_epsilon, "compresses": moments.compresses}
         description["reward_scale"] = learner.return_moments and learner.return_moments.reward_scale
+        description["value_offset"] = learner.return_moments.value_offset if learner.return_moments else 0.0
         description |= {**encode_shape(learner.network.spec), **encoder_kwargs}
         groups[group] = {"observation_count": moments and moments.count, **description}
         tensors |= {f"{group}/{name}": tensor for name, tensor in group_tensors.items()}
     env = config.env.model_dump(mode="json", include=_ENV_KEYS)
     header: dict[str, Any] = {"checksum": checksums.PLACEHOLDER, "format_version": FORMAT_VERSION, "env": env}
     header |= {"agents": dict(agent_spec.agents), "groups": groups, "genes": dict(member.genes)}
-    if won_in is not None:
-        header |= {"member": member.number, "generation": won_in}
+    if winner:
+        header |= {"member": member.number, "generation": winner.generation, "deterministic": winner.is_greedy}
+        header["pick"] = winner.pick and winner.pick.model_dump()
     if stages := config.curriculum.resolved_stages():
         header |= {"stage_number": stage, "stage": stages[stage].model_dump(mode="json")}
     return checksums.with_checksum(tensor_bytes(tensors, {_HEADER_KEY: json.dumps(header)}))
 
 
-def read_policy(path: Path) -> StoredPolicy:
+def read_policy(path: Path, content: bytes | None = None) -> StoredPolicy:
+    """With `content`, that is read in place of the file, and `path` only names it in errors."""
     try:
-        content = path.read_bytes()
+        content = content or path.read_bytes()
         tensors = safetensors.numpy.load(content)
         # safetensors starts with the length of its JSON header, and gives the metadata only for a path.
         metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
@@ -146,7 +168,9 @@ def read_policy(path: Path) -> StoredPolicy:
         number = int(header["stage_number"]) if "stage" in header else None
         stage = Stage.model_validate(header["stage"]) if "stage" in header else None
         origin = (header["member"], header["generation"]) if "member" in header else None
-        return StoredPolicy(learners, agent_spec, env, encoder_kwargs, header.get("genes", {}), number, stage, origin)
+        pick = PickResult.model_validate(header["pick"]) if header.get("pick") else None
+        genes, is_greedy = header.get("genes", {}), bool(header.get("deterministic", True))
+        return StoredPolicy(learners, agent_spec, env, encoder_kwargs, genes, number, stage, origin, is_greedy, pick)
     except FileNotFoundError:
         raise EvopufferError(f"{path} is missing") from None
     except DAMAGE as error:
@@ -160,7 +184,8 @@ def _decode_learner(group: Mapping[str, Any], tensors: Arrays, codecs: Codecs) -
     if group["observation_count"] is not None:
         shape = (codecs.normalized_size,)
         mean, variance = (checked_tensor(tensors, f"observations.{name}", shape) for name in ("mean", "variance"))
-        moments = Moments(mean, variance, group["observation_count"], group.get("has_fixed_epsilon", True))
-    scale = group.get("reward_scale")
-    returns = None if scale is None else replace(Moments.empty(1), reward_scale=float(scale))
+        has_fixed_epsilon, compresses = group.get("has_fixed_epsilon", True), group.get("compresses", False)
+        moments = Moments(mean, variance, group["observation_count"], has_fixed_epsilon, compresses=compresses)
+    scale, offset = group.get("reward_scale"), float(group.get("value_offset", 0))
+    returns = None if scale is None else replace(Moments.empty(1), reward_scale=float(scale), value_offset=offset)
     return Learner(with_fresh_optimizer(spec, weights), moments, returns)

@@ -10,7 +10,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.errors import EvopufferError, warn
 from evopuffer.networks.member import Member
 from evopuffer.run.checkpoint.encoding import (
+    Arrays,
     decode_agent_spec,
     decode_members,
     encode_agent_spec,
@@ -33,7 +34,7 @@ from evopuffer.run.checkpoint.logs import LogMark, StoredLog
 from evopuffer.run.checkpoint.run_folder import LOGS
 from evopuffer.run.state import RunState
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 STATE = "state.json"
 TENSORS = "members.safetensors"
 BEST = "best.txt"
@@ -56,6 +57,24 @@ class Checkpoint:
     """The size and checksum of each log at the time of the checkpoint."""
     pool: Sequence[Member] = ()
     """In competition, the past winners that `run_state.pool` lists."""
+    kept: Mapping[str, Member] = field(default_factory=dict)
+    """Earlier policies for the final pick, by their Origin, and once the run has ended, its `winner`."""
+
+    @property
+    def winner(self) -> Member | None:
+        """Up to format 5, the winner is one of the members, or else is in an earlier checkpoint."""
+        state = self.run_state
+        if "winner" in self.kept or state.winner is None or state.winner_generation is not None:
+            return self.kept.get("winner")
+        return self.members[state.numbers.index(state.winner)]
+
+    def best_first(self) -> list[Member]:
+        """Return the winner, if there is one, and then the other members that have not diverged, by their fitness."""
+        state, members = self.run_state, {member.number: member for member in self.members if not member.diverged}
+        order = dict.fromkeys([*state.fitness, state.leader, *members])
+        if self.winner and state.winner_generation is None:
+            order.pop(self.winner.number, None)
+        return [*filter(None, [self.winner]), *(members[number] for number in order if number in members)]
 
 
 def checkpoint_files(checkpoint: Checkpoint) -> dict[str, bytes]:
@@ -63,7 +82,11 @@ def checkpoint_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     spaces, space_tensors = encode_agent_spec(checkpoint.agent_spec)
     pool, pool_tensors = encode_members([replace(member, number=i) for i, member in enumerate(checkpoint.pool)])
     pool_tensors = {f"pool/{name}": tensor for name, tensor in pool_tensors.items()}
-    tensors = tensor_bytes(member_tensors | space_tensors | pool_tensors)
+    kept, kept_tensors = {}, Arrays()
+    for role, member in checkpoint.kept.items():
+        (kept[role],), own_tensors = encode_members([member])
+        kept_tensors |= {f"kept/{role}/{name}": tensor for name, tensor in own_tensors.items()}
+    tensors = tensor_bytes(member_tensors | space_tensors | pool_tensors | kept_tensors)
     state = {
         "checksum": checksums.PLACEHOLDER,
         "format_version": FORMAT_VERSION,
@@ -72,10 +95,15 @@ def checkpoint_files(checkpoint: Checkpoint) -> dict[str, bytes]:
         "spaces": spaces,
         "members": members,
         "pool": pool,
+        "kept": kept,
         "tensors_crc32": zlib.crc32(tensors),
         "logs": {name: log if isinstance(log, str) else log._asdict() for name, log in checkpoint.logs.items()},
     }
     return {TENSORS: tensors, STATE: checksums.with_checksum(json.dumps(state).encode())}
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / STATE).exists()
 
 
 def read_state(folder: Path) -> dict[str, Any]:
@@ -98,6 +126,10 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         run_state = RunState.model_validate(state["progress"])
         members = decode_members(state["members"], tensors)
         pool = decode_members(state.get("pool", []), strip_prefix(tensors, "pool/"))
+        kept = {
+            role: decode_members([description], strip_prefix(tensors, f"kept/{role}/"))[0]
+            for role, description in state.get("kept", {}).items()
+        }
         agent_spec = decode_agent_spec(state["spaces"], tensors)
         if run_state.numbers != [member.number for member in members] or len(pool) != len(run_state.pool):
             raise ValueError("its members are not the ones that it lists")
@@ -105,13 +137,13 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             group: (codecs.critic_size, codecs.actor_observations.size, codecs.head)
             for group, codecs in agent_spec.codecs.items()
         }
-        for member in (*members, *pool):
+        for member in (*members, *pool, *kept.values()):
             if {
                 group: (spec.critic_only_inputs, spec.inputs, spec.head) for group, spec in member.specs.items()
             } != expected:
                 raise ValueError("its networks do not fit its spaces")
         logs = {name: log if isinstance(log := state["logs"][name], str) else LogMark(**log) for name in LOGS}
-        return Checkpoint(state["config"], run_state, members, agent_spec, logs, pool)
+        return Checkpoint(state["config"], run_state, members, agent_spec, logs, pool, kept)
     except DAMAGE as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         raise DamagedCheckpointError(f"the checkpoint {folder} is damaged ({cause})") from error
@@ -150,8 +182,8 @@ class CheckpointStore:
         return None
 
     def with_winner(self) -> Checkpoint | None:
-        """Return the checkpoint that holds the run's latest winner among its members."""
-        return next((checkpoint for _, checkpoint in reversed([*self._intact()]) if _holds_winner(checkpoint)), None)
+        """Return the checkpoint that holds the run's latest winner."""
+        return next((checkpoint for _, checkpoint in reversed([*self._intact()]) if checkpoint.winner), None)
 
     def add(self, checkpoint: Checkpoint, keep: int) -> None:
         """Save a checkpoint, and only then delete all but the latest `keep`, the fittest and the winner's."""
@@ -172,7 +204,7 @@ class CheckpointStore:
     def _track_best(self, path: Path, checkpoint: Checkpoint) -> None:
         if (quality := _quality(checkpoint)) and quality >= self._best_quality:
             self._best_quality, self._best = quality, path
-        if _holds_winner(checkpoint):
+        if checkpoint.winner:
             self._winning = path
 
     def _write(self, checkpoint: Checkpoint, path: Path) -> None:
@@ -196,10 +228,6 @@ class CheckpointStore:
         for path in self._paths():
             with contextlib.suppress(EvopufferError):
                 yield path, read_checkpoint(path)
-
-
-def _holds_winner(checkpoint: Checkpoint) -> bool:
-    return checkpoint.run_state.winner is not None and checkpoint.run_state.winner_generation is None
 
 
 def _serial(path: Path) -> int:

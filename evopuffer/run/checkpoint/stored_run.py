@@ -18,8 +18,8 @@ from evopuffer.networks.member import Member
 from evopuffer.run.checkpoint import run_folder, seed_folders
 from evopuffer.run.checkpoint.files import DAMAGE
 from evopuffer.run.checkpoint.logs import LogMark, read_rows, verified_log
-from evopuffer.run.checkpoint.policy_file import StoredPolicy, Winner, read_policy
-from evopuffer.run.checkpoint.store import Checkpoint, CheckpointStore
+from evopuffer.run.checkpoint.policy_file import StoredPolicy, Winner, policy_bytes, read_policy
+from evopuffer.run.checkpoint.store import Checkpoint, CheckpointStore, is_checkpoint, read_checkpoint, read_state
 from evopuffer.run.state import RunState
 
 Summary = dict[str, Any]
@@ -53,19 +53,35 @@ def read_run(folder: Path, changes: Changes) -> StoredRun:
 
 
 def stored_config(folder: Path, changes: Changes | None = None) -> Config:
-    """Return the run's config.
+    """Return the config of a run, or of one of its checkpoints.
 
     A caller that is to play the run's policy passes the `changes` that it is about to make, even if there are none.
     The names of code that it would then call are checked.
     """
-    run_folder.check_is_run(folder)
-    state = CheckpointStore(folder / run_folder.CHECKPOINTS).newest_state()
-    # Format 1 has no checksum, so an edited config.yaml is accepted, as it was by the releases that wrote it.
-    is_unchecked = run_folder.format_of(folder) == 1
-    config = _verified_config(folder, None if is_unchecked or not state else state["config"], changes or {})
+    if is_checkpoint(folder):
+        config = as_saved(read_checkpoint(folder).config)
+    else:
+        run_folder.check_is_run(folder)
+        state = newest_state(folder)
+        # Format 1 has no checksum, so an edited config.yaml is accepted, as it was by the releases that wrote it.
+        is_unchecked = run_folder.format_of(folder) == 1
+        config = _verified_config(folder, None if is_unchecked or not state else state["config"], changes or {})
     if changes is not None:
         check_code(folder, with_changes(config, changes), unused_sections=("imitation", "train", "log"))
     return config
+
+
+def newest_state(folder: Path) -> dict[str, Any] | None:
+    """Return the state.json of a checkpoint, or of a run's newest one."""
+    return (
+        read_state(folder) if is_checkpoint(folder) else CheckpointStore(folder / run_folder.CHECKPOINTS).newest_state()
+    )
+
+
+def run_of(folder: Path) -> Path:
+    """Return the run folder that a checkpoint lies in. Any other folder, such as a copied checkpoint, is its own."""
+    parent = folder.resolve().parent
+    return parent.parent if is_checkpoint(folder) and parent.name == run_folder.CHECKPOINTS.name else folder
 
 
 def check_code(folder: Path, config: Config, unused_sections: Collection[str] = ()) -> None:
@@ -91,18 +107,42 @@ def stored_summary(folder: Path) -> Summary | None:
 
 def log_marks(folder: Path, summary: Summary | None) -> dict[str, LogMark]:
     """Return the newest record of the logs' checksums. Runs of format 1 have none."""
-    record = CheckpointStore(folder / run_folder.CHECKPOINTS).newest_state() or summary or {}
+    record = newest_state(folder) or summary or {}
     return {name: LogMark(**mark) for name, mark in record.get("logs", {}).items() if isinstance(mark, dict)}
 
 
 def stored_policy(folder: Path, member: int | None) -> StoredPolicy:
-    """Return a run's winner, or one of its members."""
+    """Return a run's winner, or one of its members. A checkpoint without a winner gives its fittest member."""
+    policy = _checkpoint_policy(folder, member) if is_checkpoint(folder) else _run_policy(folder, member)
+    return policy._replace(env=StoredEnv(**dict(policy.env), origin=_origin(folder)))
+
+
+def _checkpoint_policy(folder: Path, number: int | None) -> StoredPolicy:
+    checkpoint = read_checkpoint(folder)
+    members = checkpoint.best_first() if number is None else [m for m in checkpoint.members if m.number == number]
+    if not members or members[0].diverged:
+        saved = ", ".join(str(member.number) for member in checkpoint.members if not member.diverged) or "none"
+        missing = "no policy" if number is None else f"no member {number}"
+        raise EvopufferError(f"the checkpoint '{folder}' has {missing}; its saved members are: {saved}")
+    winner = _winner_in(checkpoint) if number is None else None
+    config, stage = as_saved(checkpoint.config), checkpoint.run_state.stage
+    return read_policy(folder, policy_bytes(members[0], checkpoint.agent_spec, config, stage, winner))
+
+
+def _winner_in(checkpoint: Checkpoint) -> Winner | None:
+    state = checkpoint.run_state
+    generation = state.generation if state.winner_generation is None else state.winner_generation
+    is_greedy = state.pick.winner.deterministic if state.pick else True
+    return Winner(checkpoint.winner, generation, is_greedy, state.pick, has_file=False) if checkpoint.winner else None
+
+
+def _run_policy(folder: Path, member: int | None) -> StoredPolicy:
     path = folder / (run_folder.WINNER if member is None else run_folder.member_file(member))
     if path.is_file():
         policy = read_policy(path)
         if member is None and _has_trained_since_winner(folder):
             warn(f"the run '{folder}' has trained on since this winner was picked; its members are newer")
-        return policy._replace(env=StoredEnv(**dict(policy.env), origin=_origin(folder)))
+        return policy
     run_folder.check_is_run(folder)
     if member is None and (folder / run_folder.SUMMARY).exists():
         raise EvopufferError(f"{path} is missing; resuming the run writes it again from the run's checkpoints")
@@ -120,7 +160,7 @@ def naming_working_directory(folder: Path) -> Iterator[None]:
 
     Secrets are masked in any error.
     """
-    trained_in = run_folder.trained_in(folder)
+    trained_in = run_folder.trained_in(run_of(folder))
     here = Path.cwd()
     note = f" (the run was trained in the folder '{trained_in}', and this is '{here}')"
     try:
@@ -134,6 +174,7 @@ def naming_working_directory(folder: Path) -> Iterator[None]:
 
 
 def _origin(folder: Path) -> Origin:
+    folder = run_of(folder)
     outer = folder.resolve().parent
     return Origin(outer if (outer / seed_folders.SEEDS).exists() else folder.resolve(), run_folder.trained_in(folder))
 
@@ -224,10 +265,9 @@ def _earlier_winner(folder: Path, store: CheckpointStore, newest: Checkpoint | N
         if (checkpoint := store.with_winner()) is None:
             raise EvopufferError(f"{error}; to go on without that winner, delete best/ and summary.json") from error
         warn(f"{error}; the winner is taken from its checkpoint")
-        member = next(member for member in checkpoint.members if member.number == checkpoint.run_state.winner)
-        return Winner(member, checkpoint.run_state.generation, has_file=False)
+        return _winner_in(checkpoint)
     number, generation = policy.origin or (summary.get("winner", 0), summary.get("generations", 0))
-    return Winner(Member(number, policy.genes, policy.learners), generation)
+    return Winner(Member(number, policy.genes, policy.learners), generation, policy.is_greedy, policy.pick)
 
 
 def _has_trained_since_winner(folder: Path) -> bool:
