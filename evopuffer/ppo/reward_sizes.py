@@ -28,7 +28,7 @@ _FEWEST_OCCURRENCES, _GLITCH_FACTOR = 3, 4096.0
 _GLITCH_MARGIN = 4.0
 
 # A penalty can be lowered if it made up this fraction of the rewards in its first rollouts. A rare one never is.
-_COMMON_FRACTION, _LEARNING_ROLLOUTS = 0.01, 8
+_COMMON_FRACTION, _LEARNING_ROLLOUTS = 0.01, 24
 # It is lowered to this many times any other reward, and any difference between penalties.
 _PENALTY_MARGIN = 12.0
 # If the policy's likely actions still incur it after those rollouts, it is part of the task, or too low to avoid. It

@@ -18,7 +18,10 @@ from evopuffer.ppo.reward_sizes import POWERS, Limits, RewardSizes, SizeCount, c
 
 # The mean reward is subtracted in part from this many deviations away from 0, and wholly from one deviation more.
 _CENTRING_DEVIATIONS = 1.0
-# A critic that can tell the time can learn what is left of a smaller constant than this, and then has the true values.
+# A constant shows in the first rollout, or in this many rewards. A mean that comes later has been earned by learning,
+# and subtracting it would keep moving the critic's targets.
+_FIRST_REWARDS = 16
+# A mean that is this far from 0 is subtracted even if it came later, or if the critic can tell the time.
 _LARGE_OFFSET_DEVIATIONS = 10.0
 # An offset that moves by this many deviations changes the scale of the returns.
 _RESCALING_DEVIATIONS = 3.0
@@ -83,6 +86,8 @@ class RewardSummary(NamedTuple):
 
 class RewardStatistics(BaseModel):
     moments: list[list[float]] = Field(default_factory=lambda: [[0.0] * 3, [0.0] * 3])
+    had_constant: list[bool] = Field(default_factory=lambda: [False, False])
+    """For each of the two moments, whether the mean of its first rewards lay far from 0."""
     sizes: RewardSizes = Field(default_factory=RewardSizes)
     large_offsets: Offsets = (0.0, 0.0)
     """The sizes are those of the rewards less these."""
@@ -109,6 +114,7 @@ class RewardStatistics(BaseModel):
     def add(self, summaries: Sequence[RewardSummary], bootstraps: bool) -> None:
         """`bootstraps` says whether a truncated episode is taken to go on."""
         self.sizes.add([size for summary in summaries for size in summary.sizes])
+        first_parts = [part for part, (count, _, _) in enumerate(self.moments) if count < _FIRST_REWARDS]
         for summary in summaries:
             for member in summary.moments:
                 self.moments = [_joined(old, new) for old, new in zip(self.moments, member, strict=True)]
@@ -116,6 +122,9 @@ class RewardStatistics(BaseModel):
             self.longest = max(self.longest, summary.longest)
             self.has_terminated |= summary.has_terminated
             self.has_truncated |= summary.has_truncated
+        for part in first_parts:
+            _, mean, variance = self.moments[part]
+            self.had_constant[part] = bool(_offset(mean, variance, _CENTRING_DEVIATIONS))
         large_offsets = self._offsets(bootstraps, _LARGE_OFFSET_DEVIATIONS)
         if self._are_far_apart(large_offsets, self.large_offsets):
             self.large_offsets, self.sizes = large_offsets, RewardSizes()
@@ -147,7 +156,10 @@ class RewardStatistics(BaseModel):
         # A constant reward for each step makes longer episodes better or worse, if the agent can change their length.
         if not self._deviation or (self._has_terminal_states(bootstraps) and not self.has_one_length):
             return 0.0, 0.0
-        step_offset, end_offset = (_offset(mean, variance, least_deviations) for _, mean, variance in self.moments)
+        step_offset, end_offset = (
+            _offset(mean, variance, least_deviations if had_constant else _LARGE_OFFSET_DEVIATIONS)
+            for (_, mean, variance), had_constant in zip(self.moments, self.had_constant, strict=True)
+        )
         return step_offset, end_offset if self.has_one_length else step_offset
 
     def _are_far_apart(self, one: Offsets, other: Offsets) -> bool:

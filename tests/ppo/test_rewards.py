@@ -39,6 +39,13 @@ def test_a_constant_is_subtracted_unless_the_agent_can_end_an_episode_early(leng
     assert transformed(101) == pytest.approx([1 if is_centred else 101], abs=0.1)
 
 
+def test_a_mean_that_was_not_there_at_first_is_left():
+    rollouts = small_rewards(30)
+    rollouts[1:] += 4
+    assert transform_after(rollouts)(5) == [5]
+    assert transform_after(rollouts[1:])(5) == pytest.approx([1], abs=0.1)
+
+
 def test_a_glitch_is_clipped_until_it_has_recurred():
     rollouts = small_rewards(4)
     rollouts[:3, 5, 0] = 1e9
