@@ -6,7 +6,6 @@ env:
 
 population:
   size: 8
-  final_size: 8
 
 network:
   hidden: [64, 64]

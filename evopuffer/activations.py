@@ -1,7 +1,7 @@
 """The table of activation functions for an MLP's hidden layers.
 
 The config, NumPy's forward pass, the stacked engine, the imports and the exports read this table. The fused engine
-compiles each function and its derivative, in engines/fused/mlp.py.
+compiles each function and its derivative, in learners/fused/mlp.py.
 """
 
 from collections.abc import Callable

@@ -16,8 +16,8 @@ from evopuffer.config.resolving import by_key_path
 from evopuffer.errors import ConfigError, EvopufferError, warn
 from evopuffer.estimates import Estimate
 from evopuffer.networks.policy import Policy
-from evopuffer.run.checkpoint import run_folder, seed_folders
-from evopuffer.run.checkpoint.stored_run import naming_working_directory, stored_policy
+from evopuffer.storage import run_folder, seed_folders
+from evopuffer.storage.stored_run import naming_working_directory, stored_policy
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -101,7 +101,7 @@ def load_policy(run_dir: Folder, member: int | None = None, *, encoder: Callable
     """
     stored = stored_policy(user_path(run_dir), member)
     return Policy(
-        stored.learners, stored.agent_spec, stored.env, stored.templates(encoder), stored.stage, stored.is_greedy
+        stored.models, stored.agent_spec, stored.env, stored.templates(encoder), stored.stage, stored.is_greedy
     )
 
 

@@ -30,11 +30,18 @@ from evopuffer.report.trackers import Trackers, check_trackers, log_in
 from evopuffer.report.winner_history import write_history
 from evopuffer.run import measured_settings
 from evopuffer.run.budget import Budget
-from evopuffer.run.checkpoint import run_folder
-from evopuffer.run.checkpoint.files import write_atomically
-from evopuffer.run.checkpoint.policy_file import read_policy, write_policy
-from evopuffer.run.checkpoint.store import Checkpoint
-from evopuffer.run.checkpoint.stored_run import (
+from evopuffer.run.control import CallbackControl, CheckpointSchedule, stop_requests
+from evopuffer.run.devices import choose_device
+from evopuffer.run.distributed import MAIN, Cluster, join_cluster
+from evopuffer.run.events import Start
+from evopuffer.run.loop import Loop
+from evopuffer.run.setup import budget_for, first_state, open_loop, rank_slice_of
+from evopuffer.storage import run_folder
+from evopuffer.storage.files import write_atomically
+from evopuffer.storage.policy_file import read_policy, write_policy
+from evopuffer.storage.state import RunState
+from evopuffer.storage.store import Checkpoint
+from evopuffer.storage.stored_run import (
     SUMMARY_REMEDY,
     StoredRun,
     Summary,
@@ -43,13 +50,6 @@ from evopuffer.run.checkpoint.stored_run import (
     read_run,
     stored_summary,
 )
-from evopuffer.run.control import CallbackControl, CheckpointSchedule, stop_requests
-from evopuffer.run.devices import choose_device
-from evopuffer.run.distributed import MAIN, Cluster, join_cluster
-from evopuffer.run.events import Start
-from evopuffer.run.loop import Loop
-from evopuffer.run.setup import budget_for, open_loop, rank_slice_of, with_whole_instances
-from evopuffer.run.state import RunState
 from evopuffer.text import escape_controls
 
 _SILENT_START_SECONDS = 5
@@ -154,6 +154,7 @@ def _start(
         config, run_state = _broadcast_config_and_state(cluster, config, checkpoint)
         if cluster.is_main and _will_import_agilerl(config, run_state):
             stack.enter_context(evolvable_process.started_ahead())
+        cluster.divide(config.population.islands(len(run_state.numbers)))
         rank_slice = rank_slice_of(cluster, len(run_state.numbers))
         if rank_slice.positions:
             stack.enter_context(keeping_envs_open(config))
@@ -167,13 +168,13 @@ def _start(
         if config.env.workers != 0 and not adapters.training.compiled:
             # PyTorch's idle threads would spin on cores that the workers need. It reads this when it is imported.
             os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-        config = with_whole_instances(config, adapters.training, cluster.is_main)
+        config = measured_settings.with_whole_instances(config, adapters.training, cluster.is_main)
         agent_spec = adapters.training.agent_spec
         budget = budget_for(config, adapters, run_state, cluster)
         if cluster.is_main and given:
             refuse_zero_sum_cooperation(given, adapters.training)
             warn_of_faults(config, adapters.training, len(rank_slice.positions))
-        if run_state.winner is not None and not budget.rollouts(len(run_state.numbers)):
+        if run_state.winner is not None and budget.is_spent:
             if verbose:
                 limit = _limit_reached(budget)
                 print(escape_controls(f"the run '{resumed}' has already finished; to go on, raise --train.{limit}"))
@@ -281,7 +282,7 @@ def _broadcast_config_and_state(
 ) -> tuple[Config, RunState]:
     message = None
     if cluster.is_main and config:
-        fresh = RunState(numbers=list(range(config.population.size)), has_seen_reward=False)
+        fresh = first_state(config)
         state = (checkpoint.run_state if checkpoint else fresh).to_json()
         message = [config.model_dump(mode="json"), secrets_to_share(config.model_dump()), state]
     settings, secrets, state = cluster.exchange(message)[MAIN]

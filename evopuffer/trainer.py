@@ -280,7 +280,7 @@ class _Callbacks(events.Observer):
 
     def _member_state(self, member: Member, fitness: Fitness) -> MemberState:
         stage = self._stages[self._state.stage] if self._stages else None
-        policy = partial(Policy, member.learners, self._agent_spec, self._config.env, self._templates, stage)
+        policy = partial(Policy, member.models, self._agent_spec, self._config.env, self._templates, stage)
         return MemberState(member.number, self._config.fitness.sign * fitness.mean, dict(member.genes), policy)
 
 

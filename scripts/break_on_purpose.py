@@ -34,13 +34,13 @@ FAULTS = {
         "ppo/off_policy.py", "._replace(log_probs=log_probs)", "", "ppo/test_off_policy.py"
     ),
     "reuse: an LSTM carries its state into the next episode": Fault(
-        "ppo/off_policy.py", "trajectory.ended[t - 1] | ", "", "engines/test_trunks.py"
+        "ppo/off_policy.py", "trajectory.ended[t - 1] | ", "", "learners/test_trunks.py"
     ),
     "critic: the actor learns from the advantages of before the fit": Fault(
         "ppo/update.py", "source.update(with_present_values(policy, frames, stale))", "pass", "ppo/test_off_policy.py"
     ),
     "lstm: the fused engine's gradient flows past a restart": Fault(
-        "engines/fused/lstm.py", "if follows:", "if True:", "engines/test_trunks.py"
+        "learners/fused/lstm.py", "if follows:", "if True:", "learners/test_trunks.py"
     ),
     "sharing: on a device, a step counts in full whatever its ratio": Fault(
         "ppo/device/samples.py",
@@ -65,8 +65,8 @@ FAULTS = {
     ),
     "clone: a child loses its reward normalizer": Fault(
         "networks/member.py",
-        "replace(self.learners[group], network=network)",
-        "replace(self.learners[group], network=network, return_moments=None)",
+        "replace(self.models[group], network=network)",
+        "replace(self.models[group], network=network, return_moments=None)",
         "pbt/test_evolution.py",
     ),
     "clone: a child is a copy of the member that it replaces": Fault(

@@ -18,7 +18,7 @@ from evopuffer.pbt.strategies import strategy_for
 from evopuffer.run.distributed import Cluster
 from evopuffer.run.rank_trainer import RankTrainer
 from evopuffer.run.setup import open_engines
-from evopuffer.run.state import RunState
+from evopuffer.storage.state import RunState
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -49,8 +49,8 @@ def started_trainer(config, device, updates_on_device=True, change=lambda member
             yield trainer
 
 
-def learners(trainer):
-    return [learner for member in trainer.snapshot()[0] for learner in member.learners.values()]
+def models(trainer):
+    return [model for member in trainer.snapshot()[0] for model in member.models.values()]
 
 
 class Match:

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,19 +15,12 @@ import psutil
 import pytest
 
 import evopuffer
-from evopuffer.config.loading import load_config
 from evopuffer.envs.lookup import find_adapters
 from evopuffer.envs.spaces.actions import Head
-from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
-from evopuffer.envs.vec_env import RankSlice, VecEnv
 from evopuffer.networks.forward import Inputs
-from evopuffer.networks.member import Learner, new_network
+from evopuffer.networks.member import new_network
 from evopuffer.networks.spec import NetworkSpec, templates_for
 from evopuffer.pbt.strategies import strategy_for
-from evopuffer.ppo.collect import SingleAgentCollector
-from evopuffer.ppo.policy import BatchedPolicy
-from evopuffer.ppo.update import update
-from evopuffer.run.setup import choose_engine
 
 ROOT = Path(__file__).resolve().parents[1]
 ENGINES = ["fused", "stacked"]
@@ -153,48 +146,6 @@ def train_small(run_dir, env="native/cartpole", **sections):
 def probe(name, **kwargs):
     """The `env` section for one of probe_envs.py."""
     return {"id": f"probe_envs:{name}-v0", "kwargs": kwargs}
-
-
-@contextmanager
-def loaded_population(config):
-    """Yield the initial population in an engine, and its envs, as a trainer holds them."""
-    adapters, size = find_adapters(config), config.population.size
-    templates = templates_for(config.network, adapters.training.agent_spec)
-    with (
-        closing(choose_engine(config.train, 1, "cpu", templates[SINGLE_AGENT_GROUP])) as engine,
-        closing(VecEnv(config, adapters, RankSlice(range(size), size), 2)) as vec_env,
-    ):
-        yield (
-            BatchedPolicy(engine, strategy_for(config).initial_population(adapters.training.agent_spec, templates)),
-            vec_env,
-        )
-
-
-def collect_and_update(policy, collector, config, rngs):
-    """Take one rollout, train each member on its own steps alone, and return the rollout."""
-    collector.collect({SINGLE_AGENT_GROUP: policy}, rngs)
-    rollout = collector.latest(config.ppo.horizon)[SINGLE_AGENT_GROUP]
-    update(policy, rollout, [config.ppo.with_genes(member.genes) for member in policy.members], 0, rngs)
-    return rollout
-
-
-def trained_learners(policy):
-    """Return each member's network and normalizers as they now are."""
-    fields = policy.engine.unload(), policy.observation_moments, policy.return_moments
-    return [Learner(*own) for own in zip(*fields, strict=True)]
-
-
-def batches_learned_from(config, rollouts):
-    """What a run of one member hands to its engine."""
-    config, batches = load_config(config), []
-    with loaded_population(config) as (policy, vec_env):
-        collector, rngs = SingleAgentCollector(vec_env, 1, config), [np.random.default_rng(0)]
-        collector.reset_envs({0: np.arange(collector.index_map.rows.size)})
-        engine_update = policy.engine.update
-        policy.engine.update = lambda given: batches.extend(given) or engine_update(given)
-        for _ in range(rollouts):
-            collect_and_update(policy, collector, config, rngs)
-    return [batch.samples for batch in batches], policy
 
 
 def wait_until(condition, seconds=120):

@@ -16,7 +16,7 @@ from evopuffer.envs.episodes import RecentEpisodes, Scoring
 from evopuffer.errors import ConfigError
 from evopuffer.report.figures import fitness_figure
 from evopuffer.report.record import RunRecord
-from evopuffer.run.checkpoint.store import read_checkpoint
+from evopuffer.storage.store import read_checkpoint
 
 from helpers import checkpoints, play, read_rows, small_config, train_small
 

@@ -26,7 +26,7 @@ from evopuffer.cli.main import main
 from evopuffer.config.loading import load_config
 from evopuffer.config.yaml_reader import read_text
 from evopuffer.native import Parameter
-from evopuffer.run.checkpoint.stored_run import stored_config
+from evopuffer.storage.stored_run import stored_config
 
 from helpers import ROOT, read_rows, train_small
 

@@ -32,7 +32,7 @@ def train(options: Namespace, overrides: Overrides) -> None:
         import_module("evopuffer.runner")
         from evopuffer.cli import seeds
         from evopuffer.config.names import user_path
-        from evopuffer.run.checkpoint.seed_folders import read_seeds
+        from evopuffer.storage.seed_folders import read_seeds
 
     if config and options.seeds:
         seeds.train_seeds(config, options.seeds)
@@ -96,8 +96,8 @@ def _config(options: Namespace, overrides: Overrides) -> "evopuffer.Config":
 
 
 def _print_profile(result: "Result") -> None:
-    from evopuffer.run.checkpoint.run_folder import SUMMARY
     from evopuffer.run.distributed import is_main_process
+    from evopuffer.storage.run_folder import SUMMARY
 
     if is_main_process():
         parts = json.loads((result.run_dir / SUMMARY).read_bytes()).get("profile", {})

@@ -16,7 +16,7 @@ from evopuffer.errors import ConfigError
 from evopuffer.estimates import format_estimate, format_interval
 from evopuffer.report.formatting import stage_title, team_lines
 from evopuffer.report.run_log import finite
-from evopuffer.run.checkpoint.stored_run import stored_config
+from evopuffer.storage.stored_run import stored_config
 from evopuffer.text import escape_controls, format_number
 
 _PASSED_ON = ("member", "seed", "opponent", "render", "video", "dataset", "baseline", "deterministic")

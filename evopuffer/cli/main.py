@@ -55,8 +55,8 @@ def _run(arguments: list[str]) -> int:
 def _resume_command(folder: Path) -> str:
     # These imports are late so that `--help` starts fast.
     from evopuffer.config.resolving import keys_to_give_again
-    from evopuffer.run.checkpoint.seed_folders import runs_in
-    from evopuffer.run.checkpoint.stored_run import stored_config
+    from evopuffer.storage.seed_folders import runs_in
+    from evopuffer.storage.stored_run import stored_config
 
     program = "evopuffer" if shutil.which("evopuffer") else f"{shell_quote(sys.executable)} -m evopuffer"
     secrets = [f"--{key} VALUE" for key in keys_to_give_again(stored_config(runs_in(folder)[0]))]

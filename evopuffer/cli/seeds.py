@@ -16,10 +16,10 @@ from evopuffer.errors import ConfigError, Stopped
 from evopuffer.estimates import Estimate, format_interval
 from evopuffer.report.record import RunRecord, grouped_for_scores
 from evopuffer.report.run_log import finite
-from evopuffer.run.checkpoint import run_folder, seed_folders
-from evopuffer.run.checkpoint.stored_run import check_code, stored_config
 from evopuffer.run.distributed import is_alone
 from evopuffer.run.measured_settings import as_measured_by
+from evopuffer.storage import run_folder, seed_folders
+from evopuffer.storage.stored_run import check_code, stored_config
 from evopuffer.text import counted, escape_controls, format_number
 
 # These changes of a resume decide the scores, so they have to reach every seed even if the command is interrupted.

@@ -158,7 +158,7 @@ def translated(
         "env": env,
         "agents": {"reduce": "sum" if given.take_if("training.sum_scores", True) else None},
         # AgileRL has no successive halving: every member trains for max_steps.
-        "population": {"size": size, "final_size": size},
+        "population": {"size": size},
         "network": _network(given, is_recurrent),
         "ppo": {"sequence_length": given.take("algorithm.max_seq_len")},
         "evolution": _evolution(given, steps),

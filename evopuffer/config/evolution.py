@@ -17,7 +17,6 @@ from evopuffer.config.values import (
     NonNegative,
     Nullable,
     Number,
-    RolloutCount,
     Section,
     Text,
     Width,
@@ -28,18 +27,23 @@ from evopuffer.config.values import (
 
 class PopulationConfig(Section):
     size: Annotated[Count, Field(le=1024)] = 8
-    """Number of members in the initial population. Without [pooling](evolution.md#pooling) the default is 8."""
-    final_size: Count = 2
-    """Without pooling, successive halving leaves this many members: by default 2, or one for each process."""
+    """Number of members. Without [pooling](evolution.md#pooling) the default is 8."""
+    island_size: Annotated[Count, Field(le=1024)] = 1
+    """Members to an island: those that learn from one batch and average their actors. Without pooling it is 1."""
 
-    @model_validator(mode="after")
-    def _final_size_is_within_size(self) -> Self:
-        if self.final_size <= self.size:
-            return self
-        if "final_size" in self.model_fields_set:
-            raise ValueError(f"final_size ({self.final_size}) is larger than size ({self.size})")
-        object.__setattr__(self, "final_size", self.size)
-        return self
+    def islands(self, members: int | None = None) -> list[range]:
+        """Return the positions of the islands that a run starts with. A remainder joins the first of them.
+
+        `members` replaces `size` for a stored run that has fewer members than it began with.
+        """
+        members = members or self.size
+        return even_parts(members, max(members // self.island_size, 1))
+
+
+def even_parts(total: int, parts: int) -> list[range]:
+    """Divide `range(total)` into parts whose lengths differ by at most one, the longest first."""
+    length, extra = divmod(total, parts)
+    return [range(i * length + min(i, extra), (i + 1) * length + min(i + 1, extra)) for i in range(parts)]
 
 
 class ArchitectureConfig(Section):
@@ -100,8 +104,6 @@ class EvolutionConfig(Section):
     """Chance that each of a child's genes mutates. Above 0, at least one does."""
     restart_after: Annotated[Annotated[Integer, Field(ge=0)] | None, Nullable] = 125_000
     """A pooled search that stalls may [restart](evolution.md#pooling) after this many steps. `null` never does."""
-    shared_rollouts: RolloutCount = 3
-    """Without pooling, each MLP member also learns from this many others' rollouts. A target makes the default 7."""
     share_across_processes: AutoOrBool = "auto"
     """Whether members learn from other processes' steps too. With `auto` they [do not on GPUs](gpu.md#several-gpus)."""
     max_cost: Annotated[Annotated[Number, Field(ge=1)] | None, Nullable] = 3

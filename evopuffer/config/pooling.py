@@ -13,8 +13,6 @@ _MEMBERS = 4
 _ENVS = 8
 # A standard error needs this many episodes, so each member has at least this many envs.
 _FEWEST_EPISODES = 2
-# Every member learns from every step, so the compute of a step grows with their number.
-_MOST_MEMBERS = 8
 
 _GENES = GenesConfig.model_validate(
     {
@@ -30,7 +28,7 @@ _GENES = GenesConfig.model_validate(
 )
 
 POOLING_DEPENDENT = {
-    "population": ("size", "final_size"),
+    "population": ("size", "island_size"),
     "env": ("num_envs",),
     "evolution": ("pooling",),
     "fitness": ("min_episodes",),
@@ -40,7 +38,7 @@ POOLING_DEPENDENT = {
 
 def wants_pooling(config: "Config") -> bool:
     """Resolve `evolution.pooling`. Raise ValueError if it is true beside a setting that rules it out."""
-    population, evolution = config.population, config.evolution
+    evolution = config.evolution
     choice = evolution.pooling if "pooling" in evolution.model_fields_set else "auto"
     if not choice or evolution.strategy != "tournament" or _size(config) == 1:
         return False
@@ -53,12 +51,8 @@ def wants_pooling(config: "Config") -> bool:
             raise ValueError(f"evolution.pooling does not work with {setting}; set it to false, or remove that")
         return True
     train = config.train
-    asks_for_separate_members = (
-        "final_size" in population.model_fields_set
-        or "shared_rollouts" in evolution.model_fields_set
-        or (train.warm_start and "warm_start_from" in train.model_fields_set and train.warm_start_from == "population")
-    )
-    return not (any(conflicts.values()) or asks_for_separate_members or _size(config) > _MOST_MEMBERS)
+    from_population = "warm_start_from" in train.model_fields_set and train.warm_start_from == "population"
+    return not (any(conflicts.values()) or (train.warm_start and from_population))
 
 
 def pooling_defaults(config: "Config", pools: bool) -> dict[tuple[str, ...], dict[str, Any]]:
@@ -66,8 +60,8 @@ def pooling_defaults(config: "Config", pools: bool) -> dict[tuple[str, ...], dic
     size = _size(config)
     splits_envs = "num_envs" not in config.env.model_fields_set
     pooled: dict[tuple[str, ...], dict[str, Any]] = {
-        ("population",): {"size": size},
-        ("env",): {"num_envs": max(-(-_ENVS // size), _FEWEST_EPISODES)},
+        ("population",): {"size": size, "island_size": _MEMBERS},
+        ("env",): {"num_envs": max(-(-_ENVS // min(size, _MEMBERS)), _FEWEST_EPISODES)},
         # The winner is scored alone, which would be slow on only its part of the envs.
         ("env", "evaluation"): {"num_envs": _ENVS if splits_envs else None},
         ("evolution", "genes"): dict(_GENES),

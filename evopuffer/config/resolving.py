@@ -56,7 +56,6 @@ _LEGACY_DEFAULTS = {
     ("env", "action_scale"): None,
     ("ppo", "bootstrap_truncation"): True,
     ("evolution", "pooling"): False,
-    ("evolution", "shared_rollouts"): 0,
     ("evolution", "max_cost"): None,
     **{("network", name): value for name, value in PLAIN_NETWORK.items()},
     **{("ppo", name): value for name, value in PLAIN_PPO.items()},
@@ -65,8 +64,6 @@ _LEGACY_DEFAULTS = {
 _GATE_CHANCES = 5
 # Pooled members drift apart until a generation's end averages them, and then learn less from each other's steps.
 _POOLED_GENERATIONS, _MOST_POOLED_ROLLOUTS = 40, 16
-# A run with a target often ends before any halving, so each initial member should learn from the others' steps.
-_SHARED_ROLLOUTS_WITH_TARGET = 7
 
 
 def for_new_run(config: Config, processes: int) -> Config:
@@ -80,11 +77,6 @@ def for_new_run(config: Config, processes: int) -> Config:
             needed = max(needed, rollouts // _MOST_POOLED_ROLLOUTS, min(_POOLED_GENERATIONS, rollouts // 2))
         resolved["evolution", "generations"] = min(max(config.evolution.generations, needed), 1_000_000)
     resolved["evolution", "pooling"] = config.pools
-    has_target = config.train.target_fitness is not None
-    if has_target and not config.pools and "shared_rollouts" not in config.evolution.model_fields_set:
-        resolved["evolution", "shared_rollouts"] = _SHARED_ROLLOUTS_WITH_TARGET
-    if not config.pools and "final_size" not in population.model_fields_set:
-        resolved["population", "final_size"] = max(population.final_size, min(processes, population.size))
     if config.train.warm_start:
         resolved["train", "warm_start"] = str(names.user_path(config.train.warm_start).absolute())
     if config.train.starts_from_sb3 and "normalize_observations" not in config.ppo.model_fields_set:
@@ -114,6 +106,12 @@ def as_saved(settings: Any) -> Config:
     if not isinstance(settings, Mapping):
         raise ConfigError("it holds no settings")
     settings = _without_tracker_secrets(settings)
+    population, evolution = dict(settings.get("population") or {}), dict(settings.get("evolution") or {})
+    population.pop("final_size", None)
+    evolution.pop("shared_rollouts", None)
+    pools = evolution.get("pooling") is True and evolution.get("strategy") == "tournament"
+    population.setdefault("island_size", population.get("size", 1) if pools else 1)
+    settings = {**settings, "population": population, "evolution": evolution}
     stored = load_config(settings)
     lacking = [(part, name) for part, name in _LEGACY_DEFAULTS if name not in getattr(stored, part).model_fields_set]
     return load_config(settings, {key: _LEGACY_DEFAULTS[key] for key in lacking})

@@ -62,13 +62,12 @@ class Config(Section):
     @property
     def batch_envs(self) -> int:
         """The number of envs whose new steps make up an update's batch. One agent would need as many."""
-        return self.env.num_envs * (self.population.size if self.pools else 1)
+        return self.env.num_envs * len(self.population.islands()[0])
 
     @property
     def member_steps(self) -> float:
         """The steps that a member learns from, if no target ends the run before."""
-        survivors = self.population.final_size if self.evolution.strategy == "tournament" else self.population.size
-        return self.train.total_steps / (1 if self.pools else survivors)
+        return self.train.total_steps / len(self.population.islands())
 
     @property
     def target(self) -> float | None:
@@ -115,8 +114,6 @@ class Config(Section):
         if self.env.is_on_device:
             self._replace_defaults("env", {"num_envs": large_batches.device_env_count(self)})
             object.__setattr__(self, "env", _with_defaults(self.env, {"num_envs": None}, "evaluation"))
-            # The simulator steps all of its envs, so those of a member that was dropped would go to waste.
-            self._replace_defaults("population", {"final_size": self.population.size})
         return self
 
     @model_validator(mode="after")

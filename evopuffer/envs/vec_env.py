@@ -41,7 +41,7 @@ _WORTH_STEPPING_IN_TRAINER = 1.1
 
 @dataclass(frozen=True, eq=False)
 class BufferGroup:
-    """The same slice of every member's envs. While one buffer group steps, the engine picks actions for another."""
+    """The same slice of every member's envs. While one buffer group steps, the policy picks actions for another."""
 
     number: int
     row_map: Rows
@@ -66,7 +66,7 @@ class IndexMap:
 
 @dataclass(frozen=True)
 class RankSlice:
-    """The positions in the whole population that this rank holds at the start. It never holds more members."""
+    """The positions in the whole population that this rank holds."""
 
     positions: range
     population: int
@@ -144,19 +144,18 @@ class VecEnv:
         rank_slice: RankSlice,
         cores: int,
         clock: Clock | None = None,
-        mean_size: float = 1.0,
         scorings: Sequence[Scoring] = (),
-        is_fused: bool = False,
+        is_batch_invariant: bool = False,
     ) -> None:
-        """`mean_size` is the population's size on average over the run, as a fraction of its first size."""
+        """`is_batch_invariant` says that the policy's action in a row does not depend on the rows beside it."""
         self.clock = clock or Clock()
         env = config.env
         self.agent_spec = adapters.training.agent_spec
         self.scorings = scorings or scorings_of(config)
-        self.workers = _worker_count(config, adapters.training, rank_slice, cores, mean_size)
+        self.workers = _worker_count(config, adapters.training, rank_slice, cores)
         # Without workers nothing overlaps, and one group costs less. But the results must not depend on the worker
-        # count, and the stacked engine's rounding and the draws of several agents depend on the groups.
-        has_one_group = is_fused and not (self.workers or self.agent_spec.is_multi_agent)
+        # count, and a policy's rounding and the draws of several agents may depend on the groups.
+        has_one_group = is_batch_invariant and not (self.workers or self.agent_spec.is_multi_agent)
         layout = EnvLayout(env, adapters, rank_slice, self.workers, cores, 1 if has_one_group else _BUFFER_GROUPS)
         self.training, self.top_up, self.evaluation = layout.training, layout.top_up, layout.evaluation
         info_keys = tuple(scoring.info_key for scoring in self.scorings if scoring.info_key)
@@ -248,7 +247,7 @@ def measure_step_seconds(adapter: EnvAdapter, timeout: float, index: int = 0) ->
 
 
 def best_worker_count(step_seconds: float, envs: int, total_steps: int, cores: int) -> int:
-    """Return the worker count with the shortest predicted run. On average, `envs` envs step together."""
+    """Return the worker count with the shortest predicted run. `envs` envs step together."""
     if cores < 2:
         return 0
 
@@ -275,7 +274,7 @@ def _trainer_takes_half(workers: int, cores: int) -> bool:
     return (workers, cores) == (1, 2)
 
 
-def _worker_count(config: Config, adapter: EnvAdapter, rank_slice: RankSlice, cores: int, mean_size: float) -> int:
+def _worker_count(config: Config, adapter: EnvAdapter, rank_slice: RankSlice, cores: int) -> int:
     env = config.env
     members = len(rank_slice.positions)
     envs_per_instance = adapter.rows_per_instance // adapter.agent_spec.size
@@ -291,8 +290,7 @@ def _worker_count(config: Config, adapter: EnvAdapter, rank_slice: RankSlice, co
         return min(max(most_workers(cores), env.least_workers), limit)
     if adapter.compiled or cores < 2:
         return 0
-    mean_instances = round(max(members * mean_size, 1) * instances)
     steps = config.train.total_steps * members // config.population.size // envs_per_instance
     seconds = measure_step_seconds(adapter, env.timeout, rank_slice.first_index(env)) - _BATCH_SECONDS
-    workers = min(best_worker_count(seconds, mean_instances, steps, cores), limit)
+    workers = min(best_worker_count(seconds, members * instances, steps, cores), limit)
     return workers if workers and can_be_sent(adapter) else 0

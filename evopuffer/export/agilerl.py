@@ -19,26 +19,26 @@ from evopuffer.envs.spaces.actions import BoxDecoder
 from evopuffer.envs.spaces.agents import Codecs
 from evopuffer.envs.spaces.structure import categories_of, children
 from evopuffer.errors import ConfigError
-from evopuffer.networks.member import Learner
+from evopuffer.networks.member import Model
 from evopuffer.networks.normalizer import Scaler
 from evopuffer.networks.spec import LOG_STD, Layer, Part
 
 
-def agent_bytes(learner: Learner, codecs: Codecs, ppo: PPOConfig, num_envs: int) -> bytes:
-    if problem := _unsupported_feature(learner, codecs):
+def agent_bytes(model: Model, codecs: Codecs, ppo: PPOConfig, num_envs: int) -> bytes:
+    if problem := _unsupported_feature(model, codecs):
         raise ConfigError(f"an AgileRL PPO agent cannot stand for {problem}; try --format onnx")
-    spec = learner.network.spec
+    spec = model.network.spec
     obs_space, action_space = codecs.observations.space, codecs.actions.space
     # Building the networks draws from torch's global generator, which belongs to the user.
     with torch.random.fork_rng(devices=[]):
         actor = StochasticActor(
-            obs_space, action_space, squash_output=bool(spec.head.squashed), **_network_config(learner, "actor")
+            obs_space, action_space, squash_output=bool(spec.head.squashed), **_network_config(model, "actor")
         )
-        critic = ValueNetwork(obs_space, **_network_config(learner, "critic"))
-        *hidden, last = learner.network.layers("actor")
-        last, log_std = _in_env_units(last, learner, codecs)
-        _copy_weights(actor, [*_normalizer_layers(learner.scaler), *hidden, last])
-        _copy_weights(critic, [*_normalizer_layers(learner.scaler), *learner.network.layers("critic")])
+        critic = ValueNetwork(obs_space, **_network_config(model, "critic"))
+        *hidden, last = model.network.layers("actor")
+        last, log_std = _in_env_units(last, model, codecs)
+        _copy_weights(actor, [*_normalizer_layers(model.scaler), *hidden, last])
+        _copy_weights(critic, [*_normalizer_layers(model.scaler), *model.network.layers("critic")])
         if log_std is not None:
             actor.head_net.log_std.data.copy_(torch.as_tensor(log_std))
         agent = PPO(
@@ -54,8 +54,8 @@ def agent_bytes(learner: Learner, codecs: Codecs, ppo: PPOConfig, num_envs: int)
     return file.getvalue()
 
 
-def _unsupported_feature(learner: Learner, codecs: Codecs) -> str | None:
-    spec = learner.network.spec
+def _unsupported_feature(model: Model, codecs: Codecs) -> str | None:
+    spec = model.network.spec
     obs_space, action_space = codecs.observations.space, codecs.actions.space
     starts = [categories.firsts for categories in map(categories_of, (obs_space, action_space)) if categories]
     part = next(iter(codecs.actions.parts.values()))
@@ -71,8 +71,8 @@ def _unsupported_feature(learner: Learner, codecs: Codecs) -> str | None:
     return next(filter(problems.get, problems), None)
 
 
-def _network_config(learner: Learner, part: Part) -> dict[str, Any]:
-    spec = learner.network.spec
+def _network_config(model: Model, part: Part) -> dict[str, Any]:
+    spec = model.network.spec
 
     def mlp(hidden: list[int], activation: str) -> dict[str, Any]:
         limits = {"min_mlp_nodes": 1, "max_mlp_nodes": max(500, 2 * max(hidden)), "max_hidden_layers": len(hidden) + 2}
@@ -82,8 +82,7 @@ def _network_config(learner: Learner, part: Part) -> dict[str, Any]:
         "latent_dim": spec.inputs,
         "min_latent_dim": 1,
         "max_latent_dim": max(128, 2 * spec.inputs),
-        "encoder_config": mlp([2 * spec.inputs * len(learner.scaler.terms)], "ReLU")
-        | {"output_activation": "Identity"},
+        "encoder_config": mlp([2 * spec.inputs * len(model.scaler.terms)], "ReLU") | {"output_activation": "Identity"},
         "head_config": mlp(list(spec.hidden(part)), ACTIVATIONS[spec.activation].class_name),
     }
 
@@ -101,7 +100,7 @@ def _normalizer_layers(scaler: Scaler) -> list[Layer]:
     return [(np.vstack(weights), np.concatenate(biases)), (np.hstack(sums), np.full(len(bias), offset))]
 
 
-def _in_env_units(last: Layer, learner: Learner, codecs: Codecs) -> tuple[Layer, Any]:
+def _in_env_units(last: Layer, model: Model, codecs: Codecs) -> tuple[Layer, Any]:
     """Return the last layer and the log standard deviations, if any, converted to the env's own actions."""
     weight, bias = last
     part = codecs.actions.parts[()]
@@ -109,7 +108,7 @@ def _in_env_units(last: Layer, learner: Learner, codecs: Codecs) -> tuple[Layer,
         return (weight[1::2] - weight[::2], bias[1::2] - bias[::2]), None
     if not isinstance(part, BoxDecoder):
         return last, None
-    log_std = learner.network.weights[LOG_STD]
+    log_std = model.network.weights[LOG_STD]
     if part.squashed.any():
         return last, log_std
     scaled = part.scale[:, None] * weight, part.scale * bias + part.centre

@@ -6,9 +6,9 @@ from typing import Literal
 
 from evopuffer.envs.importing import Reference
 from evopuffer.errors import ConfigError, suggestion, warn
-from evopuffer.run.checkpoint import run_folder
-from evopuffer.run.checkpoint.files import write_output, writing
-from evopuffer.run.checkpoint.stored_run import run_of, stored_config, stored_policy
+from evopuffer.storage import run_folder
+from evopuffer.storage.files import write_output, writing
+from evopuffer.storage.stored_run import run_of, stored_config, stored_policy
 
 Format = Literal["onnx", "agilerl"]
 
@@ -28,7 +28,7 @@ def export_policy(
     if kind == "agilerl" and deterministic is not None:
         raise ConfigError("--greedy and --sampled are for --format onnx; an AgileRL agent has the whole distribution")
     policy = stored_policy(folder, member)
-    groups = list(policy.learners)
+    groups = list(policy.models)
     if group not in groups and (group is not None or len(groups) > 1):
         asked = "the policy has several groups" if group is None else f"there is no group '{group}'"
         raise ConfigError(f"{asked}; give one of {', '.join(groups)} as --group.{suggestion(group or '', groups)}")
@@ -36,7 +36,7 @@ def export_policy(
         raise ConfigError(f"--out should be a file for the export, and '{out}' is a folder or a part of the run")
     if missing := [name for name in _PACKAGES[kind] if importlib.util.find_spec(name) is None]:
         raise ConfigError(f"--format {kind} needs more packages; run: pip install {' '.join(missing)}")
-    learner, codecs = policy.learners[group or groups[0]], policy.agent_spec.codecs[group or groups[0]]
+    model, codecs = policy.models[group or groups[0]], policy.agent_spec.codecs[group or groups[0]]
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
     # The exporters are imported lazily, because each takes seconds to load.
@@ -45,11 +45,11 @@ def export_policy(
 
         templates = policy.templates(Reference(encoder).load() if encoder else None)
         is_greedy = policy.is_greedy if deterministic is None else deterministic
-        write_output(out, onnx_bytes(learner, codecs, templates[group or groups[0]].encoder, is_greedy))
+        write_output(out, onnx_bytes(model, codecs, templates[group or groups[0]].encoder, is_greedy))
         return
     from evopuffer.export.agilerl import agent_bytes
 
     config = stored_config(folder)
-    write_output(out, agent_bytes(learner, codecs, config.ppo.with_genes(policy.genes), config.batch_envs))
+    write_output(out, agent_bytes(model, codecs, config.ppo.with_genes(policy.genes), config.batch_envs))
     if codecs.mask_size:
         warn("this policy trained with an action mask; pass it to the agent's get_action as action_mask")

@@ -15,7 +15,7 @@ from evopuffer.envs.spaces.actions import MASK_KEY, BoxDecoder, DiscreteDecoder
 from evopuffer.envs.spaces.agents import Codecs
 from evopuffer.envs.spaces.observations import Field, ImageField
 from evopuffer.envs.spaces.structure import LeafPath, leaves
-from evopuffer.networks.member import Learner, Network
+from evopuffer.networks.member import Model, Network
 from evopuffer.networks.spec import LOG_STD, LSTM_GATES, TrunkSpec
 
 if TYPE_CHECKING:
@@ -27,16 +27,16 @@ _BATCH = "batch"
 Weights = dict[str, Any]
 
 
-def onnx_bytes(learner: Learner, codecs: Codecs, encoder: "Encoder | None" = None, is_greedy: bool = True) -> bytes:
+def onnx_bytes(model: Model, codecs: Codecs, encoder: "Encoder | None" = None, is_greedy: bool = True) -> bytes:
     graph = Graph()
-    network = learner.network
-    trunk = learner.network.spec.trunk
+    network = model.network
+    trunk = model.network.spec.trunk
     obs_leaves = leaves(codecs.actor_observations.read_space)
     inputs = {
         path: graph.input(_name("observation", path), _dtype(leaf), leaf.shape or ()) for path, leaf in obs_leaves
     }
     mask = graph.input(MASK_KEY, np.bool_, [codecs.mask_size]) if codecs.mask_size else None
-    values = [_features(graph, learner, codecs, inputs)] if codecs.actor_observations.size else []
+    values = [_features(graph, model, codecs, inputs)] if codecs.actor_observations.size else []
     recurrent_state = None
     if trunk:
         weights = {
@@ -46,8 +46,8 @@ def onnx_bytes(learner: Learner, codecs: Codecs, encoder: "Encoder | None" = Non
         }
         images = [_image(graph, field, inputs[field.path]) for field in codecs.observations.image_fields]
         if encoder:
-            model = encoder.to_onnx(network.weights, trunk.prefixes[0], _OPSET)
-            values = [graph.inline(onnx.load_from_string(model), [*values, *images])]
+            traced = encoder.to_onnx(network.weights, trunk.prefixes[0], _OPSET)
+            values = [graph.inline(onnx.load_from_string(traced), [*values, *images])]
         else:
             values = _encoded(graph, trunk, weights, values, images)
         if trunk.lstm:
@@ -135,7 +135,7 @@ def _dtype(space: Space[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32) if dtype.kind == "f" else dtype
 
 
-def _features(graph: Graph, learner: Learner, codecs: Codecs, inputs: dict[LeafPath, str]) -> str:
+def _features(graph: Graph, model: Model, codecs: Codecs, inputs: dict[LeafPath, str]) -> str:
     def columns(field: Field) -> str:
         if not field.one_hot:
             return graph.cast(graph.reshape(inputs[field.path], [field.size]), np.float32)
@@ -146,12 +146,12 @@ def _features(graph: Graph, learner: Learner, codecs: Codecs, inputs: dict[LeafP
         categories = np.concatenate([first + np.arange(count) for count, first in zip(counts, firsts, strict=True)])
         return graph.cast(graph.op("Equal", entries, categories), np.float32)
 
-    scaler = learner.scaler
+    scaler = model.scaler
     for_actor = slice(codecs.critic_size, None)
     features = graph.joined([columns(field) for field in codecs.actor_observations.fields])
     shifted = graph.op("Sub", features, scaler.shift[for_actor])
     scaled = graph.op("Mul", shifted, scaler.scale[for_actor])
-    if learner.observation_moments is None:
+    if model.observation_moments is None:
         return scaled
     terms = [graph.op("Mul", graph.op("Clip", scaled, -limit, limit), weight) for limit, weight in scaler.terms]
     return graph.op("Sum", *terms)

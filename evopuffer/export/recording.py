@@ -21,8 +21,8 @@ from evopuffer.envs.single_env import Recording
 from evopuffer.envs.spaces.structure import batch_of
 from evopuffer.errors import ConfigError, EnvError
 from evopuffer.ppo.evaluate import EvaluationResult
-from evopuffer.run.checkpoint.files import write_output, writing
 from evopuffer.run.saved_policy import SavedPolicy
+from evopuffer.storage.files import write_output, writing
 
 MOST_SHOWN = 3
 _VIDEO_PACKAGES = {".gif": ["imageio"], ".mp4": ["imageio", "imageio_ffmpeg"], ".webm": ["imageio", "imageio_ffmpeg"]}

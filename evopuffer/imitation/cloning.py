@@ -16,8 +16,6 @@ from numpy.typing import NDArray
 
 from evopuffer import seeding
 from evopuffer.config.schema import Config
-from evopuffer.engines.protocol import Batch, Engine, Samples, Settings, TrunkInputs
-from evopuffer.engines.stacked.engine import StackedEngine
 from evopuffer.envs.buffers import EnvAdapter
 from evopuffer.envs.episodes import Scoring
 from evopuffer.envs.rules import Rule
@@ -25,13 +23,15 @@ from evopuffer.envs.single_env import open_single_env
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.errors import ConfigError
 from evopuffer.imitation.demonstrations import Demonstrations, ask_expert, draw_from_dataset, open_dataset
+from evopuffer.learners.engine import Engine
+from evopuffer.learners.torch.engine import StackedEngine
 from evopuffer.networks.encoder import Encoder
 from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs
-from evopuffer.networks.member import Learner, Member, with_fresh_optimizer
+from evopuffer.networks.member import Member, Model, with_fresh_optimizer
 from evopuffer.networks.spec import LOG_STD, Floats, Templates, bias_name, weight_name
 from evopuffer.ppo.batches import shuffled_minibatches
+from evopuffer.ppo.objective import Batch, Samples, Settings, TrunkInputs
 from evopuffer.ppo.outliers import with_observations
-from evopuffer.ppo.policy import BatchedPolicy
 from evopuffer.progress import current_progress
 from evopuffer.seeding import Stream
 
@@ -50,8 +50,8 @@ _CALIBRATION_SAMPLES = 256
 _FIT_SAMPLES = 2048
 
 
-def clone(member: Member, config: Config, adapter: EnvAdapter, templates: Templates, engine: Engine) -> Learner:
-    """Return the member's learner, with an actor that is fitted to `config.imitation`, and a fresh optimizer.
+def clone(member: Member, config: Config, adapter: EnvAdapter, templates: Templates, engine: Engine) -> Model:
+    """Return the member's model, with an actor that is fitted to `config.imitation`, and a fresh optimizer.
 
     `engine` runs the clone while it plays.
     """
@@ -62,8 +62,8 @@ def clone(member: Member, config: Config, adapter: EnvAdapter, templates: Templa
         adapter.agent_spec.first_codecs,
         templates[SINGLE_AGENT_GROUP].encoder,
     )
-    learner, rng = member.learners[SINGLE_AGENT_GROUP], seeding.generator(config.train.seed, Stream.IMITATION)
-    least_log_std = learner.network.weights.get(LOG_STD, 0) + math.log(_LEAST_NOISE) * (
+    model, rng = member.models[SINGLE_AGENT_GROUP], seeding.generator(config.train.seed, Stream.IMITATION)
+    least_log_std = model.network.weights.get(LOG_STD, 0) + math.log(_LEAST_NOISE) * (
         config.network.log_std_init == "auto"
     )
     explore = partial(_with_exploration, least_log_std=least_log_std, encoder=encoder)
@@ -74,7 +74,7 @@ def clone(member: Member, config: Config, adapter: EnvAdapter, templates: Templa
             dataset = open_dataset(imitation.dataset)
             data = draw_from_dataset(dataset, codecs, config.env.id, imitation.steps, rng, clock)
             clock.begin("cloning the dataset", 0)
-            learner = _fitted(fitter, _normalizing(learner, data), data, _ROUNDS * _steps(data), rng)
+            model = _fitted(fitter, _normalizing(model, data), data, _ROUNDS * _steps(data), rng)
             source = f"{len(data.actions):,} of the dataset's {dataset.total_steps:,} steps"
         else:
             expert, room = Rule(str(imitation.expert), "expert"), Demonstrations.empty(codecs, imitation.steps)
@@ -87,54 +87,54 @@ def clone(member: Member, config: Config, adapter: EnvAdapter, templates: Templa
                     if not count:
                         raise ConfigError(f"the env forced all of its first {steps:,} actions; raise imitation.steps")
                     data = room.part(0, count)
-                    learner = _fitted(fitter, _normalizing(learner, room.part(start, count)), data, _steps(room), rng)
-                    player = BatchedPolicy(engine, [Member(0, {}, {SINGLE_AGENT_GROUP: explore(learner, data)})])
+                    model = _fitted(fitter, _normalizing(model, room.part(start, count)), data, _steps(room), rng)
+                    player = engine.policies([Member(0, {}, {SINGLE_AGENT_GROUP: explore(model, data)})])[
+                        SINGLE_AGENT_GROUP
+                    ]
             source = f"{count:,} of the expert's actions"
-    write_line(f"cloned {source}; {_fit(learner, data, encoder)}")
+    write_line(f"cloned {source}; {_fit(model, data, encoder)}")
     clock.begin("starting", 0)
-    return explore(learner, data)
+    return explore(model, data)
 
 
 def _steps(data: Demonstrations) -> int:
     return int(np.clip(len(data.actions) // _SAMPLES_PER_STEP, *_STEP_BOUNDS))
 
 
-def _normalizing(learner: Learner, data: Demonstrations) -> Learner:
-    moments = learner.observation_moments
+def _normalizing(model: Model, data: Demonstrations) -> Model:
+    moments = model.observation_moments
     is_counted = np.ones(len(data.observations), np.bool_)
-    return replace(learner, observation_moments=moments and with_observations(moments, data.observations, is_counted))
+    return replace(model, observation_moments=moments and with_observations(moments, data.observations, is_counted))
 
 
-def _fitted(
-    engine: StackedEngine, learner: Learner, data: Demonstrations, steps: int, rng: np.random.Generator
-) -> Learner:
-    count, spec = len(data.actions), learner.network.spec
+def _fitted(engine: StackedEngine, model: Model, data: Demonstrations, steps: int, rng: np.random.Generator) -> Model:
+    count, spec = len(data.actions), model.network.spec
     zeros = np.zeros(count, np.float32)
     # No sample counts as chosen, which switches off PPO's policy loss and entropy bonus.
-    samples = Samples(learner.scaler(data.observations), data.actions, data.masks, zeros != 0, *[zeros] * 4)
+    samples = Samples(model.scaler(data.observations), data.actions, data.masks, zeros != 0, *[zeros] * 4)
     states = np.zeros((count, *spec.recurrent_shape), np.float32)
     trunk_inputs = None if spec.is_mlp else TrunkInputs(data.pixels.__getitem__, states, zeros == 0, 1)
     steps //= len(_LEARNING_RATES)
-    engine.load([learner.network])
+    engine.load([model.network])
     for rate in _LEARNING_RATES:
         order, bounds = shuffled_minibatches(count, 1 + steps * 2 * _MINIBATCH_SIZE // count, _MINIBATCH_SIZE, rng)
         settings = Settings(rate if spec.is_mlp else rate / 3, 1, math.inf, 0, 0, 1, math.inf, 1)
         (update,) = engine.update([Batch(samples, order[: bounds[steps]], bounds[: steps + 1], settings, trunk_inputs)])
         if update.diverged:
             raise ConfigError("the clone diverged (NaN or inf in its update); turn ppo.normalize_observations on")
-    return replace(learner, network=engine.unload()[0])
+    return replace(model, network=engine.unload()[0])
 
 
 def _with_exploration(
-    learner: Learner, data: Demonstrations, least_log_std: np.ndarray | float, encoder: Encoder | None
-) -> Learner:
+    model: Model, data: Demonstrations, least_log_std: np.ndarray | float, encoder: Encoder | None
+) -> Model:
     """Soften the logits and raise the noise. Neither changes a greedy action."""
-    network, spec = learner.network, learner.network.spec
+    network, spec = model.network, model.network.spec
     weights = {name: tensor.copy() for name, tensor in network.weights.items()}
     if spec.head.dimensions:
         weights[LOG_STD] = np.maximum(weights[LOG_STD], least_log_std, dtype=np.float32)
     rows = np.linspace(0, len(data.actions) - 1, _CALIBRATION_SAMPLES).astype(int)
-    outputs = _actor_outputs(learner, data, rows, encoder)
+    outputs = _actor_outputs(model, data, rows, encoder)
     for start, stop in pairwise(spec.head.starts):
         is_legal = data.masks[rows, start:stop] if data.masks.size else np.ones((len(rows), stop - start), bool)
         logits = np.where(is_legal, outputs[:, start:stop], -np.inf)[is_legal.sum(axis=1) > 1]
@@ -143,15 +143,15 @@ def _with_exploration(
             factor *= 0.95
         for name in (weight_name("actor", len(spec.actor)), bias_name("actor", len(spec.actor))):
             weights[name][start:stop] *= factor
-    return replace(learner, network=with_fresh_optimizer(spec, weights))
+    return replace(model, network=with_fresh_optimizer(spec, weights))
 
 
-def _fit(learner: Learner, data: Demonstrations, encoder: Encoder | None) -> str:
+def _fit(model: Model, data: Demonstrations, encoder: Encoder | None) -> str:
     """Say how closely the greedy actions match those that were cloned."""
-    head, count = learner.network.spec.head, len(data.actions)
+    head, count = model.network.spec.head, len(data.actions)
     rows = np.linspace(0, count - 1, min(count, _FIT_SAMPLES)).astype(int)
     batches = np.array_split(rows, -(-len(rows) // _CALIBRATION_SAMPLES))
-    outputs = np.concatenate([_actor_outputs(learner, data, batch, encoder) for batch in batches])
+    outputs = np.concatenate([_actor_outputs(model, data, batch, encoder) for batch in batches])
     chosen, wanted = head.most_likely(outputs, data.masks[rows] if data.masks.size else None), data.actions[rows]
     parts, findings = len(head.choices), []
     if parts:
@@ -163,7 +163,7 @@ def _fit(learner: Learner, data: Demonstrations, encoder: Encoder | None) -> str
     return f"the clone {', and '.join(findings)}"
 
 
-def _actor_outputs(learner: Learner, data: Demonstrations, rows: NDArray[np.int64], encoder: Encoder | None) -> Floats:
-    network = learner.network
-    inputs = Inputs(learner.scaler(data.observations[rows]), data.pixels[rows], np.zeros(0, np.float32))
+def _actor_outputs(model: Model, data: Demonstrations, rows: NDArray[np.int64], encoder: Encoder | None) -> Floats:
+    network = model.network
+    inputs = Inputs(model.scaler(data.observations[rows]), data.pixels[rows], np.zeros(0, np.float32))
     return layer_outputs(network.spec, network.weights, "actor", mlp_inputs(network, "actor", inputs, encoder))[-1]

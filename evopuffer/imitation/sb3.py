@@ -1,4 +1,4 @@
-"""Makes a learner of the MLPs of a Stable-Baselines3 PPO model."""
+"""Makes an actor and a critic of the MLPs of a Stable-Baselines3 PPO model."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from evopuffer.envs.spaces.observations import Field
 from evopuffer.envs.spaces.structure import LeafPath
 from evopuffer.errors import ConfigError
 from evopuffer.imitation.sb3_file import SB3File
-from evopuffer.networks.member import Learner, with_fresh_optimizer
+from evopuffer.networks.member import Model, with_fresh_optimizer
 from evopuffer.networks.spec import LOG_STD, PARTS, Floats, Layer, NetworkSpec, bias_name, weight_name
 
 _PREFIXES = {"actor": ("mlp_extractor.policy_net", "action_net"), "critic": ("mlp_extractor.value_net", "value_net")}
@@ -26,9 +26,9 @@ _MLP_TENSOR = re.compile(r"(mlp_extractor\.(policy|value|shared)_net\.\d+|action
 _SDE_LOG_STD = -1.0
 
 
-def sb3_learner(model: SB3File, path: Path, agent_spec: AgentSpec, env_id: str) -> Learner:
-    """Return a learner whose greedy action is that of the model's `predict(deterministic=True)`."""
-    codecs, tensors, options = agent_spec.first_codecs, model.tensors, model.policy_kwargs
+def sb3_model(archive: SB3File, path: Path, agent_spec: AgentSpec, env_id: str) -> Model:
+    """Return a model whose greedy action is that of the SB3 model's `predict(deterministic=True)`."""
+    codecs, tensors, options = agent_spec.first_codecs, archive.tensors, archive.policy_kwargs
     activation = _class_name(options.get("activation_fn", "Tanh"))
     supported = " and ".join(ACTIVATION_BY_CLASS_NAME)
     problems = {
@@ -49,20 +49,20 @@ def sb3_learner(model: SB3File, path: Path, agent_spec: AgentSpec, env_id: str) 
     for problem in filter(problems.get, problems):
         raise ConfigError(f"cannot start from {path}: {problem}")
     for kind, theirs, ours in (
-        ("observation", model.observation_space, codecs.observations.space),
-        ("action", model.action_space, codecs.actions.space),
+        ("observation", archive.observation_space, codecs.observations.space),
+        ("action", archive.action_space, codecs.actions.space),
     ):
         # An observation's bounds change no action.
         if not _fits(theirs, ours, compares_bounds=kind == "action"):
             raise ConfigError(f"{path} is for the {kind} space {theirs}, but '{env_id}' has {ours}")
     # The model joins the parts of an observation in the order of its own space.
-    space = model.observation_space
+    space = archive.observation_space
     paths: list[LeafPath] = [(key,) for key in space.spaces] if isinstance(space, spaces.Dict) else [()]
     try:
         weights, spec = _weights(tensors, codecs, ACTIVATION_BY_CLASS_NAME[activation], paths)
     except (KeyError, ValueError, IndexError) as error:
         raise ConfigError(f"the layers of {path} do not fit the spaces of '{env_id}' ({error})") from None
-    return Learner(with_fresh_optimizer(spec, weights), None, None)
+    return Model(with_fresh_optimizer(spec, weights), None, None)
 
 
 def _class_name(printed: Any) -> str:

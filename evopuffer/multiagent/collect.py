@@ -82,8 +82,8 @@ class MultiAgentCollector(Collector):
         super().__init__(vec_env, members, config)
         agent_spec, buffers = vec_env.agent_spec, vec_env.buffers
         self._agent_spec, self._horizon = agent_spec, config.ppo.horizon
-        self.learners, self.opponents = Players(agent_spec, buffers), Players(agent_spec, buffers)
-        self.learners.positions[self.index_map.rows] = np.arange(members)[:, None]
+        self.members, self.opponents = Players(agent_spec, buffers), Players(agent_spec, buffers)
+        self.members.positions[self.index_map.rows] = np.arange(members)[:, None]
         self.draw_pairings: Callable[[int, Stream, tuple[int, ...]], Pairings] | None = None
         """In competition, the league sets this to the function that draws the games of a position."""
         self.rollouts = {
@@ -105,11 +105,11 @@ class MultiAgentCollector(Collector):
         if draw := self.draw_pairings:
             # An episode that starts after step t gets the pairing at t.
             self._pairings = np.concatenate([draw(p, Stream.GAMES, (self._horizon, envs)) for p in range(members)], 1)
-        self.learners.load(policies)
+        self.members.load(policies)
         for group, rollout in self.rollouts.items():
             rows = self._agent_spec.rows_of(group, self.index_map.rows)
             correlate_noise(self._noise, rows, policies[group].head, rollout.noise_correlations)
-            rollout.begin(self._vec_env.buffers, self.learners.recurrent_state[group])
+            rollout.begin(self._vec_env.buffers, self.members.recurrent_state[group])
         shape = self._horizon, members * envs
         self._results = np.full((len(self._vec_env.scorings) + len(self.rollouts), *shape), np.nan)
         self._ended, self._kinds = np.zeros(shape, np.bool_), np.full(shape, CHOSEN, np.uint8)
@@ -128,15 +128,15 @@ class MultiAgentCollector(Collector):
         rows = envs[:, None] * self._agent_spec.size + np.arange(self._agent_spec.size)
         teams, opponents = pairings[:, :1], pairings[:, 1:]
         is_own = (np.array(self._agent_spec.teams) == teams) | (opponents == SELF_PLAY)
-        self.learners.positions[rows] = np.where(is_own, envs[:, None] // self.episodes.envs.shape[1], NOBODY)
+        self.members.positions[rows] = np.where(is_own, envs[:, None] // self.episodes.envs.shape[1], NOBODY)
         self.opponents.positions[rows] = np.where(is_own, NOBODY, opponents)
 
     def _act(self, buffer_group: BufferGroup, time: int) -> None:
-        learners, noise = self.learners, self._noise[time]
-        for group, rows in learners.due(buffer_group.rows):
+        members, noise = self.members, self._noise[time]
+        for group, rows in members.due(buffer_group.rows):
             self.rollouts[group].record_inputs(rows)
-            learners.act(group, rows, noise)
-            self.rollouts[group].record_moves(rows, learners.log_probs, learners.values)
+            members.act(group, rows, noise)
+            self.rollouts[group].record_moves(rows, members.log_probs, members.values)
         for group, rows in self.opponents.due(buffer_group.rows) if self.draw_pairings else ():
             self.opponents.act(group, rows, noise)
         self._acted[buffer_group.rows] = self._vec_env.buffers.kinds[buffer_group.rows] < IDLE
@@ -172,7 +172,7 @@ class MultiAgentCollector(Collector):
                 self.assign(envs, self.draw_pairings(position, Stream.FIRST_GAMES, envs.shape))
 
     def _reset_recurrent_state(self, rows: Rows) -> None:
-        self.learners.forget(rows)
+        self.members.forget(rows)
         self.opponents.forget(rows)
 
 

@@ -68,7 +68,7 @@ class Network:
 
 
 @dataclass(frozen=True)
-class Learner:
+class Model:
     """The network and normalizers of one agent group. A normalizer that is switched off has no moments."""
 
     network: Network
@@ -85,15 +85,15 @@ class Member:
     number: int
     """The member's place in the population. A child takes the number of the member that it replaces."""
     genes: Genes
-    learners: Mapping[str, Learner]
+    models: Mapping[str, Model]
     diverged: bool = False
 
     @property
     def specs(self) -> dict[str, NetworkSpec]:
-        return {group: learner.network.spec for group, learner in self.learners.items()}
+        return {group: model.network.spec for group, model in self.models.items()}
 
     def with_network(self, group: str, network: Network) -> Self:
-        return replace(self, learners={**self.learners, group: replace(self.learners[group], network=network)})
+        return replace(self, models={**self.models, group: replace(self.models[group], network=network)})
 
     @property
     def first_spec(self) -> NetworkSpec:

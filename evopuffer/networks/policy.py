@@ -25,7 +25,7 @@ from evopuffer.envs.spaces.structure import index_batch, leaves, path_name, pick
 from evopuffer.envs.stored_names import Origin, StoredEnv, check_stored_names
 from evopuffer.errors import ConfigError
 from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs, trunk_activations
-from evopuffer.networks.member import Learner
+from evopuffer.networks.member import Model
 from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import LOG_STD, Floats, Templates
 from evopuffer.seeding import EnvStream, env_generator
@@ -40,9 +40,9 @@ _BATCH_MASK_HINTS = dict.fromkeys(_MASK_HINTS, "masks")
 class Actor:
     """One agent's part of a policy: its group's network, and a recurrent state of its own."""
 
-    def __init__(self, learner: Learner, codecs: Codecs, encoder: "Encoder | None") -> None:
-        self._network, self._scaler = learner.network, learner.scaler
-        self._value_units = learner.return_moments or Moments.empty(1)
+    def __init__(self, model: Model, codecs: Codecs, encoder: "Encoder | None") -> None:
+        self._network, self._scaler = model.network, model.scaler
+        self._value_units = model.return_moments or Moments.empty(1)
         self._codecs = codecs
         self._encoder = encoder
         self.reset()
@@ -178,7 +178,7 @@ class Policy:
 
     def __init__(
         self,
-        learners: Mapping[str, Learner],
+        models: Mapping[str, Model],
         agent_spec: AgentSpec,
         env: EnvConfig,
         templates: Templates,
@@ -189,7 +189,7 @@ class Policy:
         """Whether `act` takes the most likely action by default. If not, the run found sampling to be better."""
         self._agent_spec, self._env, self._stage = agent_spec, env, stage
         self._actors = {
-            agent: Actor(learners[group], agent_spec.codecs[group], templates[group].encoder)
+            agent: Actor(models[group], agent_spec.codecs[group], templates[group].encoder)
             for agent, group in (agent_spec.agents or {SINGLE_AGENT_GROUP: SINGLE_AGENT_GROUP}).items()
         }
         self._rng = np.random.default_rng()

@@ -13,7 +13,7 @@ from evopuffer.config.ppo import PPOConfig
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs
-from evopuffer.networks.member import Genes, Learner, Member, Network, template_network
+from evopuffer.networks.member import Genes, Member, Model, Network, template_network
 from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import PARTS, Floats, NetworkSpec, NetworkTemplate, Part, Templates, bias_name, weight_name
 from evopuffer.pbt.architecture import MutationContext, mutate_architecture, replay_change
@@ -82,23 +82,22 @@ def make_child(
     parent: Member, number: int, plan: ChildPlan, calibration: CalibrationBatches, config: Config, templates: Templates
 ) -> tuple[Member, list[Record]]:
     """Carry out a strategy's plan, and return the child with the records of what was changed in it."""
-    child, records = Member(number, plan.genes, parent.learners), gene_records(parent.genes, plan.genes)
+    child, records = Member(number, plan.genes, parent.models), gene_records(parent.genes, plan.genes)
     if plan.reinitializes:
-        learners = {
-            group: _reinitialized(learner, templates[group], config, plan.rng)
-            for group, learner in parent.learners.items()
+        models = {
+            group: _reinitialized(model, templates[group], config, plan.rng) for group, model in parent.models.items()
         }
-        return replace(child, learners=learners), [*records, {"kind": "weights", "operation": RESTART}]
+        return replace(child, models=models), [*records, {"kind": "weights", "operation": RESTART}]
     if config.pools and plan.genes.get("gamma") != parent.genes.get("gamma"):
-        learners = {group: _forgetting_returns(learner) for group, learner in child.learners.items()}
-        child = replace(child, learners=learners)
+        models = {group: _forgetting_returns(model) for group, model in child.models.items()}
+        child = replace(child, models=models)
     contexts = {}
-    for group, learner in parent.learners.items():
-        inputs = calibration[group]._replace(features=learner.scaler(calibration[group].features))
+    for group, model in parent.models.items():
+        inputs = calibration[group]._replace(features=model.scaler(calibration[group].features))
         contexts[group] = MutationContext(inputs, config.evolution.architecture, plan.rng, templates[group].encoder)
 
     for group, context in contexts.items():
-        network = child.learners[group].network
+        network = child.models[group].network
         if plan.mutates_weights:
             network, changes = mutate_weights(network, context, config.evolution.weights)
             child = child.with_network(group, network)
@@ -205,17 +204,17 @@ def relative_cost(member: Member, config: PPOConfig, templates: Templates) -> fl
     return cost(config.with_genes(member.genes), member.specs.values()) / baseline
 
 
-def _reinitialized(learner: Learner, template: NetworkTemplate, config: Config, rng: np.random.Generator) -> Learner:
-    moments = learner.observation_moments, learner.return_moments
-    network = template_network(template, learner.network.spec, config.network, rng)
+def _reinitialized(model: Model, template: NetworkTemplate, config: Config, rng: np.random.Generator) -> Model:
+    moments = model.observation_moments, model.return_moments
+    network = template_network(template, model.network.spec, config.network, rng)
     emptied = (old and replace(Moments.empty(len(old.mean)), compresses=old.compresses) for old in moments)
-    return Learner(network, *emptied)
+    return Model(network, *emptied)
 
 
-def _forgetting_returns(learner: Learner) -> Learner:
+def _forgetting_returns(model: Model) -> Model:
     """Let the reward scale follow a new discount, which a whole run's count of returns would not."""
-    moments = learner.return_moments
-    return replace(learner, return_moments=moments and replace(moments, count=min(moments.count, _RECENT_RETURNS)))
+    moments = model.return_moments
+    return replace(model, return_moments=moments and replace(moments, count=min(moments.count, _RECENT_RETURNS)))
 
 
 def _is_affordable(member: Member, parent: Member, config: Config, templates: Templates) -> bool:
@@ -243,11 +242,11 @@ def _with_shape_changes(
         for group in [change.group] if change.group else contexts:
             if group not in contexts:
                 raise ValueError(f"there is no group '{group}'; the groups are {', '.join(contexts)}")
-            network, record = replay_change(member.learners[group].network, change, contexts[group])
+            network, record = replay_change(member.models[group].network, change, contexts[group])
             member = member.with_network(group, network)
             records += _in_group([record], group, member)
     return member, records
 
 
 def _in_group(records: list[Record], group: str, member: Member) -> list[Record]:
-    return [record | {"group": group} for record in records] if len(member.learners) > 1 else records
+    return [record | {"group": group} for record in records] if len(member.models) > 1 else records

@@ -97,11 +97,6 @@ class PooledTournament(Tournament):
         members += drawn[len(members) :]
         return [members[0], *({**self._shape_without_bottleneck(spec), **values} for values in members[1:])]
 
-    def rollout_sources(self, spec: NetworkSpec, numbers: Sequence[int], search: SearchState) -> list[tuple[int, ...]]:
-        """Each member learns from all of its island that is in `numbers`, itself included."""
-        islands = [[n for n in island.numbers if n in numbers] for island in search.islands] or [list(numbers)]
-        return [tuple(map(numbers.index, peers)) for number in numbers for peers in islands if number in peers]
-
     def next(self, history: History) -> Plan:
         draft = _Draft(history.search.model_copy(deep=True) if history.search.islands else _first_state(history))
         search, members = draft.search, history.members
@@ -247,8 +242,8 @@ class PooledTournament(Tournament):
 
     def _with_own_critic(self, member: Member, templates: Templates) -> Member:
         rng = self._rng(Stream.WEIGHTS, member=member.number)
-        for group, learner in member.learners.items():
-            network = learner.network
+        for group, model in member.models.items():
+            network = model.network
             new = template_network(templates[group], network.spec, self.config.network, rng)
             critic = {name: tensor for name, tensor in new.weights.items() if is_critics_own(name)}
             if network.spec.is_mlp:

@@ -60,15 +60,15 @@ def outliers(members: Sequence[Member], earlier: Mapping[int, Member]) -> list[i
 def recombined(members: Mapping[int, Member], weights: Mapping[int, float]) -> dict[int, Member]:
     """Return the members that `weights` lists, each with the weighted mean of their actors and its Adam moments."""
     result = {number: members[number] for number in weights}
-    for group in next(iter(result.values())).learners:
-        learners = {number: member.learners[group] for number, member in result.items()}
-        mean = _mean_actor([(learners[number].network, weight) for number, weight in weights.items() if weight])
-        moments = _mean_moments([(found, weights[n]) for n in weights if (found := learners[n].observation_moments)])
-        for number, learner in learners.items():
-            sets = {key: {**tensors, **mean[key]} for key, tensors in learner.network.tensor_sets.items()}
-            network = Network.from_tensor_sets(learner.network.spec, sets)
-            averaged = {group: replace(learner, network=network, observation_moments=moments)}
-            result[number] = replace(result[number], learners={**result[number].learners, **averaged})
+    for group in next(iter(result.values())).models:
+        models = {number: member.models[group] for number, member in result.items()}
+        mean = _mean_actor([(models[number].network, weight) for number, weight in weights.items() if weight])
+        moments = _mean_moments([(found, weights[n]) for n in weights if (found := models[n].observation_moments)])
+        for number, model in models.items():
+            sets = {key: {**tensors, **mean[key]} for key, tensors in model.network.tensor_sets.items()}
+            network = Network.from_tensor_sets(model.network.spec, sets)
+            averaged = {group: replace(model, network=network, observation_moments=moments)}
+            result[number] = replace(result[number], models={**result[number].models, **averaged})
     return result
 
 
@@ -97,7 +97,7 @@ def _mean_actor(weighted: Sequence[tuple[Network, float]]) -> dict[str, dict[str
 
 
 def _flat_actor(member: Member) -> NDArray[np.float32]:
-    networks = [learner.network for learner in member.learners.values()]
+    networks = [model.network for model in member.models.values()]
     return np.concatenate(
         [
             network.weights[name].ravel()

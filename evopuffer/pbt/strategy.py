@@ -4,7 +4,6 @@ A strategy is a pure function of its config and the history that it is given, so
 one would. To add one, subclass Strategy, list it in pbt/strategies.py, and allow its name in config/evolution.py.
 """
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,7 +14,7 @@ from evopuffer import seeding
 from evopuffer.config.ppo import HYPERPARAMETERS
 from evopuffer.config.schema import Config
 from evopuffer.envs.spaces.agents import AgentSpec, Codecs
-from evopuffer.networks.member import Genes, Learner, Member, template_network
+from evopuffer.networks.member import Genes, Member, Model, template_network
 from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import NetworkSpec, NetworkTemplate, Templates
 from evopuffer.pbt.architecture import largest_spec
@@ -116,23 +115,13 @@ class Strategy:
         members = []
         for number, values in enumerate(self.initial_genes(next(iter(templates.values())).spec)):
             rng = self._rng(Stream.WEIGHTS, member=0 if self.shares_experience else number)
-            learners = {
-                group: _new_learner(template, agent_spec.codecs[group], values, self.config, rng)
+            models = {
+                group: _new_model(template, agent_spec.codecs[group], values, self.config, rng)
                 for group, template in templates.items()
             }
             genes = {name: value for name, value in values.items() if name in HYPERPARAMETERS}
-            members.append(Member(number, clamp_minibatch_size(genes, self.config), learners))
+            members.append(Member(number, clamp_minibatch_size(genes, self.config), models))
         return members
-
-    def rollout_sources(self, spec: NetworkSpec, numbers: Sequence[int], search: SearchState) -> list[tuple[int, ...]]:
-        """Return, for each position, the positions whose rollouts it is given. If none are, the list is empty.
-
-        The members form a ring, and each learns from the next few. CNN and LSTM members do not, since their updates
-        would cost more than the env steps saved.
-        """
-        size = len(numbers)
-        count = min(self.config.evolution.shared_rollouts, size - 1) if self.shares_experience and spec.is_mlp else 0
-        return [tuple((p + step) % size for step in range(1, count + 1)) for p in range(size)] if count else []
 
     def _rng(self, stream: Stream, generation: int = 0, member: int = 0) -> np.random.Generator:
         return seeding.generator(self.config.train.seed, stream, generation, member)
@@ -147,12 +136,6 @@ class Tournament(Strategy):
 
     shares_experience = True
     selects = True
-
-    def population_sizes(self) -> list[int]:
-        sizes, final_size = [self.config.population.size], self.config.population.final_size
-        while sizes[-1] > final_size:
-            sizes.append(max(math.ceil(sizes[-1] / 2), final_size))
-        return sizes
 
     def next(self, history: History) -> Plan:
         config, generation = self.config, history.generation
@@ -227,11 +210,11 @@ def next_population(
     return list(members.values()), list(births.values())
 
 
-def _new_learner(
+def _new_model(
     template: NetworkTemplate, codecs: Codecs, values: Mapping[str, Any], config: Config, rng: np.random.Generator
-) -> Learner:
+) -> Model:
     standardized = codecs.normalized_size if config.ppo.normalize_observations else 0
-    return Learner(
+    return Model(
         template_network(template, apply_shape_genes(values, template.spec), config.network, rng),
         Moments.empty(standardized) if standardized else None,
         Moments.empty(1) if config.ppo.normalize_rewards else None,

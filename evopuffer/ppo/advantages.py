@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer.config.ppo import PPOConfig
-from evopuffer.engines.protocol import Samples
 from evopuffer.envs.buffers import CHOSEN, DROPPED, IDLE
 from evopuffer.jit import kernel
 from evopuffer.networks.forward import Inputs
 from evopuffer.networks.spec import Floats
+from evopuffer.ppo.objective import Samples
 from evopuffer.ppo.policy import BatchedPolicy
 from evopuffer.ppo.rewards import ReturnRules
 from evopuffer.ppo.rollout import Rollout, Trajectory

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.protocol import Indices, Samples, Settings
 from evopuffer.jit import kernel
 from evopuffer.networks.normalizer import Moments
+from evopuffer.ppo.objective import Indices, Samples, Settings
 
 RARE_REWARDS = 2.0
 """Advantages are scaled as if every batch held at least this many of the largest rewards. Otherwise a batch that

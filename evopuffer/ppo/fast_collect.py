@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.fused import inference
-from evopuffer.engines.fused.engine import FusedEngine
 from evopuffer.envs.adapters.native import NativeBatch, step_copies
 from evopuffer.envs.buffers import Rows
 from evopuffer.envs.validation import check_outputs, first_empty_mask, first_not_finite, float_outputs
 from evopuffer.envs.vec_env import BufferGroup, IndexMap, VecEnv
 from evopuffer.jit import kernel
+from evopuffer.learners.fused import inference
+from evopuffer.learners.fused.engine import FusedEngine
 from evopuffer.networks.spec import Floats
 from evopuffer.ppo.policy import BatchedPolicy, normalize_rows, sample_actions
 from evopuffer.ppo.rollout import Rollout, Truncations, record_step

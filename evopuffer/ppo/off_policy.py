@@ -11,15 +11,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.fused.engine import FusedEngine
-from evopuffer.engines.protocol import HALF_LOG_TWO_PI, log_tanh_derivative
 from evopuffer.envs.buffers import CHOSEN, FORCED, IDLE
 from evopuffer.envs.spaces.actions import Head
 from evopuffer.jit import kernel
+from evopuffer.learners.fused.engine import FusedEngine
 from evopuffer.networks.forward import Inputs, resized_recurrent_state
 from evopuffer.networks.spec import Floats, Shape
 from evopuffer.ppo.advantages import Experience
 from evopuffer.ppo.frames import FrameStore
+from evopuffer.ppo.objective import HALF_LOG_TWO_PI, log_tanh_derivative
 from evopuffer.ppo.policy import BatchedPolicy
 from evopuffer.ppo.rollout import Trajectory
 

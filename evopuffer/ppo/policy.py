@@ -10,15 +10,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.fused.engine import FusedEngine
-from evopuffer.engines.protocol import HALF_LOG_TWO_PI, Engine, log_tanh_derivative
 from evopuffer.envs.buffers import Buffers, Rows
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.jit import kernel, routine
+from evopuffer.learners.fused.engine import FusedEngine
 from evopuffer.networks.forward import Inputs
 from evopuffer.networks.member import Member
 from evopuffer.networks.normalizer import RunningMean, Scaler
 from evopuffer.networks.spec import Floats, Shape
+from evopuffer.ppo.objective import HALF_LOG_TWO_PI, Engine, log_tanh_derivative
 from evopuffer.ppo.outliers import with_observations
 from evopuffer.ppo.rewards import ReturnRules
 
@@ -27,19 +27,19 @@ class BatchedPolicy:
     """One agent group of several members. The engine holds their networks, and this object holds their normalizers."""
 
     def __init__(self, engine: Engine, members: Sequence[Member], group: str = SINGLE_AGENT_GROUP) -> None:
-        learners = [member.learners[group] for member in members]
+        models = [member.models[group] for member in members]
         self.engine = engine
         self.members = members
         self.diverged = [member.diverged for member in members]
-        self.observation_moments = [learner.observation_moments for learner in learners]
-        self.return_moments = [learner.return_moments for learner in learners]
+        self.observation_moments = [model.observation_moments for model in models]
+        self.return_moments = [model.return_moments for model in models]
         self.return_rules = ReturnRules()
         self.explained_variances = [RunningMean() for _ in members]
-        self.spec = max((learner.network.spec for learner in learners), key=lambda spec: spec.recurrent_shape)
+        self.spec = max((model.network.spec for model in models), key=lambda spec: spec.recurrent_shape)
         """The spec with the largest recurrent state. All members have the same inputs, head and kinds of layers."""
         self.head = self.spec.head
         self.refresh_scalers()
-        engine.load([learner.network for learner in learners])
+        engine.load([model.network for model in models])
 
     def __len__(self) -> int:
         return len(self.members)

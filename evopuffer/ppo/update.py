@@ -11,8 +11,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from evopuffer.config.ppo import PPOConfig
-from evopuffer.config.values import schedule_ends
-from evopuffer.engines.protocol import NO_UPDATE, Batch, Indices, Settings, TrunkInputs, Update
 from evopuffer.networks.normalizer import reward_scale
 from evopuffer.ppo.advantages import Experience, running_returns, to_samples, values_from_acting
 from evopuffer.ppo.batches import (
@@ -24,6 +22,7 @@ from evopuffer.ppo.batches import (
 )
 from evopuffer.ppo.exploration import next_noise_correlation
 from evopuffer.ppo.frames import FrameStore
+from evopuffer.ppo.objective import NO_UPDATE, Batch, Indices, TrunkInputs, Update, settings_at
 from evopuffer.ppo.off_policy import off_policy_experience, with_present_values
 from evopuffer.ppo.policy import BatchedPolicy
 from evopuffer.ppo.rollout import Rollout, Trajectory
@@ -119,18 +118,6 @@ class _GroupUpdate:
                 # The normalizers change only now, so the update saw every observation as the policy did when it acted.
                 policy.add_observations(p, trajectories[p].observations[:-1], trajectories[p].is_real)
         return updates
-
-
-def settings_at(config: PPOConfig, progress: float) -> Settings:
-    """Return the hyperparameters that an engine needs, at that point of their schedules."""
-
-    def value(schedule: float | tuple[float, float] | None) -> float:
-        if schedule is None:
-            return math.inf
-        start, end = schedule_ends(schedule)
-        return start + (end - start) * progress
-
-    return Settings._make(value(getattr(config, name)) for name in Settings._fields)
 
 
 def _new_experience(

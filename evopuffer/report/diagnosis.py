@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from evopuffer.config.schema import Config
 from evopuffer.pbt.fitness import Fitness
 from evopuffer.run.events import Finish
-from evopuffer.run.state import FinalistResult
+from evopuffer.storage.state import FinalistResult
 from evopuffer.text import counted, format_number
 
 # A score is far below the fitness if it trails by this many standard errors, and this fraction of the gain in training.

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from evopuffer.config.ppo import HYPERPARAMETERS
 from evopuffer.report.record import RunRecord
 from evopuffer.report.winner_history import is_restart
-from evopuffer.run.checkpoint.logs import Row
+from evopuffer.storage.logs import Row
 
 Values = NDArray[np.float64]
 

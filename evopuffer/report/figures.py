@@ -22,7 +22,7 @@ from evopuffer.report.effects import GeneEffect
 from evopuffer.report.formatting import measure_name
 from evopuffer.report.record import RunRecord, best_of, grouped
 from evopuffer.report.winner_history import is_restart
-from evopuffer.run.checkpoint.logs import Row
+from evopuffer.storage.logs import Row
 from evopuffer.text import escape_controls, format_number
 
 _STEPS_LABEL = "env steps, summed over the population"

@@ -12,7 +12,7 @@ from evopuffer.report.effects import NETWORK_SIZE, GeneEffect
 from evopuffer.report.formatting import listed, measure_name
 from evopuffer.report.record import RunRecord, flat_settings, grouped_for_scores
 from evopuffer.report.winner_history import ancestry, is_restart
-from evopuffer.run.checkpoint.logs import Row
+from evopuffer.storage.logs import Row
 from evopuffer.text import counted, format_number
 
 _MOST_MEMBERS = 8

@@ -13,8 +13,8 @@ from evopuffer.errors import EvopufferError
 from evopuffer.report.effects import GeneEffect, gene_effects
 from evopuffer.report.page import report_page
 from evopuffer.report.record import RunRecord, grouped
-from evopuffer.run.checkpoint import run_folder
-from evopuffer.run.checkpoint.files import write_atomically, writing
+from evopuffer.storage import run_folder
+from evopuffer.storage.files import write_atomically, writing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -14,9 +14,9 @@ from evopuffer.config.names import short_name
 from evopuffer.config.schema import Config
 from evopuffer.report.formatting import measure_name
 from evopuffer.report.winner_history import ancestry
-from evopuffer.run.checkpoint import run_folder
-from evopuffer.run.checkpoint.logs import Row, read_log
-from evopuffer.run.checkpoint.stored_run import log_marks, stored_config, stored_summary
+from evopuffer.storage import run_folder
+from evopuffer.storage.logs import Row, read_log
+from evopuffer.storage.stored_run import log_marks, stored_config, stored_summary
 
 _IGNORED_SETTINGS = ("train.seed", "train.run_dir", "log.")
 # These say how a run is carried out. They set two learning curves apart, over seconds, but not two final scores.

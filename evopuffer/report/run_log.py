@@ -22,13 +22,13 @@ from evopuffer.report.diagnosis import diagnose, reason_for_winner
 from evopuffer.report.formatting import unfinished_curriculum_warning
 from evopuffer.report.winner_history import write_history
 from evopuffer.run import events
-from evopuffer.run.checkpoint import run_folder
-from evopuffer.run.checkpoint.files import write_atomically
-from evopuffer.run.checkpoint.logs import LogWriter
-from evopuffer.run.checkpoint.policy_file import Winner, write_policy
-from evopuffer.run.checkpoint.store import Checkpoint, CheckpointStore
-from evopuffer.run.checkpoint.stored_run import StoredRun
-from evopuffer.run.state import RunState
+from evopuffer.storage import run_folder
+from evopuffer.storage.files import write_atomically
+from evopuffer.storage.logs import LogWriter
+from evopuffer.storage.policy_file import Winner, write_policy
+from evopuffer.storage.state import RunState
+from evopuffer.storage.store import Checkpoint, CheckpointStore
+from evopuffer.storage.stored_run import StoredRun
 
 _PACKAGES = ("evopuffer", "agilerl", "gymnasium", "numba", "numpy", "torch")
 
@@ -171,7 +171,7 @@ def metrics_row(
 ) -> dict[str, Any]:
     member = report.member
     log_stds = [
-        learner.network.weights[LOG_STD] for learner in member.learners.values() if learner.network.spec.head.dimensions
+        model.network.weights[LOG_STD] for model in member.models.values() if model.network.spec.head.dimensions
     ]
     groups = {
         group: {"return": report.group_returns.get(group), "network": spec.describe()}

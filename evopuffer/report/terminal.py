@@ -45,9 +45,9 @@ from evopuffer.report.formatting import (
 from evopuffer.report.record import best_of
 from evopuffer.report.status import StatusLines, polling
 from evopuffer.run import events
-from evopuffer.run.checkpoint import run_folder
-from evopuffer.run.checkpoint.logs import read_rows
-from evopuffer.run.state import RunState
+from evopuffer.storage import run_folder
+from evopuffer.storage.logs import read_rows
+from evopuffer.storage.state import RunState
 from evopuffer.text import counted, escape_controls, format_number, shell_quote
 
 _STAGE_CHANGES = {"promote": "up to", "step_limit": "step limit: on to", "demote": "back to"}

@@ -25,10 +25,10 @@ from evopuffer.config.sections import LogConfig
 from evopuffer.report.plots import effects_of, figures_of, image_of
 from evopuffer.report.record import RunRecord, best_of, flat_settings
 from evopuffer.report.trackers import state_file
-from evopuffer.run.checkpoint import run_folder
-from evopuffer.run.checkpoint.files import write_atomically
-from evopuffer.run.checkpoint.logs import Row, read_rows
-from evopuffer.run.checkpoint.stored_run import stored_config
+from evopuffer.storage import run_folder
+from evopuffer.storage.files import write_atomically
+from evopuffer.storage.logs import Row, read_rows
+from evopuffer.storage.stored_run import stored_config
 
 _POLL_SECONDS = 0.5
 

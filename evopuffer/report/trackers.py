@@ -24,8 +24,8 @@ from evopuffer.errors import ConfigError, Stopped, warn
 from evopuffer.networks.normalizer import RunningMean
 from evopuffer.processes import kill_with_descendants, start_module
 from evopuffer.run import events
-from evopuffer.run.checkpoint import run_folder
-from evopuffer.run.checkpoint.files import write_atomically, writing
+from evopuffer.storage import run_folder
+from evopuffer.storage.files import write_atomically, writing
 from evopuffer.text import escape_controls
 
 # These variables would make Accelerate mistake a tracker's process for one of the run's ranks.

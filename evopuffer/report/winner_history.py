@@ -12,9 +12,9 @@ from evopuffer.config.schema import Config
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.networks.member import Member
 from evopuffer.pbt.mutation import RESTART
-from evopuffer.run.checkpoint import run_folder
-from evopuffer.run.checkpoint.files import write_atomically, writing
-from evopuffer.run.checkpoint.logs import Row, parse_rows
+from evopuffer.storage import run_folder
+from evopuffer.storage.files import write_atomically, writing
+from evopuffer.storage.logs import Row, parse_rows
 
 
 def write_history(

@@ -18,7 +18,7 @@ from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 from evopuffer.pbt.strategies import strategy_for
 from evopuffer.run.events import Ending
-from evopuffer.run.state import OpenGeneration, RunState
+from evopuffer.storage.state import OpenGeneration, RunState
 
 _WARM_UP_ROLLOUTS, _WARM_UP_FRACTION = 16, 0.1
 
@@ -164,6 +164,10 @@ class Budget:
     def has_reached_target(self) -> bool:
         target, confirmed = self._config.target, self.run_state.target_lower_bound
         return target is not None and confirmed is not None and confirmed >= target
+
+    @property
+    def is_spent(self) -> bool:
+        return not self.rollouts(len(self.run_state.numbers))
 
     @property
     def is_out_of_time(self) -> bool:

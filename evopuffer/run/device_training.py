@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from evopuffer.config.schema import Config
-from evopuffer.engines.protocol import Engine, Update
-from evopuffer.engines.stacked.engine import StackedEngine
-from evopuffer.engines.stacked.graphs import engine_settings
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.envs.vec_env import VecEnv
+from evopuffer.learners.torch.engine import StackedEngine
+from evopuffer.learners.torch.graphs import engine_settings
 from evopuffer.ppo.collect import Collector, SingleAgentCollector
 from evopuffer.ppo.device.collect import DeviceCollector
 from evopuffer.ppo.device.rollout import DeviceRollout
 from evopuffer.ppo.device.update import DevicePPO
+from evopuffer.ppo.objective import Engine, Update
 from evopuffer.run.distributed import Cluster, exchange_rollouts
 
 
@@ -22,7 +22,7 @@ class DeviceTraining:
     def __init__(self, config: Config, vec_env: VecEnv, engine: Engine, cluster: Cluster, members: int) -> None:
         """`cluster` holds the processes that share their steps, and `members` counts the members of them all."""
         assert isinstance(engine, StackedEngine)
-        self._cluster, own_positions = cluster, cluster.positions(cluster.rank, members)
+        self._cluster, own_positions = cluster, cluster.positions(cluster.rank) if cluster.size > 1 else range(members)
         shape, width = vec_env.buffers.shape, vec_env.training.rows.shape[1]
         self._rollout = DeviceRollout(shape, config.ppo.horizon, members, own_positions, width, engine.link)
         self.ppo = DevicePPO(self._rollout, config.pools)

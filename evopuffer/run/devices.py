@@ -1,13 +1,12 @@
 """Chooses between the CPU and a GPU, and decides which work is done on the device."""
 
-import os
 from typing import NamedTuple
 
 from evopuffer.config.schema import Config
-from evopuffer.config.sections import TrainConfig
-from evopuffer.engines.fused.engine import can_run
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.errors import ConfigError
+from evopuffer.learners.engine import wants_bf16
+from evopuffer.learners.fused.engine import can_run
 from evopuffer.networks.spec import Templates
 from evopuffer.run.distributed import Cluster
 
@@ -50,18 +49,6 @@ def shares_across_processes(config: Config, on_gpu: bool) -> bool:
     """Sending every rollout through the host would make a GPU wait."""
     choice = config.evolution.share_across_processes
     return not (on_gpu or config.env.is_on_device) if choice == "auto" else choice
-
-
-def wants_bf16(config: TrainConfig) -> bool:
-    if config.precision != "auto":
-        return config.precision == "bf16"
-    # `accelerate launch` passes on its --mixed_precision in this variable.
-    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
-    if launched not in ("no", "bf16"):
-        raise ConfigError(
-            f"Accelerate's mixed precision is {launched}, whose loss scale would couple the members; use bf16"
-        )
-    return launched == "bf16"
 
 
 def _reason_for_a_gpu(config: Config, cluster: Cluster, templates: Templates) -> str | None:

@@ -13,6 +13,7 @@ from typing import Any
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from evopuffer.config.evolution import even_parts
 from evopuffer.errors import Stopped
 from evopuffer.machine import usable_cores
 from evopuffer.networks.forward import Inputs
@@ -21,7 +22,7 @@ from evopuffer.pbt.mutation import CalibrationBatches
 from evopuffer.ppo.frames import planes_from_arrays, planes_to_arrays
 from evopuffer.ppo.off_policy import side_by_side
 from evopuffer.ppo.rollout import Trajectory
-from evopuffer.run.checkpoint.encoding import pack_members, tensor_bytes, unpack_members
+from evopuffer.storage.encoding import pack_members, tensor_bytes, unpack_members
 
 MAIN = 0
 
@@ -67,10 +68,17 @@ class Cluster:
             self.send(rank, message)
         return json.loads(message)
 
-    def positions(self, rank: int, members: int) -> range:
-        """Return the positions of a rank's members. Counts differ by at most one, and the main rank always has some."""
-        per_rank, extra = divmod(members, self.size)
-        return range(rank * per_rank + min(rank, extra), (rank + 1) * per_rank + min(rank + 1, extra))
+    def divide(self, islands: Sequence[range]) -> None:
+        """Give each process whole islands if there are enough of them, and otherwise an equal part of the members."""
+        if len(islands) < self.size:
+            self._positions = even_parts(islands[-1].stop, self.size)
+        else:
+            parts = even_parts(len(islands), self.size)
+            self._positions = [range(islands[part[0]].start, islands[part[-1]].stop) for part in parts]
+
+    def positions(self, rank: int) -> range:
+        """Return the positions of a rank's members, which never change. The main rank always has some."""
+        return self._positions[rank]
 
 
 def is_main_process() -> bool:
@@ -102,8 +110,8 @@ def scatter(cluster: Cluster, everyone: Sequence[Member]) -> list[Member]:
     if not cluster.is_main:
         return unpack_members(cluster.receive(MAIN))[0]
     for rank in cluster.others:
-        cluster.send(rank, pack_members([everyone[p] for p in cluster.positions(rank, len(everyone))]))
-    return [everyone[p] for p in cluster.positions(MAIN, len(everyone))]
+        cluster.send(rank, pack_members([everyone[p] for p in cluster.positions(rank)]))
+    return [everyone[p] for p in cluster.positions(MAIN)]
 
 
 def broadcast(cluster: Cluster, everyone: Sequence[Member]) -> list[Member]:
@@ -136,7 +144,7 @@ def gather(
         for member in received if arrays else ():
             all_calibration[member.number] = {
                 group: Inputs._make(arrays[f"{member.number}/{group}/{name}"] for name in Inputs._fields)
-                for group in member.learners
+                for group in member.models
             }
     return members, all_calibration
 
@@ -155,7 +163,7 @@ def exchange_trajectories(
     """
 
     def positions_of(rank: int) -> range:
-        return cluster.positions(rank, len(sources))
+        return cluster.positions(rank)
 
     def wanted_by(rank: int) -> set[int]:
         return {source for position in positions_of(rank) for source in sources[position]} - set(positions_of(rank))
@@ -180,7 +188,7 @@ def exchange_rollouts(
     cluster: Cluster, own_arrays: Mapping[str, NDArray[Any]], members: int
 ) -> dict[range, dict[str, NDArray[Any]]]:
     """Return the other processes' arrays, by their members' positions. Every process with members must call this."""
-    ranks = [rank for rank in range(cluster.size) if cluster.positions(rank, members)]
+    ranks = [rank for rank in range(cluster.size) if cluster.positions(rank)]
     messages = {cluster.rank: tensor_bytes(dict(own_arrays))}
     if cluster.is_main:
         messages |= {rank: cluster.receive(rank) for rank in ranks[1:]}
@@ -191,7 +199,7 @@ def exchange_rollouts(
         cluster.send(MAIN, messages[cluster.rank])
         messages |= {source: cluster.receive(MAIN) for source in ranks if source != cluster.rank}
     del messages[cluster.rank]
-    return {cluster.positions(rank, members): safetensors.numpy.load(message) for rank, message in messages.items()}
+    return {cluster.positions(rank): safetensors.numpy.load(message) for rank, message in messages.items()}
 
 
 def is_alone() -> bool:

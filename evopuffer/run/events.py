@@ -6,13 +6,13 @@ from typing import Literal
 
 from evopuffer.callbacks import Episode, StageChange, Update
 from evopuffer.curriculum import GateResult
-from evopuffer.engines.protocol import STATISTICS, Settings
 from evopuffer.networks.member import Member
 from evopuffer.pbt.fitness import Fitness, ranking
 from evopuffer.pbt.mutation import Birth
 from evopuffer.ppo.evaluate import EvaluationResult
-from evopuffer.run.checkpoint.policy_file import Winner
-from evopuffer.run.state import PickResult, RunState
+from evopuffer.ppo.objective import STATISTICS, Settings
+from evopuffer.storage.policy_file import Winner
+from evopuffer.storage.state import PickResult, RunState
 
 Ending = Literal["steps", "time", "target", "stopped"]
 

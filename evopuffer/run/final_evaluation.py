@@ -10,13 +10,13 @@ from evopuffer.pbt.fitness import Fitness
 from evopuffer.pbt.recombination import recombined
 from evopuffer.ppo.evaluate import EvaluationResult
 from evopuffer.run.budget import Budget, EpisodeQuota
-from evopuffer.run.checkpoint.policy_file import Winner
 from evopuffer.run.distributed import MAIN, Cluster
 from evopuffer.run.league import League
 from evopuffer.run.pick import Finalist, distinct, pick
 from evopuffer.run.rank_trainer import RankTrainer, scored_only
-from evopuffer.run.state import FinalistResult, PickResult
 from evopuffer.seeding import Stream
+from evopuffer.storage.policy_file import Winner
+from evopuffer.storage.state import FinalistResult, PickResult
 
 # At most this many of the last generation's members play in the pick.
 _LAST_MEMBERS = 4

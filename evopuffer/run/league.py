@@ -6,18 +6,17 @@ from dataclasses import astuple, replace
 import numpy as np
 
 from evopuffer.config.sections import AgentsConfig
-from evopuffer.engines.protocol import Engine
+from evopuffer.learners.engine import Engine
 from evopuffer.multiagent.collect import NOBODY, MultiAgentCollector, Pairings
 from evopuffer.multiagent.matches import MatchRunner, Opponents, most_crowded
 from evopuffer.networks.member import Member
 from evopuffer.pbt.fitness import Fitness, Match, entry_rating, ranking, ratings
 from evopuffer.ppo.evaluate import EvaluationResult, Matchup
-from evopuffer.ppo.policy import load_policies
 from evopuffer.run.budget import EpisodeQuota
 from evopuffer.run.distributed import MAIN, Cluster, broadcast, exchange_by_member
 from evopuffer.run.rank_trainer import Measurement, RankTrainer
-from evopuffer.run.state import PoolEntry, RunState
 from evopuffer.seeding import Stream
+from evopuffer.storage.state import PoolEntry, RunState
 
 
 class League:
@@ -28,13 +27,12 @@ class League:
         config: AgentsConfig,
         state: RunState,
         trainer: RankTrainer,
-        engines: Mapping[str, Engine],
+        engine: Engine,
         cluster: Cluster,
         pool: Sequence[Member],
     ) -> None:
-        """`engines` hold the networks that are played against."""
         self._config, self._state, self._trainer = config, state, trainer
-        self._engines, self._cluster = engines, cluster
+        self._engine, self._cluster = engine, cluster
         self._teams = trainer.vec_env.agent_spec.team_count
         self.pool = list(pool)
 
@@ -53,7 +51,7 @@ class League:
         collector = trainer.collector
         assert isinstance(collector, MultiAgentCollector)
         collector.draw_pairings, players = draw, collector.opponents
-        players.load(load_policies(self._engines, opponents.everyone))
+        players.load(self._engine.policies(opponents.everyone))
         playing = np.flatnonzero(players.positions != NOBODY)
         players.positions[playing] %= len(opponents.everyone)
         players.forget(playing)
@@ -122,9 +120,7 @@ class League:
             for p, (number, others) in enumerate(schedule.items())
         }
         vec_env = self._trainer.vec_env
-        runner = MatchRunner(
-            load_policies(self._engines, opponents.everyone), vec_env, vec_env.top_up, self._config.reduce
-        )
+        runner = MatchRunner(self._engine.policies(opponents.everyone), vec_env, vec_env.top_up, self._config.reduce)
         runner.games_per_seed = self._teams
         # Actions are sampled, or two players of a board game would play the same game every time.
         results = runner.play(matchups, cap, rng, greedy=False)

@@ -32,16 +32,16 @@ from evopuffer.pbt.islands import SearchState
 from evopuffer.pbt.mutation import CalibrationBatches, relative_cost
 from evopuffer.pbt.strategies import strategy_for
 from evopuffer.pbt.strategy import History, next_population
-from evopuffer.ppo.update import settings_at
+from evopuffer.ppo.objective import settings_at
 from evopuffer.run import events
 from evopuffer.run.budget import Budget
-from evopuffer.run.checkpoint.policy_file import Winner
 from evopuffer.run.control import CallbackControl, CheckpointSchedule, Decision
 from evopuffer.run.distributed import MAIN, Cluster, exchange_by_member, gather, scatter
 from evopuffer.run.final_evaluation import TIME_FRACTION, FinalEvaluation
 from evopuffer.run.league import League
 from evopuffer.run.rank_trainer import Measurement, RankTrainer, TrainingSummary
-from evopuffer.run.state import BestGeneration, OpenGeneration, PoolEntry, RunState
+from evopuffer.storage.policy_file import Winner
+from evopuffer.storage.state import BestGeneration, OpenGeneration, PoolEntry, RunState
 
 
 class _Measured(NamedTuple):
@@ -118,7 +118,7 @@ class Loop:
         deadline = budget.training_deadline if budget.can_afford_rollout(size) else -math.inf
         self.clock.begin(f"training generation {state.generation + 1}", state.steps, deadline)
         if self._trainer.members:
-            self._trainer.collect(self._progress)
+            self._trainer.training.collect(self._progress)
         if not self.control.is_watched:
             return []
         ended = exchange_by_member(self._cluster, self._trainer.ended_episodes() if self._trainer.members else {})
@@ -130,12 +130,12 @@ class Loop:
     def update(self) -> Update:
         """Train every member on the rollout. The statistics are gathered only if a program is watching."""
         state, generation, steps = self.state, self._open_generation, self._config.rollout_steps
-        trained = self._trainer.update(self._progress, generation.rollouts) if self._trainer.members else {}
+        trained = self._trainer.training.update(self._progress, generation.rollouts) if self._trainer.members else {}
         for number, (sums, taken) in trained.items():
             generation.statistic_sums[number] = np.add(sums, generation.statistic_sums.get(number, 0)).tolist()
             generation.idle_steps[number] = generation.idle_steps.get(number, 0) + steps - taken
         with self.clock.timing("learning"):
-            self._trainer.add_env_statistics(state.env_statistics)
+            self._trainer.training.add_env_statistics(state.env_statistics)
         generation.done += 1
         state.trained_steps += len(state.numbers) * steps
         shared = exchange_by_member(self._cluster, trained) if self.control.is_watched else {}
@@ -166,7 +166,7 @@ class Loop:
         """End the generation: measure and report each member's fitness, read the gate, and try the target."""
         state, generation, earlier = self.state, self._open_generation, self._everyone
         with self.clock.timing("evolution"):
-            own_members, calibration = self._trainer.snapshot()
+            own_members, calibration = self._trainer.training.snapshot()
             self._everyone, calibration = gather(self._cluster, own_members, calibration)
         is_stale = self._config.pools and self._lacks_episodes()
         with self.clock.timing("evaluation"):
@@ -284,12 +284,15 @@ class Loop:
 
     def _begin_generation(self, resets_envs: Collection[int]) -> None:
         with self.clock.timing("evolution"):
-            self._trainer.begin_generation(scatter(self._cluster, self._everyone))
+            self._trainer.training.begin_generation(
+                scatter(self._cluster, self._everyone),
+                [i.numbers for i in self.state.search.islands] or [self.state.numbers],
+            )
             if self._league:
                 self._league.begin_generation(self._everyone)
         if self._trainer.members:
             with self.clock.timing("env"):
-                self._trainer.reset_envs(resets_envs)
+                self._trainer.training.reset_envs(resets_envs)
 
     def _keep_if_best(self, earlier: Sequence[Member]) -> None:
         state = self.state
@@ -445,7 +448,7 @@ class Loop:
         if decision.save and not self._config.env.reset_each_generation:
             with self.clock.timing("saving"):
                 self._exchange_statistics()
-                everyone, _ = gather(self._cluster, self._trainer.snapshot()[0], {})
+                everyone, _ = gather(self._cluster, self._trainer.training.snapshot()[0], {})
             self._unsaved = self._saveable(everyone)
         self._carry_out(decision)
 

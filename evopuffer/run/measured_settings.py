@@ -11,9 +11,10 @@ from evopuffer.config.schema import Config
 from evopuffer.config.sections import MOST_STEPS
 from evopuffer.config.yaml_reader import KeyPath
 from evopuffer.envs.action_scale import find_action_scale, has_loose_bounds
-from evopuffer.envs.buffers import EnvAdapter
+from evopuffer.envs.buffers import EnvAdapter, round_up_to_multiple
 from evopuffer.envs.lookup import Adapters
 from evopuffer.envs.vec_env import measure_step_seconds
+from evopuffer.errors import ConfigError, warn
 from evopuffer.progress import current_progress
 from evopuffer.run.starting_members import stored_action_scale
 
@@ -32,6 +33,17 @@ def for_time_limit(given: Config, adapter: EnvAdapter, processes: int) -> Config
     steps = min(max(int(processes * (given.train.max_seconds or 0) / step_seconds), _FEWEST_STEPS), MOST_STEPS)
     planned = for_new_run(load_config(given, {("train", "total_steps"): steps}), processes)
     return load_config(planned.model_dump(), {("train", "total_steps"): MOST_STEPS})
+
+
+def with_whole_instances(config: Config, adapter: EnvAdapter, warns: bool) -> Config:
+    """Round `env.num_envs` up to whole instances of an external vector env, which steps several envs at once."""
+    batch = adapter.rows_per_instance // adapter.agent_spec.size
+    if batch > 1 and config.env.surplus_envs:
+        raise ConfigError(f"env.surplus_envs needs envs that step one by one, and these step {batch} at a time")
+    envs = round_up_to_multiple(config.env.num_envs, batch)
+    if envs != config.env.num_envs and warns:
+        warn(f"these envs come {batch} at a time, so env.num_envs is {envs} and not {config.env.num_envs}")
+    return load_config(config, {("env", "num_envs"): envs})
 
 
 def action_scale(config: Config, adapter: EnvAdapter, find: Callable[[Config], Adapters]) -> float | None:

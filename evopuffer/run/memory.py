@@ -10,7 +10,6 @@ from evopuffer.config.genes import FROZEN, Gene
 from evopuffer.config.loading import load_config
 from evopuffer.config.resolving import by_key_path
 from evopuffer.config.schema import Config
-from evopuffer.engines.protocol import IMAGES_AT_ONCE
 from evopuffer.envs.buffers import EnvAdapter
 from evopuffer.envs.random_play import random_play
 from evopuffer.envs.spaces.actions import too_many_outputs
@@ -20,9 +19,9 @@ from evopuffer.errors import ConfigError
 from evopuffer.machine import usable_memory
 from evopuffer.networks.spec import PARTS, NetworkSpec, Templates
 from evopuffer.pbt.genes import apply_shape_genes
-from evopuffer.pbt.islands import SearchState
 from evopuffer.pbt.strategies import strategy_for
 from evopuffer.ppo.frames import Compression, FrameStore
+from evopuffer.ppo.objective import IMAGES_AT_ONCE
 from evopuffer.run.devices import updates_on_device
 
 # The interpreter takes this much with Numba, PyTorch and AgileRL loaded.
@@ -114,9 +113,9 @@ class MemoryPlanner:
         rows = members * (config.env.num_envs + config.env.surplus_envs) * agents
         samples = new_samples = rows * (config.horizons[-1] + 1)
         # A sample of a shared or an earlier rollout takes as much memory as a new one.
-        sources = max(map(len, strategy.rollout_sources(spec, range(size), SearchState())), default=0)
+        sources = len(config.population.islands()[0])
         reused = _most_reused_rollouts(config, genes, spec)
-        samples *= sources * (1 + reused) if config.pools else 1 + sources + reused
+        samples *= sources * (1 + reused)
 
         recurrent_size = math.prod(spec.recurrent_shape)
         # A dozen scalars go with each sample. It is held as collected, as learned from, and as the engine lays it out.
@@ -209,7 +208,7 @@ def _remedies(config: Config, has_images: bool, cloned_steps: int, fits: Callabl
         "env.num_envs": list(_halves(config.env.num_envs, 1)),
         "ppo.horizon": list(_halves(config.ppo.horizon, 16)) if len(config.horizons) == 1 else [],
         "evolution.architecture.rate": [0] if config.evolution.architecture.rate else [],
-        "population.size": list(_halves(config.population.size, config.population.final_size)),
+        "population.size": list(_halves(config.population.size, 1)),
     }
     alone = [next(({key: value} for value in values if fits({key: value})), None) for key, values in candidates.items()]
     if any(alone):

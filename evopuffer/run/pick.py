@@ -12,7 +12,7 @@ import numpy as np
 
 from evopuffer.networks.member import Member
 from evopuffer.pbt.fitness import Fitness
-from evopuffer.run.state import Origin
+from evopuffer.storage.state import Origin
 
 # The last finalists play all of the episodes. Each round before has half as many.
 _ROUNDS = 4
@@ -84,7 +84,7 @@ def distinct(finalists: Sequence[Finalist]) -> list[Finalist]:
 
 def _is_same(one: Member, other: Member) -> bool:
     return one.specs == other.specs and all(
-        np.array_equal(tensor, other.learners[group].network.weights[name])
-        for group, learner in one.learners.items()
-        for name, tensor in learner.network.weights.items()
+        np.array_equal(tensor, other.models[group].network.weights[name])
+        for group, model in one.models.items()
+        for name, tensor in model.network.weights.items()
     )

@@ -14,7 +14,6 @@ from evopuffer.config.loading import load_config
 from evopuffer.config.resolving import Changes, with_changes
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import MOST_STEPS, EvaluationConfig
-from evopuffer.engines.protocol import Engine
 from evopuffer.envs.adapters.instance import keeping_envs_open
 from evopuffer.envs.buffers import EnvAdapter
 from evopuffer.envs.episodes import evaluation_scorings
@@ -24,16 +23,17 @@ from evopuffer.envs.rules import Rule
 from evopuffer.envs.single_env import Recording, open_single_env
 from evopuffer.envs.vec_env import RankSlice, VecEnv
 from evopuffer.errors import ConfigError, warn
+from evopuffer.learners.engine import Engine
 from evopuffer.networks.member import Member
 from evopuffer.ppo.evaluate import EvaluationResult
 from evopuffer.run.budget import EpisodeQuota, episode_cap
-from evopuffer.run.checkpoint.stored_run import newest_state, stored_config, stored_policy
 from evopuffer.run.devices import choose_device
 from evopuffer.run.distributed import Cluster
 from evopuffer.run.rank_trainer import RankTrainer
-from evopuffer.run.setup import open_engines
-from evopuffer.run.state import RunState
+from evopuffer.run.training import Training
 from evopuffer.seeding import Stream
+from evopuffer.storage.state import RunState
+from evopuffer.storage.stored_run import newest_state, stored_config, stored_policy
 
 _CHANGEABLE = (
     "env.",
@@ -89,12 +89,12 @@ class SavedPolicy:
         config = self._playing_config(episodes * cap, seed)
         adapters, scorings = Adapters(adapter, adapter), evaluation_scorings(self.config)
         with (
-            self._open_engines(config) as engines,
+            self._open_engine(config) as engine,
             closing(
                 VecEnv(config, adapters, RankSlice(range(1), 1), cluster.cores, clock, scorings=scorings)
             ) as vec_env,
         ):
-            trainer = RankTrainer(config, RunState(numbers=[0]), {}, engines, vec_env, cluster)
+            trainer = _player(config, engine, vec_env)
             clock.begin("playing the episodes", 0)
             return trainer.evaluate([self._member], EpisodeQuota(episodes, cap), Stream.EVALUATE, greedy=greedy)[0]
 
@@ -118,16 +118,16 @@ class SavedPolicy:
 
             rule = fixed_opponent(config.agents)
         with (
-            self._open_engines(config) as engines,
+            self._open_engine(config) as engine,
             open_single_env(self.config, adapter, clock, evaluation_scorings(self.config), rule, recording) as vec_env,
         ):
             vec_env.buffers.scripted[:] = baseline is not None
-            trainer = RankTrainer(config, RunState(numbers=[0]), {}, engines, vec_env, Cluster())
+            trainer = _player(config, engine, vec_env)
             return trainer.evaluate([self._member], EpisodeQuota(episodes, cap), Stream.RECORD, greedy=greedy)[0]
 
     @property
     def _member(self) -> Member:
-        return Member(0, {}, self._stored.learners)
+        return Member(0, {}, self._stored.models)
 
     def _playing_config(self, steps: int, seed: int) -> Config:
         # `workers: auto` plans anew for these steps. The run's own worker count suited its population and its machine.
@@ -140,14 +140,14 @@ class SavedPolicy:
         )
 
     @contextmanager
-    def _open_engines(self, config: Config) -> Iterator[dict[str, Engine]]:
+    def _open_engine(self, config: Config) -> Iterator[Engine]:
         cluster = Cluster()
         device = choose_device(config, cluster, self._templates).name
         with (
             threadpool_limits(1, "blas"),
-            open_engines(config.train, cluster.cores, device, self._templates) as engines,
+            closing(Engine(config, self._templates, cluster.cores, device)) as engine,
         ):
-            yield engines
+            yield engine
 
     @cached_property
     def _adapter(self) -> EnvAdapter:
@@ -172,6 +172,11 @@ class SavedPolicy:
             critic_only=self.config.network.critic_only,
             instance=self._instance,
         )
+
+
+def _player(config: Config, engine: Engine, vec_env: VecEnv) -> RankTrainer:
+    state = RunState(numbers=[0])
+    return RankTrainer(config, state, Training(config, state, engine, vec_env, Cluster()))
 
 
 def _warn_of_overridden_changes(evaluation: EvaluationConfig, changes: Changes) -> None:

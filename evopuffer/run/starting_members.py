@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 from evopuffer.config.resolving import as_saved
 from evopuffer.config.schema import Config
-from evopuffer.engines.protocol import Engine
 from evopuffer.envs.buffers import EnvAdapter
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP, AgentSpec, Codecs
 from evopuffer.errors import ConfigError
-from evopuffer.networks.member import Learner, Member
+from evopuffer.learners.engine import Engine
+from evopuffer.networks.member import Member, Model
 from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import NetworkSpec, Templates, TrunkSpec, bias_name, is_critics_own, weight_name
 from evopuffer.pbt.genes import clamp_minibatch_size
 from evopuffer.pbt.strategies import strategy_for
-from evopuffer.run.checkpoint import run_folder
-from evopuffer.run.checkpoint.policy_file import read_policy
-from evopuffer.run.checkpoint.store import Checkpoint, CheckpointStore, is_checkpoint, read_checkpoint
 from evopuffer.run.warm_start_check import WarmStart
+from evopuffer.storage import run_folder
+from evopuffer.storage.policy_file import read_policy
+from evopuffer.storage.store import Checkpoint, CheckpointStore, is_checkpoint, read_checkpoint
 
 
 class StartingMembers(NamedTuple):
@@ -41,8 +41,8 @@ def starting_members(
         # This import and those of the SB3 reader are late because they load torch.
         from evopuffer.imitation.cloning import clone
 
-        learner = clone(initial[0], config, adapter, templates, engine)
-        return StartingMembers([_with_actor_of(learner, member) for member in initial])
+        model = clone(initial[0], config, adapter, templates, engine)
+        return StartingMembers([_with_actor_of(model, member) for member in initial])
     if config.train.warm_start is None:
         return StartingMembers(initial)
     path = Path(config.train.warm_start)
@@ -59,13 +59,13 @@ def stored_action_scale(path: Path, config: Config) -> float | None:
     return stored.agent_spec.first_codecs.actions.scale
 
 
-def _with_actor_of(learner: Learner, member: Member) -> Member:
+def _with_actor_of(model: Model, member: Member) -> Member:
     """The member keeps its own critic if that fits, since pooled members gain from critics that differ."""
-    network = member.learners[SINGLE_AGENT_GROUP].network
+    network = member.models[SINGLE_AGENT_GROUP].network
     critic = {name: tensor for name, tensor in network.weights.items() if is_critics_own(name)}
-    weights = {**learner.network.weights, **(critic if network.spec == learner.network.spec else {})}
-    learner = replace(learner, network=replace(learner.network, weights=weights))
-    return replace(member, learners={SINGLE_AGENT_GROUP: learner})
+    weights = {**model.network.weights, **(critic if network.spec == model.network.spec else {})}
+    model = replace(model, network=replace(model.network, weights=weights))
+    return replace(member, models={SINGLE_AGENT_GROUP: model})
 
 
 def _from_file(
@@ -74,7 +74,7 @@ def _from_file(
     if not path.is_file():
         raise ConfigError(f"train.warm_start: there is no file '{path}'")
     if config.train.starts_from_sb3:
-        from evopuffer.imitation.sb3 import sb3_learner
+        from evopuffer.imitation.sb3 import sb3_model
         from evopuffer.imitation.sb3_file import read_sb3_file
 
         if config.ppo.normalize_observations and agent_spec.first_codecs.normalized_size:
@@ -82,32 +82,32 @@ def _from_file(
                 "an SB3 model needs ppo.normalize_observations false, since a new normalizer would change its inputs; "
                 "if it was trained under VecNormalize, use the wrapper evopuffer.imitation.vec_normalize:VecNormalize"
             )
-        model = read_sb3_file(path)
-        learners: Mapping[str, Learner] = {SINGLE_AGENT_GROUP: sb3_learner(model, path, agent_spec, config.env.id)}
+        archive = read_sb3_file(path)
+        models: Mapping[str, Model] = {SINGLE_AGENT_GROUP: sb3_model(archive, path, agent_spec, config.env.id)}
         describe = partial(
             WarmStart,
-            had_vec_normalize=model.had_vec_normalize,
-            training_returns=model.training_returns,
+            had_vec_normalize=archive.had_vec_normalize,
+            training_returns=archive.training_returns,
         )
     else:
         policy = read_policy(path)
         policy.agent_spec.check_fits(agent_spec, "the policy", config.env.id)
-        learners, describe = policy.learners, partial(WarmStart, env=policy.env.model_dump(mode="json"))
-    learners = {group: _with_reward_units(learner, config.ppo.normalize_rewards) for group, learner in learners.items()}
-    for group, learner in learners.items():
-        _check_learner(learner, config, agent_spec.codecs[group], templates[group].spec, "policy")
-    members = [replace(member, learners=learners) for member in initial]
+        models, describe = policy.models, partial(WarmStart, env=policy.env.model_dump(mode="json"))
+    models = {group: _with_reward_units(model, config.ppo.normalize_rewards) for group, model in models.items()}
+    for group, model in models.items():
+        _check_model(model, config, agent_spec.codecs[group], templates[group].spec, "policy")
+    members = [replace(member, models=models) for member in initial]
     return StartingMembers(members, describe(members[0], initial[0]))
 
 
-def _with_reward_units(learner: Learner, normalizes: bool) -> Learner:
+def _with_reward_units(model: Model, normalizes: bool) -> Model:
     """A file holds no statistics of the returns, so they are gathered while the critic warms up."""
-    network = learner.network
-    if normalizes != (learner.return_moments is not None):
+    network = model.network
+    if normalizes != (model.return_moments is not None):
         # The values would be off by the scale of the returns, which takes far longer to unlearn than to learn anew.
         output = [name("critic", len(network.spec.critic)) for name in (weight_name, bias_name)]
         network = replace(network, weights={**network.weights, **{name: 0 * network.weights[name] for name in output}})
-    return replace(learner, network=network, return_moments=Moments.empty(1) if normalizes else None)
+    return replace(model, network=network, return_moments=Moments.empty(1) if normalizes else None)
 
 
 def _from_checkpoint(
@@ -132,25 +132,25 @@ def _from_checkpoint(
                 kept.pop("horizon", None)
             genes = clamp_minibatch_size({**genes, **kept}, config)
         # Pooled members average their actors, which works only if they have the same ancestor.
-        members.append(replace(member, genes=genes, learners=(donors[0] if config.pools else donor).learners))
+        members.append(replace(member, genes=genes, models=(donors[0] if config.pools else donor).models))
     return StartingMembers(members, WarmStart(members[0], initial[0], checkpoint.config["env"]))
 
 
 def _check_fits(checkpoint: Checkpoint, config: Config, agent_spec: AgentSpec, templates: Templates) -> None:
     checkpoint.agent_spec.check_fits(agent_spec, "the checkpoint", config.env.id)
-    for group, learner in checkpoint.members[0].learners.items():
-        _check_learner(learner, config, agent_spec.codecs[group], templates[group].spec, "checkpoint")
+    for group, model in checkpoint.members[0].models.items():
+        _check_model(model, config, agent_spec.codecs[group], templates[group].spec, "checkpoint")
 
 
-def _check_learner(learner: Learner, config: Config, codecs: Codecs, spec: NetworkSpec, holder: str) -> None:
-    stored, wanted = _fixed_settings(learner.network.spec.trunk), _fixed_settings(spec.trunk)
+def _check_model(model: Model, config: Config, codecs: Codecs, spec: NetworkSpec, holder: str) -> None:
+    stored, wanted = _fixed_settings(model.network.spec.trunk), _fixed_settings(spec.trunk)
     for name in stored:
         if stored[name] != wanted[name]:
             raise ConfigError(f"network.{name} is not as it was when the {holder} was saved")
     # A network is of no use without the normalizers that it was trained with, or with others added.
-    trained_with = {"normalize_rewards": learner.return_moments is not None}
+    trained_with = {"normalize_rewards": model.return_moments is not None}
     if codecs.normalized_size:
-        trained_with["normalize_observations"] = learner.observation_moments is not None
+        trained_with["normalize_observations"] = model.observation_moments is not None
     for name, value in trained_with.items():
         if getattr(config.ppo, name) != value:
             raise ConfigError(f"ppo.{name} must be {str(value).lower()}, as it was when the {holder} was saved")

@@ -48,17 +48,17 @@ def agilerl_run(env_id: str, steps: int, seed: int) -> tuple[float, int, str]:
     envs, env = make_multi_agent_vect_envs(make, ENVS), make()
     agents = env.possible_agents
     spaces = [env.observation_space(agent) for agent in agents], [env.action_space(agent) for agent in agents]
-    learner = IPPO(*spaces, agent_ids=agents, net_config=NETWORK, **PPO)
+    model = IPPO(*spaces, agent_ids=agents, net_config=NETWORK, **PPO)
     with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
-        train_multi_agent_on_policy(envs, env_id, "IPPO", [learner], max_steps=steps, evo_steps=GENERATION_STEPS)
+        train_multi_agent_on_policy(envs, env_id, "IPPO", [model], max_steps=steps, evo_steps=GENERATION_STEPS)
     ended = time.time()
 
     def act(observations: dict[str, Any]) -> dict[str, Any]:
-        actions = learner.get_action({agent: observation[None] for agent, observation in observations.items()})[0]
+        actions = model.get_action({agent: observation[None] for agent, observation in observations.items()})[0]
         return {agent: int(np.ravel(action)[0]) for agent, action in actions.items()}
 
-    learner.set_training_mode(False)
-    return ended, learner.metrics.steps, team_return(env, act, EPISODES)
+    model.set_training_mode(False)
+    return ended, model.metrics.steps, team_return(env, act, EPISODES)
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ import evopuffer
 from evopuffer.config.loading import load_config
 from evopuffer.config.resolving import by_key_path
 from evopuffer.config.schema import Config
-from evopuffer.engines.stacked import graphs
+from evopuffer.learners.torch import graphs
 from evopuffer.machine import usable_cores
 
 HORIZON, MINIBATCHES, GENERATIONS = 32, 8, 3

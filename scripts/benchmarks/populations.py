@@ -26,7 +26,7 @@ from evopuffer.run.devices import choose_device
 from evopuffer.run.distributed import Cluster
 from evopuffer.run.rank_trainer import RankTrainer
 from evopuffer.run.setup import open_engines
-from evopuffer.run.state import RunState
+from evopuffer.storage.state import RunState
 
 BIRTHS = 4
 """How many births each evolved member descends through. Every second one changes the shape."""

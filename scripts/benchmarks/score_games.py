@@ -17,7 +17,7 @@ from training_command import scoring_options, train
 import evopuffer
 from evopuffer.config.loading import load_config
 from evopuffer.networks.spec import templates_for
-from evopuffer.run.checkpoint.store import CheckpointStore
+from evopuffer.storage.store import CheckpointStore
 
 Player = Callable[[dict[str, Any]], Mapping[str, Any]]
 """A player maps each agent's observation to its action."""
@@ -68,7 +68,7 @@ def against_ancestors(folder: Path, env: Any, policy: evopuffer.Policy) -> list[
     assert checkpoint is not None
     templates, records = templates_for(config.network, checkpoint.agent_spec), []
     for entry, member in zip(checkpoint.run_state.pool, checkpoint.pool, strict=True):
-        ancestor = evopuffer.Policy(member.learners, checkpoint.agent_spec, config.env, templates, None)
+        ancestor = evopuffer.Policy(member.models, checkpoint.agent_spec, config.env, templates, None)
         policy.reset(0)
         ancestor.reset(1)
         players = (partial(side.act, deterministic=False) for side in (policy, ancestor))

@@ -1,1 +1,1 @@
-"""The benchmark suite, which compares learners and searches on paired seeds: `python -m scripts.suite.run`."""
+"""The benchmark suite, which compares models and searches on paired seeds: `python -m scripts.suite.run`."""

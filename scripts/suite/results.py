@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from evopuffer.run.checkpoint.logs import read_rows
+from evopuffer.storage.logs import read_rows
 
 from .intervals import Estimate, iqm_estimate, mean_estimate
 from .tasks import TASKS

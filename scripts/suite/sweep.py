@@ -23,8 +23,8 @@ from evopuffer.run.budget import Budget, EpisodeQuota
 from evopuffer.run.distributed import Cluster
 from evopuffer.run.rank_trainer import RankTrainer
 from evopuffer.run.setup import open_engines
-from evopuffer.run.state import RunState
 from evopuffer.seeding import Stream
+from evopuffer.storage.state import RunState
 
 from .results import Curve
 from .samplers import SAMPLERS, Sampler

@@ -7,7 +7,7 @@ import pytest
 
 from evopuffer.cli.main import main
 from evopuffer.errors import EvopufferError
-from evopuffer.run.checkpoint.files import write_atomically
+from evopuffer.storage.files import write_atomically
 
 from helpers import needs_posix, train_small
 

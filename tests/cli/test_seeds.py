@@ -10,7 +10,7 @@ from scipy import stats
 import evopuffer
 from evopuffer.cli.main import main
 from evopuffer.report.run_log import RunLog
-from evopuffer.run.checkpoint import run_folder
+from evopuffer.storage import run_folder
 from evopuffer.text import format_number
 
 from helpers import FIXED_SHAPES, read_rows, small_config, train_small, write_config

@@ -12,9 +12,9 @@ import evopuffer
 from evopuffer.config.loading import load_config
 from evopuffer.envs.device.simulators import build_simulator
 from evopuffer.errors import ConfigError, EnvError, EvopufferError
-from evopuffer.run.checkpoint.store import read_checkpoint
+from evopuffer.storage.store import read_checkpoint
 
-from device_envs import Match, devices, learners, on_device, started_trainer
+from device_envs import Match, devices, models, on_device, started_trainer
 from helpers import checkpoints, play, read_rows, run_command, small_config, train_small
 from plain_ppo import PlainAgent
 
@@ -32,7 +32,7 @@ def test_a_rollout_on_the_tensor_cartpole_is_one_that_gymnasiums_would_give(devi
         ppo={"horizon": 64, "normalize_observations": False},
     )
     with started_trainer(config, device) as trainer:
-        agents = [PlainAgent(learner.network) for learner in learners(trainer)]
+        agents = [PlainAgent(model.network) for model in models(trainer)]
         trainer.collect(0)
         episodes, steps = trainer.ended_episodes(), trainer._on_device.ppo.rollout.read()
 
@@ -68,7 +68,7 @@ def test_actions_are_drawn_with_the_policys_probabilities(device):
     )
 
     def sharpened(members):
-        members[0].learners["agent"].network.weights["actor.2.bias"][:] = [0, 1, 2]
+        members[0].models["agent"].network.weights["actor.2.bias"][:] = [0, 1, 2]
         return members
 
     with started_trainer(config, device, change=sharpened) as trainer:
@@ -226,7 +226,7 @@ def test_a_fault_in_mid_run_is_named_and_leaves_a_whole_checkpoint(tmp_path, dev
     checkpoint = read_checkpoint(checkpoints(tmp_path)[-1])
     assert checkpoint.run_state.generation >= 2
     for member in checkpoint.members:
-        assert all(np.isfinite(own).all() for own in member.learners["agent"].network.weights.values())
+        assert all(np.isfinite(own).all() for own in member.models["agent"].network.weights.values())
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from evopuffer.engines.stacked import graphs
-from evopuffer.engines.stacked.batching import DeviceLink
-from evopuffer.engines.stacked.graphs import GraphedStep
+from evopuffer.learners.torch import graphs
+from evopuffer.learners.torch.batching import DeviceLink
+from evopuffer.learners.torch.graphs import GraphedStep
 
 from device_envs import devices, needs_cuda, on_device, started_trainer
 from helpers import small_config, train_small
@@ -151,7 +151,7 @@ def graphs_on(device, is_on):
         return recording.replay
 
     with ExitStack() as stack:
-        for module in ("engines.stacked.graphs", "engines.stacked.bucket", "ppo.device.update"):
+        for module in ("models.torch.graphs", "models.torch.bucket", "ppo.device.update"):
             stack.enter_context(mock.patch(f"evopuffer.{module}.has_graphs", return_value=is_on))
         stack.enter_context(mock.patch.multiple(graphs, capture=capture, eager_steps=set()))
         yield captured

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from evopuffer.config.ppo import PLAIN_PPO
-from evopuffer.engines.protocol import Batch, Samples
-from evopuffer.engines.stacked.ppo import GradientSteps
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
+from evopuffer.learners.torch.ppo import GradientSteps
 from evopuffer.ppo.device.samples import BucketSamples
+from evopuffer.ppo.objective import Batch, Samples
 from evopuffer.ppo.update import settings_at
 
-from device_envs import devices, learners, started_trainer
+from device_envs import devices, models, started_trainer
 from helpers import assert_same_tensors, random_network, small_config
 from plain_ppo import PlainAgent
 
@@ -74,17 +74,17 @@ def test_unlike_members_take_the_steps_of_plain_ppo_on_every_sample_once_an_epoc
     config = small_config(env=SHORT_CARTPOLE, ppo=RAW, population={"size": 3}, evolution={"strategy": "none"})
     drawn, weighted, minibatch, accumulate = [], [], BucketSamples.minibatch, GradientSteps.accumulate
     with (
-        mock.patch("evopuffer.engines.stacked.graphs.has_graphs", return_value=False),
+        mock.patch("evopuffer.learners.torch.graphs.has_graphs", return_value=False),
         mock.patch.object(BucketSamples, "minibatch", lambda *given: drawn.append(given[1].cpu()) or minibatch(*given)),
         mock.patch.object(
             GradientSteps, "accumulate", lambda *given: weighted.append(given[3].cpu()) or accumulate(*given)
         ),
         started_trainer(config, device, change=unlike(GENES)) as trainer,
     ):
-        before = learners(trainer)
+        before = models(trainer)
         trainer.collect(0.25)
         statistics, rollout = trainer.update(0.25, 1), trainer.collector.rollouts[SINGLE_AGENT_GROUP]
-        after = learners(trainer)
+        after = models(trainer)
 
     # The members' 8, 9 and 1 gradient steps are taken side by side.
     assert len(drawn) == 9
@@ -116,11 +116,11 @@ def test_shared_and_reused_steps_count_by_their_importance_ratios(device, pools)
     with started_trainer(config, device, change=unlike(genes)) as trainer:
         rollouts = []
         for _ in range(3):
-            before = learners(trainer)
+            before = models(trainer)
             trainer.collect(0)
             trainer.update(0, 3)
             rollouts.append([trainer.collector.rollouts[SINGLE_AGENT_GROUP].trajectory(p) for p in range(3)])
-        after = learners(trainer)
+        after = models(trainer)
 
     for p in range(3):
         agent, own = PlainAgent(before[p].network), trainer._config.ppo.with_genes(genes[p])
@@ -135,7 +135,7 @@ def test_shared_and_reused_steps_count_by_their_importance_ratios(device, pools)
         )
         errors = agent.value(features) - torch.tensor(values + advantages)
         ((own.value_coef * errors**2 / 2 - gains) @ torch.tensor(ratios / ratios.sum())).backward()
-        moments = [learner.network.optimizer["first_moments"] for learner in (before[p], after[p])]
+        moments = [model.network.optimizer["first_moments"] for model in (before[p], after[p])]
         gradients = {name: 10 * moments[1][name] - 9 * moments[0][name] for name in moments[0]}
         assert_same_tensors(gradients, agent.tensors(lambda parameter: parameter.grad), rtol=1e-3, atol=5e-5)
 
@@ -165,7 +165,7 @@ def test_with_one_minibatch_an_epoch_the_device_computes_what_the_host_does(devi
             for progress in (0, 0.4):
                 trainer.collect(progress)
                 statistics = trainer.update(progress, 2)
-            results.append((learners(trainer), statistics, trainer.training_means()))
+            results.append((models(trainer), statistics, trainer.training_means()))
 
     (expected, *logged), (found, statistics, means) = results
     for p, (own, other) in enumerate(zip(found, expected, strict=True)):
@@ -182,7 +182,7 @@ def test_with_one_minibatch_an_epoch_the_device_computes_what_the_host_does(devi
 def test_an_actor_whose_finite_weights_overflow_has_diverged(device):
     def overflowing(members):
         first, member, last = unlike([{}] * 3)(members)
-        network = member.learners[SINGLE_AGENT_GROUP].network
+        network = member.models[SINGLE_AGENT_GROUP].network
         huge = {name: np.full_like(network.weights[name], 3e38) for name in ("actor.0.bias", "actor.1.weight")}
         return [first, member.with_network(SINGLE_AGENT_GROUP, replace(network, weights=network.weights | huge)), last]
 
@@ -205,4 +205,4 @@ def test_a_member_that_diverges_leaves_the_others_as_they_would_have_been(device
             results.append(trainer.snapshot()[0])
     assert [member.diverged for member in results[1]] == [False, True, False]
     for p in (0, 2):
-        assert_same_tensors(*(own[p].learners[SINGLE_AGENT_GROUP].network.weights for own in results))
+        assert_same_tensors(*(own[p].models[SINGLE_AGENT_GROUP].network.weights for own in results))

@@ -20,17 +20,8 @@ from evopuffer.errors import ConfigError, EnvError
 
 import probe_envs
 import vector_envs
-from helpers import (
-    FIXED_SHAPES,
-    ROOT,
-    batches_learned_from,
-    play,
-    probe,
-    read_rows,
-    run_command,
-    small_config,
-    train_small,
-)
+from helpers import FIXED_SHAPES, ROOT, play, probe, read_rows, run_command, small_config, train_small
+from learning import batches_learned_from
 from plain_ppo import PlainAgent
 
 ALONE = {"population": {"size": 1}}

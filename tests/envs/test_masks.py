@@ -10,7 +10,8 @@ from evopuffer.envs.spaces.actions import flat_mask, forced_action
 from evopuffer.errors import ConfigError, EnvError
 
 import space_envs
-from helpers import ENGINES, batches_learned_from, play, small_config, train_small
+from helpers import ENGINES, play, small_config, train_small
+from learning import batches_learned_from
 
 ALONE = {"population": {"size": 1}, "ppo": {"learning_rate": [0.02, 0], "minibatch_size": 64}}
 PAIR = spaces.MultiDiscrete([2, 3])

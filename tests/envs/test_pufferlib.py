@@ -13,7 +13,8 @@ from evopuffer.envs.buffers import Buffers, BufferShape
 from evopuffer.envs.lookup import find_adapter
 from evopuffer.errors import ConfigError, EnvError
 
-from helpers import batches_learned_from, play, small_config, train_small
+from helpers import play, small_config, train_small
+from learning import batches_learned_from
 
 pytest.importorskip("pufferlib")
 

@@ -16,10 +16,11 @@ from evopuffer.envs.spaces.agents import Codecs
 from evopuffer.envs.spaces.observations import ObservationCodec
 from evopuffer.envs.spaces.structure import pick
 from evopuffer.errors import ConfigError
-from evopuffer.run.checkpoint.encoding import decode_codecs, encode_codecs, tensor_bytes
+from evopuffer.storage.encoding import decode_codecs, encode_codecs, tensor_bytes
 
 import space_envs
-from helpers import ENGINES, batches_learned_from, play, probe, small_config, train_small
+from helpers import ENGINES, play, probe, small_config, train_small
+from learning import batches_learned_from
 
 INF, HUGE = np.inf, np.finfo(np.float32).max
 AWKWARD = spaces.Box(np.float32([10, 0, 0, -INF, -INF, 3, -HUGE]), np.float32([30, 1e-6, INF, 2, INF, 3, HUGE]))

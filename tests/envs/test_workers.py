@@ -31,7 +31,6 @@ from helpers import (
     SIGKILL,
     alive,
     background,
-    batches_learned_from,
     needs_posix,
     probe,
     read_rows,
@@ -40,6 +39,7 @@ from helpers import (
     wait_until,
     write_config,
 )
+from learning import batches_learned_from
 
 BUFFER_GROUPS = [np.array([0, 2, 4, 6]), np.array([1, 3, 5])]
 

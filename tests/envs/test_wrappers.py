@@ -13,7 +13,8 @@ from evopuffer.envs.lookup import find_adapter
 from evopuffer.envs.random_play import random_play
 from evopuffer.errors import ConfigError
 
-from helpers import batches_learned_from, play, probe, run_command, small_config, train_small
+from helpers import play, probe, run_command, small_config, train_small
+from learning import batches_learned_from
 from probe_envs import Probe
 
 SHORT = {"train": {"total_steps": 2000}, "population": {"size": 1}}

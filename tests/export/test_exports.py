@@ -23,7 +23,7 @@ from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP, AgentSpec, Codecs
 from evopuffer.envs.spaces.structure import batch_of, leaves, pick
 from evopuffer.errors import ConfigError
 from evopuffer.export.onnx import onnx_bytes
-from evopuffer.networks.member import Learner
+from evopuffer.networks.member import Model
 from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.policy import Actor
 from evopuffer.networks.spec import templates_for
@@ -35,7 +35,7 @@ FAR = spaces.Box(990, 1010, (3,))
 LOPSIDED = spaces.Box(np.float32([10, -0.01, 0]), np.float32([30, 0.03, np.inf]))
 
 
-def random_learner(codecs, normalizes=True, **network):
+def random_model(codecs, normalizes=True, **network):
     rng = np.random.default_rng(0)
     spec = templates_for(NetworkConfig(**network), AgentSpec.single_agent(codecs))[SINGLE_AGENT_GROUP].spec
     size = codecs.normalized_size
@@ -47,7 +47,7 @@ def random_learner(codecs, normalizes=True, **network):
         "trunk": spec.trunk,
         "state": spec.critic_only_inputs,
     }
-    return Learner(random_network(rng, spec.head, spec.actor, **shape), moments, None)
+    return Model(random_network(rng, spec.head, spec.actor, **shape), moments, None)
 
 
 @pytest.fixture(scope="module")
@@ -137,11 +137,11 @@ def test_a_multi_agent_run_can_be_recorded_and_exported_and_impossible_requests_
     ],
 )
 def test_onnxruntime_gives_the_policys_actions_for_a_batch_over_several_steps(codecs, network):
-    learner = random_learner(codecs, **network)
+    model = random_model(codecs, **network)
     observation_space = codecs.observations.space
     rng = np.random.default_rng(0)
-    session = onnxruntime.InferenceSession(onnx_bytes(learner, codecs))
-    actors = [Actor(learner, codecs, None) for _ in range(20)]
+    session = onnxruntime.InferenceSession(onnx_bytes(model, codecs))
+    actors = [Actor(model, codecs, None) for _ in range(20)]
     recurrent_state = [np.zeros((20, 2, 64), np.float32)] * ("recurrent" in network)
     observation_space.seed(0)
     for _ in range(3):
@@ -183,17 +183,17 @@ def test_an_agilerl_agent_draws_its_actions_as_the_policy_does(tmp_path, codecs,
 
     from evopuffer.export.agilerl import agent_bytes
 
-    learner = random_learner(codecs, **options)
+    model = random_model(codecs, **options)
     action_space = codecs.actions.space
     draws = 4000
-    (tmp_path / "agent.pt").write_bytes(agent_bytes(learner, codecs, PPOConfig(gamma=0.9), 1))
+    (tmp_path / "agent.pt").write_bytes(agent_bytes(model, codecs, PPOConfig(gamma=0.9), 1))
     agent, rng = PPO.load(str(tmp_path / "agent.pt")), np.random.default_rng(0)
     agent.set_training_mode(False)
     torch.manual_seed(0)
     codecs.observations.space.seed(0)
     assert agent.gamma == 0.9
     for observation in (codecs.observations.space.sample() for _ in range(2)):
-        act = partial(Actor(learner, codecs, None).act, observation, None, None, rng)
+        act = partial(Actor(model, codecs, None).act, observation, None, None, rng)
         ours, theirs = np.array([act() for _ in range(draws)]), agent.get_action(np.array([observation] * draws))[0]
         assert action_space.contains(np.asarray(theirs[0], action_space.dtype).reshape(action_space.shape))
         for one, other in zip(ours.reshape(draws, -1).T, np.reshape(theirs, (draws, -1)).T, strict=True):
@@ -251,7 +251,7 @@ class Scene(gymnasium.Env):
 
 def test_the_graph_of_a_box_policy_has_no_booleans_since_opencv_cannot_read_them():
     codecs = Codecs(spaces.Box(-1, 1, (2,)), spaces.Box(-3, 3, (2,)), "rescale", None, "flat")
-    graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(onnx_bytes(random_learner(codecs), codecs))).graph
+    graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(onnx_bytes(random_model(codecs), codecs))).graph
     types = {tensor.data_type for tensor in graph.initializer} | {
         v.type.tensor_type.elem_type for v in graph.value_info
     }

@@ -64,7 +64,7 @@ def learned_from(env, horizon, rollouts=1, **sections):
                 update(policies[group], rollout, [config.ppo], 0, rngs)
 
     def value(group, *features):
-        network = member.learners[group].network
+        network = member.models[group].network
         return layer_outputs(network.spec, network.weights, "critic", np.float32([features]))[-1].item()
 
     return {group: [batch and batch.samples for batch in batches] for group, batches in found.items()}, value
@@ -131,7 +131,7 @@ def test_an_actor_never_reads_the_state_and_the_first_ratio_is_one(engine, netwo
     sections = {"agents": {"central_critic": True}, "network": network, "train": {"engine": engine}}
     (samples,) = learned_from(COMINGS, 6, **sections)[0]["a"]
     config = load_config(small_config(env=COMINGS, population={"size": 1}, **sections))
-    actor = first_generation(config)[0][0].learners["a"].network
+    actor = first_generation(config)[0][0].models["a"].network
     first = samples.features[:, -1] == 0
     blind = samples.features[first] * np.float32([0, 0, 1])
     inputs = Inputs(blind, np.zeros((len(blind), 0), np.uint8), np.zeros((len(blind), 2, 2, 64), np.float32))

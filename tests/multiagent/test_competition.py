@@ -16,7 +16,7 @@ from evopuffer.multiagent.collect import SELF_PLAY
 from evopuffer.multiagent.matches import Opponents
 from evopuffer.networks.member import Member
 from evopuffer.pbt.fitness import Fitness, Match, entry_rating, ratings
-from evopuffer.run.checkpoint.store import read_checkpoint
+from evopuffer.storage.store import read_checkpoint
 
 import game_envs
 from helpers import checkpoints, read_rows, small_config, train_small
@@ -85,7 +85,7 @@ def test_the_pool_is_bounded_and_keeps_the_first_and_the_newest(nim_run):
         assert len(checkpoint.pool) == min(checkpoint.run_state.generation + 1, 4)
         assert (times[0], times[-1]) == (0, checkpoint.run_state.generation)
     assert max(np.diff(times)) <= 0.6 * times[-1]
-    steps = [member.learners["player"].network.optimizer["steps"]["actor.0.bias"][0] for member in checkpoint.pool]
+    steps = [member.models["player"].network.optimizer["steps"]["actor.0.bias"][0] for member in checkpoint.pool]
     assert steps[0] == 0 < steps[1] < steps[-1]
 
 

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save
 
 import evopuffer
 from evopuffer import checksums
-from evopuffer.run.checkpoint.store import read_checkpoint
+from evopuffer.storage.store import read_checkpoint
 
 from helpers import assert_same_tensors, checkpoints, probe, train_small
 
@@ -59,7 +59,7 @@ def test_only_make_env_imports_what_the_folder_names(folder, tmp_path, monkeypat
 def test_every_member_can_be_loaded_even_one_that_was_dropped(finished):
     files = [finished.run_dir / "members" / f"{number}.safetensors" for number in range(4)]
     (member, *_) = read_checkpoint(checkpoints(finished.run_dir)[-1]).members
-    weights = {f"agent/{name}": tensor for name, tensor in member.learners["agent"].network.weights.items()}
+    weights = {f"agent/{name}": tensor for name, tensor in member.models["agent"].network.weights.items()}
     assert_same_tensors({name: load_file(files[member.number])[name] for name in weights}, weights)
     assert len({file.read_bytes() for file in files}) == 4
     assert all(evopuffer.load_policy(finished.run_dir, member=number).act(1000.0) in (5, 6) for number in range(4))

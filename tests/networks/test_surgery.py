@@ -16,17 +16,10 @@ from evopuffer.networks import evolvable, evolvable_process, surgery
 from evopuffer.networks.policy import Policy
 from evopuffer.pbt.architecture import MLP_OPERATIONS, MutationContext, mutate_architecture
 from evopuffer.ppo.collect import SingleAgentCollector
-from evopuffer.run.checkpoint.policy_file import policy_bytes, read_policy
+from evopuffer.storage.policy_file import policy_bytes, read_policy
 
-from helpers import (
-    assert_same_tensors,
-    collect_and_update,
-    loaded_population,
-    plain_inputs,
-    random_network,
-    small_config,
-    trained_learners,
-)
+from helpers import assert_same_tensors, plain_inputs, random_network, small_config
+from learning import collect_and_update, loaded_population, trained_models
 from plain_ppo import PlainAgent
 
 FEATURES = np.random.default_rng(0).standard_normal((600, 5), dtype=np.float32)
@@ -114,11 +107,11 @@ def trained(request):
         for _ in range(28):
             observations = np.vstack(collect_and_update(policy, collector, config, rngs).observations[:-1])
             samples.append(observations[np.linspace(0, len(observations) - 1, 200).astype(np.int64)])
-        (learner,) = trained_learners(policy)
+        (model,) = trained_models(policy)
     return (
-        learner.network,
-        learner.scaler(np.concatenate(samples[-14:-4])),
-        learner.scaler(np.concatenate(samples[-4:])),
+        model.network,
+        model.scaler(np.concatenate(samples[-14:-4])),
+        model.scaler(np.concatenate(samples[-4:])),
     )
 
 
@@ -182,9 +175,9 @@ def test_500_mutations_stay_valid_and_bounded_and_each_saves_and_loads(tmp_path)
     features = boards.reshape(64, -1)
     with loaded_population(config) as (population, _):
         member = population.members[0]
-    learner = member.learners[SINGLE_AGENT_GROUP]
+    model = member.models[SINGLE_AGENT_GROUP]
     adapter = find_adapter(config.env)
-    network = learner.network
+    network = model.network
     for _ in range(500):
         network, records = mutate_architecture(network, MutationContext(plain_inputs(features), limits, rng))
         used.add(records[0]["operation"])
@@ -196,7 +189,7 @@ def test_500_mutations_stay_valid_and_bounded_and_each_saves_and_loads(tmp_path)
             assert {name: tensor.shape for name, tensor in tensors.items()} == network.spec.shapes()
         assert max(np.abs(tensor).max() for tensor in network.weights.values()) < 100
 
-        member = replace(member, learners={SINGLE_AGENT_GROUP: replace(learner, network=network)})
+        member = replace(member, models={SINGLE_AGENT_GROUP: replace(model, network=network)})
         (tmp_path / "policy").write_bytes(policy_bytes(member, adapter.agent_spec, config, 0))
         stored = read_policy(tmp_path / "policy")
         policy = Policy(*stored[:3], stored.templates(None), None)

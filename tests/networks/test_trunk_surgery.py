@@ -10,10 +10,10 @@ from evopuffer.config.evolution import ArchitectureConfig
 from evopuffer.config.genes import GenesConfig
 from evopuffer.envs.spaces.observations import Image
 from evopuffer.networks.forward import Inputs
-from evopuffer.networks.member import Learner, Member
+from evopuffer.networks.member import Member, Model
 from evopuffer.networks.spec import Conv, TrunkSpec
 from evopuffer.pbt.architecture import MutationContext, change_trunk, largest_spec, mutate_architecture, trunk_options
-from evopuffer.run.checkpoint.encoding import pack_members, unpack_members
+from evopuffer.storage.encoding import pack_members, unpack_members
 
 from helpers import DISCRETE, assert_same_tensors, random_network
 from plain_trunk import DeepAgent
@@ -121,7 +121,7 @@ def test_500_mutations_on_a_tiny_board_stay_valid_and_bounded_and_each_saves_and
         assert all(2 <= conv.channels <= 12 and conv.kernel <= 7 for conv in trunk.convs[0])
         assert (len(trunk.convs[0]) <= 4, 4 <= trunk.latent <= 30, 4 <= trunk.lstm <= 24) == (True, True, True)
         assert network.spec.parameter_count <= largest.parameter_count
-        (member,), _ = unpack_members(pack_members([Member(0, genes, {"agent": Learner(network, None, None)})]))
-        assert member.learners["agent"].network.spec == network.spec
-    assert np.isfinite(episode_outputs(member.learners["agent"].network, inputs)).all()
+        (member,), _ = unpack_members(pack_members([Member(0, genes, {"agent": Model(network, None, None)})]))
+        assert member.models["agent"].network.spec == network.spec
+    assert np.isfinite(episode_outputs(member.models["agent"].network, inputs)).all()
     assert used == {*GROWTH, *UNDOING.values(), "wider", "narrower", "deeper", "shallower"}

@@ -22,17 +22,8 @@ from evopuffer.pbt.strategy import History, Tournament, next_population
 from evopuffer.ppo.collect import SingleAgentCollector
 from evopuffer.ppo.policy import BatchedPolicy
 
-from helpers import (
-    FIXED_SHAPES,
-    assert_same_tensors,
-    collect_and_update,
-    first_generation,
-    loaded_population,
-    plain_inputs,
-    random_network,
-    small_config,
-    trained_learners,
-)
+from helpers import FIXED_SHAPES, assert_same_tensors, first_generation, plain_inputs, random_network, small_config
+from learning import collect_and_update, loaded_population, trained_models
 from plain_ppo import PlainAgent
 
 NAN = math.nan
@@ -161,7 +152,7 @@ def train_once(engine, vec_env, config, member, seed=0):
     collector = SingleAgentCollector(vec_env, 1, config)
     collector.reset_envs({0: np.arange(config.env.num_envs)})
     rollout = collect_and_update(policy, collector, config, [np.random.default_rng(seed)])
-    trained = replace(member, learners={SINGLE_AGENT_GROUP: trained_learners(policy)[0]})
+    trained = replace(member, models={SINGLE_AGENT_GROUP: trained_models(policy)[0]})
     return trained, {SINGLE_AGENT_GROUP: plain_inputs(np.vstack(rollout.observations[:-1]))}
 
 
@@ -171,10 +162,10 @@ def test_a_child_inherits_everything_and_its_training_leaves_the_parent_alone():
         parent, calibration = train_once(policy.engine, vec_env, config, policy.members[0])
 
         def state(member):
-            learner = member.learners[SINGLE_AGENT_GROUP]
-            arrays = {"mean": learner.observation_moments.mean, "returns": learner.return_moments.variance}
+            model = member.models[SINGLE_AGENT_GROUP]
+            arrays = {"mean": model.observation_moments.mean, "returns": model.return_moments.variance}
             for field in ("weights", "first_moments", "second_moments", "steps"):
-                arrays[field] = learner.network.tensor_sets[field]["actor.0.weight"]
+                arrays[field] = model.network.tensor_sets[field]["actor.0.weight"]
             return {name: array.copy() for name, array in arrays.items()}
 
         before = state(parent)
@@ -198,7 +189,7 @@ def test_the_configured_fraction_of_children_changes_shape(rate, expected):
 
 
 def spec_of(member):
-    return member.learners[SINGLE_AGENT_GROUP].network.spec
+    return member.models[SINGLE_AGENT_GROUP].network.spec
 
 
 def test_a_layer_below_the_least_width_is_widened_before_anything_else():
@@ -278,7 +269,7 @@ def test_weight_mutations_are_recorded():
     evolution = {"gene_rate": 0, "architecture": {"rate": 0}, "weights": {"noise": 0.05, "dormant": 0.01}}
     config = load_config(small_config(evolution=evolution))
     (parent, *_), templates = first_generation(config)
-    parent.learners[SINGLE_AGENT_GROUP].network.weights["critic.1.bias"][:5] = 100
+    parent.models[SINGLE_AGENT_GROUP].network.weights["critic.1.bias"][:5] = 100
     assert child_of(parent, config, templates)[1] == [
         {"kind": "weights", "operation": "reset_dormant", "network": "critic", "units": 5},
         {"kind": "weights", "operation": "noise", "network": "actor", "size": 0.05},

@@ -15,9 +15,10 @@ from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.pbt.genes import mutated, value_at
 from evopuffer.run.distributed import Cluster
 from evopuffer.run.rank_trainer import RankTrainer
-from evopuffer.run.state import RunState
+from evopuffer.storage.state import RunState
 
-from helpers import ENGINES, assert_same_tensors, first_generation, loaded_population, small_config, train_small
+from helpers import ENGINES, assert_same_tensors, first_generation, small_config, train_small
+from learning import loaded_population
 
 
 def gene(name, **form):
@@ -146,7 +147,7 @@ def test_each_gene_changes_its_members_update_and_no_others(engine, recurrent):
             for _ in range(2):
                 trainer.collect(0)
                 trainer.update(0, 2)
-            return [member.learners[SINGLE_AGENT_GROUP].network.weights for member in trainer.snapshot()[0]]
+            return [member.models[SINGLE_AGENT_GROUP].network.weights for member in trainer.snapshot()[0]]
 
         usual = weights_after({}, {})
         for name in (
@@ -178,6 +179,6 @@ def test_a_short_horizon_among_long_ones_learns_as_it_would_alone(recurrent):
             for _ in range(64 // longest):
                 trainer.collect(0)
                 trainer.update(0, 1)
-            return trainer.snapshot()[0][0].learners[SINGLE_AGENT_GROUP].network.weights
+            return trainer.snapshot()[0][0].models[SINGLE_AGENT_GROUP].network.weights
 
     assert_same_tensors(weights(32), weights(8))

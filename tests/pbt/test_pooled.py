@@ -17,7 +17,7 @@ from evopuffer.pbt.islands import Island, SearchState
 from evopuffer.pbt.recombination import averaging_weights, outliers, recombined, z_scores
 from evopuffer.pbt.strategies import strategy_for
 from evopuffer.pbt.strategy import History, next_population
-from evopuffer.run.checkpoint.store import read_checkpoint
+from evopuffer.storage.store import read_checkpoint
 
 from helpers import (
     ENGINES,
@@ -36,7 +36,7 @@ IDENTICAL = {"genes": dict.fromkeys(HYPERPARAMETERS, "frozen"), "gene_rate": 0} 
 
 
 def weights_of(member):
-    return next(iter(member.learners.values())).network.weights
+    return next(iter(member.models.values())).network.weights
 
 
 def actor_of(member):
@@ -85,7 +85,7 @@ def test_z_scores_share_one_estimate_of_the_noise():
 
 def test_members_get_the_weighted_mean_actor_and_keep_their_critics():
     members, rng = first_generation(load_config(small_config()))[0], np.random.default_rng(0)
-    (group,) = members[0].learners
+    (group,) = members[0].models
     members = {member.number: member.with_network(group, random_network(rng)) for member in members}
     after = recombined(members, {0: 0.25, 1: 0.75, 3: 0})
     assert list(after) == [0, 1, 3]
@@ -96,12 +96,12 @@ def test_members_get_the_weighted_mean_actor_and_keep_their_critics():
 
 def test_an_actor_far_from_the_others_is_an_outlier():
     members, rng = first_generation(load_config(small_config()))[0], np.random.default_rng(0)
-    (group, learner), *_ = members[0].learners.items()
+    (group, model), *_ = members[0].models.items()
 
     def moved(distances):
-        weights = learner.network.weights
+        weights = model.network.weights
         noisy = [{name: own + d * rng.standard_normal(own.shape) for name, own in weights.items()} for d in distances]
-        return [m.with_network(group, replace(learner.network, weights=w)) for m, w in zip(members, noisy, strict=True)]
+        return [m.with_network(group, replace(model.network, weights=w)) for m, w in zip(members, noisy, strict=True)]
 
     assert outliers(moved([1, 1, 1, 3]), {}) == []
     assert outliers(moved([20, 1, 1, 2]), {}) == [0]
@@ -109,13 +109,11 @@ def test_an_actor_far_from_the_others_is_an_outlier():
 
 def test_a_larger_step_in_the_others_direction_is_an_outlier_only_if_it_is_far_larger():
     members, _ = first_generation(load_config(small_config()))
-    (group, learner), *_ = members[0].learners.items()
+    (group, model), *_ = members[0].models.items()
 
     def moved(steps):
-        shifted = [{name: own + step for name, own in learner.network.weights.items()} for step in steps]
-        return [
-            m.with_network(group, replace(learner.network, weights=w)) for m, w in zip(members, shifted, strict=True)
-        ]
+        shifted = [{name: own + step for name, own in model.network.weights.items()} for step in steps]
+        return [m.with_network(group, replace(model.network, weights=w)) for m, w in zip(members, shifted, strict=True)]
 
     assert outliers(moved([1, 1.01, 0.99, 3]), dict(enumerate(members))) == []
     assert outliers(moved([1, 1.01, 0.99, 6]), dict(enumerate(members))) == [3]

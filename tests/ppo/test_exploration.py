@@ -15,7 +15,8 @@ from evopuffer.ppo.collect import SingleAgentCollector
 from evopuffer.ppo.exploration import correlate_noise
 from evopuffer.ppo.update import update
 
-from helpers import batches_learned_from, loaded_population, small_config
+from helpers import small_config
+from learning import batches_learned_from, loaded_population
 
 
 def lag_one_correlations(noise):

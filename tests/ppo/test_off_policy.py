@@ -9,29 +9,19 @@ import pytest
 
 from evopuffer.config.loading import load_config
 from evopuffer.config.ppo import HYPERPARAMETERS, PLAIN_PPO
-from evopuffer.engines.protocol import Samples
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.errors import ConfigError
 from evopuffer.ppo.advantages import compute_gae, to_samples
 from evopuffer.ppo.batches import explained_variance
 from evopuffer.ppo.collect import SingleAgentCollector
+from evopuffer.ppo.objective import Samples
 from evopuffer.ppo.off_policy import log_probabilities, off_policy_experience, side_by_side
 from evopuffer.ppo.policy import BatchedPolicy
 from evopuffer.ppo.rewards import ReturnRules
 from evopuffer.ppo.update import update
 
-from helpers import (
-    ENGINES,
-    MIXED,
-    assert_same_tensors,
-    batches_learned_from,
-    collect_and_update,
-    loaded_population,
-    random_network,
-    small_config,
-    train_small,
-    trained_learners,
-)
+from helpers import ENGINES, MIXED, assert_same_tensors, random_network, small_config, train_small
+from learning import batches_learned_from, collect_and_update, loaded_population, trained_models
 from plain_ppo import PlainAgent
 
 RAW = {"normalize_observations": False, "normalize_rewards": False, **PLAIN_PPO}
@@ -105,9 +95,7 @@ def test_a_different_policys_steps_are_kept_by_their_importance_ratio_and_valued
     with loaded_population(config) as (policy, vec_env):
         networks = [random_network(np.random.default_rng(p), policy.head, inputs=3) for p in range(2)]
         members = [
-            replace(
-                member, learners={SINGLE_AGENT_GROUP: replace(member.learners[SINGLE_AGENT_GROUP], network=network)}
-            )
+            replace(member, models={SINGLE_AGENT_GROUP: replace(member.models[SINGLE_AGENT_GROUP], network=network)})
             for member, network in zip(policy.members, networks, strict=True)
         ]
         policy = BatchedPolicy(policy.engine, members)
@@ -116,13 +104,13 @@ def test_a_different_policys_steps_are_kept_by_their_importance_ratio_and_valued
     kept = experience.accepted
     samples = to_samples(experience._replace(accepted=np.ones_like(kept)), ReturnRules(), 1.0, config.ppo)
 
-    learner, behaviour = map(PlainAgent, networks)
+    model, behaviour = map(PlainAgent, networks)
     trajectory = trajectories[1]
     features, actions = trajectory.observations[:-1].reshape(-1, 3), trajectory.actions.reshape(-1, 1)
-    own, theirs = (agent.log_prob(features, actions).detach().numpy() for agent in (learner, behaviour))
+    own, theirs = (agent.log_prob(features, actions).detach().numpy() for agent in (model, behaviour))
     ratios = np.minimum(np.exp(own - theirs), 1).reshape(32, 64)
-    values = learner.value(trajectory.observations.reshape(-1, 3)).detach().numpy().reshape(33, 64)
-    finals = learner.value(trajectory.final_observations).detach().numpy().reshape(4, 64)
+    values = model.value(trajectory.observations.reshape(-1, 3)).detach().numpy().reshape(33, 64)
+    finals = model.value(trajectory.final_observations).detach().numpy().reshape(4, 64)
     targets = np.zeros((32, 64))
     for t in reversed(range(32)):
         later = values[t + 1] + (ratios[t + 1] * (targets[t + 1] - values[t + 1]) if t < 31 else 0)
@@ -149,7 +137,7 @@ def test_a_member_takes_gradient_steps_on_as_many_rollouts_as_are_shared_with_it
 def test_a_pooled_member_learns_what_one_agent_with_all_of_the_envs_would(network):
     """One minibatch holds every step, so the order of the shuffles does not matter."""
 
-    def learner_after_two_updates(size):
+    def model_after_two_updates(size):
         env = {"id": "native/pendulum", "num_envs": 8 // size, "kwargs": {"max_episode_steps": 20}}
         evolution = {"genes": dict.fromkeys(HYPERPARAMETERS, "frozen")}
         sections = {
@@ -169,9 +157,9 @@ def test_a_pooled_member_learns_what_one_agent_with_all_of_the_envs_would(networ
                 pooled = [side_by_side([rollout.trajectory(p) for p in range(size)])] * size if size > 1 else ()
                 rngs = [np.random.default_rng(seed) for _ in range(size)]
                 update(policy, rollout, [config.ppo] * size, 0, rngs, pooled=pooled)
-            return trained_learners(policy)[-1]
+            return trained_models(policy)[-1]
 
-    alone, pooled = map(learner_after_two_updates, (1, 4))
+    alone, pooled = map(model_after_two_updates, (1, 4))
     assert abs(alone.network.weights["log_std"]) > 1e-3
     assert_same_tensors(pooled.network.weights, alone.network.weights, atol=5e-5)
     for name in ("observation_moments", "return_moments"):

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evopuffer.engines.stacked.batching import DeviceLink
+from evopuffer.learners.torch.batching import DeviceLink
 from evopuffer.networks.normalizer import Moments, Scaler
 from evopuffer.ppo.device.normalizers import DeviceNormalizers
 from evopuffer.ppo.outliers import with_observations

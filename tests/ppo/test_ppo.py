@@ -25,17 +25,8 @@ from evopuffer.ppo.collect import SingleAgentCollector
 from evopuffer.ppo.policy import sample_actions
 from evopuffer.ppo.update import settings_at
 
-from helpers import (
-    CONTINUOUS,
-    DISCRETE,
-    ENGINES,
-    collect_and_update,
-    loaded_population,
-    probe,
-    read_rows,
-    small_config,
-    train_small,
-)
+from helpers import CONTINUOUS, DISCRETE, ENGINES, probe, read_rows, small_config, train_small
+from learning import collect_and_update, loaded_population
 from plain_ppo import PlainAgent
 
 engines = pytest.mark.parametrize("engine", ENGINES)

@@ -8,7 +8,7 @@ from evopuffer.envs.buffers import CHOSEN
 from evopuffer.errors import EnvError
 from evopuffer.ppo.rewards import Outcomes, RewardStatistics
 
-from device_envs import devices, learners, started_trainer
+from device_envs import devices, models, started_trainer
 from helpers import assert_same_tensors, small_config, train_on_defaults
 
 SHAPE = 60, 8
@@ -122,7 +122,7 @@ def test_the_device_follows_the_same_rules_as_the_host(device, name, kwargs):
                 trainer.collect(0)
                 trainer.update(0, 4)
                 trainer.add_env_statistics(trainer._state.env_statistics)
-            results.append(learners(trainer))
+            results.append(models(trainer))
     for own, other in zip(*results, strict=True):
         # Adam's moments show the size of the gradients, which its steps do not.
         for key in ("weights", "first_moments"):

@@ -8,7 +8,7 @@ import pytest
 
 import evopuffer
 from evopuffer.pbt.fitness import Fitness
-from evopuffer.run.checkpoint.store import read_checkpoint
+from evopuffer.storage.store import read_checkpoint
 
 import hint_envs
 from helpers import (
@@ -124,7 +124,7 @@ def test_a_slow_phase_shows_in_a_pipe_and_a_signal_saves_in_it(tmp_path, phase, 
         trainer.send_signal(signal.SIGTERM)
         assert trainer.wait(60) == 128 + signal.SIGTERM
     saved = read_checkpoint(checkpoints(tmp_path / "run")[-1])
-    assert saved.members[0].learners["agent"].observation_moments.count > 1
+    assert saved.members[0].models["agent"].observation_moments.count > 1
     assert (saved.run_state.generation, saved.run_state.unfinished.done) == (0, 1)
 
 

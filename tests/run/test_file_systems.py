@@ -9,8 +9,8 @@ import pytest
 
 import evopuffer
 from evopuffer.errors import ConfigError, EvopufferError
-from evopuffer.run.checkpoint import run_folder
-from evopuffer.run.checkpoint.files import write_atomically
+from evopuffer.storage import run_folder
+from evopuffer.storage.files import write_atomically
 
 from helpers import FIXED_SHAPES, needs_posix, train_small
 

@@ -17,10 +17,11 @@ from evopuffer.pbt.strategies import strategy_for
 from evopuffer.ppo.evaluate import Evaluator
 from evopuffer.ppo.policy import BatchedPolicy
 from evopuffer.run.budget import Budget
-from evopuffer.run.state import RunState
+from evopuffer.storage.state import RunState
 
 import probe_envs
-from helpers import FIXED_SHAPES, loaded_population, play, probe, read_rows, small_config, train_small
+from helpers import FIXED_SHAPES, play, probe, read_rows, small_config, train_small
+from learning import loaded_population
 
 
 def test_each_env_gives_the_same_number_of_its_latest_episodes():

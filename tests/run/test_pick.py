@@ -12,9 +12,9 @@ import evopuffer
 from evopuffer.cli.main import main
 from evopuffer.config.loading import load_config
 from evopuffer.errors import EnvError
-from evopuffer.run.checkpoint.store import read_checkpoint
 from evopuffer.run.final_evaluation import FinalEvaluation
 from evopuffer.run.pick import Finalist, pick
+from evopuffer.storage.store import read_checkpoint
 
 from awkward_envs import Overshoot
 from helpers import FIXED_SHAPES, checkpoints, read_rows, train_on_defaults
@@ -106,8 +106,8 @@ def test_a_clone_that_training_makes_worse_is_shipped_as_it_was(tmp_path):
 def test_the_average_of_the_last_actors_is_the_favourite(tmp_path):
     summary = train_on_defaults(tmp_path, "Gauge", 5000, fitness={"pick_episodes": 0})
     checkpoint = read_checkpoint(checkpoints(tmp_path)[-1])
-    (weights,), shipped = checkpoint.run_state.averages, checkpoint.winner.learners["agent"].network.weights
-    actors = [member.learners["agent"].network.weights["actor.1.weight"] for member in checkpoint.members]
+    (weights,), shipped = checkpoint.run_state.averages, checkpoint.winner.models["agent"].network.weights
+    actors = [member.models["agent"].network.weights["actor.1.weight"] for member in checkpoint.members]
     assert not any(np.array_equal(actor, shipped["actor.1.weight"]) for actor in actors)
     np.testing.assert_allclose(shipped["actor.1.weight"], np.average(actors, 0, list(weights.values())), atol=1e-6)
     assert summary["pick_steps"] == 0

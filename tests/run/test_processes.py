@@ -11,8 +11,8 @@ import pytest
 
 import evopuffer
 from evopuffer.machine import allotted_cores, usable_cores
-from evopuffer.run.checkpoint.store import read_checkpoint
 from evopuffer.run.distributed import Cluster
+from evopuffer.storage.store import read_checkpoint
 
 from helpers import (
     FEW_PASSES,
@@ -355,5 +355,5 @@ def test_two_processes_learn_on_a_device_env(tmp_path, shares):
     assert (summary(tmp_path / "run")["score"], summary(tmp_path / "run")["processes"]) == (4, 2)
     # The return normalizer counts every new step that its member has learned from.
     checkpoint = read_checkpoint(checkpoints(tmp_path / "run")[-1])
-    counts = {member.learners["agent"].return_moments.count for member in checkpoint.members}
+    counts = {member.models["agent"].return_moments.count for member in checkpoint.members}
     assert counts == {checkpoint.run_state.trained_steps // (1 if shares is True else 2)}

@@ -17,8 +17,8 @@ from evopuffer.cli.main import main
 from evopuffer.config.loading import load_config
 from evopuffer.config.ppo import PLAIN_PPO
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
-from evopuffer.run.checkpoint.store import CheckpointStore, read_checkpoint
 from evopuffer.run.rank_trainer import RankTrainer
+from evopuffer.storage.store import CheckpointStore, read_checkpoint
 
 from helpers import (
     ENGINES,
@@ -128,9 +128,9 @@ def test_a_checkpoint_in_mid_generation_loses_no_update(tmp_path, capsys):
     assert [row["gradient_steps"] for row in resumed[4:8]] == [2 * rollouts] * 4
     assert_no_row_repeats_or_is_missing(tmp_path)
     last = read_checkpoint(checkpoints(tmp_path)[-1])
-    learner = last.members[0].learners[SINGLE_AGENT_GROUP]
-    assert learner.observation_moments.count == learner.return_moments.count == last.run_state.trained_steps / 4
-    assert (learner.network.optimizer["steps"]["actor.0.bias"] == 2 * last.run_state.trained_steps / 512).all()
+    model = last.members[0].models[SINGLE_AGENT_GROUP]
+    assert model.observation_moments.count == model.return_moments.count == last.run_state.trained_steps / 4
+    assert (model.network.optimizer["steps"]["actor.0.bias"] == 2 * last.run_state.trained_steps / 512).all()
 
 
 def test_a_finished_run_says_so_and_a_larger_budget_extends_it(folder, capsys):
@@ -323,7 +323,7 @@ def test_a_warm_start_begins_on_the_old_members(tmp_path, unbroken, start_from, 
 
     new = read_checkpoint(checkpoints(tmp_path)[-1]).members
     for member, donor in zip(new, [0, 1, 2, 3, 0] if start_from == "population" else [0] * 5, strict=True):
-        ours, theirs = member.learners[SINGLE_AGENT_GROUP], donors[donor].learners[SINGLE_AGENT_GROUP]
+        ours, theirs = member.models[SINGLE_AGENT_GROUP], donors[donor].models[SINGLE_AGENT_GROUP]
         assert_same_tensors(ours.network.weights, theirs.network.weights, atol=1e-8)
         assert ours.observation_moments.count > theirs.observation_moments.count
         assert (
@@ -370,8 +370,8 @@ def test_a_competition_stored_in_format_4_still_plays_and_resumes_with_its_pool(
     evopuffer.resume(folder, {"train.total_steps": 34_000}, quiet=True)
     after = read_checkpoint(checkpoints(folder)[-1])
     assert after.run_state.pool[-1].generation > before.run_state.generation
-    for group, learner in before.pool[0].learners.items():
-        assert_same_tensors(after.pool[0].learners[group].network.weights, learner.network.weights)
+    for group, model in before.pool[0].models.items():
+        assert_same_tensors(after.pool[0].models[group].network.weights, model.network.weights)
     assert_no_row_repeats_or_is_missing(folder)
 
 
@@ -403,7 +403,7 @@ def test_a_run_stored_in_format_1_still_plays_and_resumes(tmp_path):
     (path,) = checkpoints(folder)
     checkpoint, tensors = read_checkpoint(path), load_file(path / "members.safetensors")
     for member in checkpoint.members:
-        moments = member.learners[SINGLE_AGENT_GROUP].network.optimizer["second_moments"]["critic.0.weight"]
+        moments = member.models[SINGLE_AGENT_GROUP].network.optimizer["second_moments"]["critic.0.weight"]
         np.testing.assert_array_equal(moments, tensors[f"{member.number}/agent/second_moments/critic.0.weight"])
 
     result = evopuffer.resume(folder, {"train.total_steps": 450_000}, quiet=True)

@@ -19,8 +19,8 @@ from evopuffer.config.loading import load_config
 from evopuffer.config.names import NamedCode
 from evopuffer.envs.stored_names import Origin, check_stored_names
 from evopuffer.errors import ConfigError
-from evopuffer.run.checkpoint import run_folder
-from evopuffer.run.checkpoint.stored_run import stored_config
+from evopuffer.storage import run_folder
+from evopuffer.storage.stored_run import stored_config
 
 from helpers import FIXED_SHAPES, ROOT, train_small
 
@@ -107,7 +107,7 @@ def test_a_resume_sends_no_login_to_a_server_that_only_the_run_names(project, mo
         ("this.missing:CartPole-v1", "env"),
         ("gymnasium:make", "env"),
         ("gymnasium.envs.registration:load_env_creator", "env"),
-        ("evopuffer.run.checkpoint.files:write_atomically", "env"),
+        ("evopuffer.storage.files:write_atomically", "env"),
         (f"{os.__file__}:makedirs", "env"),
         ("maker.py:makedirs", "env"),
         ("../elsewhere.py:make", "env"),

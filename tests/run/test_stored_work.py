@@ -13,7 +13,7 @@ import evopuffer
 from evopuffer.cli.main import main
 from evopuffer.config.loading import load_config
 from evopuffer.report.record import RunRecord
-from evopuffer.run.checkpoint.store import read_checkpoint
+from evopuffer.storage.store import read_checkpoint
 
 from helpers import ROOT, assert_same_tensors, checkpoints, read_rows, small_config, train_small
 from hint_envs import Hint

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from evopuffer.config.schema import Config
-from evopuffer.engines.stacked.graphs import GraphedStep, engine_settings
 from evopuffer.envs.buffers import CHOSEN, DROPPED, IDLE, Rows
 from evopuffer.envs.device.adapter import DeviceBatch
 from evopuffer.envs.device.env import DeviceBuffers, DeviceEnv
@@ -18,6 +17,7 @@ from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.envs.validation import check_outputs
 from evopuffer.envs.vec_env import BufferGroup, VecEnv
 from evopuffer.errors import EnvError
+from evopuffer.learners.torch.graphs import GraphedStep, engine_settings
 from evopuffer.networks.forward import Inputs
 from evopuffer.networks.spec import NO_RECURRENT_STATE
 from evopuffer.ppo.collect import Collector

@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evopuffer.engines.stacked.graphs import GraphedStep
-from evopuffer.engines.stacked.ppo import GradientSteps
+from evopuffer.learners.torch.graphs import GraphedStep
+from evopuffer.learners.torch.ppo import GradientSteps
 from evopuffer.ppo.batches import epoch_counts, sequences_per_minibatch
 from evopuffer.ppo.device.rollout import take
 from evopuffer.ppo.device.samples import BucketSamples

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evopuffer.engines.stacked.batching import DeviceLink
+from evopuffer.learners.torch.batching import DeviceLink
 from evopuffer.networks.normalizer import (
     EPSILON,
     EPSILON_FRACTION,

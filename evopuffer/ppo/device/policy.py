@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evopuffer.engines.protocol import IMAGES_AT_ONCE
-from evopuffer.engines.stacked.bucket import Forward, ShapeBucket
-from evopuffer.engines.stacked.network import StackInputs
+from evopuffer.learners.torch.bucket import Forward, ShapeBucket
+from evopuffer.learners.torch.network import StackInputs
 from evopuffer.networks.spec import LOG_STD
 from evopuffer.ppo.device.normalizers import DeviceNormalizers
+from evopuffer.ppo.objective import IMAGES_AT_ONCE
 from evopuffer.ppo.policy import BatchedPolicy
 
 # IMAGES_AT_ONCE is for Atari's images. Smaller ones go in batches of as many bytes.

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evopuffer.engines.stacked.batching import DeviceLink
 from evopuffer.envs.buffers import BufferShape
 from evopuffer.envs.device.env import DeviceBuffers
+from evopuffer.learners.torch.batching import DeviceLink
 from evopuffer.networks.spec import NO_RECURRENT_STATE, Shape
 from evopuffer.ppo.rewards import ReturnRules
 from evopuffer.ppo.rollout import STEP_FIELDS, Rollout, Truncations

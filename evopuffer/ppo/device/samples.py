@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from evopuffer.config.ppo import PPOConfig
-from evopuffer.engines.protocol import Settings
-from evopuffer.engines.stacked.batching import Targets
-from evopuffer.engines.stacked.network import StackInputs
 from evopuffer.envs.buffers import CHOSEN, DROPPED, FORCED, IDLE
+from evopuffer.learners.torch.batching import Targets
+from evopuffer.learners.torch.network import StackInputs
 from evopuffer.ppo.batches import RARE_REWARDS, USUAL_ADVANTAGE
 from evopuffer.ppo.device.policy import BucketPolicy
 from evopuffer.ppo.device.rollout import DeviceRollout, linear_recurrence, take
+from evopuffer.ppo.objective import Settings
 
 # A step with a lower ratio is left out, since PPO's own ratio for so unlikely an action could overflow.
 _LEAST_RATIO = 1e-4

@@ -14,18 +14,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from evopuffer.config.ppo import PPOConfig
-from evopuffer.engines.protocol import STATISTICS, Update
-from evopuffer.engines.stacked.engine import StackedEngine
-from evopuffer.engines.stacked.graphs import GraphedStep, engine_settings, has_graphs
 from evopuffer.envs.buffers import IDLE
+from evopuffer.learners.torch.engine import StackedEngine
+from evopuffer.learners.torch.graphs import GraphedStep, engine_settings, has_graphs
 from evopuffer.ppo.device.epochs import Epochs
 from evopuffer.ppo.device.normalizers import DeviceMoments
 from evopuffer.ppo.device.policy import BucketPolicy
 from evopuffer.ppo.device.rollout import DeviceRollout
 from evopuffer.ppo.device.samples import Block, BucketSamples
 from evopuffer.ppo.exploration import LAST_EXPLORATION, SPARSE_FRACTION
+from evopuffer.ppo.objective import STATISTICS, Update, settings_at
 from evopuffer.ppo.policy import BatchedPolicy
-from evopuffer.ppo.update import settings_at
 
 
 class _Carried(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.fused import lstm, mlp
-from evopuffer.engines.fused.mlp import CHUNK, Table
 from evopuffer.jit import inner_loop, int64, kernel, routine
+from evopuffer.learners.fused import lstm, mlp
+from evopuffer.learners.fused.mlp import CHUNK, Table
 from evopuffer.networks.spec import Floats
 
 

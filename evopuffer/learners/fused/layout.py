@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.fused import lstm, mlp
-from evopuffer.engines.fused.products import CACHE_LINE
 from evopuffer.envs.buffers import round_up_to_multiple
+from evopuffer.learners.fused import lstm, mlp
+from evopuffer.learners.fused.products import CACHE_LINE
 from evopuffer.networks.spec import LOG_STD, LSTM_GATES, PARTS, NetworkSpec, Part, bias_name, weight_name
 
 # These index `Layout.spans`. All that the actor reads comes first, so that two threads can each own one end.

@@ -12,27 +12,18 @@ from hypothesis import strategies as st
 from evopuffer.activations import ACTIVATIONS
 from evopuffer.config.loading import load_config
 from evopuffer.config.sections import TrainConfig
-from evopuffer.engines.fused import inference
-from evopuffer.engines.fused.update import update as update_kernel
-from evopuffer.engines.protocol import Batch, Samples, Settings
 from evopuffer.envs.spaces.actions import Head
+from evopuffer.learners.engine import choose_engine
+from evopuffer.learners.fused import inference
+from evopuffer.learners.fused.update import update as update_kernel
 from evopuffer.networks import surgery
 from evopuffer.ppo.batches import shuffled_minibatches
 from evopuffer.ppo.collect import SingleAgentCollector
-from evopuffer.run.setup import choose_engine
+from evopuffer.ppo.objective import Batch, Samples, Settings
 
 from device_envs import needs_cuda
-from helpers import (
-    BOUNDED,
-    CONTINUOUS,
-    DISCRETE,
-    MIXED,
-    assert_same_tensors,
-    collect_and_update,
-    loaded_population,
-    random_network,
-    small_config,
-)
+from helpers import BOUNDED, CONTINUOUS, DISCRETE, MIXED, assert_same_tensors, random_network, small_config
+from learning import collect_and_update, loaded_population
 from plain_ppo import PlainAgent
 
 INF = np.inf

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from evopuffer.errors import ConfigError
-from evopuffer.run.checkpoint import run_folder
-from evopuffer.run.checkpoint.files import DAMAGE, check_version, write_atomically
+from evopuffer.storage import run_folder
+from evopuffer.storage.files import DAMAGE, check_version, write_atomically
 
 SEEDS = "seeds.json"
 FORMAT_VERSION = 1

@@ -19,10 +19,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from evopuffer.activations import ACTIVATIONS
-from evopuffer.engines.protocol import HALF_LOG_TWO_PI, LOG_FOUR, MASKED_LOGIT
 from evopuffer.envs.spaces.actions import Head
 from evopuffer.networks.encoder import Encoder
 from evopuffer.networks.spec import LSTM_GATES, PARTS, NetworkSpec, Part, TrunkSpec, bias_name, weight_name
+from evopuffer.ppo.objective import HALF_LOG_TWO_PI, LOG_FOUR, MASKED_LOGIT
 
 _SIGMOID_TANH_MIN_SIZE = 8192
 

@@ -18,7 +18,7 @@ from evopuffer.config.loading import dump_config
 from evopuffer.config.names import short_name, user_path
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError, warn
-from evopuffer.run.checkpoint.files import PARTIAL, check_version, write_atomically
+from evopuffer.storage.files import PARTIAL, check_version, write_atomically
 
 FORMAT_VERSION = 2
 _FORMAT_LINE = "# evopuffer run format "

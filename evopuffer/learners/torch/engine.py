@@ -13,16 +13,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evopuffer.engines.protocol import Batch, Result, Update
-from evopuffer.engines.stacked.batching import DeviceLink, as_columns
-from evopuffer.engines.stacked.bucket import ShapeBucket
-from evopuffer.engines.stacked.extra_loss import ExtraLoss
-from evopuffer.engines.stacked.graphs import engine_settings
-from evopuffer.engines.stacked.network import StackInputs
 from evopuffer.envs.spaces.observations import Pixels
+from evopuffer.learners.torch.batching import DeviceLink, as_columns
+from evopuffer.learners.torch.bucket import ShapeBucket
+from evopuffer.learners.torch.extra_loss import ExtraLoss
+from evopuffer.learners.torch.graphs import engine_settings
+from evopuffer.learners.torch.network import StackInputs
 from evopuffer.networks.encoder import Encoder
 from evopuffer.networks.member import Network
 from evopuffer.networks.spec import Floats, NetworkSpec
+from evopuffer.ppo.objective import Batch, Result, Update
 
 
 class StackedEngine:

@@ -1,4 +1,4 @@
-"""The losses of engines/protocol.py for the fused engine, with their gradients derived by hand.
+"""The losses of ppo/objective.py for the fused engine, with their gradients derived by hand.
 
 `outputs` and `gradients` are [outputs, columns] views of the workspace, and column j belongs to sample `chunk[j]`. Each
 loss function writes the gradient of the minibatch's loss to `gradients`, and adds the chunk's contribution to `means`,
@@ -11,7 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.protocol import (
+from evopuffer.jit import inner_loop, routine
+from evopuffer.networks.spec import Floats
+from evopuffer.ppo.objective import (
     HALF_LOG_TWO_PI,
     MASKED_LOGIT,
     STATISTICS,
@@ -20,8 +22,6 @@ from evopuffer.engines.protocol import (
     Settings,
     log_tanh_derivative,
 )
-from evopuffer.jit import inner_loop, routine
-from evopuffer.networks.spec import Floats
 
 Means = NDArray[np.float64]
 

@@ -30,6 +30,8 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from evopuffer.config.ppo import PPOConfig
+from evopuffer.config.values import schedule_ends
 from evopuffer.envs.spaces.observations import Pixels
 from evopuffer.jit import routine
 from evopuffer.networks.member import Network
@@ -66,6 +68,18 @@ class Settings(NamedTuple):
     target_kl: float
     critic_lr_scale: float
     bound_coef: float = 0.0
+
+
+def settings_at(config: PPOConfig, progress: float) -> Settings:
+    """Return the hyperparameters that a learner needs, at that point of their schedules."""
+
+    def value(schedule: float | tuple[float, float] | None) -> float:
+        if schedule is None:
+            return math.inf
+        start, end = schedule_ends(schedule)
+        return start + (end - start) * progress
+
+    return Settings._make(value(getattr(config, name)) for name in Settings._fields)
 
 
 class Samples(NamedTuple):

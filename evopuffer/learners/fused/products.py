@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evopuffer.engines.fused.simd import LANES, add, add_totals, broadcast, constant, load, multiply_add, store, total
 from evopuffer.jit import inner_loop, routine
+from evopuffer.learners.fused.simd import LANES, add, add_totals, broadcast, constant, load, multiply_add, store, total
 from evopuffer.networks.spec import Floats
 
 COLUMN_TILE = 2 * LANES

@@ -1,4 +1,4 @@
-"""PPO's loss, optimizer and minibatch loop in PyTorch, for a stack of members. engines/protocol.py has the equations.
+"""PPO's loss, optimizer and minibatch loop in PyTorch, for a stack of members. ppo/objective.py has the equations.
 
 Tensors are [P, ..., B], for P members and B samples, and each hyperparameter is a [P, 1] column.
 """
@@ -11,7 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evopuffer.engines.protocol import (
+from evopuffer.learners.torch.batching import MicroBatches, Targets
+from evopuffer.learners.torch.extra_loss import extra_losses
+from evopuffer.learners.torch.network import StackInputs
+from evopuffer.networks.spec import LOG_STD, Floats, is_critics_own
+from evopuffer.ppo.objective import (
     ADAM_EPSILON,
     BETA_1,
     BETA_2,
@@ -21,13 +25,9 @@ from evopuffer.engines.protocol import (
     Settings,
     bias_correction,
 )
-from evopuffer.engines.stacked.batching import MicroBatches, Targets
-from evopuffer.engines.stacked.extra_loss import extra_losses
-from evopuffer.engines.stacked.network import StackInputs
-from evopuffer.networks.spec import LOG_STD, Floats, is_critics_own
 
 if TYPE_CHECKING:
-    from evopuffer.engines.stacked.bucket import ShapeBucket
+    from evopuffer.learners.torch.bucket import ShapeBucket
 
 
 def ppo_loss(

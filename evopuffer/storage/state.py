@@ -11,7 +11,7 @@ from evopuffer.clock import PROFILE_PARTS
 from evopuffer.curriculum import GateState
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.pbt.islands import SearchState
-from evopuffer.run.env_statistics import EnvStatistics
+from evopuffer.ppo.env_statistics import EnvStatistics
 
 Origin = Literal["average", "member", "best", "before_best", "start", "earlier_winner"]
 """Where a finalist is from. The first two are of the last generation. The next two are the fittest member of the best

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from evopuffer.engines.stacked.batching import Targets
-from evopuffer.engines.stacked.network import Stack, StackInputs
 from evopuffer.envs.failures import cause_of
 from evopuffer.errors import EvopufferError
+from evopuffer.learners.torch.batching import Targets
+from evopuffer.learners.torch.network import Stack, StackInputs
 
 
 class Minibatch(NamedTuple):

@@ -9,15 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evopuffer.engines.protocol import STATISTICS, Batch
-from evopuffer.engines.stacked.batching import DeviceLink
-from evopuffer.engines.stacked.extra_loss import ExtraLoss
-from evopuffer.engines.stacked.graphs import GraphedStep, has_graphs
-from evopuffer.engines.stacked.network import Stack, StackInputs
-from evopuffer.engines.stacked.ppo import StackedAdam, ppo_update
+from evopuffer.learners.torch.batching import DeviceLink
+from evopuffer.learners.torch.extra_loss import ExtraLoss
+from evopuffer.learners.torch.graphs import GraphedStep, has_graphs
+from evopuffer.learners.torch.network import Stack, StackInputs
+from evopuffer.learners.torch.ppo import StackedAdam, ppo_update
 from evopuffer.networks.encoder import Encoder
 from evopuffer.networks.member import OPTIMIZER_SLOTS, Network
 from evopuffer.networks.spec import LOG_STD, is_critics_own
+from evopuffer.ppo.objective import STATISTICS, Batch
 
 # Acting has a few sizes of batch. Any further sizes come from callers whose batches vary, and would not be replayed.
 _MOST_GRAPHS = 4

@@ -13,10 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evopuffer.engines.protocol import IMAGES_AT_ONCE, Batch
-from evopuffer.engines.stacked.network import StackInputs
 from evopuffer.envs.buffers import round_up_to_multiple
+from evopuffer.learners.torch.network import StackInputs
 from evopuffer.networks.spec import Floats, NetworkSpec
+from evopuffer.ppo.objective import IMAGES_AT_ONCE, Batch
 
 _ALIGNMENT = 16
 

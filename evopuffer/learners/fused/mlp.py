@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.fused import simd
-from evopuffer.engines.fused.products import (
+from evopuffer.jit import inner_loop, int64, routine
+from evopuffer.learners.fused import simd
+from evopuffer.learners.fused.products import (
     CACHE_LINE,
     COLUMN_TILE,
     NO_BIAS,
@@ -23,8 +24,7 @@ from evopuffer.engines.fused.products import (
     aligned_zeros,
     matmul,
 )
-from evopuffer.engines.fused.simd import LANES, constant, load, multiply, multiply_add, store
-from evopuffer.jit import inner_loop, int64, routine
+from evopuffer.learners.fused.simd import LANES, constant, load, multiply, multiply_add, store
 from evopuffer.networks.spec import Floats
 
 Table = NDArray[np.int64]

@@ -15,12 +15,12 @@ from evopuffer.config.secrets import redacting_errors
 from evopuffer.envs.stored_names import Origin, StoredEnv, check_stored_names
 from evopuffer.errors import ConfigError, EnvError, EvopufferError, warn
 from evopuffer.networks.member import Member
-from evopuffer.run.checkpoint import run_folder, seed_folders
-from evopuffer.run.checkpoint.files import DAMAGE
-from evopuffer.run.checkpoint.logs import LogMark, read_rows, verified_log
-from evopuffer.run.checkpoint.policy_file import StoredPolicy, Winner, policy_bytes, read_policy
-from evopuffer.run.checkpoint.store import Checkpoint, CheckpointStore, is_checkpoint, read_checkpoint, read_state
-from evopuffer.run.state import RunState
+from evopuffer.storage import run_folder, seed_folders
+from evopuffer.storage.files import DAMAGE
+from evopuffer.storage.logs import LogMark, read_rows, verified_log
+from evopuffer.storage.policy_file import StoredPolicy, Winner, policy_bytes, read_policy
+from evopuffer.storage.state import RunState
+from evopuffer.storage.store import Checkpoint, CheckpointStore, is_checkpoint, read_checkpoint, read_state
 
 Summary = dict[str, Any]
 SUMMARY_REMEDY = "a resume with a larger --train.total_steps writes it again"
@@ -267,7 +267,7 @@ def _earlier_winner(folder: Path, store: CheckpointStore, newest: Checkpoint | N
         warn(f"{error}; the winner is taken from its checkpoint")
         return _winner_in(checkpoint)
     number, generation = policy.origin or (summary.get("winner", 0), summary.get("generations", 0))
-    return Winner(Member(number, policy.genes, policy.learners), generation, policy.is_greedy, policy.pick)
+    return Winner(Member(number, policy.genes, policy.models), generation, policy.is_greedy, policy.pick)
 
 
 def _has_trained_since_winner(folder: Path) -> bool:

@@ -14,10 +14,10 @@ from evopuffer.config.schema import Config
 from evopuffer.config.sections import EnvConfig
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP, AgentSpec, Codecs
 from evopuffer.errors import ConfigError, EvopufferError
-from evopuffer.networks.member import Genes, Learner, Member, with_fresh_optimizer
+from evopuffer.networks.member import Genes, Member, Model, with_fresh_optimizer
 from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import NetworkTemplate, Templates
-from evopuffer.run.checkpoint.encoding import (
+from evopuffer.storage.encoding import (
     Arrays,
     checked_tensor,
     decode_codecs,
@@ -27,8 +27,8 @@ from evopuffer.run.checkpoint.encoding import (
     strip_prefix,
     tensor_bytes,
 )
-from evopuffer.run.checkpoint.files import DAMAGE, check_version, write_atomically, writing
-from evopuffer.run.state import PickResult
+from evopuffer.storage.files import DAMAGE, check_version, write_atomically, writing
+from evopuffer.storage.state import PickResult
 
 if TYPE_CHECKING:
     from evopuffer.networks.encoder import Encoder
@@ -62,7 +62,7 @@ class Winner(NamedTuple):
 
 
 class StoredPolicy(NamedTuple):
-    learners: Mapping[str, Learner]
+    models: Mapping[str, Model]
     agent_spec: AgentSpec
     env: EnvConfig
     encoder_kwargs: Mapping[str, Any]
@@ -78,12 +78,12 @@ class StoredPolicy(NamedTuple):
 
     def templates(self, encoder: Callable[..., Any] | None) -> Templates:
         return {
-            group: NetworkTemplate(learner.network.spec, self._encoder(group, encoder))
-            for group, learner in self.learners.items()
+            group: NetworkTemplate(model.network.spec, self._encoder(group, encoder))
+            for group, model in self.models.items()
         }
 
     def _encoder(self, group: str, build: Callable[..., Any] | None) -> "Encoder | None":
-        trunk = self.learners[group].network.spec.trunk
+        trunk = self.models[group].network.spec.trunk
         if not (trunk and trunk.encoder):
             return None
         if build is None:
@@ -124,15 +124,15 @@ def policy_bytes(
     tensors: Arrays = {}
     groups = {}
     encoder_kwargs = config.network.model_dump(mode="json", include={"encoder_kwargs"})
-    for group, learner in member.learners.items():
+    for group, model in member.models.items():
         description, group_tensors = encode_codecs(agent_spec.codecs[group])
-        group_tensors |= learner.network.weights
-        if (moments := learner.observation_moments) is not None:
+        group_tensors |= model.network.weights
+        if (moments := model.observation_moments) is not None:
             group_tensors |= {"observations.mean": moments.mean, "observations.variance": moments.variance}
             description |= {"has_fixed_epsilon": moments.has_fixed_epsilon, "compresses": moments.compresses}
-        description["reward_scale"] = learner.return_moments and learner.return_moments.reward_scale
-        description["value_offset"] = learner.return_moments.value_offset if learner.return_moments else 0.0
-        description |= {**encode_shape(learner.network.spec), **encoder_kwargs}
+        description["reward_scale"] = model.return_moments and model.return_moments.reward_scale
+        description["value_offset"] = model.return_moments.value_offset if model.return_moments else 0.0
+        description |= {**encode_shape(model.network.spec), **encoder_kwargs}
         groups[group] = {"observation_count": moments and moments.count, **description}
         tensors |= {f"{group}/{name}": tensor for name, tensor in group_tensors.items()}
     env = config.env.model_dump(mode="json", include=_ENV_KEYS)
@@ -162,7 +162,7 @@ def read_policy(path: Path, content: bytes | None = None) -> StoredPolicy:
         agent_spec = AgentSpec(codecs, header.get("agents", {}))
         if set(agent_spec.agents.values() or [SINGLE_AGENT_GROUP]) != set(groups):
             raise ValueError("its agents are not those of its groups")
-        learners = {name: _decode_learner(*group, agent_spec.codecs[name]) for name, group in groups.items()}
+        models = {name: _decode_model(*group, agent_spec.codecs[name]) for name, group in groups.items()}
         encoder_kwargs = next(iter(header["groups"].values())).get("encoder_kwargs", {})
         env = EnvConfig.model_validate({"image_layout": agent_spec.first_codecs.observations.layout} | header["env"])
         number = int(header["stage_number"]) if "stage" in header else None
@@ -170,14 +170,14 @@ def read_policy(path: Path, content: bytes | None = None) -> StoredPolicy:
         origin = (header["member"], header["generation"]) if "member" in header else None
         pick = PickResult.model_validate(header["pick"]) if header.get("pick") else None
         genes, is_greedy = header.get("genes", {}), bool(header.get("deterministic", True))
-        return StoredPolicy(learners, agent_spec, env, encoder_kwargs, genes, number, stage, origin, is_greedy, pick)
+        return StoredPolicy(models, agent_spec, env, encoder_kwargs, genes, number, stage, origin, is_greedy, pick)
     except FileNotFoundError:
         raise EvopufferError(f"{path} is missing") from None
     except DAMAGE as error:
         raise EvopufferError(f"{path} is damaged or is not a policy ({type(error).__name__}: {error})") from error
 
 
-def _decode_learner(group: Mapping[str, Any], tensors: Arrays, codecs: Codecs) -> Learner:
+def _decode_model(group: Mapping[str, Any], tensors: Arrays, codecs: Codecs) -> Model:
     spec = decode_shape(group, codecs.actor_observations.size, codecs.head, codecs.critic_size)
     weights = {name: checked_tensor(tensors, name, shape) for name, shape in spec.shapes().items()}
     moments = None
@@ -188,4 +188,4 @@ def _decode_learner(group: Mapping[str, Any], tensors: Arrays, codecs: Codecs) -
         moments = Moments(mean, variance, group["observation_count"], has_fixed_epsilon, compresses=compresses)
     scale, offset = group.get("reward_scale"), float(group.get("value_offset", 0))
     returns = None if scale is None else replace(Moments.empty(1), reward_scale=float(scale), value_offset=offset)
-    return Learner(with_fresh_optimizer(spec, weights), moments, returns)
+    return Model(with_fresh_optimizer(spec, weights), moments, returns)

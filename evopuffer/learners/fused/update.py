@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.fused import lstm, mlp, pairing, simd
-from evopuffer.engines.fused.layout import CRITIC_MLP_START, CRITIC_START, LOG_STD_START, SIZE
-from evopuffer.engines.fused.losses import APPROX_KL, GRADIENT_NORM, HeadState, Means, policy_loss, value_loss
-from evopuffer.engines.fused.mlp import CHUNK, Table
-from evopuffer.engines.fused.products import aligned_zeros
-from evopuffer.engines.protocol import ADAM_EPSILON, BETA_1, BETA_2, NORM_EPSILON, Indices, Samples, Settings
 from evopuffer.jit import inner_loop, int64, kernel, routine
+from evopuffer.learners.fused import lstm, mlp, pairing, simd
+from evopuffer.learners.fused.layout import CRITIC_MLP_START, CRITIC_START, LOG_STD_START, SIZE
+from evopuffer.learners.fused.losses import APPROX_KL, GRADIENT_NORM, HeadState, Means, policy_loss, value_loss
+from evopuffer.learners.fused.mlp import CHUNK, Table
+from evopuffer.learners.fused.products import aligned_zeros
 from evopuffer.networks.spec import Floats
+from evopuffer.ppo.objective import ADAM_EPSILON, BETA_1, BETA_2, NORM_EPSILON, Indices, Samples, Settings
 
 # These index a member's `weights_and_moments`. The corrections are Adam's bias corrections.
 WEIGHTS, FIRST_MOMENT, SECOND_MOMENT, FIRST_CORRECTION, SECOND_CORRECTION = range(5)

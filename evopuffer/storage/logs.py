@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from xxhash import xxh64, xxh64_hexdigest
 
 from evopuffer.errors import EvopufferError, warn
-from evopuffer.run.checkpoint.files import DAMAGE, write_atomically, writing
-from evopuffer.run.checkpoint.run_folder import GENERATIONS, LINEAGE, LOG_COPIES, LOGS, METRICS
+from evopuffer.storage.files import DAMAGE, write_atomically, writing
+from evopuffer.storage.run_folder import GENERATIONS, LINEAGE, LOG_COPIES, LOGS, METRICS
 
 Row = dict[str, Any]
 

@@ -20,7 +20,7 @@ from evopuffer import checksums
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.errors import EvopufferError, warn
 from evopuffer.networks.member import Member
-from evopuffer.run.checkpoint.encoding import (
+from evopuffer.storage.encoding import (
     Arrays,
     decode_agent_spec,
     decode_members,
@@ -29,10 +29,10 @@ from evopuffer.run.checkpoint.encoding import (
     strip_prefix,
     tensor_bytes,
 )
-from evopuffer.run.checkpoint.files import DAMAGE, PARTIAL, check_version, sync_folder, write_atomically, writing
-from evopuffer.run.checkpoint.logs import LogMark, StoredLog
-from evopuffer.run.checkpoint.run_folder import LOGS
-from evopuffer.run.state import RunState
+from evopuffer.storage.files import DAMAGE, PARTIAL, check_version, sync_folder, write_atomically, writing
+from evopuffer.storage.logs import LogMark, StoredLog
+from evopuffer.storage.run_folder import LOGS
+from evopuffer.storage.state import RunState
 
 FORMAT_VERSION = 6
 STATE = "state.json"

@@ -9,29 +9,21 @@ import torch
 import evopuffer
 from evopuffer.config.loading import load_config
 from evopuffer.config.ppo import PLAIN_PPO
-from evopuffer.engines.fused.engine import FusedEngine
-from evopuffer.engines.protocol import Batch, Samples, Settings, TrunkInputs
-from evopuffer.engines.stacked.batching import DeviceLink
-from evopuffer.engines.stacked.engine import StackedEngine
 from evopuffer.envs.spaces.observations import Image
 from evopuffer.envs.vec_env import VecEnv
+from evopuffer.learners.fused.engine import FusedEngine
+from evopuffer.learners.torch.batching import DeviceLink
+from evopuffer.learners.torch.engine import StackedEngine
 from evopuffer.networks.forward import Inputs, trunk_activations
 from evopuffer.networks.spec import Conv, TrunkSpec
 from evopuffer.ppo.batches import shuffled_minibatches
 from evopuffer.ppo.collect import SingleAgentCollector
+from evopuffer.ppo.objective import Batch, Samples, Settings, TrunkInputs
 
 import pixel_envs
 from device_envs import needs_cuda
-from helpers import (
-    ENGINES,
-    MIXED,
-    assert_same_tensors,
-    collect_and_update,
-    loaded_population,
-    random_network,
-    small_config,
-    train_small,
-)
+from helpers import ENGINES, MIXED, assert_same_tensors, random_network, small_config, train_small
+from learning import collect_and_update, loaded_population
 from plain_trunk import DeepAgent
 
 SETTINGS = Settings(1e-3, 0.2, np.inf, 0.01, 0.5, 0.5, np.inf, 2.0)

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.fused.mlp import tanh
-from evopuffer.engines.fused.products import (
+from evopuffer.envs.buffers import round_up_to_multiple
+from evopuffer.jit import inner_loop, int64, routine
+from evopuffer.learners.fused.mlp import tanh
+from evopuffer.learners.fused.products import (
     ADD_TO_TARGET,
     CACHE_LINE,
     NO_BIAS,
@@ -20,9 +22,7 @@ from evopuffer.engines.fused.products import (
     aligned_zeros,
     matmul,
 )
-from evopuffer.engines.fused.simd import LANES, add, constant, load, multiply, multiply_add, store, subtract
-from evopuffer.envs.buffers import round_up_to_multiple
-from evopuffer.jit import inner_loop, int64, routine
+from evopuffer.learners.fused.simd import LANES, add, constant, load, multiply, multiply_add, store, subtract
 from evopuffer.networks.spec import LSTM_GATES, Floats
 
 # These index an array that describes a member's trunk. The starts are those of the actor's LSTM and of the critic's,

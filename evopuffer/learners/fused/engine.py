@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evopuffer.engines.fused import inference, pairing
-from evopuffer.engines.fused.layout import CRITIC_START, LOG_STD_START, layout_of
-from evopuffer.engines.fused.products import CACHE_LINE, aligned_zeros
-from evopuffer.engines.fused.update import ACTOR, CRITIC, FIRST_MOMENT, SECOND_MOMENT, WEIGHTS, update
-from evopuffer.engines.protocol import BETA_1, BETA_2, NO_UPDATE, STATISTICS, Batch, Result, Update, bias_correction
+from evopuffer.learners.fused import inference, pairing
+from evopuffer.learners.fused.layout import CRITIC_START, LOG_STD_START, layout_of
+from evopuffer.learners.fused.products import CACHE_LINE, aligned_zeros
+from evopuffer.learners.fused.update import ACTOR, CRITIC, FIRST_MOMENT, SECOND_MOMENT, WEIGHTS, update
 from evopuffer.networks.member import Network
 from evopuffer.networks.spec import PARTS, Floats, NetworkSpec, Part
+from evopuffer.ppo.objective import BETA_1, BETA_2, NO_UPDATE, STATISTICS, Batch, Result, Update, bias_correction
 
 
 def can_run(spec: NetworkSpec) -> bool:

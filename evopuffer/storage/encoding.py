@@ -15,7 +15,7 @@ from evopuffer.config.ppo import HYPERPARAMETERS
 from evopuffer.config.sections import NetworkConfig
 from evopuffer.envs.spaces.actions import Head
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP, AgentSpec, Codecs
-from evopuffer.networks.member import OPTIMIZER_SLOTS, Learner, Member, Network
+from evopuffer.networks.member import OPTIMIZER_SLOTS, Member, Model, Network
 from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import NetworkSpec, TrunkSpec
 
@@ -59,19 +59,19 @@ def encode_members(members: Sequence[Member]) -> tuple[list[dict[str, Any]], Arr
     tensors: Arrays = {}
     for member in members:
         groups = {}
-        for group, learner in member.learners.items():
+        for group, model in member.models.items():
             prefix = f"{member.number}/{group}"
-            spec = learner.network.spec
+            spec = model.network.spec
             groups[group] = {
                 **encode_shape(spec),
                 "inputs": spec.inputs,
                 "state": spec.critic_only_inputs,
                 "head": asdict(spec.head),
             }
-            for field, tensor_set in learner.network.tensor_sets.items():
+            for field, tensor_set in model.network.tensor_sets.items():
                 tensors |= {f"{prefix}/{field}/{name}": tensor for name, tensor in tensor_set.items()}
             for field in _NORMALIZERS:
-                moments = getattr(learner, field)
+                moments = getattr(model, field)
                 groups[group][field] = moments and {
                     "count": moments.count,
                     "has_fixed_epsilon": moments.has_fixed_epsilon,
@@ -92,8 +92,8 @@ def decode_members(descriptions: Sequence[Mapping[str, Any]], tensors: Arrays) -
     for description in descriptions:
         number, groups = description["number"], description["groups"]
         genes = {name: description["genes"][name] for name in HYPERPARAMETERS if name in description["genes"]}
-        learners = {group: _decode_learner(learner, tensors, f"{number}/{group}") for group, learner in groups.items()}
-        members.append(Member(number, genes, learners, description["diverged"]))
+        models = {group: _decode_model(model, tensors, f"{number}/{group}") for group, model in groups.items()}
+        members.append(Member(number, genes, models, description["diverged"]))
     return members
 
 
@@ -152,7 +152,7 @@ def decode_agent_spec(description: Mapping[str, Any], tensors: Arrays) -> AgentS
     return AgentSpec(codecs, description["agents"])
 
 
-def _decode_learner(description: Mapping[str, Any], tensors: Arrays, prefix: str) -> Learner:
+def _decode_model(description: Mapping[str, Any], tensors: Arrays, prefix: str) -> Model:
     head = _decode_head(description["head"])
     spec = decode_shape(description, description["inputs"], head, description.get("state", 0))
     sets = {
@@ -171,7 +171,7 @@ def _decode_learner(description: Mapping[str, Any], tensors: Arrays, prefix: str
         stored = {"has_fixed_epsilon": True, "compresses": False} | description[field]
         return Moments(mean, variance, **stored)
 
-    return Learner(Network.from_tensor_sets(spec, sets), *map(moments, _NORMALIZERS, (spec.row_size, 1)))
+    return Model(Network.from_tensor_sets(spec, sets), *map(moments, _NORMALIZERS, (spec.row_size, 1)))
 
 
 def _decode_head(description: Mapping[str, Any]) -> Head:
