@@ -80,6 +80,11 @@ def load_config(source: ConfigSource, overrides: Mapping[KeyPath, Any] | None = 
         raise ConfigProblems(describe_problems(error, places)) from None
 
 
+def load_settings(source: ConfigSource, overrides: Mapping[KeyPath, Any] | None = None) -> Config:
+    """Return the settings that a config resolves to before anything has been measured on its env."""
+    return load_config(source, overrides)
+
+
 def find_config(name: Path) -> Path:
     folders = (Path("configs"), CONFIGS)
     for path in (name, *(folder / name for folder in folders)):
