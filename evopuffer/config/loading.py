@@ -5,7 +5,7 @@ A validation failure becomes a short message that names the key, where it was gi
 
 import os
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,12 @@ _OTHER_NAMES = {
 }
 
 
-def load_config(source: ConfigSource, overrides: Mapping[KeyPath, Any] | None = None) -> Config:
+def load_config(
+    source: ConfigSource,
+    overrides: Mapping[KeyPath, Any] | None = None,
+    upgrade: Callable[[dict[str, Any], str], dict[str, Any]] | None = None,
+) -> Config:
+    """`upgrade` is given a file's data and its first line, and returns the data to load."""
     places: dict[KeyPath, str] = {}
     if isinstance(source, Config):
         if not overrides:
@@ -60,6 +65,8 @@ def load_config(source: ConfigSource, overrides: Mapping[KeyPath, Any] | None = 
         if document.has_changed:
             warn(f"{path} has changed since evopuffer wrote it; if you edited it, delete its first line to say so")
         places = {key: f"{path}, {document.describe_line(line)}" for key, line in document.lines.items()}
+        if upgrade:
+            data = upgrade(data, document.first_line)
         data = _as_it_was_written(data)
     if is_agilerl(data):
         data, ignored = translated(data, overrides or {})

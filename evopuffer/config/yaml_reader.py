@@ -42,6 +42,7 @@ class Document:
     """The lines that are indented with a tab, in a file that also indents with spaces."""
     has_changed: bool = False
     """Whether the file has a checksum of evopuffer's, and no longer matches it."""
+    first_line: str = ""
 
     def describe_line(self, line: int) -> str:
         return f"line {line}" + " (indented with a tab, unlike others)" * (line in self.odd_tabs)
@@ -58,7 +59,9 @@ def read_file(path: Path) -> Document:
     if len(raw) > (limit := _OWN_MAX_BYTES if is_own else MAX_BYTES):
         raise ConfigError(f"{path} is larger than the limit of {limit // 10**6} MB for a config")
     has_changed = is_own and checksums.has_checksum(raw) and not checksums.is_intact(raw)
-    return replace(read_text(_decode(raw), str(path), limited=not is_own), has_changed=has_changed)
+    text = _decode(raw)
+    document = read_text(text, str(path), limited=not is_own)
+    return replace(document, has_changed=has_changed, first_line=text.partition("\n")[0])
 
 
 def read_text(text: str, origin: str, limited: bool = True) -> Document:

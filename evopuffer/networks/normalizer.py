@@ -32,19 +32,16 @@ class Moments:
     mean: NDArray[np.float64]
     variance: NDArray[np.float64]
     count: int
-    has_fixed_epsilon: bool = False
-    """This is true up to policy format 3 and checkpoint format 4, whose networks were trained with a fixed epsilon."""
     reward_scale: float = 1.0
     """In the moments of returns, what the latest update divided the rewards by. It is the unit of the values."""
     value_offset: float = 0.0
     """In the moments of returns, how much of a value the centring of the rewards has taken away."""
     compresses: bool = True
-    """This is false up to policy format 4 and checkpoint format 5, whose networks read observations clipped to 10."""
+    """Whether the network was trained on compressed observations. If not, it reads them clipped to 10."""
 
     @property
     def deviation(self) -> NDArray[np.float64]:
-        epsilon = EPSILON if self.has_fixed_epsilon else np.minimum(EPSILON, EPSILON_FRACTION * self.variance)
-        return np.sqrt(self.variance + epsilon)
+        return np.sqrt(self.variance + np.minimum(EPSILON, EPSILON_FRACTION * self.variance))
 
     @classmethod
     def empty(cls, size: int) -> Self:

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from evopuffer.config.ppo import HYPERPARAMETERS
 from evopuffer.config.sections import NetworkConfig
 from evopuffer.envs.spaces.actions import Head
-from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP, AgentSpec, Codecs
+from evopuffer.envs.spaces.agents import AgentSpec, Codecs
 from evopuffer.networks.member import OPTIMIZER_SLOTS, Member, Model, Network
 from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import NetworkSpec, TrunkSpec
@@ -49,7 +49,7 @@ def encode_shape(spec: NetworkSpec) -> dict[str, Any]:
 
 def decode_shape(description: Mapping[str, Any], inputs: int, head: Head, critic_only_inputs: int) -> NetworkSpec:
     mlps = NetworkConfig.model_validate(description["network"])
-    trunk = _TRUNK.validate_python(description["trunk"]) if description.get("trunk") else None
+    trunk = _TRUNK.validate_python(description["trunk"]) if description["trunk"] else None
     actor, critic = tuple(mlps.hidden), tuple(mlps.critic_hidden or ())
     return NetworkSpec(inputs, head, actor, critic, mlps.activation, trunk, critic_only_inputs)
 
@@ -74,7 +74,6 @@ def encode_members(members: Sequence[Member]) -> tuple[list[dict[str, Any]], Arr
                 moments = getattr(model, field)
                 groups[group][field] = moments and {
                     "count": moments.count,
-                    "has_fixed_epsilon": moments.has_fixed_epsilon,
                     "compresses": moments.compresses,
                     "reward_scale": moments.reward_scale,
                     "value_offset": moments.value_offset,
@@ -128,11 +127,16 @@ def encode_codecs(codecs: Codecs) -> tuple[dict[str, Any], Arrays]:
 def decode_codecs(description: Mapping[str, Any], tensors: Arrays) -> Codecs:
     observations = _decode_space(description[_OBSERVATION_SPACE], _OBSERVATION_SPACE, tensors)
     actions = _decode_space(description[_ACTION_SPACE], _ACTION_SPACE, tensors)
-    # Format 1 has none of these keys.
-    bounds, mask_origin = description.get("action_bounds", "rescale"), description.get("action_mask", "none")
-    layout, state_size = description.get("image_layout", "flat"), description.get("state_size", 0)
-    codecs = Codecs(observations, actions, bounds, mask_origin, layout, state_size, description.get("action_scale"))
-    codecs.hide_from_actor(description.get("critic_only", ()))
+    codecs = Codecs(
+        observations,
+        actions,
+        bounds=description["action_bounds"],
+        mask_origin=description["action_mask"],
+        layout=description["image_layout"],
+        state_size=description["state_size"],
+        action_scale=description["action_scale"],
+    )
+    codecs.hide_from_actor(description["critic_only"])
     return codecs
 
 
@@ -145,8 +149,6 @@ def encode_agent_spec(agent_spec: AgentSpec) -> tuple[dict[str, Any], Arrays]:
 
 
 def decode_agent_spec(description: Mapping[str, Any], tensors: Arrays) -> AgentSpec:
-    if "groups" not in description:  # Checkpoints up to format 3 have a single agent and no groups.
-        return AgentSpec({SINGLE_AGENT_GROUP: decode_codecs(description, tensors)})
     groups = description["groups"].items()
     codecs = {group: decode_codecs(stored, strip_prefix(tensors, f"spaces/{group}/")) for group, stored in groups}
     return AgentSpec(codecs, description["agents"])
@@ -154,7 +156,7 @@ def decode_agent_spec(description: Mapping[str, Any], tensors: Arrays) -> AgentS
 
 def _decode_model(description: Mapping[str, Any], tensors: Arrays, prefix: str) -> Model:
     head = _decode_head(description["head"])
-    spec = decode_shape(description, description["inputs"], head, description.get("state", 0))
+    spec = decode_shape(description, description["inputs"], head, description["state"])
     sets = {
         field: {
             name: checked_tensor(tensors, f"{prefix}/{field}/{name}", shape) for name, shape in spec.shapes().items()
@@ -167,17 +169,13 @@ def _decode_model(description: Mapping[str, Any], tensors: Arrays, prefix: str) 
             return None
         size = min(tensors[f"{prefix}/{field}/mean"].size, max_size)
         mean, variance = (checked_tensor(tensors, f"{prefix}/{field}/{name}", (size,)) for name in ("mean", "variance"))
-        # Earlier formats lack some of these.
-        stored = {"has_fixed_epsilon": True, "compresses": False} | description[field]
-        return Moments(mean, variance, **stored)
+        return Moments(mean, variance, **description[field])
 
     return Model(Network.from_tensor_sets(spec, sets), *map(moments, _NORMALIZERS, (spec.row_size, 1)))
 
 
 def _decode_head(description: Mapping[str, Any]) -> Head:
-    if "discrete" in description:  # Format 1 stored a head in this form.
-        return Head(choices=(description["size"],)) if description["discrete"] else Head(dimensions=description["size"])
-    bounds = tuple((int(i), float(low), float(high)) for i, low, high in description.get("bounds", ()))
+    bounds = tuple((int(i), float(low), float(high)) for i, low, high in description["bounds"])
     return Head(tuple(description["choices"]), description["dimensions"], tuple(description["squashed"]), bounds)
 
 
@@ -219,6 +217,5 @@ def _decode_space(description: Mapping[str, Any], name: str, tensors: Arrays) ->
             return spaces.MultiDiscrete(counts, counts.dtype.type, start=tensors[f"{name}.start"])
     low, high = tensors[f"{name}.low"], tensors[f"{name}.high"]
     box = spaces.Box(low, high, low.shape, low.dtype.type)
-    box.bounded_below = tensors.get(f"{name}.bounded_below", box.bounded_below)
-    box.bounded_above = tensors.get(f"{name}.bounded_above", box.bounded_above)
+    box.bounded_below, box.bounded_above = tensors[f"{name}.bounded_below"], tensors[f"{name}.bounded_above"]
     return box

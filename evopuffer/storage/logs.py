@@ -7,19 +7,19 @@ So a save writes only the new rows, and a damaged log can be put back.
 import json
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from xxhash import xxh64, xxh64_hexdigest
 
 from evopuffer.errors import EvopufferError, warn
+from evopuffer.storage import migrations
 from evopuffer.storage.files import DAMAGE, write_atomically, writing
 from evopuffer.storage.run_folder import GENERATIONS, LINEAGE, LOG_COPIES, LOGS, METRICS
 
 Row = dict[str, Any]
 
-# Every release has written these fields, and readers rely on them.
+# A row without one of these is damaged.
 _REQUIRED_FIELDS = {
     METRICS: ("generation", "member", "steps", "fitness", "genes", "network", "parameters"),
     GENERATIONS: ("generation", "members", "steps", "evaluation_steps", "seconds"),
@@ -32,10 +32,11 @@ class LogMark(NamedTuple):
 
     size: int
     checksum: str
+    text: str | None = None
+    """The log itself, if the checkpoint holds it in place of the copy beside the checkpoints."""
 
-
-StoredLog = LogMark | str
-"""Checkpoints up to format 4 hold the whole text of a log, with no checksum."""
+    def to_json(self) -> Row:
+        return {"size": self.size, "checksum": self.checksum}
 
 
 class LogWriter:
@@ -63,7 +64,8 @@ class LogWriter:
         """Bring the copies up to date on disk, and return what a checkpoint has to record."""
         for name, content in self._uncopied.items():
             if content:
-                with writing(path := self._folder / LOG_COPIES / name), path.open("ab") as file:
+                path = self._folder / LOG_COPIES / name
+                with writing(path), path.open("ab") as file:
                     file.write(content)
                     file.flush()
                     os.fsync(file.fileno())
@@ -71,14 +73,13 @@ class LogWriter:
         return {name: LogMark(self._sizes[name], self._hashes[name].hexdigest()) for name in LOGS}
 
 
-def verified_log(folder: Path, name: str, stored: StoredLog) -> bytes:
+def verified_log(folder: Path, name: str, mark: LogMark) -> bytes:
     """Return a log as it was at a checkpoint, from whichever copy of it is intact."""
-    size = len(stored.encode()) if isinstance(stored, str) else stored.size
-    primary = _read(folder / name)[:size]
-    if len(primary) == size and _is_intact(primary, name, stored):
+    primary = _read(folder / name)[: mark.size]
+    if xxh64_hexdigest(primary) == mark.checksum:
         return primary
-    backup = stored.encode() if isinstance(stored, str) else _read(folder / LOG_COPIES / name)[:size]
-    if not _is_intact(backup, name, stored):
+    backup = mark.text.encode() if mark.text else _read(folder / LOG_COPIES / name)[: mark.size]
+    if xxh64_hexdigest(backup) != mark.checksum:
         raise EvopufferError(f"{folder / name} is damaged or missing, and so is its copy among the checkpoints")
     warn(f"{folder / name} is damaged or missing; its copy among the checkpoints is used")
     return backup
@@ -87,7 +88,8 @@ def verified_log(folder: Path, name: str, stored: StoredLog) -> bytes:
 def read_log(folder: Path, name: str, mark: LogMark | None) -> list[Row]:
     """Return a log's rows: those up to `mark` verified, and any later ones as they are."""
     content = _read(folder / name)
-    if mark and not content.startswith(verified := verified_log(folder, name, mark)):
+    verified = verified_log(folder, name, mark) if mark else b""
+    if not content.startswith(verified):
         content = verified
     if content[-1:] not in (b"", b"\n"):
         warn(f"the last line of {folder / name} is half written, and is left out")
@@ -106,22 +108,13 @@ def parse_rows(content: bytes, path: Path) -> list[Row]:
         if not line.strip():
             continue
         try:
-            rows.append(dict(json.loads(line)))
+            rows.append(migrations.upgraded_row(path.name, json.loads(line)))
         except DAMAGE:
             raise EvopufferError(f"{path} is damaged at line {number}") from None
         for field in _REQUIRED_FIELDS.get(path.name, ()):
             if field not in rows[-1]:
                 raise EvopufferError(f"{path} is damaged at line {number}: it has no '{field}'")
     return rows
-
-
-def _is_intact(content: bytes, name: str, stored: StoredLog) -> bool:
-    if isinstance(stored, LogMark):
-        return xxh64_hexdigest(content) == stored.checksum
-    with suppress(EvopufferError):
-        parse_rows(content, Path(name))
-        return content[-1:] in (b"", b"\n")
-    return False
 
 
 def _read(path: Path) -> bytes:

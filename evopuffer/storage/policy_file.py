@@ -17,6 +17,7 @@ from evopuffer.errors import ConfigError, EvopufferError
 from evopuffer.networks.member import Genes, Member, Model, with_fresh_optimizer
 from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import NetworkTemplate, Templates
+from evopuffer.storage import migrations
 from evopuffer.storage.encoding import (
     Arrays,
     checked_tensor,
@@ -33,7 +34,6 @@ from evopuffer.storage.state import PickResult
 if TYPE_CHECKING:
     from evopuffer.networks.encoder import Encoder
 
-FORMAT_VERSION = 5
 _HEADER_KEY = "evopuffer.policy"
 # `Policy.make_env` needs these keys of the `env` section. The others only concern training.
 _ENV_KEYS = {
@@ -56,7 +56,7 @@ class Winner(NamedTuple):
     generation: int
     is_greedy: bool = True
     pick: PickResult | None = None
-    """How it won. Up to policy format 4 this was not saved."""
+    """How it won, if its file records that."""
     has_file: bool = True
     """False if best/policy.safetensors is damaged or missing."""
 
@@ -127,22 +127,30 @@ def policy_bytes(
     for group, model in member.models.items():
         description, group_tensors = encode_codecs(agent_spec.codecs[group])
         group_tensors |= model.network.weights
-        if (moments := model.observation_moments) is not None:
+        moments = model.observation_moments
+        if moments:
             group_tensors |= {"observations.mean": moments.mean, "observations.variance": moments.variance}
-            description |= {"has_fixed_epsilon": moments.has_fixed_epsilon, "compresses": moments.compresses}
+            description["compresses"] = moments.compresses
         description["reward_scale"] = model.return_moments and model.return_moments.reward_scale
         description["value_offset"] = model.return_moments.value_offset if model.return_moments else 0.0
         description |= {**encode_shape(model.network.spec), **encoder_kwargs}
         groups[group] = {"observation_count": moments and moments.count, **description}
         tensors |= {f"{group}/{name}": tensor for name, tensor in group_tensors.items()}
-    env = config.env.model_dump(mode="json", include=_ENV_KEYS)
-    header: dict[str, Any] = {"checksum": checksums.PLACEHOLDER, "format_version": FORMAT_VERSION, "env": env}
-    header |= {"agents": dict(agent_spec.agents), "groups": groups, "genes": dict(member.genes)}
-    if winner:
-        header |= {"member": member.number, "generation": winner.generation, "deterministic": winner.is_greedy}
-        header["pick"] = winner.pick and winner.pick.model_dump()
-    if stages := config.curriculum.resolved_stages():
-        header |= {"stage_number": stage, "stage": stages[stage].model_dump(mode="json")}
+    stages = config.curriculum.resolved_stages()
+    header = {
+        "checksum": checksums.PLACEHOLDER,
+        "format_version": migrations.POLICY_FORMAT,
+        "env": config.env.model_dump(mode="json", include=_ENV_KEYS),
+        "agents": dict(agent_spec.agents),
+        "groups": groups,
+        "genes": dict(member.genes),
+        "member": member.number if winner else None,
+        "generation": winner.generation if winner else None,
+        "deterministic": winner.is_greedy if winner else True,
+        "pick": winner.pick.model_dump() if winner and winner.pick else None,
+        "stage_number": stage if stages else None,
+        "stage": stages[stage].model_dump(mode="json") if stages else None,
+    }
     return checksums.with_checksum(tensor_bytes(tensors, {_HEADER_KEY: json.dumps(header)}))
 
 
@@ -154,27 +162,36 @@ def read_policy(path: Path, content: bytes | None = None) -> StoredPolicy:
         # safetensors starts with the length of its JSON header, and gives the metadata only for a path.
         metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
         header = json.loads(metadata[_HEADER_KEY])
-        check_version(path, "policy", header["format_version"], FORMAT_VERSION)
-        if header["format_version"] >= 4 or "checksum" in header:
+        check_version(path, "policy", header["format_version"], migrations.POLICY_FORMAT)
+        if "checksum" in header or migrations.needs_checksum("policy", header["format_version"]):
             checksums.verify(content, "it")
-        groups = {name: (group, strip_prefix(tensors, f"{name}/")) for name, group in header["groups"].items()}
-        codecs = {name: decode_codecs(*group) for name, group in groups.items()}
-        agent_spec = AgentSpec(codecs, header.get("agents", {}))
-        if set(agent_spec.agents.values() or [SINGLE_AGENT_GROUP]) != set(groups):
-            raise ValueError("its agents are not those of its groups")
-        models = {name: _decode_model(*group, agent_spec.codecs[name]) for name, group in groups.items()}
-        encoder_kwargs = next(iter(header["groups"].values())).get("encoder_kwargs", {})
-        env = EnvConfig.model_validate({"image_layout": agent_spec.first_codecs.observations.layout} | header["env"])
-        number = int(header["stage_number"]) if "stage" in header else None
-        stage = Stage.model_validate(header["stage"]) if "stage" in header else None
-        origin = (header["member"], header["generation"]) if "member" in header else None
-        pick = PickResult.model_validate(header["pick"]) if header.get("pick") else None
-        genes, is_greedy = header.get("genes", {}), bool(header.get("deterministic", True))
-        return StoredPolicy(models, agent_spec, env, encoder_kwargs, genes, number, stage, origin, is_greedy, pick)
+        return _decode_policy(*migrations.upgraded_policy(header, tensors))
     except FileNotFoundError:
         raise EvopufferError(f"{path} is missing") from None
     except DAMAGE as error:
         raise EvopufferError(f"{path} is damaged or is not a policy ({type(error).__name__}: {error})") from error
+
+
+def _decode_policy(header: Mapping[str, Any], tensors: Arrays) -> StoredPolicy:
+    codecs, models = {}, {}
+    for name, group in header["groups"].items():
+        group_tensors = strip_prefix(tensors, f"{name}/")
+        codecs[name] = decode_codecs(group, group_tensors)
+        models[name] = _decode_model(group, group_tensors, codecs[name])
+    if set(header["agents"].values() or [SINGLE_AGENT_GROUP]) != set(models):
+        raise ValueError("its agents are not those of its groups")
+    return StoredPolicy(
+        models=models,
+        agent_spec=AgentSpec(codecs, header["agents"]),
+        env=EnvConfig.model_validate(header["env"]),
+        encoder_kwargs=next(iter(header["groups"].values()))["encoder_kwargs"],
+        genes=header["genes"],
+        stage_number=int(header["stage_number"]) if header["stage"] else None,
+        stage=Stage.model_validate(header["stage"]) if header["stage"] else None,
+        origin=None if header["member"] is None else (header["member"], header["generation"]),
+        is_greedy=bool(header["deterministic"]),
+        pick=PickResult.model_validate(header["pick"]) if header["pick"] else None,
+    )
 
 
 def _decode_model(group: Mapping[str, Any], tensors: Arrays, codecs: Codecs) -> Model:
@@ -184,8 +201,7 @@ def _decode_model(group: Mapping[str, Any], tensors: Arrays, codecs: Codecs) -> 
     if group["observation_count"] is not None:
         shape = (codecs.normalized_size,)
         mean, variance = (checked_tensor(tensors, f"observations.{name}", shape) for name in ("mean", "variance"))
-        has_fixed_epsilon, compresses = group.get("has_fixed_epsilon", True), group.get("compresses", False)
-        moments = Moments(mean, variance, group["observation_count"], has_fixed_epsilon, compresses=compresses)
-    scale, offset = group.get("reward_scale"), float(group.get("value_offset", 0))
+        moments = Moments(mean, variance, group["observation_count"], compresses=group["compresses"])
+    scale, offset = group["reward_scale"], float(group["value_offset"])
     returns = None if scale is None else replace(Moments.empty(1), reward_scale=float(scale), value_offset=offset)
     return Model(with_fresh_optimizer(spec, weights), moments, returns)

@@ -7,9 +7,10 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import BaseFileLock, FileLock, LeaseCompromise, SoftFileLease, Timeout
 
@@ -18,9 +19,10 @@ from evopuffer.config.loading import dump_config
 from evopuffer.config.names import short_name, user_path
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError, warn
-from evopuffer.storage.files import PARTIAL, check_version, write_atomically
+from evopuffer.storage import migrations
+from evopuffer.storage.files import PARTIAL, check_version, write_atomically, writing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = migrations.RUN_FORMAT
 _FORMAT_LINE = "# evopuffer run format "
 _FOLDER_LINE = "# trained in "
 
@@ -63,7 +65,7 @@ def format_of(folder: Path) -> int | None:
 
 
 def trained_in(folder: Path) -> Path | None:
-    """Return the working directory in which the run was started. Runs of format 1 did not record it."""
+    """Return the working directory in which the run was started, if its config.yaml says."""
     with contextlib.suppress(ValueError, TypeError):
         return Path(json.loads(_header(folder)[1].removeprefix(_FOLDER_LINE)))
     return None
@@ -130,6 +132,17 @@ def write_config(folder: Path, config: Config, working_directory: Path) -> None:
         f"{_FORMAT_LINE}{FORMAT_VERSION}, {checksums.PLACEHOLDER}\n{_FOLDER_LINE}{json.dumps(str(working_directory))}\n"
     )
     write_atomically(folder / CONFIG, checksums.with_checksum((header + dump_config(config)).encode()))
+
+
+def write_winner_config(path: Path, settings: Mapping[str, Any], description: str) -> None:
+    """Write WINNER_CONFIG or WINNER_REPLAY. `description` completes the file's comment on itself."""
+    header = (
+        f"# evopuffer config format {migrations.RUN_FORMAT}, {checksums.PLACEHOLDER}\n"
+        f"# A single agent on a new seed, {description}.\n"
+    )
+    with writing(path):
+        path.parent.mkdir(exist_ok=True)
+    write_atomically(path, checksums.with_checksum((header + dump_config(settings)).encode()))
 
 
 def _acquired_lock(folder: Path) -> BaseFileLock:

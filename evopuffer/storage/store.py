@@ -1,6 +1,6 @@
 """Writes and reads a run's checkpoints, and decides which of them to keep.
 
-A checkpoint is a folder with state.json and members.safetensors. docs/resuming.md has the format.
+A checkpoint is a folder with state.json and members.safetensors. docs/formats.md has the format.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from evopuffer import checksums
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.errors import EvopufferError, warn
 from evopuffer.networks.member import Member
+from evopuffer.storage import migrations
 from evopuffer.storage.encoding import (
     Arrays,
     decode_agent_spec,
@@ -30,11 +31,10 @@ from evopuffer.storage.encoding import (
     tensor_bytes,
 )
 from evopuffer.storage.files import DAMAGE, PARTIAL, check_version, sync_folder, write_atomically, writing
-from evopuffer.storage.logs import LogMark, StoredLog
+from evopuffer.storage.logs import LogMark
 from evopuffer.storage.run_folder import LOGS
 from evopuffer.storage.state import RunState
 
-FORMAT_VERSION = 6
 STATE = "state.json"
 TENSORS = "members.safetensors"
 BEST = "best.txt"
@@ -53,7 +53,7 @@ class Checkpoint:
     run_state: RunState
     members: Sequence[Member]
     agent_spec: AgentSpec
-    logs: Mapping[str, StoredLog]
+    logs: Mapping[str, LogMark]
     """The size and checksum of each log at the time of the checkpoint."""
     pool: Sequence[Member] = ()
     """In competition, the past winners that `run_state.pool` lists."""
@@ -62,11 +62,7 @@ class Checkpoint:
 
     @property
     def winner(self) -> Member | None:
-        """Up to format 5, the winner is one of the members, or else is in an earlier checkpoint."""
-        state = self.run_state
-        if "winner" in self.kept or state.winner is None or state.winner_generation is not None:
-            return self.kept.get("winner")
-        return self.members[state.numbers.index(state.winner)]
+        return self.kept.get("winner")
 
     def best_first(self) -> list[Member]:
         """Return the winner, if there is one, and then the other members that have not diverged, by their fitness."""
@@ -89,7 +85,7 @@ def checkpoint_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     tensors = tensor_bytes(member_tensors | space_tensors | pool_tensors | kept_tensors)
     state = {
         "checksum": checksums.PLACEHOLDER,
-        "format_version": FORMAT_VERSION,
+        "format_version": migrations.CHECKPOINT_FORMAT,
         "progress": checkpoint.run_state.to_json(),
         "config": checkpoint.config,
         "spaces": spaces,
@@ -97,7 +93,7 @@ def checkpoint_files(checkpoint: Checkpoint) -> dict[str, bytes]:
         "pool": pool,
         "kept": kept,
         "tensors_crc32": zlib.crc32(tensors),
-        "logs": {name: log if isinstance(log, str) else log._asdict() for name, log in checkpoint.logs.items()},
+        "logs": {name: mark.to_json() for name, mark in checkpoint.logs.items()},
     }
     return {TENSORS: tensors, STATE: checksums.with_checksum(json.dumps(state).encode())}
 
@@ -108,42 +104,28 @@ def is_checkpoint(folder: Path) -> bool:
 
 def read_state(folder: Path) -> dict[str, Any]:
     """Return a checkpoint's state.json. If it is damaged, one of the errors in DAMAGE is raised."""
-    state = json.loads(content := (folder / STATE).read_bytes())
-    # The checksum comes first, so that a damaged version number is not taken for a newer format.
-    if state["format_version"] >= 5 or "checksum" in state:
-        checksums.verify(content, STATE)
-    check_version(folder, "checkpoint", state["format_version"], FORMAT_VERSION)
-    return state
+    return migrations.upgraded_checkpoint(_verified_state(folder), {})[0]
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
     try:
-        state = read_state(folder)
+        state = _verified_state(folder)
         content = (folder / TENSORS).read_bytes()
         if zlib.crc32(content) != state["tensors_crc32"]:
             raise ValueError(f"{TENSORS} does not match its checksum")
-        tensors = safetensors.numpy.load(content)
+        state, tensors = migrations.upgraded_checkpoint(state, safetensors.numpy.load(content))
         run_state = RunState.model_validate(state["progress"])
         members = decode_members(state["members"], tensors)
-        pool = decode_members(state.get("pool", []), strip_prefix(tensors, "pool/"))
+        pool = decode_members(state["pool"], strip_prefix(tensors, "pool/"))
         kept = {
             role: decode_members([description], strip_prefix(tensors, f"kept/{role}/"))[0]
-            for role, description in state.get("kept", {}).items()
+            for role, description in state["kept"].items()
         }
         agent_spec = decode_agent_spec(state["spaces"], tensors)
-        if run_state.numbers != [member.number for member in members] or len(pool) != len(run_state.pool):
-            raise ValueError("its members are not the ones that it lists")
-        expected = {
-            group: (codecs.critic_size, codecs.actor_observations.size, codecs.head)
-            for group, codecs in agent_spec.codecs.items()
-        }
-        for member in (*members, *pool, *kept.values()):
-            if {
-                group: (spec.critic_only_inputs, spec.inputs, spec.head) for group, spec in member.specs.items()
-            } != expected:
-                raise ValueError("its networks do not fit its spaces")
-        logs = {name: log if isinstance(log := state["logs"][name], str) else LogMark(**log) for name in LOGS}
-        return Checkpoint(state["config"], run_state, members, agent_spec, logs, pool, kept)
+        logs = {name: LogMark(**state["logs"][name]) for name in LOGS}
+        checkpoint = Checkpoint(state["config"], run_state, members, agent_spec, logs, pool, kept)
+        _check_consistent(checkpoint)
+        return checkpoint
     except DAMAGE as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         raise DamagedCheckpointError(f"the checkpoint {folder} is damaged ({cause})") from error
@@ -187,9 +169,10 @@ class CheckpointStore:
 
     def add(self, checkpoint: Checkpoint, keep: int) -> None:
         """Save a checkpoint, and only then delete all but the latest `keep`, the fittest and the winner's."""
-        for path, older in () if self._has_scanned else self._intact():
-            self._track_best(path, older)
-        self._has_scanned = True
+        if not self._has_scanned:
+            for path, older in self._intact():
+                self._track_best(path, older)
+            self._has_scanned = True
         serial = 1 + max(map(_serial, self._paths()), default=0)
         path = self._folder / f"{serial:06d}-generation-{checkpoint.run_state.generation}"
         self._write(checkpoint, path)
@@ -202,7 +185,8 @@ class CheckpointStore:
                 shutil.rmtree(old.rename(old.with_name(old.name + PARTIAL)))
 
     def _track_best(self, path: Path, checkpoint: Checkpoint) -> None:
-        if (quality := _quality(checkpoint)) and quality >= self._best_quality:
+        quality = _quality(checkpoint)
+        if quality and quality >= self._best_quality:
             self._best_quality, self._best = quality, path
         if checkpoint.winner:
             self._winning = path
@@ -228,6 +212,30 @@ class CheckpointStore:
         for path in self._paths():
             with contextlib.suppress(EvopufferError):
                 yield path, read_checkpoint(path)
+
+
+def _verified_state(folder: Path) -> dict[str, Any]:
+    content = (folder / STATE).read_bytes()
+    state = json.loads(content)
+    # The checksum comes first, so that a damaged version number is not taken for a newer format.
+    if "checksum" in state or migrations.needs_checksum("checkpoint", state["format_version"]):
+        checksums.verify(content, STATE)
+    check_version(folder, "checkpoint", state["format_version"], migrations.CHECKPOINT_FORMAT)
+    return state
+
+
+def _check_consistent(checkpoint: Checkpoint) -> None:
+    numbers = [member.number for member in checkpoint.members]
+    if checkpoint.run_state.numbers != numbers or len(checkpoint.pool) != len(checkpoint.run_state.pool):
+        raise ValueError("its members are not the ones that it lists")
+    expected = {
+        group: (codecs.critic_size, codecs.actor_observations.size, codecs.head)
+        for group, codecs in checkpoint.agent_spec.codecs.items()
+    }
+    for member in (*checkpoint.members, *checkpoint.pool, *checkpoint.kept.values()):
+        found = {group: (spec.critic_only_inputs, spec.inputs, spec.head) for group, spec in member.specs.items()}
+        if found != expected:
+            raise ValueError("its networks do not fit its spaces")
 
 
 def _serial(path: Path) -> int:

@@ -9,13 +9,14 @@ from typing import Any
 
 from evopuffer import checksums
 from evopuffer.config import yaml_reader
-from evopuffer.config.resolving import Changes, as_saved, changed_keys, may_change, named_code, with_changes
+from evopuffer.config.resolving import Changes, changed_keys, may_change, named_code, with_changes
 from evopuffer.config.schema import Config
 from evopuffer.config.secrets import redacting_errors
 from evopuffer.envs.stored_names import Origin, StoredEnv, check_stored_names
 from evopuffer.errors import ConfigError, EnvError, EvopufferError, warn
 from evopuffer.networks.member import Member
-from evopuffer.storage import run_folder, seed_folders
+from evopuffer.storage import migrations, run_folder, seed_folders
+from evopuffer.storage.configs import saved_config
 from evopuffer.storage.files import DAMAGE
 from evopuffer.storage.logs import LogMark, read_rows, verified_log
 from evopuffer.storage.policy_file import StoredPolicy, Winner, policy_bytes, read_policy
@@ -59,13 +60,12 @@ def stored_config(folder: Path, changes: Changes | None = None) -> Config:
     The names of code that it would then call are checked.
     """
     if is_checkpoint(folder):
-        config = as_saved(read_checkpoint(folder).config)
+        config = saved_config(read_checkpoint(folder).config)
     else:
         run_folder.check_is_run(folder)
         state = newest_state(folder)
-        # Format 1 has no checksum, so an edited config.yaml is accepted, as it was by the releases that wrote it.
-        is_unchecked = run_folder.format_of(folder) == 1
-        config = _verified_config(folder, None if is_unchecked or not state else state["config"], changes or {})
+        is_checked = migrations.needs_checksum("run", run_folder.format_of(folder))
+        config = _verified_config(folder, state["config"] if state and is_checked else None, changes or {})
     if changes is not None:
         check_code(folder, with_changes(config, changes), unused_sections=("imitation", "train", "log"))
     return config
@@ -92,23 +92,25 @@ def check_code(folder: Path, config: Config, unused_sections: Collection[str] = 
 
 def stored_summary(folder: Path) -> Summary | None:
     """Return summary.json, or None if the run has never finished."""
-    if not (path := folder / run_folder.SUMMARY).exists():
+    path = folder / run_folder.SUMMARY
+    if not path.exists():
         return None
     try:
-        summary = dict(json.loads(content := path.read_bytes()))
-        if summary.get("format_version") != 1 or "checksum" in summary:
+        content = path.read_bytes()
+        summary = dict(json.loads(content))
+        if "checksum" in summary or migrations.needs_checksum("run", summary.get("format_version")):
             checksums.verify(content, "it")
         if missing := {"winner", "score", "score_standard_error", "generations", "steps", "seconds"} - summary.keys():
             raise KeyError(missing.pop())
+        return migrations.upgraded_summary(summary)
     except DAMAGE as error:
         raise EvopufferError(f"{path} is damaged ({type(error).__name__}: {error}); {SUMMARY_REMEDY}") from error
-    return summary
 
 
 def log_marks(folder: Path, summary: Summary | None) -> dict[str, LogMark]:
-    """Return the newest record of the logs' checksums. Runs of format 1 have none."""
-    record = newest_state(folder) or summary or {}
-    return {name: LogMark(**mark) for name, mark in record.get("logs", {}).items() if isinstance(mark, dict)}
+    """Return the newest record of the logs' checksums, if there is one."""
+    record = newest_state(folder) or summary
+    return {name: LogMark(**mark) for name, mark in record["logs"].items()} if record else {}
 
 
 def stored_policy(folder: Path, member: int | None) -> StoredPolicy:
@@ -125,7 +127,7 @@ def _checkpoint_policy(folder: Path, number: int | None) -> StoredPolicy:
         missing = "no policy" if number is None else f"no member {number}"
         raise EvopufferError(f"the checkpoint '{folder}' has {missing}; its saved members are: {saved}")
     winner = _winner_in(checkpoint) if number is None else None
-    config, stage = as_saved(checkpoint.config), checkpoint.run_state.stage
+    config, stage = saved_config(checkpoint.config), checkpoint.run_state.stage
     return read_policy(folder, policy_bytes(members[0], checkpoint.agent_spec, config, stage, winner))
 
 
@@ -182,21 +184,25 @@ def _origin(folder: Path) -> Origin:
 def _verified_config(folder: Path, saved: Mapping[str, Any] | None, changes: Changes) -> Config:
     """Check config.yaml against the checkpoint's config. They may differ only by what a resume has changed since."""
     path = folder / run_folder.CONFIG
+    version = run_folder.format_of(folder)
     try:
-        config = as_saved(yaml_reader.read_file(path).data)
+        settings = yaml_reader.read_file(path).data
+        if not isinstance(settings, dict):
+            raise ConfigError("it holds no settings")
+        config = saved_config(migrations.upgraded_run_config(settings, version))
     except ConfigError as error:
         if saved is None:
             raise ConfigError(f"{path} is damaged: {error}") from error
         warn(f"{path} is damaged or missing; the config in the newest checkpoint is used")
-        return as_saved(saved)
-    is_as_written = run_folder.format_of(folder) == 1 or checksums.is_intact(path.read_bytes())
+        return saved_config(saved)
+    is_as_written = not migrations.needs_checksum("run", version) or checksums.is_intact(path.read_bytes())
     if saved is None:
         if not is_as_written:
             raise ConfigError(f"{path} does not match its checksum, and there is no checkpoint to compare it with")
         return config
     edits = [
         (key, before, now)
-        for key, before, now in changed_keys(as_saved(saved), config)
+        for key, before, now in changed_keys(saved_config(saved), config)
         if not (is_as_written and may_change(key, before))
     ]
     for key, before, now in edits:
@@ -208,7 +214,7 @@ def _verified_config(folder: Path, saved: Mapping[str, Any] | None, changes: Cha
                 f"Undo that, or delete the file to go on with the saved config{hint}"
             )
     # An edit that the caller also asks for is undone here, so that it is checked like any other change.
-    return as_saved(saved) if edits else config
+    return saved_config(saved) if edits else config
 
 
 def _check_nothing_is_lost_by_restarting(folder: Path, config: Config) -> None:
@@ -241,7 +247,7 @@ def _with_winner_from_summary(folder: Path, state: RunState) -> RunState:
     with suppress(EvopufferError):
         summary = stored_summary(folder)
         if summary and summary["generations"] == state.generation and not state.unfinished:
-            won_in = summary.get("winner_generation", state.generation)
+            won_in = summary["winner_generation"]
             ending = {
                 "winner": summary["winner"],
                 "winner_generation": won_in if won_in < state.generation else None,
@@ -259,14 +265,12 @@ def _earlier_winner(folder: Path, store: CheckpointStore, newest: Checkpoint | N
         policy = read_policy(path)
         if newest and policy.agent_spec.difference(newest.agent_spec):
             raise EvopufferError(f"{path} is for other spaces than the run's")
-        # Policies up to format 3 do not record their member and generation, so those come from the summary.
-        summary = {} if policy.origin else stored_summary(folder) or {}
+        number, generation = policy.origin or migrations.winner_origin(stored_summary(folder))
     except EvopufferError as error:
         if (checkpoint := store.with_winner()) is None:
             raise EvopufferError(f"{error}; to go on without that winner, delete best/ and summary.json") from error
         warn(f"{error}; the winner is taken from its checkpoint")
         return _winner_in(checkpoint)
-    number, generation = policy.origin or (summary.get("winner", 0), summary.get("generations", 0))
     return Winner(Member(number, policy.genes, policy.models), generation, policy.is_greedy, policy.pick)
 
 

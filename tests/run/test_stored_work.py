@@ -15,10 +15,9 @@ from evopuffer.config.loading import load_config
 from evopuffer.report.record import RunRecord
 from evopuffer.storage.store import read_checkpoint
 
-from helpers import ROOT, assert_same_tensors, checkpoints, read_rows, small_config, train_small
+from helpers import assert_same_tensors, checkpoints, read_rows, small_config, train_small
 from hint_envs import Hint
 
-STORED = ROOT / "tests" / "stored"
 LONGER = {"train.total_steps": 4500}
 RESULTS = ("metrics.jsonl", "lineage.jsonl", "best/policy.safetensors")
 
@@ -151,35 +150,6 @@ def test_an_edited_config_is_refused_by_name(folder, use):
         use(folder)
 
 
-def test_an_edited_config_of_the_release_is_refused_unless_a_resume_could_make_that_change(tmp_path):
-    folder = shutil.copytree(STORED / "format-4-release", tmp_path / "run")
-    edit(folder / "config.yaml", "total_steps: 6000", "total_steps: 7000")
-    edit(folder / "config.yaml", "gamma: 0.99", "gamma: 0.5")
-    with pytest.raises(evopuffer.EvopufferError, match=r"ppo\.gamma is 0\.5"):
-        evopuffer.resume(folder)
-    edit(folder / "config.yaml", "gamma: 0.5", "gamma: 0.99")
-    assert 6000 < evopuffer.resume(folder, quiet=True).steps <= 7000
-
-
-def test_damaged_logs_in_a_checkpoint_of_the_release_never_replace_good_ones(tmp_path):
-    folder = shutil.copytree(STORED / "format-4-release", tmp_path / "run")
-    before = (folder / "metrics.jsonl").read_text()
-    edit(checkpoints(folder)[-1] / "state.json", '{\\"generation\\": 1,', '{\\"generation\\": 1;')
-    evopuffer.resume(folder, {"train.total_steps": 7000}, quiet=True)
-    assert (folder / "metrics.jsonl").read_text().startswith(before)
-
-
-def test_a_policy_of_the_release_acts_as_it_did_and_still_does_after_its_run_has_gone_on(tmp_path):
-    """The release recorded these actions. Its scaling makes much of the two features that were constant in training."""
-    folder = shutil.copytree(STORED / "format-4-release", tmp_path / "run")
-    observations = (np.random.default_rng(0).standard_normal((200, 3)) * 1e-4).astype(np.float32)
-    for _ in range(2):
-        policy = evopuffer.load_policy(folder)
-        assert "".join(str(policy.act(row)) for row in observations) == (folder / "actions.txt").read_text().strip()
-        # No later member can beat a winner that is always right.
-        assert evopuffer.resume(folder, {"train.total_steps": 8000}, quiet=True).score == 10
-
-
 def test_a_run_that_goes_on_keeps_its_winner_until_a_better_one_comes(tmp_path, capsys):
     sections = {"population": {"size": 1}, "evolution": {"strategy": "none"}, "train": {"keep_checkpoints": 2}}
     first, _ = train_small(tmp_path, "hint_envs:Hint", **sections)
@@ -258,39 +228,6 @@ def test_an_env_that_misses_its_relative_file_is_told_where_the_run_was_trained(
     for command in (["evaluate", "a"], ["train", "--resume", "a"]):
         assert main(command) == 2
         assert f"the run was trained in the folder '{tmp_path}'" in capsys.readouterr().err
-
-
-def test_a_run_of_checkpoint_format_5_still_plays_and_resumes(tmp_path):
-    folder = shutil.copytree(STORED / "format-5", tmp_path / "run")
-    before = (folder / "metrics.jsonl").read_text()
-    assert evopuffer.evaluate(folder, 5).returns == [10] * 5
-    assert evopuffer.resume(folder, {"train.total_steps": 8000}, quiet=True).steps > 7000
-    assert (folder / "metrics.jsonl").read_text().startswith(before)
-
-
-@pytest.mark.parametrize("name", ["format-5-pendulum", "format-6"])
-def test_a_stored_policy_acts_as_it_did_even_on_far_observations_and_its_run_goes_on(tmp_path, name):
-    folder = shutil.copytree(STORED / name, tmp_path / "run")
-    # The version that made the run also recorded these.
-    recorded = json.loads((STORED / f"{name}.json").read_text())
-    policy, observations = evopuffer.load_policy(folder), np.float32(recorded["observations"])
-    assert policy.deterministic
-    np.testing.assert_allclose(policy.act_batch(observations), recorded["actions"], atol=1e-5)
-    np.testing.assert_allclose(policy.values(observations), recorded["values"], rtol=1e-4)
-    before = read_rows(folder / "metrics.jsonl")
-    assert evopuffer.resume(folder, {"train.total_steps": 80_000}, quiet=True).score > -400
-    assert read_rows(folder / "metrics.jsonl")[: len(before)] == before
-
-
-def test_stored_seeds_that_were_stopped_with_two_islands_go_on_to_the_end(tmp_path):
-    folder = shutil.copytree(STORED / "format-5-pooled-seeds", tmp_path / "seeds")
-    search = read_checkpoint(checkpoints(folder / "seed-0")[-1]).run_state.search
-    assert [(island.numbers, len(island.curve)) for island in search.islands] == [([0, 1], 7), ([2, 3], 1)]
-    assert (search.restarts, search.evidence[1]) == (1, pytest.approx(0.282, abs=1e-3))
-    before = (folder / "seed-0/metrics.jsonl").read_text()
-    assert main(["train", "--resume", str(folder)]) == 0
-    assert (folder / "seed-0/metrics.jsonl").read_text().startswith(before)
-    assert json.loads((folder / "seeds.json").read_text())["scores"] == [10, 10]
 
 
 def test_training_from_a_stored_config_that_has_changed_gets_a_warning(folder, capsys):

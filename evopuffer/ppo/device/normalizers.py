@@ -26,26 +26,23 @@ from evopuffer.ppo.outliers import FENCE, FEWEST_IN_MODE, MODE_FRACTION, MODE_WI
 class DeviceMoments:
     def __init__(self, members: Sequence[Moments], link: DeviceLink) -> None:
         self._link, size = link, len(members[0].mean)
-        self.packed = torch.zeros(len(members), 2 * size + 3, dtype=torch.float64, device=link.device)
+        self.packed = torch.zeros(len(members), 2 * size + 2, dtype=torch.float64, device=link.device)
         """Every field of each member's Moments. `unpacked` reads a copy of it on the host."""
-        fields = self.packed.split([size, size, 1, 1, 1], 1)
-        self.mean, self.variance, self._count, self._has_fixed_epsilon, self.reward_scale = fields
+        fields = self.packed.split([size, size, 1, 1], 1)
+        self.mean, self.variance, self._count, self.reward_scale = fields
 
     def load(self, members: Sequence[Moments]) -> None:
-        rows = [
-            [*member.mean, *member.variance, member.count, member.has_fixed_epsilon, member.reward_scale]
-            for member in members
-        ]
+        rows = [[*member.mean, *member.variance, member.count, member.reward_scale] for member in members]
         self.packed.copy_(self._link.to_device(np.array(rows, np.float64))[0])
 
     @staticmethod
     def unpacked(row: NDArray[np.float64], earlier: Moments) -> Moments:
-        mean, variance = row[:-3].reshape(2, -1).copy()
-        return replace(earlier, mean=mean, variance=variance, count=int(row[-3]), reward_scale=float(row[-1]))
+        mean, variance = row[:-2].reshape(2, -1).copy()
+        return replace(earlier, mean=mean, variance=variance, count=int(row[-2]), reward_scale=float(row[-1]))
 
     @property
     def deviation(self) -> Tensor:
-        epsilon = torch.where(self._has_fixed_epsilon != 0, EPSILON, EPSILON_FRACTION * self.variance)
+        epsilon = EPSILON_FRACTION * self.variance
         return (self.variance + epsilon.clamp_(max=EPSILON)).sqrt_()
 
     def add(self, samples: Tensor, is_counted: Tensor) -> None:

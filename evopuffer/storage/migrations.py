@@ -1,0 +1,319 @@
+"""Upgrades whatever an earlier release stored to the newest format. No other module knows an earlier format.
+
+Each public function takes plain data as it was read, and returns an upgraded copy. The values here are those of the
+releases, and must not follow today's defaults. Some fields were added without a new format number, so a step fills
+in only what is missing. docs/formats.md says how to add a format.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh64_hexdigest
+
+from evopuffer.config.secrets import holds_secret
+from evopuffer.errors import warn_once
+
+POLICY_FORMAT = 6
+CHECKPOINT_FORMAT = 7
+RUN_FORMAT = 3
+"""The format of a run folder is also that of its configs and its summary."""
+
+Record = dict[str, Any]
+Arrays = dict[str, NDArray[Any]]
+_Step = Callable[[Record, Arrays], None]
+
+_FIRST_WITH_CHECKSUM = {"policy": 4, "checkpoint": 5, "run": 2}
+
+# Before these settings existed, a run behaved as if it had these values.
+_EARLIER_SETTINGS: dict[str, Record] = {
+    "env": {"action_scale": None},
+    "network": {"first_layer_init": "orthogonal", "log_std_init": 0.0},
+    "ppo": {
+        "critic_epochs": 0,
+        "critic_lr_scale": 1.0,
+        "reuse_rollouts": 0,
+        "noise_correlation": 0.0,
+        "bound_coef": 0.0,
+        "bootstrap_truncation": True,
+    },
+}
+_LATER_GENES = (
+    "horizon",
+    "sequence_length",
+    "value_clip_range",
+    "max_grad_norm",
+    "target_kl",
+    "reuse_rollouts",
+    "noise_correlation",
+    "critic_lr_scale",
+    "critic_epochs",
+    "width",
+    "depth",
+    "activation",
+)
+_FORMAT_1_CODECS = {"action_bounds": "rescale", "action_mask": "none", "image_layout": "flat"}
+_LATER_ROW_FIELDS: dict[str, Record] = {
+    "metrics.jsonl": {
+        "stage": 0,
+        "capped_episodes": 0,
+        "cost": None,
+        "episode_length": None,
+        "explained_variance": None,
+        "action_std": None,
+        "info": {},
+    },
+    "generations.jsonl": {"schedule_share": 1, "worker_restarts": 0, "stage": 0, "gate": None},
+}
+_LATER_SUMMARY_FIELDS: Record = {
+    "deterministic": True,
+    "stage": None,
+    "final_stage": None,
+    "warning": None,
+    "diagnosis": [],
+    "reason": None,
+    "score_info": {},
+    "finalists": [],
+    "profile": {},
+    "logs": {},
+}
+
+
+def needs_checksum(kind: Literal["policy", "checkpoint", "run"], version: int | None) -> bool:
+    """Return whether a file of this format is damaged if it has no checksum. A version of None is unknown."""
+    return version is None or version >= _FIRST_WITH_CHECKSUM[kind]
+
+
+def upgraded_policy(header: Record, tensors: Arrays) -> tuple[Record, Arrays]:
+    return _upgraded(header, tensors, [_policy_1, _policy_2, _policy_3, _policy_4, _policy_5])
+
+
+def upgraded_checkpoint(state: Record, tensors: Arrays) -> tuple[Record, Arrays]:
+    """`tensors` may be empty, for a reader of the state alone."""
+    steps = [_checkpoint_1, _checkpoint_2, _unchanged, _checkpoint_4, _checkpoint_5, _checkpoint_6]
+    return _upgraded(state, tensors, steps)
+
+
+def upgraded_run_config(settings: Record, version: int | None) -> Record:
+    """Upgrade a run's config.yaml, or the config in a checkpoint. This warns of any secret that it leaves out."""
+    if version is not None and version >= RUN_FORMAT:
+        return settings
+    settings = _upgraded_winner_config(settings)
+    population, evolution = _section(settings, "population"), _section(settings, "evolution")
+    # Successive halving and shared rollouts are gone. A pooled population was one island, whatever its size.
+    population.pop("final_size", None)
+    evolution.pop("shared_rollouts", None)
+    evolution["pooling"] = evolution.get("pooling") is True
+    _fill(population, {"island_size": population.get("size", 4) if evolution["pooling"] else 1})
+    _fill(evolution, {"max_cost": None})
+    _fill(_section(evolution, "genes"), dict.fromkeys(_LATER_GENES, "frozen"))
+    return settings
+
+
+def upgraded_config_file(settings: Record, first_line: str) -> Record:
+    """Upgrade a file that is to start a new run, if its first line shows that an earlier release wrote it."""
+    if first_line.startswith(("# evopuffer run format 1", "# evopuffer run format 2")):
+        settings = upgraded_run_config(settings, None)
+        population = _section(settings, "population")
+        # Fewer than 8 members are one island by default. Without the key, an override can still switch pooling.
+        if population.get("island_size") in range(8):
+            del population["island_size"]
+        return settings
+    # The first releases began best/config.yaml and best/replay.yaml with their description.
+    if first_line.startswith(("# evopuffer config, xxh64:", "# One agent, on a new seed,")):
+        return _upgraded_winner_config(settings)
+    return settings
+
+
+def upgraded_summary(summary: Record) -> Record:
+    if summary["format_version"] >= RUN_FORMAT:
+        return summary
+    summary = deepcopy(summary)
+    last = summary["generations"]
+    _fill(summary, _LATER_SUMMARY_FIELDS | {"winner_generation": last})
+    for finalist in summary["finalists"]:
+        _fill(finalist, {"origin": "member", "generation": last, "deterministic": True, "unscored": 0})
+    return summary
+
+
+def upgraded_row(log_name: str, row: Record) -> Record:
+    """Rows have no format number, since a resume appends to a log that an earlier release began."""
+    row = dict(row)
+    _fill(row, _LATER_ROW_FIELDS.get(log_name, {}))
+    return row
+
+
+def winner_origin(summary: Record | None) -> tuple[int, int]:
+    """Return the member and the generation of a winner up to policy format 3, which only the summary recorded."""
+    return (summary["winner"], summary["winner_generation"]) if summary else (0, 0)
+
+
+def _upgraded(record: Record, tensors: Arrays, steps: list[_Step]) -> tuple[Record, Arrays]:
+    """`steps[n - 1]` changes a copy from format n to format n + 1."""
+    remaining = steps[record["format_version"] - 1 :]
+    if remaining:
+        record, tensors = deepcopy(record), dict(tensors)
+    for step in remaining:
+        step(record, tensors)
+        record["format_version"] += 1
+    return record, tensors
+
+
+def _unchanged(record: Record, tensors: Arrays) -> None:
+    """The next format only added fields whose defaults are right for this one."""
+
+
+def _policy_1(header: Record, tensors: Arrays) -> None:
+    """Format 2 added trunks, and the other kinds of spaces."""
+    _fill(header["env"], {"image_layout": "flat"})
+    for group in header["groups"].values():
+        _fill(group, _FORMAT_1_CODECS | {"trunk": None, "encoder_kwargs": {}})
+
+
+def _policy_2(header: Record, tensors: Arrays) -> None:
+    """Format 3 says which sides of a Box are bounded."""
+    _add_box_bounds(tensors)
+
+
+def _policy_3(header: Record, tensors: Arrays) -> None:
+    """Format 4 has agents, a central critic and genes, and lets the normalizer's epsilon shrink with the variance."""
+    _fill(header, {"agents": {}, "genes": {}})
+    for group in header["groups"].values():
+        _fill(group, {"state_size": 0, "has_fixed_epsilon": True})
+
+
+def _policy_4(header: Record, tensors: Arrays) -> None:
+    """Format 5 added the scale of actions and the units of values, and compresses observations in place of clipping."""
+    _fill(header["env"], {"action_scale": None})
+    for group in header["groups"].values():
+        _fill(group, {"action_scale": None, "critic_only": [], "compresses": False})
+        _fill(group, {"reward_scale": None, "value_offset": 0.0})
+
+
+def _policy_5(header: Record, tensors: Arrays) -> None:
+    """Format 6 has the same keys for every policy, and one rule for the epsilon."""
+    _fill(header, dict.fromkeys(("member", "generation", "pick", "stage", "stage_number")) | {"deterministic": True})
+    for name, group in header["groups"].items():
+        _fold_fixed_epsilon(group, tensors, f"{name}/observations.variance")
+
+
+def _checkpoint_1(state: Record, tensors: Arrays) -> None:
+    """Format 2 added trunks, and the other kinds of spaces."""
+    _fill(state["spaces"], _FORMAT_1_CODECS)
+    for _, model in _models(state):
+        is_discrete, size = model["head"]["discrete"], model["head"]["size"]
+        model["head"] = {"choices": [size] if is_discrete else [], "dimensions": 0 if is_discrete else size}
+        model["head"]["squashed"] = []
+        model["trunk"] = None
+
+
+def _checkpoint_2(state: Record, tensors: Arrays) -> None:
+    """Format 3 says which sides of a Box are bounded."""
+    _add_box_bounds(tensors)
+
+
+def _checkpoint_4(state: Record, tensors: Arrays) -> None:
+    """Format 5 has what policy format 4 has, and past winners. It keeps the logs beside the checkpoints."""
+    if "groups" not in state["spaces"]:
+        state["spaces"] = {"groups": {"agent": state["spaces"]}, "agents": {}}
+        for name in list(tensors):
+            if name.startswith(("observation_space", "action_space")):
+                tensors[f"spaces/agent/{name}"] = tensors.pop(name)
+    for name, text in state["logs"].items():
+        # The text had no checksum, so parsing it is the only check that it can get.
+        for line in text.splitlines():
+            json.loads(line)
+        content = text.encode()
+        state["logs"][name] = {"size": len(content), "checksum": xxh64_hexdigest(content), "text": text}
+    _fill(state, {"pool": []})
+    _fill(state["progress"], {"has_seen_reward": True})
+    for codecs in state["spaces"]["groups"].values():
+        _fill(codecs, {"state_size": 0})
+    for _, model in _models(state):
+        _fill(model, {"state": 0})
+    for _, moments in _moments(state):
+        _fill(moments, {"has_fixed_epsilon": True})
+
+
+def _checkpoint_5(state: Record, tensors: Arrays) -> None:
+    """Format 6 has what policy format 5 added, and keeps the winner apart from the members."""
+    for codecs in state["spaces"]["groups"].values():
+        _fill(codecs, {"action_scale": None, "critic_only": []})
+    for _, model in _models(state):
+        _fill(model["head"], {"bounds": []})
+    for _, moments in _moments(state):
+        _fill(moments, {"compresses": False, "reward_scale": 1.0, "value_offset": 0.0})
+    progress, state["kept"] = state["progress"], {}
+    # A winner that is not of the last generation is only in the checkpoint that it won in.
+    if progress["winner"] is not None and progress.get("winner_generation") is None:
+        winner = progress["winner"]
+        state["kept"]["winner"] = deepcopy(state["members"][progress["numbers"].index(winner)])
+        tensors |= {f"kept/winner/{name}": array for name, array in tensors.items() if name.startswith(f"{winner}/")}
+
+
+def _checkpoint_6(state: Record, tensors: Arrays) -> None:
+    """Format 7 has one search for every kind of population, and one rule for the epsilon."""
+    state["config"] = upgraded_run_config(state["config"], None)
+    for prefix, moments in _moments(state):
+        _fold_fixed_epsilon(moments, tensors, f"{prefix}/variance")
+
+
+def _models(state: Record) -> Iterator[tuple[str, Record]]:
+    """Yield the description of every model in a checkpoint, after the prefix of its tensors' names."""
+    members = [("", member) for member in state["members"]]
+    members += [("pool/", member) for member in state.get("pool", [])]
+    members += [(f"kept/{role}/", member) for role, member in state.get("kept", {}).items()]
+    for prefix, member in members:
+        for group, model in member["groups"].items():
+            yield f"{prefix}{member['number']}/{group}", model
+
+
+def _moments(state: Record) -> Iterator[tuple[str, Record]]:
+    for prefix, model in _models(state):
+        for field in ("observation_moments", "return_moments"):
+            if model[field] is not None:
+                yield f"{prefix}/{field}", model[field]
+
+
+def _fold_fixed_epsilon(description: Record, tensors: Arrays, name: str) -> None:
+    """Change a variance v that had 1e-8 added, so that adding min(1e-8, v / 100) gives the same sum."""
+    if description.pop("has_fixed_epsilon", False) and name in tensors:
+        variance = tensors[name]
+        tensors[name] = np.where(variance >= 1e-6, variance, (variance + 1e-8) / 1.01)
+
+
+def _add_box_bounds(tensors: Arrays) -> None:
+    for box in [name.removesuffix(".low") for name in tensors if name.endswith(".low")]:
+        tensors.setdefault(f"{box}.bounded_below", np.asarray(tensors[f"{box}.low"] > -np.inf))
+        tensors.setdefault(f"{box}.bounded_above", np.asarray(tensors[f"{box}.high"] < np.inf))
+
+
+def _upgraded_winner_config(settings: Record) -> Record:
+    """The winner's configs list all of the learner's settings, and leave out those of the search."""
+    settings = deepcopy(settings)
+    for name, values in _EARLIER_SETTINGS.items():
+        _fill(_section(settings, name), values)
+    # Earlier releases saved some tracker options that a run is now refused, such as a URL with a token.
+    options = _section(_section(settings, "log"), "options")
+    for tracker in options:
+        arguments = _section(options, tracker)
+        secrets = sorted(name for name, value in arguments.items() if holds_secret(name, value))
+        if secrets:
+            warn_once(f"log.options.{tracker} has a secret in {', '.join(secrets)}, which is left out of the run")
+            options[tracker] = {name: value for name, value in arguments.items() if name not in secrets}
+    return settings
+
+
+def _section(settings: Record, name: str) -> Record:
+    """Return a section to edit. One that a user has spoilt is left for the config's own checks to report."""
+    section = settings.setdefault(name, {})
+    return section if isinstance(section, dict) else {}
+
+
+def _fill(record: Record, values: Mapping[str, Any]) -> None:
+    for key, value in values.items():
+        if key not in record:
+            record[key] = deepcopy(value)
