@@ -3,6 +3,9 @@ env:
   id: pettingzoo.classic.tictactoe_v3
   num_envs: 16
 
+population:
+  size: 4               # competitors do not pool their steps, so each member gets a quarter of the budget
+
 agents:
   mode: competitive
 

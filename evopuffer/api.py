@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from evopuffer.callbacks import Callback
-from evopuffer.config.loading import ConfigSource, load_config
+from evopuffer.config.loading import ConfigSource
 from evopuffer.config.names import name_of, user_path
 from evopuffer.config.resolving import by_key_path
+from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError, EvopufferError, warn
 from evopuffer.estimates import Estimate
 from evopuffer.networks.policy import Policy
 from evopuffer.storage import run_folder, seed_folders
+from evopuffer.storage.configs import read_config
 from evopuffer.storage.stored_run import naming_working_directory, stored_policy
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from evopuffer.clock import Clock
     from evopuffer.ppo.evaluate import EvaluationResult
     from evopuffer.run.saved_policy import SavedPolicy
+    from evopuffer.runner import Resume
     from evopuffer.trainer import Result
 
 Folder = str | os.PathLike[str]
@@ -74,11 +77,7 @@ class Plots:
 
 def train(config: ConfigSource, *, callbacks: Sequence[Callback] = (), quiet: bool = False) -> "Result":
     """Evolve a population. `config` is the path or name of a YAML file, a dict of sections, or a Config."""
-    config = load_config(config)
-    from evopuffer.runner import open_new
-    from evopuffer.trainer import run_to_the_end
-
-    return run_to_the_end(open_new(config, quiet, watched=bool(callbacks)), callbacks)
+    return _train_to_the_end(read_config(config), callbacks, quiet)
 
 
 def resume(
@@ -89,9 +88,9 @@ def resume(
     quiet: bool = False,
 ) -> "Result":
     """Continue a run from its newest checkpoint. `changes` has dotted keys, as in `{"train.total_steps": 2e6}`."""
-    from evopuffer.trainer import open_again, run_to_the_end
+    from evopuffer.runner import Resume
 
-    return run_to_the_end(open_again(run_dir, changes, quiet, watched=bool(callbacks)), callbacks)
+    return _train_to_the_end(Resume(user_path(run_dir), by_key_path(changes)), callbacks, quiet)
 
 
 def load_policy(run_dir: Folder, member: int | None = None, *, encoder: Callable[..., Any] | None = None) -> Policy:
@@ -174,6 +173,15 @@ def plot(
             )
     target = user_path(out) if out else (folders[0] if len(folders) == 1 else Path()) / run_folder.PLOTS
     return Plots(target / REPORT, write_plots(runs, by, target))
+
+
+def _train_to_the_end(source: "Config | Resume", callbacks: Sequence[Callback], quiet: bool) -> "Result":
+    from evopuffer.trainer import Trainer
+
+    with Trainer(source, callbacks=callbacks, quiet=quiet, _is_driven=False) as trainer:
+        for _ in trainer.generations():
+            pass
+        return trainer.finish()
 
 
 def _play(

@@ -2,37 +2,49 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, chdir, closing, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, chdir, closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from threadpoolctl import threadpool_limits
 
 from evopuffer.config.arguments import receive_secrets, secrets_to_share
 from evopuffer.config.loading import load_config
-from evopuffer.config.names import user_path
-from evopuffer.config.resolving import Changes, for_new_run, for_resumed_run, keys_to_give_again, unused_settings
+from evopuffer.config.names import note_passed, user_path
+from evopuffer.config.resolver import resolve
+from evopuffer.config.resolving import (
+    Changes,
+    for_resumed_run,
+    keys_to_give_again,
+    named_code,
+    unused_settings,
+    with_absolute_paths,
+)
 from evopuffer.config.schema import Config
 from evopuffer.config.secrets import redacting_errors
 from evopuffer.envs.adapters.instance import keeping_envs_open
 from evopuffer.envs.check import refuse_zero_sum_cooperation, warn_of_faults
 from evopuffer.envs.lookup import Adapters, find_adapters, shared_instance
 from evopuffer.envs.spaces.agents import AgentSpec
-from evopuffer.errors import EvopufferError, Stopped, warn
+from evopuffer.envs.vec_env import RankSlice
+from evopuffer.errors import ConfigError, EvopufferError, Stopped, warn
 from evopuffer.jit import announcing_compilation
 from evopuffer.networks import evolvable_process
+from evopuffer.pbt.genes import mutates_shapes
 from evopuffer.report.plots import plot_on_exit
 from evopuffer.report.run_log import RunLog
 from evopuffer.report.status import reporting
 from evopuffer.report.terminal import LiveView, Terminal, text_console
 from evopuffer.report.trackers import Trackers, check_trackers, log_in
 from evopuffer.report.winner_history import write_history
-from evopuffer.run import measured_settings
 from evopuffer.run.budget import Budget
 from evopuffer.run.control import CallbackControl, CheckpointSchedule, stop_requests
 from evopuffer.run.devices import choose_device
 from evopuffer.run.distributed import MAIN, Cluster, join_cluster
+from evopuffer.run.env_facts import measure_env
 from evopuffer.run.events import Start
 from evopuffer.run.loop import Loop
 from evopuffer.run.setup import budget_for, first_state, open_loop, rank_slice_of
@@ -40,7 +52,6 @@ from evopuffer.storage import run_folder
 from evopuffer.storage.files import write_atomically
 from evopuffer.storage.policy_file import read_policy, write_policy
 from evopuffer.storage.state import RunState
-from evopuffer.storage.store import Checkpoint
 from evopuffer.storage.stored_run import (
     SUMMARY_REMEDY,
     StoredRun,
@@ -55,6 +66,13 @@ from evopuffer.text import escape_controls
 _SILENT_START_SECONDS = 5
 # A shorter run often ends without a change of shape.
 _FEWEST_STEPS_TO_IMPORT_AHEAD = 20_000
+
+
+class Resume(NamedTuple):
+    """A stored run to go on with."""
+
+    folder: Path
+    changes: Changes
 
 
 class Run:
@@ -87,40 +105,85 @@ class Run:
 
 
 @contextmanager
-def open_new(config: Config, quiet: bool, watched: bool) -> Iterator[Run]:
-    """Open a new run. `watched` says whether callbacks or a Trainer's caller may intervene in it."""
-    with _in_cluster(quiet) as cluster, ExitStack() as stack:
-        if cluster.is_main and config.train.run_dir:
-            # This check fails before the slow part of starting up. Claiming the folder checks again, under its lock.
-            run_folder.check_is_free(user_path(config.train.run_dir))
-        for warning in unused_settings(config) if cluster.is_main else ():
-            warn(warning)
-        run, start = _start(stack, cluster, for_new_run(config, cluster.size), None, quiet, given=config)
-        if cluster.is_main:
-            run.folder = stack.enter_context(run_folder.claim(run.config, run.home))
-        with _observed(run, cluster, start, None, quiet, watched):
-            yield run
+def open_run(source: Config | Resume, quiet: bool, watched: bool) -> Iterator[Run]:
+    """Open a run. `watched` says whether callbacks or a Trainer's caller may intervene in it.
 
-
-@contextmanager
-def open_resumed(folder: Path, changes: Changes, quiet: bool, watched: bool) -> Iterator[Run]:
-    """Open a stored run. Only the main process reads the folder, so the others need no disk in common with it."""
+    Only the main process reads the source and has a folder, so the others need no disk in common with it.
+    """
+    _register_code(source)
+    resumed = source.folder if isinstance(source, Resume) else None
     with _in_cluster(quiet) as cluster, ExitStack() as stack:
-        config, stored = None, None
+        home, verbose = Path.cwd(), cluster.is_main and not quiet
+        typed, stored = None, None
         if cluster.is_main:
-            run_folder.check_is_run(folder)
-            stack.enter_context(run_folder.hold(folder.absolute()))
-            stored = read_run(folder, changes)
-            config = for_resumed_run(stored.config, changes)
-            # The expert is asked only before the first checkpoint.
-            check_code(folder, config, unused_sections=["imitation"] if stored.checkpoint else [])
-        with naming_working_directory(folder):
-            run, start = _start(stack, cluster, config, stored.checkpoint if stored else None, quiet, folder)
-        if stored:
-            run.folder = folder
-            _restore_files(run, folder, stored)
+            typed, stored = _read_stored(stack, source) if isinstance(source, Resume) else (_checked_new(source), None)
+            check_trackers(typed.log)
+            if verbose:
+                log_in(typed.log)
+        checkpoint = stored.checkpoint if stored else None
+
+        # Nothing is written until the envs and the learners have started.
+        with (
+            naming_working_directory(resumed) if resumed else nullcontext(),
+            reporting("starting", partial(print, flush=True), _SILENT_START_SECONDS) if verbose else nullcontext(),
+        ):
+            config = _broadcast_config(cluster, resolve(typed) if typed else None)
+            state = _broadcast_state(cluster, checkpoint.run_state if checkpoint else first_state(config))
+            if cluster.is_main and _will_import_agilerl(config, state):
+                stack.enter_context(evolvable_process.started_ahead())
+            cluster.divide(config.population.islands(len(state.numbers)))
+            rank_slice = rank_slice_of(cluster, len(state.numbers))
+            config, adapters = _open_env(stack, cluster, rank_slice, config, typed)
+            budget = budget_for(config, adapters, state, cluster)
+            if typed and not stored:
+                refuse_zero_sum_cooperation(typed, config, adapters.training)
+                warn_of_faults(config, adapters.training, len(rank_slice.positions))
+            loop, start = None, None
+            if state.winner is None or not budget.is_spent:
+                # NumPy's products here are small: more threads would only spin, and round differently on each machine.
+                stack.enter_context(threadpool_limits(1, "blas"))
+                loop, start = stack.enter_context(open_loop(config, adapters, cluster, budget, checkpoint))
+            elif verbose:
+                limit = _limit_reached(budget)
+                print(escape_controls(f"the run '{resumed}' has already finished; to go on, raise --train.{limit}"))
+
+        run = Run(cluster, config, adapters.training.agent_spec, loop, home)
+        if cluster.is_main:
+            run.folder = resumed or stack.enter_context(run_folder.claim(config, home))
+            if stored:
+                _restore_files(run, run.folder, stored)
         with _observed(run, cluster, start, stored, quiet, watched):
             yield run
+
+
+def _register_code(source: Config | Resume) -> None:
+    """Every process has to know the code that the caller has passed, though only the main one reads the source."""
+    if isinstance(source, Resume):
+        # Loading the changes gives their Python objects names.
+        with suppress(ConfigError):
+            load_config({"env": {"id": "unread"}}, source.changes)
+    else:
+        note_passed(named_code(source))
+
+
+def _checked_new(typed: Config) -> Config:
+    if typed.train.run_dir:
+        # This check fails before the slow part of starting up. Claiming the folder checks again, under its lock.
+        run_folder.check_is_free(user_path(typed.train.run_dir))
+    for warning in unused_settings(typed):
+        warn(warning)
+    return with_absolute_paths(typed)
+
+
+def _read_stored(stack: ExitStack, resume: Resume) -> tuple[Config, StoredRun]:
+    """Lock the run's folder until `stack` closes, and return its settings with the changes, and what it has stored."""
+    run_folder.check_is_run(resume.folder)
+    stack.enter_context(run_folder.hold(resume.folder.absolute()))
+    stored = read_run(resume.folder, resume.changes)
+    config = for_resumed_run(stored.config, resume.changes)
+    # The expert is asked only before the first checkpoint.
+    check_code(resume.folder, config, unused_sections=["imitation"] if stored.checkpoint else [])
+    return config, stored
 
 
 @contextmanager
@@ -134,74 +197,36 @@ def _in_cluster(quiet: bool) -> Iterator[Cluster]:
         yield cluster
 
 
-def _start(
-    stack: ExitStack,
-    cluster: Cluster,
-    config: Config | None,
-    checkpoint: Checkpoint | None,
-    quiet: bool,
-    resumed: Path | None = None,
-    given: Config | None = None,
-) -> tuple[Run, Start | None]:
-    """Start the envs and engines, and write nothing. `stack` closes them. `given` is a new run's config as typed."""
-    home = Path.cwd()
-    verbose = cluster.is_main and not quiet
-    if config and cluster.is_main:
-        check_trackers(config.log)
-    if config and verbose:
-        log_in(config.log)
-    with reporting("starting", partial(print, flush=True), _SILENT_START_SECONDS) if verbose else nullcontext():
-        config, run_state = _broadcast_config_and_state(cluster, config, checkpoint)
-        if cluster.is_main and _will_import_agilerl(config, run_state):
-            stack.enter_context(evolvable_process.started_ahead())
-        cluster.divide(config.population.islands(len(run_state.numbers)))
-        rank_slice = rank_slice_of(cluster, len(run_state.numbers))
-        if rank_slice.positions:
-            stack.enter_context(keeping_envs_open(config))
-        device = choose_device(config, cluster, {}).name if config.env.is_on_device else "cpu"
-        instance = stack.enter_context(shared_instance(config.env, len(rank_slice.positions), device))
-        find = partial(find_adapters, index=rank_slice.first_index(config.env), instance=instance)
+def _open_env(
+    stack: ExitStack, cluster: Cluster, rank_slice: RankSlice, unmeasured: Config, typed: Config | None
+) -> tuple[Config, Adapters]:
+    """Find the env, and return the settings that follow from its facts. Only the main process has `typed`."""
+    if rank_slice.positions:
+        stack.enter_context(keeping_envs_open(unmeasured))
+    device = choose_device(unmeasured, cluster, {}).name if unmeasured.env.is_on_device else "cpu"
+    instance = stack.enter_context(shared_instance(unmeasured.env, len(rank_slice.positions), device))
+    find = partial(find_adapters, index=rank_slice.first_index(unmeasured.env), instance=instance)
+    adapters = find(unmeasured)
+
+    measured = None
+    if typed:
+        facts = measure_env(typed, adapters.training, find, cluster.size)
+        measured = resolve(typed, facts)
+        envs, asked = measured.env.num_envs, resolve(typed, replace(facts, envs_per_instance=1)).env.num_envs
+        if envs != asked:
+            warn(f"these envs come {facts.envs_per_instance} at a time, so env.num_envs is {envs} and not {asked}")
+    config = _broadcast_config(cluster, measured)
+    if config.env.fixed_action_scale != unmeasured.env.fixed_action_scale:
         adapters = find(config)
-        if given:
-            config = _with_measured_settings(cluster, given, config, adapters, find)
-            adapters = find(config) if config.env.action_scale != given.env.fixed_action_scale else adapters
-        if config.env.workers != 0 and not adapters.training.compiled:
-            # PyTorch's idle threads would spin on cores that the workers need. It reads this when it is imported.
-            os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-        config = measured_settings.with_whole_instances(config, adapters.training, cluster.is_main)
-        agent_spec = adapters.training.agent_spec
-        budget = budget_for(config, adapters, run_state, cluster)
-        if cluster.is_main and given:
-            refuse_zero_sum_cooperation(given, adapters.training)
-            warn_of_faults(config, adapters.training, len(rank_slice.positions))
-        if run_state.winner is not None and budget.is_spent:
-            if verbose:
-                limit = _limit_reached(budget)
-                print(escape_controls(f"the run '{resumed}' has already finished; to go on, raise --train.{limit}"))
-            return Run(cluster, config, agent_spec, None, home), None
-        # NumPy's products here are small: more threads would only spin, and round differently on each machine.
-        stack.enter_context(threadpool_limits(1, "blas"))
-        loop, start = stack.enter_context(open_loop(config, adapters, cluster, budget, checkpoint))
-    return Run(cluster, config, agent_spec, loop, home), start
+    if config.env.workers != 0 and not adapters.training.compiled:
+        # PyTorch's idle threads would spin on cores that the workers need. It reads this when it is imported.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    return config, adapters
 
 
-def _with_measured_settings(
-    cluster: Cluster, given: Config, config: Config, adapters: Adapters, find: Callable[[Config], Adapters]
-) -> Config:
-    if cluster.is_main:
-        if given.train.has_only_a_time_limit:
-            config = measured_settings.for_time_limit(given, adapters.training, cluster.size)
-        if config.env.action_scale == "auto":
-            scale = measured_settings.action_scale(config, adapters.training, find)
-            config = load_config(config, {("env", "action_scale"): scale})
-    return _broadcast_config_and_state(cluster, config, None)[0]
-
-
-def _will_import_agilerl(config: Config, run_state: RunState) -> bool:
-    evolution = config.evolution
-    mutates = evolution.strategy == "tournament" and evolution.architecture.rate > 0 and config.population.size > 1
-    is_worth_it = config.train.total_steps - run_state.steps >= _FEWEST_STEPS_TO_IMPORT_AHEAD
-    return mutates and is_worth_it and "agilerl.modules" not in sys.modules
+def _will_import_agilerl(config: Config, state: RunState) -> bool:
+    is_worth_it = config.train.total_steps - state.steps >= _FEWEST_STEPS_TO_IMPORT_AHEAD
+    return mutates_shapes(config) and is_worth_it and "agilerl.modules" not in sys.modules
 
 
 def _limit_reached(budget: Budget) -> str:
@@ -277,14 +302,13 @@ def _observed(
         raise late
 
 
-def _broadcast_config_and_state(
-    cluster: Cluster, config: Config | None, checkpoint: Checkpoint | None
-) -> tuple[Config, RunState]:
-    message = None
-    if cluster.is_main and config:
-        fresh = first_state(config)
-        state = (checkpoint.run_state if checkpoint else fresh).to_json()
-        message = [config.model_dump(mode="json"), secrets_to_share(config.model_dump()), state]
-    settings, secrets, state = cluster.exchange(message)[MAIN]
+def _broadcast_config(cluster: Cluster, config: Config | None) -> Config:
+    """Return the main process's settings. The others pass None."""
+    message = [config.model_dump(mode="json"), secrets_to_share(config.model_dump())] if config else None
+    settings, secrets = cluster.exchange(message)[MAIN]
     receive_secrets(secrets)
-    return Config.model_validate(settings), RunState.model_validate(state)
+    return Config.model_validate(settings)
+
+
+def _broadcast_state(cluster: Cluster, state: RunState) -> RunState:
+    return RunState.model_validate(cluster.exchange(state.to_json() if cluster.is_main else None)[MAIN])

@@ -4,17 +4,17 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from evopuffer.callbacks import Callback, Episode, Generation, MemberState, StageChange, Update
 from evopuffer.config.genes import valid_genes
-from evopuffer.config.loading import ConfigSource, load_config
+from evopuffer.config.loading import ConfigSource
 from evopuffer.config.names import user_path
 from evopuffer.config.resolving import by_key_path
 from evopuffer.errors import ConfigError, EvopufferError
@@ -23,10 +23,9 @@ from evopuffer.networks.policy import Policy
 from evopuffer.pbt.fitness import Fitness
 from evopuffer.report.run_log import metrics_row
 from evopuffer.run import events
-from evopuffer.runner import Run, open_new, open_resumed
-
-if TYPE_CHECKING:
-    from evopuffer.run.loop import Loop
+from evopuffer.run.loop import Loop
+from evopuffer.runner import Resume, Run, open_run
+from evopuffer.storage.configs import read_config
 
 _STEP_ORDER = ("collect", "update", "log")
 
@@ -52,8 +51,31 @@ class Trainer:
 
     _result: Result | None = None
 
-    def __init__(self, config: ConfigSource, *, callbacks: Sequence[Callback] = (), quiet: bool = False) -> None:
-        self._open(open_new(load_config(config), quiet, watched=True), callbacks)
+    def __init__(
+        self,
+        config: ConfigSource | Resume,
+        *,
+        callbacks: Sequence[Callback] = (),
+        quiet: bool = False,
+        _is_driven: bool = True,
+    ) -> None:
+        """`_is_driven` is false for `train` and `resume`, whose caller can intervene only through callbacks."""
+        source = config if isinstance(config, Resume) else read_config(config)
+        callbacks = list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
+        for callback in callbacks:
+            if not isinstance(callback, Callback):
+                raise ConfigError(
+                    f"a callback should be an instance of a subclass of evopuffer.Callback, not {callback!r}"
+                )
+        self._stack = ExitStack()
+        self._run = self._stack.enter_context(open_run(source, quiet, watched=_is_driven or bool(callbacks)))
+        self._is_open = True
+        self._next_step = _STEP_ORDER[0]
+        if loop := self._run.loop:
+            # The references back are weak, so that a trainer that is dropped frees its folder at once.
+            self._callbacks = _Callbacks(callbacks if self._run.is_main else [], weakref.ref(self), self._run)
+            loop.observers.append(self._callbacks)
+            loop.control.fitness_of = self._callbacks.fitness_of
 
     @classmethod
     def resume(
@@ -64,7 +86,7 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
         quiet: bool = False,
     ) -> Self:
-        return cls._from_opening(open_again(run_dir, changes, quiet, watched=True), callbacks)
+        return cls(Resume(user_path(run_dir), by_key_path(changes)), callbacks=callbacks, quiet=quiet)
 
     def __enter__(self) -> Self:
         return self
@@ -161,41 +183,18 @@ class Trainer:
         """Close the run without picking a winner. It can be resumed from its last whole generation."""
         self.__exit__(None, None, None)
 
-    @classmethod
-    def _from_opening(cls, opening: AbstractContextManager[Run], callbacks: Sequence[Callback]) -> Self:
-        """Make a trainer for a run that the constructor cannot open, such as a resumed one."""
-        trainer = cls.__new__(cls)
-        trainer._open(opening, callbacks)
-        return trainer
-
-    def _open(self, opening: AbstractContextManager[Run], callbacks: Sequence[Callback]) -> None:
-        callbacks = list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
-        if invalid := [callback for callback in callbacks if not isinstance(callback, Callback)]:
-            raise ConfigError(
-                f"a callback should be an instance of a subclass of evopuffer.Callback, not {invalid[0]!r}"
-            )
-        self._stack = ExitStack()
-        self._run = self._stack.enter_context(opening)
-        self._is_open = True
-        self._next_step = _STEP_ORDER[0]
-        if loop := self._run.loop:
-            # The references back are weak, so that a trainer that is dropped frees its folder at once.
-            self._callbacks = _Callbacks(callbacks if self._run.is_main else [], weakref.ref(self), self._run)
-            loop.observers.append(self._callbacks)
-            loop.control.fitness_of = self._callbacks.fitness_of
-
     def _release(self, *exception: Any) -> None:
         self._is_open = False
         self._stack.__exit__(*exception)
 
     @property
-    def _loop(self) -> "Loop":
+    def _loop(self) -> Loop:
         if not (self._is_open and self._run.loop):
             raise EvopufferError("the run is over, or its trainer is closed")
         return self._run.loop
 
     @contextmanager
-    def _guarded(self) -> Iterator["Loop"]:
+    def _guarded(self) -> Iterator[Loop]:
         """Run the clock. A failure leaves the loop's state unknown, so it closes the run without saving."""
         loop = self._loop
         try:
@@ -206,29 +205,12 @@ class Trainer:
             raise
 
     @contextmanager
-    def _step(self, name: str) -> Iterator["Loop"]:
+    def _step(self, name: str) -> Iterator[Loop]:
         if name != self._next_step:
             raise EvopufferError(f"{self._next_step}() comes next, not {name}(): the order is collect, update, log")
         with self._guarded() as loop:
             yield loop
         self._next_step = _STEP_ORDER[(_STEP_ORDER.index(name) + 1) % len(_STEP_ORDER)]
-
-
-def run_to_the_end(opening: AbstractContextManager[Run], callbacks: Sequence[Callback]) -> Result:
-    with Trainer._from_opening(opening, callbacks) as trainer:
-        for _ in trainer.generations():
-            pass
-        return trainer.finish()
-
-
-def open_again(
-    run_dir: str | os.PathLike[str], changes: Mapping[str, Any] | None, quiet: bool, watched: bool
-) -> AbstractContextManager[Run]:
-    by_path = by_key_path(changes)
-    # Loading the changes registers their Python objects on every process, though only the main one applies them.
-    with suppress(ConfigError):
-        load_config({"env": {"id": "unread"}}, by_path)
-    return open_resumed(user_path(run_dir), by_path, quiet, watched)
 
 
 class _Callbacks(events.Observer):
@@ -284,7 +266,7 @@ class _Callbacks(events.Observer):
         return MemberState(member.number, self._config.fitness.sign * fitness.mean, dict(member.genes), policy)
 
 
-def _select_and_save(loop: "Loop") -> None:
+def _select_and_save(loop: Loop) -> None:
     if loop.awaits_selection:
         loop.select()
         loop.save()

@@ -59,7 +59,7 @@ def test_reading_running_after_a_generation_leaves_selection_and_saving_to_colle
             return [member.number, member.number + 0.01]
 
     evolution = {"patience": 1, **FIXED_SHAPES}
-    config = small_config(tmp_path, population={"final_size": 4}, evolution=evolution, train={"checkpoint_every": 1})
+    config = small_config(tmp_path, evolution=evolution, train={"checkpoint_every": 1})
     with Trainer(config, callbacks=[Ranker()], quiet=True) as trainer:
         next(trainer.generations())
         before = files()

@@ -23,7 +23,8 @@ from gymnasium.spaces import Box
 
 import evopuffer.runner
 from evopuffer.cli.main import main
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_config, load_settings
+from evopuffer.config.resolving import by_key_path, with_absolute_paths
 from evopuffer.config.yaml_reader import read_text
 from evopuffer.native import Parameter
 from evopuffer.storage.stored_run import stored_config
@@ -34,7 +35,6 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 TUTORIAL = ROOT / "docs/tutorial.md"
 BRIEF = {
     "population.size": 2,
-    "population.final_size": 2,
     "env.num_envs": 2,
     "env.workers": 0,
     "train.total_steps": 700,
@@ -60,8 +60,8 @@ def examples(page):
     return [(language, text) for language, text in blocks if language != "sh" or command.search(text)]
 
 
-def briefly(config, processes, resolve=evopuffer.runner.for_new_run):
-    return load_config(resolve(config, processes), {tuple(key.split(".")): value for key, value in BRIEF.items()})
+def briefly(typed):
+    return with_absolute_paths(load_config(typed, by_key_path(BRIEF)))
 
 
 def run_line(line, capsys):
@@ -193,7 +193,7 @@ def test_the_examples_of_a_page_do_what_they_say(page, tmp_path, monkeypatch, ca
     monkeypatch.chdir(tmp_path)
     for name, value in {"MINARI_DATASETS_PATH": tmp_path, "SDL_VIDEODRIVER": "dummy", "WANDB_MODE": "offline"}.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr(evopuffer.runner, "for_new_run", briefly)
+    monkeypatch.setattr(evopuffer.runner, "with_absolute_paths", briefly)
     (tmp_path / "my_game.py").write_text(MY_GAME)
     (tmp_path / "my_env.py").write_text(MY_ENV)
     needs_a_run = any(language != "yaml" for language, _ in examples(page))
@@ -204,7 +204,7 @@ def test_the_examples_of_a_page_do_what_they_say(page, tmp_path, monkeypatch, ca
     for language, text in examples(page):
         if language == "yaml":
             typed = read_text(text, page.name).data
-            assert_holds(load_config({"env": {"id": "CartPole-v1"}} | typed).model_dump(mode="json"), typed)
+            assert_holds(load_settings({"env": {"id": "CartPole-v1"}} | typed).model_dump(mode="json"), typed)
         elif language == "python":
             names = {"policy": evopuffer.load_policy("runs/example"), "Parameter": Parameter}
             exec(text.replace("<your run>", "example"), names)

@@ -46,9 +46,10 @@ def train(options: Namespace, overrides: Overrides) -> None:
 
 def check(options: Namespace, overrides: Overrides) -> None:
     config = _config(options, overrides)
+    from evopuffer.config.resolver import resolve
     from evopuffer.report.env_check import check_env
 
-    check_env(config)
+    check_env(resolve(config))
 
 
 def evaluate(options: Namespace, overrides: Overrides) -> None:
@@ -90,9 +91,9 @@ def _config(options: Namespace, overrides: Overrides) -> "evopuffer.Config":
         if options.env_id.endswith((".yaml", ".yml")):
             raise ConfigError(f"'{options.env_id}' is not an env; a file is given as --config {options.env_id}")
         overrides = [("env.id", options.env_id), *overrides]
-    from evopuffer.config.loading import load_config
+    from evopuffer.storage.configs import read_config
 
-    return load_config({} if options.config is None else options.config, parse_overrides(overrides))
+    return read_config({} if options.config is None else options.config, parse_overrides(overrides))
 
 
 def _print_profile(result: "Result") -> None:

@@ -10,14 +10,24 @@ from typing import Any
 import evopuffer
 from evopuffer.config.loading import load_config
 from evopuffer.config.names import user_path
-from evopuffer.config.resolving import by_key_path, changed_keys, for_new_run, for_resumed_run, keys_to_give_again
+from evopuffer.config.resolver import EnvFacts, resolve
+from evopuffer.config.resolving import (
+    by_key_path,
+    changed_keys,
+    for_resumed_run,
+    keys_to_give_again,
+    with_absolute_paths,
+    with_changes,
+)
 from evopuffer.config.schema import Config
+from evopuffer.config.sections import MOST_STEPS
+from evopuffer.config.yaml_reader import KeyPath
 from evopuffer.errors import ConfigError, Stopped
 from evopuffer.estimates import Estimate, format_interval
 from evopuffer.report.record import RunRecord, grouped_for_scores
 from evopuffer.report.run_log import finite
 from evopuffer.run.distributed import is_alone
-from evopuffer.run.measured_settings import as_measured_by
+from evopuffer.run.env_facts import FEWEST_STEPS_IN_TIME
 from evopuffer.storage import run_folder, seed_folders
 from evopuffer.storage.stored_run import check_code, stored_config
 from evopuffer.text import counted, escape_controls, format_number
@@ -36,11 +46,11 @@ def train_seeds(config: Config, seeds: Sequence[int]) -> None:
             return _run_all(folder, seeds, config, {})
     with run_folder.hold(folder.absolute()):
         earlier = seed_folders.read_seeds(folder)
+        free_keys = {("train", "run_dir"), *_measured_keys(config)}
         for seed in (seed for seed in earlier if seed_folders.has_started(folder, seed)):
             stored = stored_config(seed_folders.run_of(folder, seed))
-            seed_config = for_new_run(as_measured_by(stored, _for_seed(config, folder, seed)), 1)
-            for key, before, now in changed_keys(stored, seed_config):
-                if key != ("train", "run_dir"):
+            for key, before, now in changed_keys(stored, resolve(with_absolute_paths(_for_seed(config, folder, seed)))):
+                if key not in free_keys:
                     raise ConfigError(
                         f"the runs in '{folder}' have {'.'.join(key)} {before}, and not {now}; "
                         "give another --train.run_dir, or continue them with --resume"
@@ -68,6 +78,14 @@ def resume_seeds(folder: Path, changes: Mapping[str, Any]) -> None:
         _run_all(folder, seeds, config, changes)
 
 
+def _measured_keys(typed: Config) -> list[KeyPath]:
+    """Return the keys whose values come from what a run measures on its env."""
+    steps = (FEWEST_STEPS_IN_TIME, MOST_STEPS) if typed.train.has_only_a_time_limit else (None, None)
+    one = resolve(typed, EnvFacts(action_scale=None, steps_in_time=steps[0]))
+    other = resolve(typed, EnvFacts(action_scale=1.0, steps_in_time=steps[1]))
+    return [key for key, _, _ in changed_keys(one, other)]
+
+
 def _value_at(config: Config, dotted: str) -> Any:
     return reduce(getitem, dotted.split("."), config.model_dump())
 
@@ -91,7 +109,7 @@ def _run_all(folder: Path, seeds: Sequence[int], config: Config, changes: Mappin
             else:
                 # The seeds share what the first has measured, or they would differ in more than their seed.
                 if place > 1:
-                    config = as_measured_by(stored_config(seed_folders.run_of(folder, seeds[0])), config)
+                    config = with_changes(stored_config(seed_folders.run_of(folder, seeds[0])), by_key_path(changes))
                 evopuffer.train(_for_seed(config, folder, seed))
     except Stopped as stop:
         stop.folder = folder if seed_folders.has_started(folder, seeds[0]) else None

@@ -1,6 +1,5 @@
 """The config sections of population-based training: `population`, `evolution` and `fitness`."""
 
-from collections.abc import Collection
 from itertools import pairwise
 from typing import Annotated, Literal, Self
 
@@ -8,6 +7,7 @@ from pydantic import Field, StrictBool, model_validator
 
 from evopuffer.config.genes import Change, GenesConfig
 from evopuffer.config.values import (
+    DERIVED,
     AutoOrBool,
     Count,
     Depth,
@@ -26,10 +26,10 @@ from evopuffer.config.values import (
 
 
 class PopulationConfig(Section):
-    size: Annotated[Count, Field(le=1024)] = 8
-    """Number of members. Without [pooling](evolution.md#pooling) the default is 8."""
-    island_size: Annotated[Count, Field(le=1024)] = 1
-    """Members to an island: those that learn from one batch and average their actors. Without pooling it is 1."""
+    size: Annotated[Count, Field(le=1024), DERIVED] = 4
+    """Number of members. `auto` is 4, or one larger island, with [pooling](evolution.md#pooling), and 8 without."""
+    island_size: Annotated[Count, Field(le=1024), DERIVED] = 4
+    """Members that learn from one batch and average their actors. `auto` is 4 with pooling, and 1 without."""
 
     def islands(self, members: int | None = None) -> list[range]:
         """Return the positions of the islands that a run starts with. A remainder joins the first of them.
@@ -86,10 +86,10 @@ class WeightsConfig(Section):
 class EvolutionConfig(Section):
     strategy: Annotated[Literal["tournament", "random_search", "none"], WordOrNone] = "tournament"
     """`tournament` selects and mutates. `random_search` only draws initial genes. `none` uses the config's values."""
-    pooling: AutoOrBool = "auto"
+    pooling: Annotated[AutoOrBool, DERIVED] = "auto"
     """Whether a tournament's members [learn from one batch](evolution.md#pooling), and average their actors."""
-    generations: Count = 20
-    """About how many generations the budget is cut into. Pooling, a target and a curriculum make more by default."""
+    generations: Annotated[Count, DERIVED] = 20
+    """About how many generations the budget is cut into. `auto` is 20, or more with pooling or a curriculum."""
     tournament_size: Count = 2
     """A parent is the best of this many draws from the top half."""
     elites: Annotated[Integer, Field(ge=0)] = 1
@@ -119,9 +119,6 @@ class EvolutionConfig(Section):
         """Whether members get genes other than the config's values."""
         return self.strategy != "none"
 
-    def _conditional_defaults(self, section: str) -> Collection[str]:
-        return GenesConfig.model_fields if section == "genes" else ()
-
     @model_validator(mode="after")
     def _schedule_can_be_followed(self) -> Self:
         if self.schedule and self.strategy != "none":
@@ -143,8 +140,8 @@ class FitnessConfig(Section):
     """With `info_key`, the score is a cost: lower is better, and `train.target_fitness` is an upper limit."""
     episodes: Count = 64
     """The most training episodes that a fitness averages, rounded up to the same number from each env."""
-    min_episodes: Count = 4
-    """With fewer training episodes than this, evaluation episodes make up the difference. It is 4 without pooling."""
+    min_episodes: Annotated[Count, DERIVED] = 2
+    """With fewer training episodes than this, evaluation makes up the rest. `auto` is 2, or 4 without pooling."""
     evaluation_episodes: Count = 8
     """With `source: evaluation`, how many episodes each member plays after each generation."""
     pick_episodes: Annotated[Integer, Field(ge=0, le=1_000_000)] = 16

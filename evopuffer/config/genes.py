@@ -72,7 +72,7 @@ class Gene(Section):
             if self.model_fields_set & {"min", "max", "scale"}:
                 raise ValueError("give either choices, or min, max and scale")
         elif self.min > self.max:
-            raise ValueError(f"min ({self.min:g}) is larger than max ({self.max:g})")
+            raise ValueError(f"min ({self.min:g}) is larger than max ({self.max:g}); set both, the lower as min")
         elif self.scale == "log" and self.min <= 0:
             raise ValueError(f"a log scale cannot reach 0, and min is {self.min:g}; raise it, or set scale to linear")
         elif self.scale == "1-x" and self.max >= 1:
@@ -122,8 +122,7 @@ def _range(low: float, high: float, scale: Literal["linear", "log", "1-x"] = "lo
 
 def _field_for(name: str, row: Hyperparameter) -> Any:
     checks = [_validated_as(row.values), *([AfterValidator(_horizon_choices)] if name == "horizon" else [])]
-    low, high = row.default_range or (row.low, row.high)
-    default = Gene(min=low, max=high, scale=row.scale, frozen=row.frozen)
+    default = Gene(min=row.low, max=row.high, scale=row.scale, frozen=row.frozen)
     return Annotated[Gene, *checks], Field(default, description=row.note or f"The search space of `ppo.{name}`.")
 
 
@@ -153,12 +152,12 @@ class GenesConfig(_PPOGenes):  # type: ignore[misc]
         if not isinstance(data, dict):
             return data
         return {
-            name: _completed(name, gene, cls.model_fields[name].default) if name in cls.model_fields else gene
+            name: _completed(gene, cls.model_fields[name].default) if name in cls.model_fields else gene
             for name, gene in data.items()
         }
 
 
-def _completed(name: str, given: Any, default: Gene) -> Any:
+def _completed(given: Any, default: Gene) -> Any:
     """Fill in the bounds and scale that a gene leaves out. Naming a gene in the config also unfreezes it."""
     if isinstance(given, str) and given.strip().lower() == FROZEN:
         given = {FROZEN: True}
@@ -166,8 +165,7 @@ def _completed(name: str, given: Any, default: Gene) -> Any:
     if not isinstance(given, dict) or given.get("choices") is not None:
         return given
     given = {key: value for key, value in given.items() if key != "choices"}
-    bounds = {"min": row.low, "max": row.high} if (row := HYPERPARAMETERS.get(name)) else {}
-    return {key: getattr(default, key) for key in default.model_fields_set - {FROZEN}} | bounds | given
+    return {key: getattr(default, key) for key in default.model_fields_set - {FROZEN}} | given
 
 
 class ShapeChange(Section):

@@ -19,7 +19,7 @@ from evopuffer.config.agilerl import is_agilerl, translated
 from evopuffer.config.curriculum import Stage
 from evopuffer.config.genes import Change, GenesConfig, ShapeChange
 from evopuffer.config.names import CONFIGS
-from evopuffer.config.ppo import PLAIN_NETWORK, PLAIN_PPO, PPOConfig
+from evopuffer.config.resolver import resolve
 from evopuffer.config.schema import Config
 from evopuffer.config.values import Section, reason_of
 from evopuffer.config.yaml_reader import KeyPath
@@ -48,12 +48,12 @@ def load_config(
     overrides: Mapping[KeyPath, Any] | None = None,
     upgrade: Callable[[dict[str, Any], str], dict[str, Any]] | None = None,
 ) -> Config:
-    """`upgrade` is given a file's data and its first line, and returns the data to load."""
+    """Return what was typed. `upgrade` is given a file's data and its first line, and returns the data to load."""
     places: dict[KeyPath, str] = {}
     if isinstance(source, Config):
         if not overrides:
             return source
-        data: Any = source.as_given()
+        data: Any = source.model_dump(exclude_unset=True)
     elif isinstance(source, Mapping):
         data = dict(source)
     else:
@@ -67,7 +67,6 @@ def load_config(
         places = {key: f"{path}, {document.describe_line(line)}" for key, line in document.lines.items()}
         if upgrade:
             data = upgrade(data, document.first_line)
-        data = _as_it_was_written(data)
     if is_agilerl(data):
         data, ignored = translated(data, overrides or {})
         places = {}
@@ -82,14 +81,17 @@ def load_config(
         data = with_value(data, key, value)
         places[key] = "command line"
     try:
-        return Config.model_validate(data)
+        config = Config.model_validate(data)
     except ValidationError as error:
         raise ConfigProblems(describe_problems(error, places)) from None
+    # Some conflicts show only beside the derived defaults, and they are refused as early as any other.
+    resolve(config)
+    return config
 
 
 def load_settings(source: ConfigSource, overrides: Mapping[KeyPath, Any] | None = None) -> Config:
     """Return the settings that a config resolves to before anything has been measured on its env."""
-    return load_config(source, overrides)
+    return resolve(load_config(source, overrides))
 
 
 def find_config(name: Path) -> Path:
@@ -115,26 +117,13 @@ def settings(section: type[Section] = Config, path: KeyPath = ()) -> Iterator[tu
             yield from settings(field.annotation, (*path, name))
 
 
-def _as_it_was_written(data: dict[str, Any]) -> dict[str, Any]:
-    """Switch off evopuffer's additions to PPO in a file that was written before they existed.
-
-    Such a file, for example an older run's best/config.yaml, sets every `ppo` key except those in PLAIN_PPO.
-    """
-    ppo, network = data.get("ppo"), data.get("network")
-    if (
-        isinstance(ppo, dict)
-        and isinstance(network, dict)
-        and ppo.keys() == PPOConfig.model_fields.keys() - {*PLAIN_PPO, "bootstrap_truncation"}
-    ):
-        return data | {"ppo": PLAIN_PPO | ppo, "network": PLAIN_NETWORK | network}
-    return data
-
-
 def with_value(data: Any, key: KeyPath, value: Any) -> Any:
     """Return a copy of `data` with one value set. Copying keeps the change out of sections that share a YAML alias."""
     if not key:
         return value
-    section = data.as_given() if isinstance(data, Section) else dict(data) if isinstance(data, Mapping) else {}
+    if isinstance(data, Section):
+        data = data.model_dump(exclude_unset=True)
+    section = dict(data) if isinstance(data, Mapping) else {}
     name = key[0]
     # `--env.kwargs.grid-size` overrides a file's `grid_size`.
     if isinstance(name, str) and name not in section and name.replace("-", "_") in section:

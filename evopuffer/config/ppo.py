@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import StrictBool
 
 from evopuffer.config.values import (
+    DERIVED,
     AutoOrBool,
     Correlation,
     Count,
@@ -29,13 +30,6 @@ _MLP_PASSES = 8
 _TRUNK_PASSES = 6
 _MLP_CRITIC_EPOCHS = 3
 
-# A member with fewer steps than this needs frequent updates more than it needs precise ones.
-_SHORT_RUN_STEPS = 250_000
-_SHORT_RUN_BATCH = {"horizon": 64, "minibatch_size": 64}
-# The default learning rate is this number divided by a member's steps, within these bounds.
-_LEARNING_RATE_STEPS = 300
-_LEARNING_RATE_BOUNDS = 3e-4, 1e-3
-
 PLAIN_PPO = {
     "critic_epochs": 0,
     "critic_lr_scale": 1.0,
@@ -55,22 +49,20 @@ PLAIN_DEFAULTS = PLAIN_PPO | {
 }
 """Plain PPO, with the values that did best for it."""
 
-BUDGET_DEPENDENT = ("learning_rate", *_SHORT_RUN_BATCH)
-
 
 class PPOConfig(Section):
-    learning_rate: Schedule = (1e-3, 0.0)
-    """Adam's step size, or its linear schedule `[start, end]`. The default [follows the budget](ppo.md#defaults)."""
+    learning_rate: Annotated[Schedule, DERIVED] = (3e-4, 0.0)
+    """Adam's step size, or its linear schedule `[start, end]`. `auto` [follows the budget](ppo.md#defaults)."""
     critic_lr_scale: Positive = 4.0
     """The critic's MLP learns at this many times the learning rate."""
     gamma: Fraction = 0.99
     """Discount factor."""
     gae_lambda: Fraction = 0.95
     """The lambda of generalized advantage estimation (GAE)."""
-    horizon: Count = 128
-    """Steps per env per rollout. In a [short run](ppo.md#defaults) the default is 64."""
-    minibatch_size: Count = 128
-    """Samples per gradient step, at most a whole rollout. In a [short run](ppo.md#defaults) the default is 64."""
+    horizon: Annotated[Count, DERIVED] = 128
+    """Steps per env per rollout. `auto` is 128, or [less in a short run or a large batch](ppo.md#defaults)."""
+    minibatch_size: Annotated[Count, DERIVED] = 128
+    """Samples per gradient step, at most a whole rollout. `auto` is 128, or [follows the batch](ppo.md#defaults)."""
     epochs: Epochs = 2
     """Passes over the samples in each update."""
     critic_epochs: CriticEpochs = "auto"
@@ -97,13 +89,10 @@ class PPOConfig(Section):
     """A member's update stops at the first minibatch whose KL estimate exceeds this. `null` turns it off."""
     bootstrap_truncation: AutoOrBool = "auto"
     """Whether a truncated episode is valued as if it went on. `auto` [reads that from the env](ppo.md#time-limits)."""
-    normalize_observations: StrictBool = True
-    """Standardize Box observations by the member's running mean and variance."""
+    normalize_observations: Annotated[StrictBool, DERIVED] = True
+    """Standardize Box observations by running statistics. `auto` is `true`, unless the start is an SB3 model."""
     normalize_rewards: StrictBool = True
     """[Centre rewards and scale them](ppo.md#rewards) by the deviation of the member's discounted return."""
-
-    def as_given(self) -> dict[str, Any]:
-        return self._given_part(self.model_dump(), BUDGET_DEPENDENT)
 
     def reused_rollouts(self, is_mlp: bool) -> int:
         """Return `reuse_rollouts` as a number, for separate MLPs or for a network with a trunk."""
@@ -136,14 +125,6 @@ class PPOConfig(Section):
         return self.model_copy(update={name: setting(getattr(self, name), gene) for name, gene in genes.items()})
 
 
-def defaults_for_budget(member_steps: float, keeps_batch: bool) -> dict[str, Any]:
-    """Return the defaults that depend on how long a member trains. Over more updates, their noise adds up further."""
-    least, most = _LEARNING_RATE_BOUNDS
-    rate = float(f"{min(max(_LEARNING_RATE_STEPS / max(member_steps, 1), least), most):.2g}")
-    is_short = member_steps < _SHORT_RUN_STEPS and not keeps_batch
-    return {"learning_rate": (rate, 0.0)} | (_SHORT_RUN_BATCH if is_short else {})
-
-
 class Hyperparameter(NamedTuple):
     """A setting of PPOConfig that can be a gene. The terminal shows it under `heading`, in `format`."""
 
@@ -158,30 +139,22 @@ class Hyperparameter(NamedTuple):
     """Whether the gene is left out of the search unless a config names it."""
     note: str = ""
     """What the config reference says of the gene."""
-    default_range: tuple[float, float] | None = None
-    """The range that is searched if a config does not name the gene. `low` and `high` complete one that it names."""
 
 
-# Genes are drawn in this order, so a new one goes last, where it changes no seeded run.
 HYPERPARAMETERS = {
     "learning_rate": Hyperparameter(
-        Positive,
-        3e-4,
-        1e-2,
-        "rate",
-        ".1e",
-        note="With a schedule, the gene sets its start and scales its end.",
-        default_range=(2e-4, 3e-3),
+        Positive, 1e-4, 4e-3, "rate", ".1e", note="With a schedule, the gene sets its start and scales its end."
     ),
     "gamma": Hyperparameter(
-        Fraction, 0.97, 0.999, "gamma", ".4g", "1-x", note="See [genes.md](genes.md) for a gene's forms."
+        Fraction, 0.95, 0.9999, "gamma", ".4g", "1-x", note="See [genes.md](genes.md) for a gene's forms."
     ),
     "gae_lambda": Hyperparameter(Fraction, 0.8, 0.99, "lambda", ".2f", "1-x"),
-    "entropy_coef": Hyperparameter(NonNegative, 1e-4, 3e-2, "entropy", ".1e"),
-    "clip_range": Hyperparameter(Positive, 0.1, 0.4, "clip", ".2f"),
-    "value_coef": Hyperparameter(NonNegative, 0.25, 1.0, "value", ".2f"),
-    "epochs": Hyperparameter(Epochs, 2, 12, "ep", "d", default_range=(1, 4)),
-    "minibatch_size": Hyperparameter(Count, 64, 512, "batch", "d", note="A minibatch is at most a whole rollout."),
+    "entropy_coef": Hyperparameter(NonNegative, 1e-3, 3e-2, "entropy", ".1e"),
+    # Plain PPO needs the upper half of this range. With reuse, `evolution.max_cost` ends it sooner.
+    "epochs": Hyperparameter(Epochs, 1, 10, "ep", "d"),
+    "reuse_rollouts": Hyperparameter(RolloutCount, 0, 5, "reuse", "d", "linear"),
+    "critic_epochs": Hyperparameter(CriticEpochCount, 0, 4, "critic ep", "d", "linear"),
+    "critic_lr_scale": Hyperparameter(Positive, 1.0, 10.0, "critic", ".1f", frozen=True),
     "horizon": Hyperparameter(
         Count,
         32,
@@ -191,12 +164,14 @@ HYPERPARAMETERS = {
         frozen=True,
         note="The values are `max` and its halves down to `min`, or choices that each divide the next.",
     ),
+    "minibatch_size": Hyperparameter(
+        Count, 64, 512, "batch", "d", frozen=True, note="A minibatch is at most a whole rollout."
+    ),
     "sequence_length": Hyperparameter(SequenceLength, 4, 64, "seq", "d", frozen=True, note="This gene needs an LSTM."),
+    "clip_range": Hyperparameter(Positive, 0.1, 0.4, "clip", ".2f", frozen=True),
     "value_clip_range": Hyperparameter(Positive, 0.1, 10.0, "vclip", ".2g", frozen=True),
+    "noise_correlation": Hyperparameter(Correlation, 0.5, 0.99, "corr", ".2f", "1-x", frozen=True),
+    "value_coef": Hyperparameter(NonNegative, 0.25, 1.0, "value", ".2f", frozen=True),
     "max_grad_norm": Hyperparameter(Positive, 0.25, 5.0, "norm", ".2g", frozen=True),
     "target_kl": Hyperparameter(Positive, 0.01, 0.2, "kl", ".2g", frozen=True),
-    "reuse_rollouts": Hyperparameter(RolloutCount, 0, 7, "reuse", "d", "linear", frozen=True),
-    "noise_correlation": Hyperparameter(Correlation, 0.5, 0.99, "corr", ".2f", "1-x", frozen=True),
-    "critic_lr_scale": Hyperparameter(Positive, 1.0, 10.0, "critic", ".1f", frozen=True),
-    "critic_epochs": Hyperparameter(CriticEpochCount, 0, 6, "critic ep", "d", "linear", frozen=True),
 }

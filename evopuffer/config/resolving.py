@@ -1,4 +1,4 @@
-"""Resolves the settings that depend on how a run starts, and checks which of them a resume may change."""
+"""Lists the code that a config names, and checks which settings a resume may change."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from evopuffer.config import names
 from evopuffer.config.arguments import comparable, is_unsaved, secret_keys
 from evopuffer.config.curriculum import Stage
-from evopuffer.config.loading import load_config, with_value
+from evopuffer.config.loading import load_config, load_settings, with_value
 from evopuffer.config.names import NamedCode
 from evopuffer.config.ppo import PLAIN_NETWORK, PLAIN_PPO
 from evopuffer.config.schema import Config
@@ -60,29 +60,6 @@ _LEGACY_DEFAULTS = {
     **{("network", name): value for name, value in PLAIN_NETWORK.items()},
     **{("ppo", name): value for name, value in PLAIN_PPO.items()},
 }
-# By default, a run gets at least this many times the fewest generations in which it could pass all its stages.
-_GATE_CHANCES = 5
-# Pooled members drift apart until a generation's end averages them, and then learn less from each other's steps.
-_POOLED_GENERATIONS, _MOST_POOLED_ROLLOUTS = 40, 16
-
-
-def for_new_run(config: Config, processes: int) -> Config:
-    """Fill in the defaults that depend on other settings. They are saved, so a resume elsewhere is the same run."""
-    population, curriculum = config.population, config.curriculum
-    resolved = _absolute_names(config)
-    if "generations" not in config.evolution.model_fields_set:
-        needed = _GATE_CHANCES * curriculum.patience * len(curriculum.resolved_stages())
-        if config.pools:
-            rollouts = config.train.total_steps // (population.size * config.rollout_steps)
-            needed = max(needed, rollouts // _MOST_POOLED_ROLLOUTS, min(_POOLED_GENERATIONS, rollouts // 2))
-        resolved["evolution", "generations"] = min(max(config.evolution.generations, needed), 1_000_000)
-    resolved["evolution", "pooling"] = config.pools
-    if config.train.warm_start:
-        resolved["train", "warm_start"] = str(names.user_path(config.train.warm_start).absolute())
-    if config.train.starts_from_sb3 and "normalize_observations" not in config.ppo.model_fields_set:
-        resolved["ppo", "normalize_observations"] = False
-    names.note_passed(named_code(config))
-    return load_config(config, resolved)
 
 
 def unused_settings(config: Config) -> Iterator[str]:
@@ -114,7 +91,7 @@ def as_saved(settings: Any) -> Config:
     settings = {**settings, "population": population, "evolution": evolution}
     stored = load_config(settings)
     lacking = [(part, name) for part, name in _LEGACY_DEFAULTS if name not in getattr(stored, part).model_fields_set]
-    return load_config(settings, {key: _LEGACY_DEFAULTS[key] for key in lacking})
+    return load_settings(settings, {key: _LEGACY_DEFAULTS[key] for key in lacking})
 
 
 def for_resumed_run(saved: Config, changes: Changes) -> Config:
@@ -138,9 +115,35 @@ def by_key_path(changes: Mapping[str, Any] | None) -> dict[KeyPath, Any]:
 
 
 def with_changes(saved: Config, changes: Changes) -> Config:
-    config = load_config(saved, changes)
+    config = load_settings(saved, changes)
     names.note_passed(code for code in named_code(config) if is_changed(code.key, changes))
-    return load_config(config, _absolute_names(config))
+    return _with_absolute_names(config)
+
+
+def with_absolute_paths(typed: Config) -> Config:
+    """Return a new run's config in the form that is saved, which works from any folder."""
+    warm_start = typed.train.warm_start and str(names.user_path(typed.train.warm_start).absolute())
+    return _with_absolute_names(typed.with_values({"train.warm_start": warm_start}))
+
+
+def _with_absolute_names(config: Config) -> Config:
+    env = config.env
+    functions = {f"{section}.{name}": getattr(getattr(config, section), name) for section, name in _FUNCTION_KEYS}
+    stages = [
+        stage.with_values(
+            {"id": stage.id and names.with_absolute_path(stage.id), "wrappers": _absolute_wrappers(stage.wrappers)}
+        )
+        for stage in config.curriculum.stages
+    ]
+    return config.with_values(
+        {
+            **{key: name and names.with_absolute_path(name) for key, name in functions.items()},
+            "env.id": names.with_absolute_path(env.id),
+            "env.wrappers": _absolute_wrappers(env.wrappers),
+            "env.evaluation.wrappers": env.evaluation.wrappers and _absolute_wrappers(env.evaluation.wrappers),
+            "curriculum.stages": stages,
+        }
+    )
 
 
 def named_code(config: Config) -> Iterator[NamedCode]:
@@ -245,23 +248,6 @@ def _differences(key: KeyPath, one: Any, other: Any) -> Iterator[tuple[KeyPath, 
             yield from _differences(key, item, other_item)
     elif one != other:
         yield key, one, other
-
-
-def _absolute_names(config: Config) -> dict[KeyPath, Any]:
-    """Return every name of code in the config with its file's absolute path, so that it works from any folder."""
-    env = config.env
-    functions = {(section, name): getattr(getattr(config, section), name) for section, name in _FUNCTION_KEYS}
-    return {
-        **{key: name and names.with_absolute_path(name) for key, name in functions.items()},
-        ("env", "id"): names.with_absolute_path(env.id),
-        ("env", "wrappers"): _absolute_wrappers(env.wrappers),
-        ("env", "evaluation", "wrappers"): env.evaluation.wrappers and _absolute_wrappers(env.evaluation.wrappers),
-        ("curriculum", "stages"): [
-            stage.model_dump()
-            | {"id": stage.id and names.with_absolute_path(stage.id), "wrappers": _absolute_wrappers(stage.wrappers)}
-            for stage in config.curriculum.stages
-        ],
-    }
 
 
 def _absolute_wrappers(wrappers: list[WrapperEntry]) -> list[WrapperEntry]:

@@ -1,6 +1,5 @@
 """The `env`, `agents`, `network`, `train` and `log` sections of the config."""
 
-from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBool, model_validator
@@ -8,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBo
 from evopuffer.config.arguments import Arguments, given_under
 from evopuffer.config.secrets import holds_secret
 from evopuffer.config.values import (
+    DERIVED,
     ActionScale,
     ActivationName,
     AutoOrBool,
@@ -35,7 +35,6 @@ RANDOM = "random"
 MOST_STEPS = 10**15
 """The largest budget of steps, which stands for none."""
 _COMPETITIVE_ONLY = ("teams", "yardstick", "self_play", "pool_size")
-_BACKEND_BY_PREFIX = {"tensor": "torch", "vmas": "torch", "gymnax": "jax", "playground": "jax"}
 
 _Tracker = Annotated[
     Literal["wandb", "tensorboard", "aim", "clearml", "comet_ml", "dvclive", "mlflow", "swanlab", "trackio"], Word
@@ -47,8 +46,8 @@ class EvaluationConfig(Section):
     """Added to `env.kwargs` in evaluation: picking the winner, scoring it, `evaluate` and `make_env`."""
     wrappers: Annotated[Wrappers | None, Nullable, given_under("env.evaluation.wrappers")] = None
     """The wrappers that replace `env.wrappers` in evaluation. `null` keeps the training wrappers."""
-    num_envs: Annotated[Annotated[Integer, Field(ge=0, le=65_536)] | None, Nullable] = None
-    """Env copies per member for evaluation. `null` is `env.num_envs`, and 0 evaluates on the training envs."""
+    num_envs: Annotated[Annotated[Integer, Field(ge=0, le=65_536)] | None, Nullable, DERIVED] = None
+    """Evaluation envs per member: 8 if pooled members split theirs, else `null`, for as many. 0 uses training envs."""
 
     @model_validator(mode="after")
     def _has_envs_to_change(self) -> Self:
@@ -62,20 +61,20 @@ class EnvConfig(Section):
     """A Gymnasium id, `module:Id-v0`, `file.py:Class`, a PettingZoo module or `native/cartpole`; [more](envs.md)."""
     kwargs: Annotated[Arguments, given_under("env.kwargs", by_name=True)] = Field(default_factory=dict)
     """Arguments of the env's constructor."""
-    backend: Annotated[Literal["gymnasium", "envpool", "torch", "jax"], Word] = "gymnasium"
-    """`envpool` builds the env with envpool. `torch` and `jax` are for [device envs](device_envs.md)."""
+    backend: Annotated[Literal["gymnasium", "envpool", "torch", "jax"], Word, DERIVED] = "gymnasium"
+    """`gymnasium`, `envpool`, or for [device envs](device_envs.md) `torch` or `jax`. `auto` goes by the id's prefix."""
     wrappers: Annotated[Wrappers, given_under("env.wrappers")] = Field(default_factory=list)
     """The wrappers around each env, innermost first; see [wrappers.md](wrappers.md)."""
     action_bounds: Annotated[Literal["rescale", "clip", "tanh"], Word] = "rescale"
     """How a Box of actions is kept within finite bounds: `rescale` from [-1, 1] and clip, only `clip`, or `tanh`."""
-    action_scale: ActionScale = "auto"
+    action_scale: Annotated[ActionScale, DERIVED] = "auto"
     """How far from 0 a Box's actions are [explored](ppo.md#action-bounds). `null` is the whole range; `auto` tries."""
     action_mask: Annotated[Literal["auto", "observation", "info", "method", "none"], WordOrNone] = "auto"
     """Where the env gives its action mask: `observation`, `info`, `method` or `none`. `auto` detects it."""
     image_layout: Annotated[Literal["auto", "channels_first", "channels_last", "flat"], Word] = "auto"
     """`channels_first` or `channels_last` treats every Box of 3 or 4 axes as an image. `flat` treats none as one."""
-    num_envs: Annotated[Count, Field(le=65_536)] = 8
-    """Env copies per member. By default pooled members split 8, and others have 8 each; a device env has more."""
+    num_envs: Annotated[Count, Field(le=65_536), DERIVED] = 2
+    """Env copies per member. With `auto`, an island's members split 8, and get at least 2. A device env has more."""
     surplus_envs: Annotated[Integer, Field(ge=0, le=65_536)] = 0
     """Extra env copies per member. A rollout then takes steps from whichever envs are ready, and is not repeatable."""
     workers: Workers = "auto"
@@ -108,17 +107,6 @@ class EnvConfig(Section):
     def for_evaluation(self) -> Self:
         wrappers = self.wrappers if self.evaluation.wrappers is None else self.evaluation.wrappers
         return self.model_copy(update={"kwargs": self.kwargs | self.evaluation.kwargs, "wrappers": wrappers})
-
-    def _conditional_defaults(self, section: str) -> Collection[str]:
-        return ["num_envs"] if section == "evaluation" else ()
-
-    @model_validator(mode="after")
-    def _backend_follows_the_id(self) -> Self:
-        prefix, _, name = self.id.partition("/")
-        # `tensor/my_env.py:MyEnv` is a file, whatever its folder is called.
-        if "backend" not in self.model_fields_set and name and prefix in _BACKEND_BY_PREFIX and ".py" not in name:
-            object.__setattr__(self, "backend", _BACKEND_BY_PREFIX[prefix])
-        return self
 
     @model_validator(mode="after")
     def _can_scale_actions(self) -> Self:
@@ -244,8 +232,8 @@ class ImitationConfig(Section):
 
 
 class TrainConfig(Section):
-    total_steps: Annotated[Integer, Field(ge=1, le=MOST_STEPS)] = 1_000_000
-    """Env steps summed over the population, with those spent on fitness. `max_seconds` alone lifts the default."""
+    total_steps: Annotated[Integer, Field(ge=1, le=MOST_STEPS), DERIVED] = 1_000_000
+    """Env steps of all members, with those spent on fitness. `auto` is 1,000,000, or no limit with `max_seconds`."""
     max_seconds: Annotated[Positive | None, Nullable] = None
     """A [time limit](budget.md#stopping-early) for the run, which includes its final evaluation."""
     target_fitness: Annotated[Number | None, Nullable] = None
@@ -275,13 +263,13 @@ class TrainConfig(Section):
     warm_start: Annotated[Text | None, Nullable] = None
     """What to [start from](resuming.md#warm-starts): a run's folder or checkpoint, a policy file or an SB3 model."""
     warm_start_from: Annotated[Literal["population", "winner"], Word] = "population"
-    """`population` starts from all of the old run's members, and `winner` from only its best."""
+    """`population` starts each island from another of the old run's members, and `winner` all from its best."""
     extra_loss: Annotated[CodeName | None, Nullable] = None
     """`file.py:function` that gives [a loss term of your own](ppo.md#your-own-loss). It needs the stacked engine."""
 
     @property
     def has_only_a_time_limit(self) -> bool:
-        return self.max_seconds is not None and "total_steps" not in self.model_fields_set
+        return self.max_seconds is not None and not self.has_typed("total_steps")
 
     @property
     def starts_from_sb3(self) -> bool:

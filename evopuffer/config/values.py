@@ -1,7 +1,7 @@
 """The base class of config sections, and the types of their values: strict about meaning, tolerant of spelling."""
 
-from collections.abc import Collection
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -15,7 +15,6 @@ from pydantic import (
     WrapValidator,
     model_validator,
 )
-from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from evopuffer.activations import ACTIVATIONS
@@ -24,6 +23,9 @@ from evopuffer.config.names import is_code, name_of
 
 MAX_WIDTH = 4096
 MAX_DEPTH = 16
+
+DERIVED = object()
+"""This marks a setting whose default is `auto`, which is the same as leaving it out: the resolver derives its value."""
 
 _REWORDED = {
     "dict_type": "should be a section of keys and values",
@@ -54,37 +56,32 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _empty_is_default(cls, data: Any) -> Any:
+    def _without_untyped_keys(cls, data: Any) -> Any:
         # YAML reads a section whose keys are all commented out as null.
-        return {} if data is None else data
+        if data is None:
+            return {}
+        if not isinstance(data, dict):
+            return data
+        derived = {name for name, field in cls.model_fields.items() if DERIVED in field.metadata}
+        return {name: value for name, value in data.items() if not (name in derived and _is_auto(value))}
 
-    def as_given(self) -> dict[str, Any]:
-        """Return the settings that were given, or changed in place since. Validating them derives defaults again."""
-        return self._given_part(self.model_dump())
+    def has_typed(self, key: str) -> bool:
+        """Return whether this dotted key was given a value."""
+        name, _, rest = key.partition(".")
+        return getattr(self, name).has_typed(rest) if rest else name in self.model_fields_set
 
-    def _given_part(self, dumped: dict[str, Any], conditional: Collection[str] = ()) -> dict[str, Any]:
-        given = {}
-        for name, field in type(self).model_fields.items():
-            value, is_set = getattr(self, name), name in self.model_fields_set
-            if isinstance(value, Section) and type(value).model_fields.keys() == _dumped_keys(dumped.get(name)):
-                if (part := value._given_part(dumped[name], self._conditional_defaults(name))) or is_set:
-                    given[name] = part
-            elif name in dumped and (is_set or (name not in conditional and _differs_from_default(value, field))):
-                given[name] = dumped[name]
-        return given
-
-    def _conditional_defaults(self, section: str) -> Collection[str]:
-        """Return the keys of a subsection whose defaults depend on other settings."""
-        return ()
-
-
-def _dumped_keys(dumped: Any) -> Any:
-    """A section with a custom serializer, such as a gene, is dumped with other keys than its fields, or with none."""
-    return dumped.keys() if isinstance(dumped, dict) else None
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """Return a copy with these values, by their dotted keys. They count as typed, and are not validated."""
+        section = self
+        for key, value in values.items():
+            name, _, rest = key.partition(".")
+            part = getattr(section, name).with_values({rest: value}) if rest else value
+            section = section.model_copy(update={name: part})
+        return section
 
 
-def _differs_from_default(value: Any, field: FieldInfo) -> bool:
-    return not isinstance(value, Section) and bool(value != field.get_default(call_default_factory=True))
+def _is_auto(value: Any) -> bool:
+    return isinstance(value, str) and _lower_case(value) == "auto"
 
 
 def reason_of(problem: ErrorDetails) -> str:

@@ -75,12 +75,11 @@ def check_at_length(config: Config, adapter: EnvAdapter) -> tuple[Trial, list[Fi
     return trial, [*findings, episode_finding(trial, adapter.time_limit), reward_finding(trial)]
 
 
-def refuse_zero_sum_cooperation(given: Config, adapter: EnvAdapter) -> None:
+def refuse_zero_sum_cooperation(typed: Config, config: Config, adapter: EnvAdapter) -> None:
     """Every member's fitness would be 0. A config that itself asks for cooperation, or for another score, gets it."""
-    agents = given.agents
-    is_scored_by_sum = agents.reduce in ("sum", "mean") and not given.fitness.info_key
-    is_default = adapter.agent_spec.is_multi_agent and "mode" not in agents.model_fields_set
-    if is_default and is_scored_by_sum and is_zero_sum(adapter, given):
+    is_scored_by_sum = config.agents.reduce in ("sum", "mean") and not config.fitness.info_key
+    is_default = adapter.agent_spec.is_multi_agent and not typed.has_typed("agents.mode")
+    if is_default and is_scored_by_sum and is_zero_sum(adapter, config):
         raise ConfigError(ZERO_SUM)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from evopuffer.config.genes import Gene
-from evopuffer.config.ppo import HYPERPARAMETERS, PPOConfig, defaults_for_budget
+from evopuffer.config.ppo import HYPERPARAMETERS, PPOConfig
+from evopuffer.config.resolver import default_learning_rate
 from evopuffer.config.schema import Config
 from evopuffer.networks.member import Genes
 from evopuffer.networks.spec import NetworkSpec
@@ -61,13 +62,22 @@ def searched_genes(config: Config) -> dict[str, Gene]:
     return genes
 
 
+def mutates_shapes(config: Config) -> bool:
+    evolution = config.evolution
+    return evolution.strategy == "tournament" and evolution.architecture.rate > 0 and config.population.size > 1
+
+
 def configured_genes(config: Config, is_mlp: bool = True) -> Genes:
     """Return the config's gene values. In a search, a limit that is switched off starts at its loosest value."""
     genes = {}
+    is_searched = config.evolution.searches and config.population.size > 1
     for name, gene in searched_genes(config).items():
-        if name in HYPERPARAMETERS and (value := config.ppo.initial_gene(name, is_mlp)) is not None:
-            genes[name] = gene.nearest(value) if getattr(config.ppo, name) == "auto" else value
-        elif name in HYPERPARAMETERS and config.evolution.searches:
+        if name not in HYPERPARAMETERS:
+            continue
+        value = config.ppo.initial_gene(name, is_mlp)
+        if value is not None:
+            genes[name] = gene.nearest(value) if is_searched and getattr(config.ppo, name) == "auto" else value
+        elif is_searched:
             genes[name] = gene.largest
     return clamp_minibatch_size(genes, config)
 
@@ -78,7 +88,7 @@ def varied_genes(config: Config, is_mlp: bool, factors: Mapping[str, float]) -> 
     A value outside its gene's range is more likely a mistake than a good place to start, so the default replaces it.
     """
     searched, genes = searched_genes(config), {}
-    defaults = PPOConfig().model_copy(update=defaults_for_budget(config.member_steps, keeps_batch=False))
+    defaults = PPOConfig(learning_rate=default_learning_rate(config.member_steps))
     for name, value in configured_genes(config, is_mlp).items():
         gene, factor = searched[name], factors.get(name, 1)
         low, high = (gene.choices[0], gene.choices[-1]) if gene.choices else (gene.min, gene.max)

@@ -14,6 +14,7 @@ from evopuffer.callbacks import Callback, Control, Generation, Update
 from evopuffer.config.loading import load_config
 from evopuffer.config.ppo import PLAIN_DEFAULTS, PLAIN_NETWORK
 from evopuffer.config.resolving import by_key_path
+from evopuffer.config.resolver import resolve
 from evopuffer.config.schema import Config
 from evopuffer.config.values import schedule_ends
 
@@ -84,7 +85,7 @@ def config_for(task: Task, method: Method, seed: int) -> Config:
         **method.settings,
     }
     config = load_config({}, by_key_path(settings))
-    rate = schedule_ends(config.ppo.learning_rate)[0] * method.rate_factor
+    rate = schedule_ends(resolve(config).ppo.learning_rate)[0] * method.rate_factor
     return config if method.rate_factor == 1 else load_config(config, {("ppo", "learning_rate"): [rate, 0]})
 
 

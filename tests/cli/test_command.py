@@ -38,7 +38,7 @@ def test_the_main_job_on_part_of_its_budget_evolves_and_leaves_a_good_policy_and
 def test_every_bundled_config_runs_through_a_mutation_and_a_resume(tmp_path, config):
     if config == "coinrun.yaml" and not ctypes.util.find_library("Qt5Gui"):
         pytest.skip("Procgen needs the system's Qt 5")
-    brief = {"population.size": 2, "population.final_size": 2, "env.num_envs": 2, "env.workers": 0, "ppo.horizon": 8}
+    brief = {"population.size": 2, "env.num_envs": 2, "env.workers": 0, "ppo.horizon": 8}
     brief |= {"fitness.max_episode_steps": 4, "fitness.min_episodes": 1, "fitness.pick_episodes": 1}
     brief |= {"fitness.score_episodes": 1, "train.total_steps": 100, "train.threads": 1, "train.run_dir": tmp_path}
     # The second member is replaced even if its fitness equals the first's.
@@ -120,7 +120,7 @@ sys.modules |= dict.fromkeys("ale_py Box2D cv2 envpool minigrid mujoco onnx peft
 import evopuffer.cli.main
 assert evopuffer.__file__.startswith(sys.argv[1])
 for name in sys.argv[2:]:
-    brief = "--population.size 1 --population.final_size 1 --env.workers 0 --env.num_envs 1 --ppo.horizon 8 "
+    brief = "--population.size 1 --env.workers 0 --env.num_envs 1 --ppo.horizon 8 "
     brief += "--train.total_steps 60 --fitness.max_episode_steps 4 --fitness.score_episodes 1"
     code = evopuffer.cli.main.main(["train", *name.split(), *brief.split()])
     print(f"{name}: {code}", file=sys.stderr)

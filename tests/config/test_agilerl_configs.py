@@ -5,7 +5,7 @@ import re
 import pytest
 
 import evopuffer
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.errors import ConfigError
 
 from helpers import read_rows
@@ -41,7 +41,7 @@ NET_CONFIG:
 def load(tmp_path):
     def load(text, **overrides):
         (tmp_path / "theirs.yaml").write_text(text)
-        return load_config(tmp_path / "theirs.yaml", {("train", key): value for key, value in overrides.items()})
+        return load_settings(tmp_path / "theirs.yaml", {("train", key): value for key, value in overrides.items()})
 
     return load
 
@@ -73,12 +73,8 @@ def test_max_steps_counts_for_each_member(load, tmp_path):
 
 def test_the_budget_follows_a_population_size_from_the_command_line(tmp_path):
     (tmp_path / "theirs.yaml").write_text(OLD.replace("ARCH_MUT: 0", "ARCH_MUT: 0.2, NO_MUT: 0.6"))
-    config = load_config(tmp_path / "theirs.yaml", {("population", "size"): 2})
-    assert (config.population.final_size, config.train.total_steps, config.evolution.architecture.rate) == (
-        2,
-        4000,
-        0.25,
-    )
+    config = load_settings(tmp_path / "theirs.yaml", {("population", "size"): 2})
+    assert (config.population.size, config.train.total_steps, config.evolution.architecture.rate) == (2, 4000, 0.25)
 
 
 def test_ippo_a_cnn_and_an_lstm_carry_over(load):

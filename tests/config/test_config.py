@@ -3,8 +3,8 @@ import runpy
 import pytest
 
 from evopuffer.cli.arguments import parse_overrides, split_overrides
-from evopuffer.config.loading import dump_config, load_config
-from evopuffer.config.resolving import for_new_run, unused_settings
+from evopuffer.config.loading import dump_config, load_config, load_settings
+from evopuffer.config.resolving import unused_settings
 from evopuffer.errors import ConfigError
 
 from helpers import ROOT, first_generation, small_config
@@ -85,7 +85,8 @@ def test_a_file_as_people_type_it_reads_like_a_clean_one(load, typed):
         ("  workers: many", "env.workers: should be 'auto' or a whole number"),
         ("network:\n  convolutions: [32, 8, 4]", "should be a list of [channels, kernel, stride]"),
         ("network:\n  hidden: [64, 0]", "network.hidden: should be greater than or equal to 1 (got 0)"),
-        ("population: {size: 2, final_size: 3}", "final_size (3) is larger than size (2)"),
+        ("population: {final_size: 2}", "line 3: unknown key 'population.final_size'"),
+        ("evolution: {shared_rollouts: 3}", "line 3: unknown key 'evolution.shared_rollouts'"),
         (
             "evolution:\n  genes:\n    epochs: {min: 9, max: 3}",
             "evolution.genes.epochs: min (9) is larger than max (3)",
@@ -185,14 +186,6 @@ def test_a_bad_override_is_named(load, arguments, message):
     assert str(raised.value) == message
 
 
-def test_a_default_gives_way_to_what_was_set(load):
-    assert load(ENV + "population: {size: 1}").population.final_size == 1
-    narrow = ENV + "evolution:\n  genes:\n    learning_rate: {min: 1e-5, max: 1e-4}\n    epochs: {min: 3}\n"
-    assert (load(narrow).ppo.learning_rate, load(narrow).ppo.epochs) == (pytest.approx((1e-4, 0)), 3)
-    assert load(narrow).evolution.genes.epochs.max == 12
-    assert load(narrow + "ppo: {epochs: 9}").ppo.epochs == 9
-
-
 def test_a_dumped_config_reads_back_the_same(load):
     text = ENV + "  kwargs: {a: '1e3', b: 1e-7, c: '089', d: [1, {e: null}], f: 2026-01-31, g: \"é\\t\\xa0\"}\n"
     genes = "epochs: {max: 3}\n    gamma: Frozen\n    width: {choices: [8, 4]}\n    gae_lambda: {scale: 1 - x}"
@@ -250,41 +243,6 @@ def test_a_runs_own_config_has_wider_limits_but_no_room_for_a_bomb(load):
         load(own + BOMB)
 
 
-NARROW = {("evolution", "genes", "epochs", "min"): 3}
-COMPETITIVE = {("agents", "mode"): "competitive"}
-
-
-@pytest.mark.parametrize(
-    ("first", "second"),
-    [
-        ({}, {("population", "size"): 1}),
-        ({("population", "size"): 1}, {("population", "size"): 16}),
-        ({}, {("train", "target_fitness"): 400}),
-        ({}, {("curriculum",): {"parameter": "length", "start": 1, "step": 1, "max": 9, "threshold": 1}}),
-        ({}, NARROW),
-        (NARROW, {("evolution", "genes", "epochs", "max"): 9}),
-        (NARROW | {("ppo", "epochs"): 6}, {("train", "seed"): 1}),
-        ({}, COMPETITIVE),
-        (COMPETITIVE, {("agents", "mode"): "cooperative"}),
-    ],
-)
-def test_overriding_a_config_object_equals_giving_all_at_once(first, second):
-    settings = {"env": {"id": "CartPole-v1"}}
-    in_turn, at_once = load_config(load_config(settings, first), second), load_config(settings, first | second)
-    assert for_new_run(in_turn, 4).model_dump() == for_new_run(at_once, 4).model_dump()
-
-
-def test_overriding_keeps_changes_in_place_and_sections_from_another_config():
-    other = load_config({"env": {"id": "x", "num_envs": 3}}, NARROW)
-    config = load_config({"env": other.env, "ppo": other.ppo}, {("env", "workers"): 0})
-    config.env.evaluation.kwargs["goal"] = (1, 2)
-    config.network.hidden.append(8)
-    config = load_config(config, {("train", "seed"): 1})
-    assert (config.env.evaluation.kwargs, config.network.hidden) == ({"goal": (1, 2)}, [64, 64, 8])
-    assert (config.env.num_envs, config.ppo.epochs) == (3, 3)
-    assert load_config({"env": {"id": "x"}}).network.hidden == [64, 64]
-
-
 @pytest.mark.parametrize(
     ("key", "value"),
     [
@@ -306,60 +264,6 @@ def test_an_impossible_setting_of_the_learner_is_refused_by_name(load, key, valu
 
 
 @pytest.mark.parametrize(
-    ("settings", "rate", "batch"),
-    [
-        ("population: {size: 1}\ntrain: {total_steps: 1e5}", 1e-3, 64),
-        ("population: {size: 1}\ntrain: {total_steps: 5e5}", 6e-4, 128),
-        ("population: {size: 1}\ntrain: {total_steps: 1e9}", 3e-4, 128),
-        ("train: {total_steps: 1e6}", 3e-4, 128),
-        ("evolution: {pooling: false}\ntrain: {total_steps: 1e6}", 6e-4, 128),
-        ("evolution: {strategy: none}\ntrain: {total_steps: 1e6}", 1e-3, 64),
-        ("train: {total_steps: 1e9, target_fitness: 1}", 3e-4, 128),
-        ("network: {recurrent: lstm}\ntrain: {total_steps: 1e5}", 1e-3, 128),
-    ],
-)
-def test_the_default_rate_and_batch_follow_the_steps_of_one_member(load, settings, rate, batch):
-    ppo = load(ENV + settings).ppo
-    assert (ppo.learning_rate, ppo.horizon, ppo.minibatch_size) == ((rate, 0), batch, batch)
-
-
-def test_a_new_budget_changes_only_the_settings_that_were_left_to_it(load):
-    config = load(ENV + "ppo: {horizon: 64}\ntrain: {total_steps: 1e5}")
-    ppo = load_config(config, {("train", "total_steps"): 1e7}).ppo
-    assert (ppo.learning_rate, ppo.horizon, ppo.minibatch_size) == ((3e-4, 0), 64, 128)
-
-
-def test_a_value_above_a_genes_default_range_widens_the_search(load):
-    def epochs(config):
-        return config.evolution.genes.epochs.min, config.evolution.genes.epochs.max
-
-    assert epochs(load(ENV + "ppo: {epochs: 3}")) == (1, 4)
-    assert epochs(wide := load(ENV + "ppo: {epochs: 10}")) == (2, 12)
-    assert epochs(load_config(wide, {("ppo", "epochs"): 2})) == (1, 4)
-    assert epochs(load(ENV + "ppo: {epochs: 10}\nevolution: {genes: {epochs: {min: 5, max: 6}}}")) == (5, 6)
-
-
-@pytest.mark.parametrize("name", ["config.yaml", "best/config.yaml", "best/replay.yaml"])
-def test_the_configs_of_a_released_run_train_plain_ppo(name):
-    config = load_config(ROOT / "tests/stored/format-4-release" / name)
-    assert (config.ppo.critic_epochs, config.ppo.critic_lr_scale, config.ppo.reuse_rollouts) == (0, 1, 0)
-    assert (config.network.first_layer_init, config.network.log_std_init) == ("orthogonal", 0)
-
-
-def test_competition_defaults_to_plain_ppo(load):
-    config = load(ENV + "agents: {mode: competitive}\nppo: {critic_epochs: 2}\ntrain: {total_steps: 1e5}")
-    assert (config.ppo.reuse_rollouts, config.ppo.epochs, config.ppo.horizon, config.ppo.critic_epochs) == (
-        0,
-        6,
-        128,
-        2,
-    )
-    assert (config.network.first_layer_init, config.evolution.genes.learning_rate.max) == ("orthogonal", 1e-2)
-    other = load_config(config, {("agents", "mode"): "cooperative"})
-    assert (other.ppo.reuse_rollouts, other.ppo.epochs, other.network.first_layer_init) == ("auto", 2, "fan_in")
-
-
-@pytest.mark.parametrize(
     ("sections", "expected"),
     [
         ({"network": {"lstm_size": 32}}, "network.lstm_size has no effect without network.recurrent"),
@@ -371,19 +275,13 @@ def test_a_setting_without_effect_gets_a_warning(sections, expected):
     env = {"env": {"id": "CartPole-v1"}}
     (warning,) = unused_settings(load_config(env | sections))
     assert expected in warning
-    assert not list(unused_settings(load_config(load_config(env).model_dump())))
-
-
-def test_naming_the_fitness_source_keeps_the_games_of_a_competition():
-    sections = {"env": {"id": "game"}, "agents": {"mode": "competitive"}, "fitness": {"source": "evaluation"}}
-    fitness = load_config(sections).fitness
-    assert (fitness.evaluation_episodes, fitness.pick_episodes) == (64, 256)
+    assert not list(unused_settings(load_settings(env)))
 
 
 @pytest.mark.parametrize("pooling", [True, False])
 def test_a_named_gene_that_is_auto_starts_at_the_value_for_the_network(pooling):
     evolution = {"pooling": pooling, "genes": {"critic_epochs": {}, "reuse_rollouts": {"min": 4}}}
-    members, _ = first_generation(load_config(small_config(network={"recurrent": "lstm"}, evolution=evolution)))
+    members, _ = first_generation(load_settings(small_config(network={"recurrent": "lstm"}, evolution=evolution)))
     assert (members[0].genes["critic_epochs"], members[0].genes["reuse_rollouts"]) == (0, 4)
 
 

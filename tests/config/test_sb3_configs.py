@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from evopuffer.cli.main import main
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.envs.lookup import find_adapters
 from evopuffer.errors import ConfigError
 from evopuffer.networks.spec import templates_for
@@ -57,7 +57,7 @@ def zoo():
 
 
 def entry(source, env_id, **overrides):
-    return load_config(
+    return load_settings(
         source, {("env", "id"): env_id} | {tuple(key.split("__")): own for key, own in overrides.items()}
     )
 
@@ -84,7 +84,7 @@ def test_an_entry_means_what_it_does_to_sb3(zoo, capsys):
     expected |= {"normalize_observations": False, "reuse_rollouts": 0, "critic_epochs": 0, "entropy_coef": 0}
     assert {name: getattr(pole.ppo, name) for name in expected} == expected
     search = entry(zoo, "CartPole-v1", population__size=4)
-    assert (search.pools, search.batch_envs) == (True, 8)
+    assert (search.evolution.pooling, search.batch_envs) == (True, 8)
 
     hopper = entry(zoo, "Hopper-v5")
     assert (hopper.network.activation, hopper.network.log_std_init, hopper.network.hidden) == ("relu", -2, [256, 256])
@@ -121,7 +121,7 @@ def test_cartpole_trains_from_the_file(zoo, tmp_path):
 def test_a_file_that_cannot_be_used_says_why(env_id, settings, message):
     data = {"CartPole-v1": {"n_timesteps": 100, **settings}, "Acrobot-v1": {"n_timesteps": 100}}
     with pytest.raises(ConfigError, match=message):
-        entry(data, env_id) if env_id else load_config(data)
+        entry(data, env_id) if env_id else load_settings(data)
 
 
 def test_a_diambra_config_trains_on_the_engines_mock(tmp_path, monkeypatch, capsys):
@@ -129,7 +129,7 @@ def test_a_diambra_config_trains_on_the_engines_mock(tmp_path, monkeypatch, caps
     engine_mock.load_mocker(SimpleNamespace(patch=monkeypatch.setattr), fps=1e6)
     (tmp_path / "fighter.yaml").write_text(FIGHTER)
     monkeypatch.setenv("DIAMBRA_ENVS", "mock-0 mock-1")
-    config = load_config(tmp_path / "fighter.yaml")
+    config = load_settings(tmp_path / "fighter.yaml")
     assert (config.env.num_envs, config.ppo.value_clip_range, config.network.hidden) == (2, (0.15, 0.025), [32, 16])
     assert capsys.readouterr().err.endswith("evopuffer ignores folders, autosave_freq\n")
 

@@ -11,7 +11,7 @@ from evopuffer.cli.main import main
 from evopuffer.config import arguments
 from evopuffer.config.arguments import fresh_copy
 from evopuffer.config.loading import dump_config, load_config
-from evopuffer.config.resolving import as_saved, changed_keys
+from evopuffer.config.resolving import changed_keys
 from evopuffer.errors import ConfigError
 
 from helpers import FIXED_SHAPES, small_config, train_small, write_config
@@ -156,11 +156,6 @@ def test_a_run_that_was_stored_with_its_secrets_resumes_and_copies_them_nowhere(
     for path in leaks(folder):
         assert path.parent.parent.name == "checkpoints"
         assert path.read_bytes() == (tmp_path / "before" / path.relative_to(folder)).read_bytes()
-
-
-def test_a_stored_tracker_option_with_a_token_is_left_out():
-    options = {"mlflow": {"uri": f"https://host/?token={S}", "run_name": "mine"}}
-    assert as_saved({"env": {"id": "x"}, "log": {"options": options}}).log.options == {"mlflow": {"run_name": "mine"}}
 
 
 def test_the_warning_of_a_failed_worker_holds_no_secret(tmp_path, capsys):

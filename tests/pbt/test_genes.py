@@ -9,7 +9,7 @@ import pytest
 
 from evopuffer.activations import ACTIVATIONS
 from evopuffer.config.genes import GenesConfig
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.ppo import HYPERPARAMETERS, PPOConfig
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.pbt.genes import mutated, value_at
@@ -90,7 +90,7 @@ def test_a_mutation_scales_by_between_1_2_and_2():
 
 
 def test_the_first_member_has_the_configs_values_and_the_rest_cover_each_range():
-    first, *rest = first_generation(load_config({"env": {"id": "native/cartpole"}, "evolution": {"pooling": False}}))[0]
+    first, *rest = first_generation(load_settings({"env": {"id": "native/cartpole"}, "evolution": {"pooling": False}}))[0]
     assert (first.genes["gamma"], first.genes["epochs"]) == (0.99, 2)
     edges = np.geomspace(2e-4, 3e-3, 8)
     assert np.histogram([member.genes["learning_rate"] for member in rest], edges)[0].tolist() == [1] * 7
@@ -134,7 +134,7 @@ def test_each_gene_changes_its_members_update_and_no_others(engine, recurrent):
     assert set(OTHER_VALUES) == set(HYPERPARAMETERS)
     evolution = {"strategy": "random_search", "genes": {"horizon": {"choices": [16, 32]}}}
     sections = {"population": {"size": 2}, "network": {"recurrent": recurrent}, "train": {"engine": engine}}
-    config = load_config(small_config(env="native/pendulum", evolution=evolution, **sections))
+    config = load_settings(small_config(env="native/pendulum", evolution=evolution, **sections))
     with loaded_population(config) as (policy, vec_env):
 
         def weights_after(*genes):
@@ -168,7 +168,7 @@ def test_a_short_horizon_among_long_ones_learns_as_it_would_alone(recurrent):
         env = {"id": "Pendulum-v1", "kwargs": {"max_episode_steps": 11}}
         evolution = {"strategy": "random_search", "genes": {"horizon": {"choices": [8, longest]}}}
         sections = {"population": {"size": 1}, "ppo": {"horizon": 8}, "network": {"recurrent": recurrent}}
-        config = load_config(small_config(env=env, evolution=evolution, **sections))
+        config = load_settings(small_config(env=env, evolution=evolution, **sections))
         with loaded_population(config) as (policy, vec_env):
             trainer = rank_trainer(config, policy, vec_env)
             # One unbroken stream of random numbers makes the draws independent of where the rollouts are cut.

@@ -1,0 +1,258 @@
+"""Turns what was typed into a run's settings. Every default that depends on another setting or on the env is here."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal
+
+from evopuffer.config.genes import Gene
+from evopuffer.config.ppo import HYPERPARAMETERS, PLAIN_DEFAULTS, PLAIN_NETWORK
+from evopuffer.config.schema import Config
+from evopuffer.config.sections import MOST_STEPS
+from evopuffer.config.values import schedule_ends
+from evopuffer.errors import ConfigProblems
+
+Values = Mapping[str, Any]
+"""Values by their dotted keys."""
+
+_BACKEND_BY_PREFIX = {"tensor": "torch", "vmas": "torch", "gymnax": "jax", "playground": "jax"}
+
+_ISLAND_SIZE = 4
+_MEMBERS_WITHOUT_POOLING = 8
+# An island's members split as many envs as one agent has.
+_ISLAND_ENVS = 8
+# A standard error needs two episodes, so each member has at least two envs.
+_FEWEST_POOLED_EPISODES = 2
+_FEWEST_EPISODES = 4
+
+# A device env gets one copy for this many steps of the budget, which leaves each island about 500 updates.
+_STEPS_PER_DEVICE_ENV = 2**14
+_FEWEST_DEVICE_ENVS, _MOST_DEVICE_ENVS = 64, 4096
+_FEWEST_DEVICE_ENVS_OF_A_MEMBER = 8
+
+_HORIZON = _MINIBATCH_SIZE = 128
+# An island with fewer steps than this needs frequent updates more than it needs precise ones.
+_SHORT_RUN_STEPS = 250_000
+_SHORT_RUN_HORIZON = _SHORT_RUN_MINIBATCH_SIZE = 64
+_LARGE_BATCH_ENVS = 256
+_LARGE_BATCH_HORIZON = 32
+_LARGE_BATCH_MINIBATCHES = 8
+_LARGEST_MINIBATCH = 2**19
+# The learning rate is this number divided by an island's steps, within these bounds.
+_LEARNING_RATE_STEPS = 300
+_LOWEST_RATE, _HIGHEST_RATE = 3e-4, 1e-3
+
+_GENERATIONS, _MOST_GENERATIONS = 20, 1_000_000
+# A run gets at least this many times the fewest generations in which it could pass all its stages.
+_GATE_CHANCES = 5
+# Pooled members drift apart until a generation's end averages them, and then learn less from each other's steps.
+_POOLED_GENERATIONS, _MOST_POOLED_ROLLOUTS = 40, 16
+
+_COMPETITION: Values = {
+    # An earlier rollout was played against other opponents, which no importance ratio corrects for. So competition
+    # has plain PPO, and the search does not bring back what that switches off.
+    **{f"ppo.{name}": value for name, value in PLAIN_DEFAULTS.items()},
+    **{f"network.{name}": value for name, value in PLAIN_NETWORK.items()},
+    "evolution.genes.reuse_rollouts": Gene(frozen=True),
+    "evolution.genes.critic_epochs": Gene(frozen=True),
+    # A win or a loss carries less information than a return, so it takes more episodes.
+    "fitness.source": "evaluation",
+    "fitness.evaluation_episodes": 64,
+    "fitness.pick_episodes": 256,
+}
+
+
+@dataclass(frozen=True)
+class EnvFacts:
+    """What has been measured on the env. The defaults stand for an env that has not been opened yet."""
+
+    action_scale: float | Literal["auto"] | None = "auto"
+    """The scale of a Box's actions, or None for their whole range."""
+    envs_per_instance: int = 1
+    """An external vector env steps this many envs at once."""
+    steps_in_time: int | None = None
+    """If only `train.max_seconds` limits the run, about how many steps it will take."""
+
+
+_UNMEASURED = EnvFacts()
+
+
+def resolve(typed: Config, facts: EnvFacts = _UNMEASURED) -> Config:
+    """Return the settings of a run, or raise ConfigProblems if they conflict.
+
+    Every key of the result counts as typed, so a resumed run keeps the defaults that it began with.
+    """
+
+    def with_defaults(config: Config, defaults: Values) -> Config:
+        return config.with_values({key: value for key, value in defaults.items() if not typed.has_typed(key)})
+
+    # Each line reads what the lines above it have settled.
+    config = typed.with_values(_population(typed))
+    config = with_defaults(config, {"env.backend": _backend(typed), "env.action_scale": facts.action_scale})
+    if facts.steps_in_time:
+        config = with_defaults(config, {"train.total_steps": facts.steps_in_time})
+    config = with_defaults(config, _env_counts(config, typed))
+    config = with_defaults(config, _batch_and_rate(config, typed))
+    if config.agents.competes:
+        config = with_defaults(config, _COMPETITION)
+    if config.train.starts_from_sb3:
+        config = with_defaults(config, {"ppo.normalize_observations": False})
+    config = with_defaults(config, _within_gene_ranges(config))
+    config = with_defaults(config, {"evolution.generations": _generations(config)})
+    if facts.steps_in_time:
+        # The estimate has only chosen the defaults. It is the time that ends the run.
+        config = with_defaults(config, {"train.total_steps": MOST_STEPS})
+    config = config.with_values({"env.num_envs": _in_whole_instances(config, facts.envs_per_instance)})
+    _check_horizons(config)
+    if config.env.is_on_device:
+        _check_device_env(config)
+    return Config.model_validate(config.model_dump())
+
+
+def default_learning_rate(steps: float) -> tuple[float, float]:
+    """Return the schedule for an island that trains for these steps. Over more updates, their noise adds up further."""
+    rate = min(max(_LEARNING_RATE_STEPS / max(steps, 1), _LOWEST_RATE), _HIGHEST_RATE)
+    return float(f"{rate:.2g}"), 0.0
+
+
+def _population(typed: Config) -> Values:
+    """Members pool, in islands of more than one, unless a setting rules that out."""
+    population, evolution = typed.population, typed.evolution
+    island_size = population.island_size if typed.has_typed("population.island_size") else _ISLAND_SIZE
+    is_alone = typed.has_typed("population.size") and population.size == 1
+    obstacles = {
+        "evolution.pooling: false": evolution.pooling is False,
+        "population.island_size: 1": island_size == 1,
+        f"evolution.strategy: {evolution.strategy}": evolution.strategy != "tournament",
+        "agents.mode: competitive": typed.agents.competes,
+        "evolution.genes.horizon": not evolution.genes.horizon.frozen,
+    }
+    obstacle = next(filter(obstacles.get, obstacles), None)
+    if obstacle and not is_alone:
+        if island_size > 1 and typed.has_typed("population.island_size"):
+            raise ConfigProblems(
+                f"population.island_size: {island_size} pools the members' steps, which does not work with {obstacle}; "
+                "set it to auto, or remove that"
+            )
+        # `pooling` is a setting of the tournament, and other strategies do not read it.
+        if evolution.pooling is True and evolution.strategy == "tournament":
+            raise ConfigProblems(f"evolution.pooling does not work with {obstacle}; set it to false, or remove that")
+    pools = not (obstacle or is_alone)
+    default_size = max(island_size, _ISLAND_SIZE) if pools else _MEMBERS_WITHOUT_POOLING
+    return {
+        "evolution.pooling": pools,
+        "population.island_size": island_size if pools else 1,
+        "population.size": population.size if typed.has_typed("population.size") else default_size,
+    }
+
+
+def _backend(typed: Config) -> str:
+    prefix, _, name = typed.env.id.partition("/")
+    # `tensor/my_env.py:MyEnv` is a file, whatever its folder is called.
+    return _BACKEND_BY_PREFIX.get(prefix, "gymnasium") if name and ".py" not in name else "gymnasium"
+
+
+def _env_counts(config: Config, typed: Config) -> Values:
+    population, pools = config.population, config.evolution.pooling
+    envs = max(math.ceil(_ISLAND_ENVS / min(population.size, population.island_size)), _FEWEST_POOLED_EPISODES)
+    # The winner is scored alone, which would be slow on only its part of the island's envs.
+    evaluation_envs = _ISLAND_ENVS if pools and not typed.has_typed("env.num_envs") else None
+    if config.env.is_on_device:
+        total = 2 ** round(math.log2(config.train.total_steps / _STEPS_PER_DEVICE_ENV))
+        total = min(max(total, _FEWEST_DEVICE_ENVS), _MOST_DEVICE_ENVS)
+        envs, evaluation_envs = max(total // population.size, _FEWEST_DEVICE_ENVS_OF_A_MEMBER), None
+    return {
+        "env.num_envs": envs,
+        "env.evaluation.num_envs": evaluation_envs,
+        "fitness.min_episodes": _FEWEST_POOLED_EPISODES if pools else _FEWEST_EPISODES,
+    }
+
+
+def _batch_and_rate(config: Config, typed: Config) -> Values:
+    steps, horizon, minibatch_size = config.member_steps, _HORIZON, _MINIBATCH_SIZE
+    # A schedule's horizons have to fit the usual one.
+    schedules_horizon = any("horizon" in change.genes for change in config.evolution.schedule)
+    # With an LSTM, a smaller minibatch would hold only a few sequences.
+    may_shorten = not schedules_horizon and config.network.recurrent == "none"
+    if config.env.is_on_device or config.batch_envs >= _LARGE_BATCH_ENVS:
+        if typed.has_typed("ppo.horizon"):
+            horizon = typed.ppo.horizon
+        elif not schedules_horizon:
+            horizon = _LARGE_BATCH_HORIZON
+        # An update has the same number of gradient steps for any number of envs.
+        minibatch_size = config.batch_envs * horizon // _LARGE_BATCH_MINIBATCHES
+        minibatch_size = min(max(minibatch_size, _MINIBATCH_SIZE), _LARGEST_MINIBATCH)
+        if typed.has_typed("ppo.minibatch_size"):
+            minibatch_size = typed.ppo.minibatch_size
+        # The learning rate follows the number of gradient steps, and larger minibatches make fewer.
+        steps = steps * _MINIBATCH_SIZE / minibatch_size
+    elif steps < _SHORT_RUN_STEPS and may_shorten:
+        horizon, minibatch_size = _SHORT_RUN_HORIZON, _SHORT_RUN_MINIBATCH_SIZE
+    return {
+        "ppo.horizon": horizon,
+        "ppo.minibatch_size": minibatch_size,
+        "ppo.learning_rate": default_learning_rate(steps),
+    }
+
+
+def _within_gene_ranges(config: Config) -> Values:
+    """Member 0 starts on the `ppo` values, so a default is moved into its gene's range."""
+    ppo, starts = config.ppo, {}
+    for name, gene in config.evolution.genes.searched().items():
+        # `auto` depends on the network, so it is moved once that is known. `null` is a limit that is switched off.
+        if name in HYPERPARAMETERS and getattr(ppo, name) not in ("auto", None):
+            starts[name] = gene.nearest(schedule_ends(getattr(ppo, name))[0])
+    moved = ppo.with_genes(starts)
+    return {f"ppo.{name}": getattr(moved, name) for name in starts}
+
+
+def _generations(config: Config) -> int:
+    curriculum = config.curriculum
+    generations = max(_GENERATIONS, _GATE_CHANCES * curriculum.patience * len(curriculum.resolved_stages()))
+    if config.evolution.pooling:
+        rollouts = config.train.total_steps // (config.population.size * config.rollout_steps)
+        generations = max(generations, rollouts // _MOST_POOLED_ROLLOUTS, min(_POOLED_GENERATIONS, rollouts // 2))
+    return min(generations, _MOST_GENERATIONS)
+
+
+def _in_whole_instances(config: Config, envs_per_instance: int) -> int:
+    if envs_per_instance > 1 and config.env.surplus_envs:
+        raise ConfigProblems(
+            f"env.surplus_envs needs envs that step one by one, and these step {envs_per_instance} at a time"
+        )
+    return math.ceil(config.env.num_envs / envs_per_instance) * envs_per_instance
+
+
+def _check_horizons(config: Config) -> None:
+    for shorter, longer in pairwise(config.horizons):
+        if longer % shorter:
+            raise ConfigProblems(
+                "ppo.horizon and the values of evolution.genes.horizon should each divide the next, "
+                f"and {shorter} does not divide {longer}"
+            )
+    if len(config.horizons) > 1 and config.env.surplus_envs:
+        raise ConfigProblems("evolution.genes.horizon needs envs that step together, so env.surplus_envs should be 0")
+
+
+def _check_device_env(config: Config) -> None:
+    env = config.env
+    stages = config.curriculum.resolved_stages()
+    in_process = "is one batch in the trainer's process"
+    conflicts = {
+        "env.workers": (env.workers not in ("auto", 0), in_process),
+        "env.surplus_envs": (env.surplus_envs, in_process),
+        "env.restarts": (env.restarts, in_process),
+        "env.wrappers": (env.wrappers or env.evaluation.wrappers, "has to be wrapped in its own code"),
+        "a stage's wrappers": (any(stage.wrappers for stage in stages), "has to be wrapped in its own code"),
+        "a horizon gene": (len(config.horizons) > 1, "has rollouts of one length"),
+        "train.engine: fused": (config.train.engine == "fused", "needs the stacked engine"),
+        "train.compression": (config.train.compression != "none", "keeps its images on the device"),
+        "env.evaluation.num_envs above env.num_envs": (
+            (env.evaluation.num_envs or 0) > env.num_envs,
+            "is evaluated on the copies that it trains on",
+        ),
+    }
+    for setting, (is_set, reason) in conflicts.items():
+        if is_set:
+            raise ConfigProblems(f"a device env (env.backend: {env.backend}) {reason}; remove {setting}")
