@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 # On Windows, this runs in Git Bash.
 case $OSTYPE in msys* | cygwin*) bin=.venv/Scripts ;; *) bin=.venv/bin ;; esac
 extra=${1:-}
-wanted=$({ pwd -P; cat constraints.txt pyproject.toml scripts/setup.sh; } | cksum)
+wanted=$({ pwd -P; cat constraints.txt requirements-no-deps.txt pyproject.toml scripts/setup.sh; } | cksum)
 for stamp in .venv/installed-dev ".venv/installed-$extra"; do
   [ -f "$stamp" ] && [ "$(cat "$stamp")" = "$wanted" ] && exit 0
 done
@@ -27,19 +27,18 @@ if ! "$bin/python" -m pip --version >/dev/null 2>&1; then
 fi
 
 echo "Installing evopuffer into .venv. This takes a few minutes, once." >&2
-if ! "$bin/python" -m pip install --constraint constraints.txt --editable ".${extra:+[$extra]}" >.venv/install.log 2>&1; then
+install() {
+  "$bin/python" -m pip install "$@" >>.venv/install.log 2>&1 && return
   tail -n 30 .venv/install.log >&2
   echo "The installation failed; the whole log is in .venv/install.log" >&2
   if grep -qiE "(fail|error).*tinyscaler" .venv/install.log; then
     echo "AgileRL needs tinyscaler, which has no wheel for this system and Python. See docs/installing.md." >&2
   fi
   exit 1
-fi
+}
+: >.venv/install.log
+install --constraint constraints.txt --editable ".${extra:+[$extra]}"
 if [ "$extra" = dev ]; then
-  # These pin other versions of our dependencies, and work with ours. Where one has no wheel, its tests are skipped.
-  for package in pufferlib-core==3.0.23 rl-zoo3==2.9.2 lbforaging==2.0.0 rware==2.0.0 diambra-arena==2.2.7 \
-    diambra-engine==2.2.4 dacite==1.9.2 inputs==0.5 screeninfo==0.8.1 gymnax==1.1.0 sb3-contrib==2.9.2 popgym==1.0.7; do
-    "$bin/python" -m pip install --no-deps --only-binary :all: "$package" >>.venv/install.log 2>&1 || true
-  done
+  install --no-deps --only-binary :all: --requirement requirements-no-deps.txt
 fi
 echo "$wanted" >".venv/installed-$extra"

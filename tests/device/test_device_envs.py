@@ -136,7 +136,6 @@ def test_an_env_with_isaac_labs_interface_is_learned(tmp_path, device):
 
 
 def test_gymnaxs_cartpole_is_learned(tmp_path):
-    pytest.importorskip("gymnax")
     env = {"id": "gymnax/CartPole-v1", "num_envs": 32, "kwargs": {"max_steps_in_episode": 100}}
     ppo = {"learning_rate": 5e-3, "minibatch_size": 256, "reuse_rollouts": 0, "critic_epochs": 0, "epochs": 4}
     result, metrics = train_small(tmp_path, env, ppo=ppo, **ONE, train={"device": "cpu", "total_steps": 25_000})
@@ -144,7 +143,7 @@ def test_gymnaxs_cartpole_is_learned(tmp_path):
 
 
 def test_a_gymnax_step_is_the_raw_envs():
-    gymnax = pytest.importorskip("gymnax")
+    import gymnax
     import jax
 
     env = build_simulator(load_config({"env": {"id": "gymnax/Breakout-MinAtar"}}).env, 3, torch.device("cpu"))
@@ -159,7 +158,8 @@ def test_a_gymnax_step_is_the_raw_envs():
 
 
 def test_each_row_of_a_vmas_scenario_is_one_agent_of_the_raw_env():
-    vmas = pytest.importorskip("vmas")
+    import vmas
+
     config = load_config({"env": {"id": "vmas/navigation", "kwargs": {"n_agents": 2, "max_steps": 3}}})
     env, raw = build_simulator(config.env, 4, torch.device("cpu")), vmas.make_env("navigation", 4, n_agents=2)
     env.reset(seed=5)
@@ -176,7 +176,6 @@ def test_each_row_of_a_vmas_scenario_is_one_agent_of_the_raw_env():
 
 
 def test_a_vmas_scenario_is_learned(tmp_path):
-    pytest.importorskip("vmas")
     env = {"id": "vmas/navigation", "num_envs": 127, "kwargs": {"n_agents": 2, "max_steps": 16, "collisions": False}}
     ppo = QUICK | {"gamma": 0.9, "minibatch_size": 256}
     sections = {"fitness": {"score_episodes": 64}, "train": {"device": "cpu", "total_steps": 20_000}}

@@ -2,6 +2,7 @@
 
 import signal
 from contextlib import closing
+from importlib.util import find_spec
 
 import numpy as np
 import psutil
@@ -16,7 +17,8 @@ from evopuffer.errors import ConfigError, EnvError
 from helpers import play, small_config, train_small
 from learning import batches_learned_from
 
-pytest.importorskip("pufferlib")
+# Unlike `importorskip`, this does not skip the tests when a module that PufferLib imports is missing.
+pytestmark = pytest.mark.skipif(not find_spec("pufferlib"), reason="PufferLib has no wheel for this system")
 
 ALONE = {"population": {"size": 1}}
 BRIEF = {"train": {"total_steps": 1500}, **ALONE}
