@@ -163,7 +163,7 @@ def _adapter_of(
     if not has_several_agents and (settings := list(agents.model_dump(exclude_defaults=True))):
         raise ConfigError(f"agents.{settings[0]} is only for PettingZoo envs and native envs with several agents")
     if is_native:
-        from evopuffer.envs.adapters.native import NativeAdapter
+        from evopuffer.envs.adapters.native_adapter import NativeAdapter
 
         adapter = NativeAdapter(config, agents, make, sample)
         config = config.model_copy(update={"image_layout": "flat"}) if adapter.agent_spec.is_multi_agent else config

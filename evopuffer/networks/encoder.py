@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from evopuffer.config.arguments import is_unsaved
@@ -19,8 +20,9 @@ from evopuffer.envs.importing import call_with
 from evopuffer.envs.spaces.observations import ObservationCodec
 from evopuffer.envs.spaces.structure import LeafPath, assemble, with_leaves
 from evopuffer.errors import ConfigError
-from evopuffer.networks.spec import EncoderSpec, Floats, Tensors
+from evopuffer.networks.encoder_spec import EncoderSpec
 
+_Floats = NDArray[np.float32]
 _TRIAL_BATCH = 3
 
 
@@ -81,7 +83,7 @@ class Encoder:
                 layer.train().dropout = 0.0
         return module
 
-    def new_weights(self, rng: np.random.Generator) -> dict[str, Floats]:
+    def new_weights(self, rng: np.random.Generator) -> dict[str, _Floats]:
         parameters = _trainable(self.module(int(rng.integers(2**31))))
         return {name: parameter.detach().float().numpy() for name, parameter in parameters.items()}
 
@@ -91,13 +93,15 @@ class Encoder:
 
     @standard_torch_settings()
     @torch.no_grad()
-    def encode(self, weights: Tensors, prefix: str, features: Floats, images: Sequence[Floats]) -> Floats:
+    def encode(
+        self, weights: Mapping[str, _Floats], prefix: str, features: _Floats, images: Sequence[_Floats]
+    ) -> _Floats:
         parameters = {name: torch.tensor(weights[f"{prefix}.encoder.{name}"]) for name, _ in self.spec.shapes}
         image_tensors = [torch.tensor(image) for image in images]
         return self.run(self._module, parameters, torch.tensor(features), image_tensors).numpy()
 
     @standard_torch_settings()
-    def to_onnx(self, weights: Tensors, prefix: str, opset: int) -> bytes:
+    def to_onnx(self, weights: Mapping[str, _Floats], prefix: str, opset: int) -> bytes:
         """Trace the module into an ONNX model. Its inputs, `input_0` and on, are any features and then the images."""
         module, codec, file = self.module(), self._codec, io.BytesIO()
         for name, parameter in _trainable(module).items():

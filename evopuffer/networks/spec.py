@@ -24,6 +24,7 @@ from evopuffer.envs.spaces.actions import Head
 from evopuffer.envs.spaces.agents import AgentSpec, Codecs
 from evopuffer.envs.spaces.observations import Image, ImageField
 from evopuffer.errors import ConfigError
+from evopuffer.networks.encoder_spec import EncoderSpec
 
 if TYPE_CHECKING:
     from evopuffer.networks.encoder import Encoder
@@ -53,14 +54,6 @@ class Conv(NamedTuple):
 
     def side_after(self, side: int) -> int:
         return (side + 2 * self.padding - self.kernel) // self.stride + 1
-
-
-@dataclass(frozen=True)
-class EncoderSpec:
-    name: str
-    outputs: int
-    shapes: tuple[tuple[str, Shape], ...]
-    """The name and shape of each trainable parameter."""
 
 
 @dataclass(frozen=True)
