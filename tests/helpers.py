@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import evopuffer
+from evopuffer.config.sections import NetworkConfig
 from evopuffer.envs.lookup import find_adapters
 from evopuffer.envs.spaces.actions import Head
 from evopuffer.networks.forward import Inputs
@@ -37,9 +38,8 @@ SIGKILL = getattr(signal, "SIGKILL", signal.SIGABRT)
 
 def random_network(rng, head=DISCRETE, actor=(16, 16), critic=None, activation="tanh", inputs=5, trunk=None, state=0):
     """A network with no zero or tiny tensor, in which a wrong gradient could hide."""
-    network = new_network(
-        NetworkSpec(inputs, head, tuple(actor), tuple(critic or actor), activation, trunk, state), rng
-    )
+    spec = NetworkSpec(inputs, head, tuple(actor), tuple(critic or actor), activation, trunk, state)
+    network = new_network(spec, NetworkConfig(first_layer_init="orthogonal", log_std_init=0), rng)
     weights = {
         name: tensor
         + (

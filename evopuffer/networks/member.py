@@ -4,9 +4,9 @@ Nothing here is ever changed in place, so a copy of a member can share its paren
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,9 @@ from evopuffer.networks.spec import (
     bias_name,
     weight_name,
 )
+
+if TYPE_CHECKING:
+    from evopuffer.networks.encoder import Encoder
 
 OPTIMIZER_SLOTS = {"first_moments": np.float32, "second_moments": np.float32, "steps": np.int64}
 """Adam keeps these for each weight. Surgery and checkpoints carry whichever slots are listed here.
@@ -102,26 +105,24 @@ class Member:
 
 
 def new_network(
-    spec: NetworkSpec,
-    rng: np.random.Generator,
-    new_encoder: Callable[[np.random.Generator], Tensors] | None = None,
-    log_std: float | Literal["auto"] = 0.0,
-    first_layer: Literal["fan_in", "orthogonal"] = "orthogonal",
+    spec: NetworkSpec, config: NetworkConfig, rng: np.random.Generator, encoder: "Encoder | None" = None
 ) -> Network:
+    """Return a network of the shape `spec`, initialized as `config` says."""
     weights = {name: np.zeros(shape, np.float32) for name, shape in spec.shapes().items()}
-    if dimensions := spec.head.dimensions:
-        weights[LOG_STD][:] = min(math.log(_NOISE_NORM / math.sqrt(dimensions)), 0) if log_std == "auto" else log_std
+    if spec.head.dimensions:
+        auto = min(math.log(_NOISE_NORM / math.sqrt(spec.head.dimensions)), 0)
+        weights[LOG_STD][:] = auto if config.log_std_init == "auto" else config.log_std_init
     for part in PARTS:
         for layer, (inputs, outputs) in enumerate(spec.layers(part)):
             gain = _HIDDEN_GAIN if layer < len(spec.hidden(part)) else _OUTPUT_GAIN[part]
             weights[weight_name(part, layer)] = (gain * _orthogonal(outputs, inputs, rng)).astype(np.float32)
-        if first_layer == "fan_in" and spec.is_mlp:
+        if config.first_layer_init == "fan_in" and spec.is_mlp:
             weights[weight_name(part, 0)], weights[bias_name(part, 0)] = _fan_in_layer(spec, part, rng)
     if spec.trunk:
         names = [name for name in spec.trunk.shapes(spec.inputs) if ".encoder." not in name]
         weights |= {name: initial_tensor(name, weights[name].shape, rng) for name in names}
         for prefix in spec.trunk.prefixes:
-            encoder_weights = new_encoder(rng) if new_encoder else {}
+            encoder_weights = encoder.new_weights(rng) if encoder else {}
             weights |= {f"{prefix}.encoder.{name}": tensor for name, tensor in encoder_weights.items()}
     return with_fresh_optimizer(spec, weights)
 
@@ -130,8 +131,7 @@ def template_network(
     template: NetworkTemplate, spec: NetworkSpec, config: NetworkConfig, rng: np.random.Generator
 ) -> Network:
     """Return a new network of the shape `spec`, with the template's encoder and the config's initialization."""
-    new_encoder = template.encoder.new_weights if template.encoder else None
-    return new_network(spec, rng, new_encoder, config.log_std_init, config.first_layer_init)
+    return new_network(spec, config, rng, template.encoder)
 
 
 def with_fresh_optimizer(spec: NetworkSpec, weights: Tensors) -> Network:

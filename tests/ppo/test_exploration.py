@@ -7,6 +7,7 @@ import pytest
 
 import evopuffer
 from evopuffer.config.loading import load_config
+from evopuffer.config.sections import NetworkConfig
 from evopuffer.envs.spaces.actions import Head
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.networks.member import new_network
@@ -26,7 +27,7 @@ def lag_one_correlations(noise):
 @pytest.mark.parametrize(("dimensions", "deviation"), [(1, 1), (4, 0.6), (36, 0.2)])
 def test_the_automatic_noise_is_lower_with_more_actions(dimensions, deviation):
     spec = NetworkSpec(3, Head(dimensions=dimensions), (4,), (4,), "tanh")
-    weights = new_network(spec, np.random.default_rng(0), log_std="auto").weights
+    weights = new_network(spec, NetworkConfig(), np.random.default_rng(0)).weights
     np.testing.assert_allclose(np.exp(weights["log_std"]), [deviation] * dimensions, rtol=1e-6)
 
 

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 
 from evopuffer.config.loading import load_config
 from evopuffer.config.ppo import PLAIN_PPO
+from evopuffer.config.sections import NetworkConfig
 from evopuffer.envs.buffers import CHOSEN, DROPPED
 from evopuffer.envs.spaces.actions import Head
 from evopuffer.networks.forward import layer_outputs
@@ -273,7 +274,8 @@ def test_the_logged_rate_follows_the_schedule_over_the_budget(tmp_path):
 
 
 def test_new_weights_are_orthogonal_with_each_layers_gain():
-    network = new_network(NetworkSpec(5, CONTINUOUS, (32, 8), (12,), "tanh"), np.random.default_rng(0))
+    config = NetworkConfig(first_layer_init="orthogonal")
+    network = new_network(NetworkSpec(5, CONTINUOUS, (32, 8), (12,), "tanh"), config, np.random.default_rng(0))
     gains = {"actor.0": 2**0.5, "actor.1": 2**0.5, "actor.2": 0.01, "critic.0": 2**0.5, "critic.1": 1}
     for layer, gain in gains.items():
         np.testing.assert_allclose(np.linalg.svdvals(network.weights[f"{layer}.weight"]), gain, rtol=1e-5)
@@ -283,7 +285,7 @@ def test_new_weights_are_orthogonal_with_each_layers_gain():
 @pytest.mark.parametrize("inputs", [3, 900])
 def test_a_fan_in_first_layer_has_the_same_spread_for_any_number_of_inputs(inputs):
     rng = np.random.default_rng(0)
-    weights = new_network(NetworkSpec(inputs, CONTINUOUS, (400,), (400,), "tanh"), rng, first_layer="fan_in").weights
+    weights = new_network(NetworkSpec(inputs, CONTINUOUS, (400,), (400,), "tanh"), NetworkConfig(), rng).weights
     observations = rng.standard_normal((2000, inputs))
     for part, deviation in {"actor": 0.7, "critic": 1}.items():
         assert (observations @ weights[f"{part}.0.weight"].T).std() == pytest.approx(deviation, rel=0.05)
