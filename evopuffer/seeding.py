@@ -12,8 +12,8 @@ class Stream(IntEnum):
     ENV_SEEDS = 2
     TRAINING = 3
     TOP_UP = 4  # Evaluation episodes that are played for a fitness.
-    SELECTION = 5
-    MUTATION = 6
+    SELECTION = 5  # Among an island's members.
+    MUTATION = 6  # Of genes.
     PICK = 7  # The finalists' episodes, which pick the winner.
     SCORE = 8
     EVALUATE = 9
@@ -23,6 +23,9 @@ class Stream(IntEnum):
     RECORD = 13
     POOLED_UPDATE = 15
     IMITATION = 16
+    BLOCK_SELECTION = 17
+    SHAPE = 18
+    WEIGHT_MUTATION = 19
 
 
 class EnvStream(IntEnum):

@@ -21,7 +21,7 @@ from evopuffer.envs.spaces.actions import Head
 from evopuffer.networks.forward import Inputs
 from evopuffer.networks.member import new_network
 from evopuffer.networks.spec import NetworkSpec, templates_for
-from evopuffer.pbt.strategies import strategy_for
+from evopuffer.pbt.initial import initial_population
 
 ROOT = Path(__file__).resolve().parents[1]
 ENGINES = ["fused", "stacked"]
@@ -58,7 +58,7 @@ def plain_inputs(features):
 def first_generation(config):
     agent_spec = find_adapters(config).training.agent_spec
     templates = templates_for(config.network, agent_spec)
-    return strategy_for(config).initial_population(agent_spec, templates), templates
+    return initial_population(config, agent_spec, templates), templates
 
 
 def assert_same_tensors(actual, expected, **tolerances):

@@ -156,15 +156,15 @@ class RecentEpisodes:
         self._counts_before[:] = self._counts
         self._ended_steps[:] = self.longest_ended = 0
 
-    def sample(self, rows: Rows, longest: int, allows_older: bool = False) -> list[float]:
+    def sample(self, rows: Rows, longest: int) -> list[float]:
         """Return equally many recent scores per row: as many as every row finished this generation, or else one.
 
         Taking every finished episode would favour short ones, which end more often and sooner. The result is empty
-        if a running episode is longer than `longest` or, unless `allows_older`, if none ended in this generation.
+        if a running episode is longer than `longest`, or if a row has ended none since it was reset.
         """
-        fresh = self._counts[rows] - self._counts_before[rows]
-        if not (fresh.any() or allows_older) or self.has_overlong(rows, longest):
+        if self.has_overlong(rows, longest):
             return []
+        fresh = self._counts[rows] - self._counts_before[rows]
         return self._latest(rows, min(self._counts[rows].min(), max(fresh.min(), 1)))
 
     def take_unread(self, rows: Rows) -> list[float]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, variance
+from statistics import fmean, mean, variance
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -43,6 +43,15 @@ class Fitness:
     def lower_bound(self, z: float) -> float:
         """Return a Student's t lower confidence bound, at the confidence level of the normal quantile `z`."""
         return self.mean - student_quantile(z, self.episodes) * self.standard_error if self.episodes > 1 else -math.inf
+
+
+def mean_fitness(members: Sequence[Fitness]) -> Fitness:
+    """Return the mean over the members whose fitness is known."""
+    known = [member for member in members if member.known]
+    if not known:
+        return Fitness.of([])
+    error = math.hypot(*(member.standard_error for member in known)) / len(known)
+    return Fitness(mean(member.mean for member in known), error, sum(member.episodes for member in known))
 
 
 def ranking(fitness: Mapping[int, Fitness]) -> list[int]:

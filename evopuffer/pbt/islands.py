@@ -1,17 +1,19 @@
-"""What a pooled search remembers between generations, and the rules for restarting an island that has stalled.
+"""What the search remembers between generations: the population as a list of islands.
 
-An island is a set of members that learn from one batch and average their actors. A run has one. When that stalls, half
-of the members start a second on new weights and other genes, until one of the two proves the better.
+An island is members with one network shape that learn from one batch and average their actors. A block is the members
+that one of the run's first islands had. It is one island, or is split between that and its challengers. No member ever
+leaves its block, so blocks are what processes divide.
 """
 
 import math
-from collections.abc import Sequence
-from statistics import mean
+from collections.abc import Mapping, Sequence
+from typing import Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, Field
 
-from evopuffer.pbt.fitness import Fitness
+from evopuffer.networks.member import Member
+from evopuffer.pbt.fitness import Fitness, mean_fitness
 from evopuffer.pbt.selection import clearly_better
 
 # An island gets this much schedule progress, and this many generations, before it can count as stalled.
@@ -22,17 +24,48 @@ _MOST_POINTS = 64
 _RECENT_GENERATIONS = 3
 
 
+class Challenge(BaseModel):
+    """How a challenger is doing against the oldest island of its block."""
+
+    kind: Literal["restart", "shape"]
+    generations: int = 0
+    wins: int = 0
+    """For how many generations in a row it has been clearly better."""
+    leads: list[tuple[float, float]] = Field(default_factory=list)
+    """Its latest leads, each with its standard error."""
+
+    def record_lead(self, own: Fitness, other: Fitness, threshold: float) -> None:
+        self.wins = self.wins + 1 if clearly_better(own, other, threshold) else 0
+        error = math.hypot(own.standard_error, other.standard_error)
+        # An error that is unknown, from a single episode, is infinite, and a checkpoint's JSON could not hold that.
+        if math.isfinite(error):
+            self.leads = [*self.leads, (own.mean - other.mean, error)][-_RECENT_GENERATIONS:]
+
+    def leads_clearly(self, threshold: float) -> bool:
+        """Return whether its latest leads, taken together, exceed `threshold` standard errors."""
+        return sum(lead for lead, _ in self.leads) > threshold * math.hypot(*(error for _, error in self.leads))
+
+
 class Island(BaseModel):
-    numbers: list[int]
+    number: int
+    """Its number in the logs, which no other island of the run gets."""
+    members: list[int]
     leader: int
+    """The member that the others have to beat clearly."""
     began: float = 0
-    """The schedule progress at which it got new weights."""
+    """The schedule progress at which it, or the island that it came from, got new weights."""
     curve: list[tuple[float, float]] = Field(default_factory=list)
     """Pairs of schedule progress and the members' mean fitness."""
-    wins: int = 0
-    """For how many generations in a row it has clearly beaten the other island."""
-    leads: list[tuple[float, float]] = Field(default_factory=list)
-    """Its latest leads over the other island, each with its standard error."""
+    last_birth: int = 0
+    """The last generation after which one of its members was replaced."""
+    challenge: Challenge | None = None
+
+    @property
+    def is_restarted(self) -> bool:
+        return self.began > 0
+
+    def fitness(self, by_member: Mapping[int, Fitness]) -> Fitness:
+        return mean_fitness([by_member[number] for number in self.members])
 
     def record(self, progress: float, fitness: float) -> None:
         # A resume with a larger budget lowers the progress, so the recorded points are rescaled to the new budget.
@@ -45,20 +78,6 @@ class Island(BaseModel):
             i = int(np.argmin(np.diff([at for at, _ in self.curve])))
             self.curve[i : i + 2] = [tuple(np.mean(self.curve[i : i + 2], axis=0).tolist())]
 
-    @property
-    def is_restarted(self) -> bool:
-        return self.began > 0
-
-    def record_lead(self, own: Fitness, other: Fitness, threshold: float) -> None:
-        self.wins = self.wins + 1 if clearly_better(own, other, threshold) else 0
-        # An error that is unknown, from a single episode, is infinite, and a checkpoint's JSON could not hold that.
-        if math.isfinite(error := math.hypot(own.standard_error, other.standard_error)):
-            self.leads = [*self.leads, (own.mean - other.mean, error)][-_RECENT_GENERATIONS:]
-
-    def leads_clearly(self, threshold: float) -> bool:
-        """Return whether its latest leads, taken together, exceed `threshold` standard errors."""
-        return sum(lead for lead, _ in self.leads) > threshold * math.hypot(*(error for _, error in self.leads))
-
     def has_stalled(self, progress: float) -> bool:
         """Compare the last quarter of the curve with the quarter before its middle."""
         if progress - self.began < _YOUNGEST_STALL or len(self.curve) < _FEWEST_POINTS:
@@ -69,18 +88,77 @@ class Island(BaseModel):
         return bool(last - second <= _STALL_GAIN * max(second - min(first, 0), 0))
 
 
-class SearchState(BaseModel):
-    """A field's alias is its name in checkpoints."""
-
-    islands: list[Island] = Field(default_factory=list, alias="lineages")
-    """The main island, and then any restarted one. There are none until a pooled run's first selection."""
-    evidence: dict[int, float] = Field(default_factory=dict)
-    """The moving average of each member's z-scores since its birth."""
-    trials: dict[int, int] = Field(default_factory=dict)
-    """The members whose architecture is on trial, and the generation after which each was born."""
+class Block(BaseModel):
+    islands: list[Island]
+    """The oldest island, and then its challengers."""
     restarts: int = 0
+    last_merge: float = 0
+    """The schedule progress at which its latest challenge ended."""
+
+    @property
+    def members(self) -> list[int]:
+        return sorted(number for island in self.islands for number in island.members)
 
 
-def mean_fitness(members: Sequence[Fitness]) -> Fitness:
-    error = math.hypot(*(member.standard_error for member in members)) / len(members)
-    return Fitness(mean(member.mean for member in members), error, sum(member.episodes for member in members))
+class SearchState(BaseModel):
+    blocks: list[Block]
+    leading_block: int = 0
+    """The position of the block that the others have to beat clearly."""
+    evidence: dict[int, float]
+    """The moving average of each member's normal scores since its birth."""
+    islands_made: int
+    copies: int = 0
+    """How many times a block has become a copy of another's island."""
+    last_copy: int = 0
+    """The last generation after which one did."""
+    changes_made: int = 0
+    """How many changes of `evolution.schedule` have been made."""
+
+    @classmethod
+    def first(cls, islands: Sequence[range]) -> Self:
+        blocks = [
+            Block(islands=[Island(number=number, members=list(members), leader=members[0])])
+            for number, members in enumerate(islands)
+        ]
+        return cls(blocks=blocks, evidence=dict.fromkeys(range(islands[-1].stop), 0.0), islands_made=len(blocks))
+
+    @property
+    def islands(self) -> list[Island]:
+        return [island for block in self.blocks for island in block.islands]
+
+    @property
+    def leader(self) -> int:
+        return self.blocks[self.leading_block].islands[0].leader
+
+    def island_of(self, member: int) -> Island:
+        return next(island for island in self.islands if member in island.members)
+
+    def split(self, block: Block, island: Island, members: Sequence[int], kind: Literal["restart", "shape"]) -> Island:
+        """Give some of an island's members to a new challenger, which the first of them leads."""
+        island.members = [number for number in island.members if number not in members]
+        if island.leader in members:
+            island.leader = island.members[0]
+        own = {"number": self.islands_made, "members": sorted(members), "leader": members[0]}
+        challenger = island.model_copy(update=own | {"challenge": Challenge(kind=kind)}, deep=True)
+        block.islands.append(challenger)
+        self.islands_made += 1
+        return challenger
+
+    def split_by_shape(self, members: Sequence[Member]) -> None:
+        """Leave each island the members of its commonest shape, and make a challenger of every other shape."""
+        specs = {member.number: member.specs for member in members}
+        for block in self.blocks:
+            for island in list(block.islands):
+                shapes: dict[tuple[object, ...], list[int]] = {}
+                for number in island.members:
+                    shapes.setdefault(tuple(specs[number].values()), []).append(number)
+                for numbers in sorted(shapes.values(), key=len, reverse=True)[1:]:
+                    self.split(block, island, numbers, "shape")
+
+    def forget_fitness(self) -> None:
+        """Nothing that was measured on one stage of a curriculum says anything of another."""
+        self.evidence = dict.fromkeys(self.evidence, 0.0)
+        for island in self.islands:
+            island.curve = []
+            if island.challenge:
+                island.challenge.wins, island.challenge.leads = 0, []

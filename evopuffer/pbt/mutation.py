@@ -1,8 +1,8 @@
-"""From a parent to a child: mutations of genes, weights and architecture, within a cap on compute."""
+"""Mutations of genes, weights and architecture, within a cap on compute."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,8 @@ from evopuffer.config.ppo import PPOConfig
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs
-from evopuffer.networks.member import Genes, Member, Model, Network, template_network
-from evopuffer.networks.normalizer import Moments
-from evopuffer.networks.spec import PARTS, Floats, NetworkSpec, NetworkTemplate, Part, Templates, bias_name, weight_name
+from evopuffer.networks.member import Genes, Member, Network
+from evopuffer.networks.spec import PARTS, Floats, NetworkSpec, Part, Templates, bias_name, weight_name
 from evopuffer.pbt.architecture import MutationContext, mutate_architecture, replay_change
 from evopuffer.pbt.genes import clamp_minibatch_size, mutated, searched_genes
 
@@ -23,43 +22,12 @@ Record = dict[str, Any]
 """One mutation, as lineage.jsonl holds it."""
 
 CalibrationBatches = Mapping[str, Inputs]
-"""For each agent group, raw inputs that a member has seen lately. Surgery refits layers on them."""
+"""For each agent group, raw inputs that a member has seen lately. Layers are refitted on them."""
 
-RESTART = "restart"
-"""The operation that lineage.jsonl records for a child on new weights."""
-
-_RECENT_RETURNS = 2048
 # This many changes of shape are drawn, in search of one that the cap on compute allows.
 _SHAPE_ATTEMPTS = 4
 # The loss and the handling of a sample take about as long as this many multiplications, whatever the network.
 _MULTIPLICATIONS_PER_SAMPLE = 4000
-
-
-@dataclass(frozen=True)
-class ChildPlan:
-    """A strategy's plan for a new member. It inherits its parent's weights, optimizer state and normalizers."""
-
-    parent: int
-    genes: Genes
-    rng: np.random.Generator
-    """The generator for the mutations of its networks."""
-    mutates_weights: bool = False
-    mutates_architecture: bool = False
-    reinitializes: bool = False
-    """Whether it takes only its parent's architecture, and starts on new weights and normalizers."""
-    scheduled: Sequence[Change] = ()
-    """The entries of `evolution.schedule` whose changes of shape it makes."""
-
-
-@dataclass(frozen=True)
-class Birth:
-    """A row of lineage.jsonl."""
-
-    generation: int
-    """The first generation that the child trains in."""
-    member: int
-    parent: int
-    mutations: list[Record]
 
 
 def mutate_genes(parent: Member, config: Config, templates: Templates, rng: np.random.Generator) -> Genes:
@@ -75,47 +43,67 @@ def mutate_genes(parent: Member, config: Config, templates: Templates, rng: np.r
     chosen = [name for name in movable if rng.random() < rate]
     if not chosen and movable and rate > 0:
         chosen = [movable[rng.integers(len(movable))]]
-    return clamp_minibatch_size({**genes, **{name: moves[name] for name in chosen}}, config)
+    return affordable_genes(parent, {name: moves[name] for name in chosen}, config, templates)
 
 
-def make_child(
-    parent: Member, number: int, plan: ChildPlan, calibration: CalibrationBatches, config: Config, templates: Templates
+def affordable_genes(member: Member, moves: Genes, config: Config, templates: Templates) -> Genes:
+    """Return the member's genes after those of the moves that, with the ones before them, keep to `max_cost`."""
+    genes = member.genes
+    for name, value in moves.items():
+        moved = clamp_minibatch_size({**genes, name: value}, config)
+        if _is_affordable(replace(member, genes=moved), member, config, templates):
+            genes = moved
+    return genes
+
+
+def with_mutated_weights(
+    member: Member, calibration: CalibrationBatches, rng: np.random.Generator, config: Config, templates: Templates
 ) -> tuple[Member, list[Record]]:
-    """Carry out a strategy's plan, and return the child with the records of what was changed in it."""
-    child, records = Member(number, plan.genes, parent.models), gene_records(parent.genes, plan.genes)
-    if plan.reinitializes:
-        models = {
-            group: _reinitialized(model, templates[group], config, plan.rng) for group, model in parent.models.items()
-        }
-        return replace(child, models=models), [*records, {"kind": "weights", "operation": RESTART}]
-    if config.pools and plan.genes.get("gamma") != parent.genes.get("gamma"):
-        models = {group: _forgetting_returns(model) for group, model in child.models.items()}
-        child = replace(child, models=models)
-    contexts = {}
-    for group, model in parent.models.items():
-        inputs = calibration[group]._replace(features=model.scaler(calibration[group].features))
-        contexts[group] = MutationContext(inputs, config.evolution.architecture, plan.rng, templates[group].encoder)
+    records = []
+    for group, context in _contexts(member, calibration, rng, config, templates).items():
+        network, changes = mutate_weights(member.models[group].network, context, config.evolution.weights)
+        member = member.with_network(group, network)
+        records += _in_group(changes, group, member)
+    return member, records
 
-    for group, context in contexts.items():
-        network = child.models[group].network
-        if plan.mutates_weights:
-            network, changes = mutate_weights(network, context, config.evolution.weights)
-            child = child.with_network(group, network)
-            records += _in_group(changes, group, child)
-        for _ in range(_SHAPE_ATTEMPTS if plan.mutates_architecture else 0):
-            reshaped, changes = mutate_architecture(network, context)
-            if _is_affordable(candidate := child.with_network(group, reshaped), parent, config, templates):
-                child = candidate
-                records += _in_group(changes, group, child)
+
+def with_mutated_shape(
+    member: Member,
+    genes: Sequence[Genes],
+    calibration: CalibrationBatches,
+    rng: np.random.Generator,
+    config: Config,
+    templates: Templates,
+) -> tuple[Member, list[Record]]:
+    """Change the shape of each of the member's networks, in a way that is affordable under every set of `genes`."""
+    parents, records = [replace(member, genes=own) for own in genes], []
+    for group, context in _contexts(member, calibration, rng, config, templates).items():
+        for _ in range(_SHAPE_ATTEMPTS):
+            network, changes = mutate_architecture(member.models[group].network, context)
+            candidate = member.with_network(group, network)
+            if all(_is_affordable(replace(candidate, genes=one.genes), one, config, templates) for one in parents):
+                member = candidate
+                records += _in_group(changes, group, member)
                 break
+    return member, records
 
-    for change in plan.scheduled:
+
+def with_scheduled_shape(
+    member: Member,
+    changes: Sequence[Change],
+    calibration: CalibrationBatches,
+    rng: np.random.Generator,
+    config: Config,
+    templates: Templates,
+) -> tuple[Member, list[Record]]:
+    contexts, records = _contexts(member, calibration, rng, config, templates), []
+    for change in changes:
         try:
-            child, changes = _with_shape_changes(child, change.shape, contexts)
+            member, made = _with_shape_changes(member, change.shape, contexts)
         except ValueError as error:
             raise ConfigError(f"evolution.schedule, at {change.at:g}: {error}") from None
-        records += changes
-    return child, records
+        records += made
+    return member, records
 
 
 def check_schedule(member: Member, config: Config, templates: Templates) -> None:
@@ -128,8 +116,7 @@ def check_schedule(member: Member, config: Config, templates: Templates) -> None
         )
         for group, spec in member.specs.items()
     }
-    plan = ChildPlan(member.number, member.genes, np.random.default_rng(0), scheduled=config.evolution.schedule)
-    make_child(member, member.number, plan, blank, config, templates)
+    with_scheduled_shape(member, config.evolution.schedule, blank, np.random.default_rng(0), config, templates)
 
 
 def gene_records(before: Genes, after: Genes) -> list[Record]:
@@ -204,17 +191,14 @@ def relative_cost(member: Member, config: PPOConfig, templates: Templates) -> fl
     return cost(config.with_genes(member.genes), member.specs.values()) / baseline
 
 
-def _reinitialized(model: Model, template: NetworkTemplate, config: Config, rng: np.random.Generator) -> Model:
-    moments = model.observation_moments, model.return_moments
-    network = template_network(template, model.network.spec, config.network, rng)
-    emptied = (old and replace(Moments.empty(len(old.mean)), compresses=old.compresses) for old in moments)
-    return Model(network, *emptied)
-
-
-def _forgetting_returns(model: Model) -> Model:
-    """Let the reward scale follow a new discount, which a whole run's count of returns would not."""
-    moments = model.return_moments
-    return replace(model, return_moments=moments and replace(moments, count=min(moments.count, _RECENT_RETURNS)))
+def _contexts(
+    member: Member, calibration: CalibrationBatches, rng: np.random.Generator, config: Config, templates: Templates
+) -> dict[str, MutationContext]:
+    contexts = {}
+    for group, model in member.models.items():
+        inputs = calibration[group]._replace(features=model.scaler(calibration[group].features))
+        contexts[group] = MutationContext(inputs, config.evolution.architecture, rng, templates[group].encoder)
+    return contexts
 
 
 def _is_affordable(member: Member, parent: Member, config: Config, templates: Templates) -> bool:

@@ -1,11 +1,11 @@
-"""Recombination: pooled members average their actors, weighted by how well each has just played.
+"""Recombination: an island's members average their actors, weighted by how well each has just played.
 
 The members began the generation on one actor, and learned from the same steps under different genes. Their average is
 therefore an update that no single setting's errors dominate. Critics are not averaged, since each has its own discount.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -29,14 +29,25 @@ _LEAST_SPREAD = 0.5
 
 def z_scores(fitness: Mapping[int, Fitness]) -> dict[int, float]:
     """Return each member's distance from the members' mean, in standard errors. Without any, all are 0."""
-    errors = [member.standard_error for member in fitness.values() if math.isfinite(member.standard_error)]
-    gaps = np.array([member.mean for member in fitness.values()], np.float64)
-    if not errors or not np.ptp(gaps):
-        return dict.fromkeys(fitness, 0.0)
-    gaps -= gaps.mean()
-    # The members play much alike, so they share one estimate of the noise.
-    noise = math.sqrt(np.mean(np.square(errors))) or np.abs(gaps).max() / MAX_Z_SCORE
-    return dict(zip(fitness, np.clip(gaps / noise, -MAX_Z_SCORE, MAX_Z_SCORE).tolist(), strict=True))
+    return _clipped(fitness, _t_values(fitness))
+
+
+def normal_scores(fitness: Mapping[int, Fitness]) -> dict[int, float]:
+    """Return z-scores as they would be if the standard error were known, and not estimated from a few episodes.
+
+    Among equal members they are normal, and the difference of two has a variance of 2.
+    """
+    # SciPy is imported late because that takes a fifth of a second, which the first update should not wait for.
+    from scipy.special import ndtri, stdtr
+
+    scores = _t_values(fitness)
+    measured = [member for member in fitness.values() if math.isfinite(member.standard_error)]
+    freedom = sum(member.episodes - 1 for member in measured)
+    if scores.any() and freedom > 0 and any(member.standard_error for member in measured):
+        # A member's distance from a mean that it is part of varies by only this fraction of its standard error.
+        spread = math.sqrt(1 - 1 / len(fitness))
+        scores = -np.sign(scores) * spread * ndtri(stdtr(freedom, -np.abs(scores) / spread))
+    return _clipped(fitness, scores)
 
 
 def averaging_weights(scores: Mapping[int, float], left_out: Sequence[int]) -> dict[int, float]:
@@ -44,14 +55,14 @@ def averaging_weights(scores: Mapping[int, float], left_out: Sequence[int]) -> d
     return {number: weight / sum(weights.values()) for number, weight in weights.items()}
 
 
-def outliers(members: Sequence[Member], earlier: Mapping[int, Member]) -> list[int]:
-    """Return those of some members of one shape whose actors have moved far from the others' since `earlier`.
+def outliers(members: Sequence[Member], at_start: Mapping[int, Member]) -> list[int]:
+    """Return those of an island's members whose actors have moved far from the others' in this generation.
 
     A far too high learning rate ruins an actor long before sparse rewards show it, and would ruin the average too.
     """
     actors = np.array([_flat_actor(member) for member in members])
     distances = np.linalg.norm(actors - np.median(actors, axis=0), axis=1)
-    moves = np.linalg.norm(actors - [_flat_actor(earlier.get(member.number, member)) for member in members], axis=1)
+    moves = np.linalg.norm(actors - [_flat_actor(at_start[member.number]) for member in members], axis=1)
     # Members with like genes stay close together, and one with twice their learning rate must not count as far.
     usual = max(np.median(distances), _LEAST_SPREAD * np.median(moves)) or math.inf
     return [member.number for member, far in zip(members, distances > _OUTLIER_DISTANCE * usual, strict=True) if far]
@@ -70,6 +81,20 @@ def recombined(members: Mapping[int, Member], weights: Mapping[int, float]) -> d
             averaged = {group: replace(model, network=network, observation_moments=moments)}
             result[number] = replace(result[number], models={**result[number].models, **averaged})
     return result
+
+
+def _t_values(fitness: Mapping[int, Fitness]) -> NDArray[np.float64]:
+    errors = [member.standard_error for member in fitness.values() if math.isfinite(member.standard_error)]
+    gaps = np.array([member.mean for member in fitness.values()], np.float64)
+    if not errors or not np.ptp(gaps):
+        return np.zeros(len(gaps))
+    gaps -= gaps.mean()
+    # The members play much alike, so they share one estimate of the noise.
+    return gaps / (math.sqrt(np.mean(np.square(errors))) or np.abs(gaps).max() / MAX_Z_SCORE)
+
+
+def _clipped(numbers: Iterable[int], scores: NDArray[np.float64]) -> dict[int, float]:
+    return dict(zip(numbers, np.clip(scores, -MAX_Z_SCORE, MAX_Z_SCORE).tolist(), strict=True))
 
 
 def _mean_moments(weighted: Sequence[tuple[Moments, float]]) -> Moments | None:

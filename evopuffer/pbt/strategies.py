@@ -1,11 +1,14 @@
-"""The strategies that `evolution.strategy` can name."""
+"""The names by which run/memory.py and the scripts reach the search."""
+
+from functools import partial
+from types import SimpleNamespace
 
 from evopuffer.config.schema import Config
-from evopuffer.pbt.pooled import PooledTournament
-from evopuffer.pbt.strategy import Replay, Strategy, Tournament
-
-STRATEGIES: dict[str, type[Strategy]] = {"tournament": Tournament, "random_search": Strategy, "none": Replay}
+from evopuffer.pbt.initial import initial_population
+from evopuffer.pbt.search import largest_reachable_spec
 
 
-def strategy_for(config: Config) -> Strategy:
-    return (PooledTournament if config.pools else STRATEGIES[config.evolution.strategy])(config)
+def strategy_for(config: Config) -> SimpleNamespace:
+    return SimpleNamespace(
+        initial_population=partial(initial_population, config), largest_spec=partial(largest_reachable_spec, config)
+    )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from evopuffer.config.schema import Config
 from evopuffer.pbt.fitness import Fitness
+from evopuffer.pbt.search import selects
 from evopuffer.run.events import Finish
 from evopuffer.storage.state import FinalistResult
 from evopuffer.text import counted, format_number
@@ -17,9 +18,9 @@ _LEARNING_ERRORS = 1.5
 _RARE_WIDENING = 3
 # With fewer first episodes than this, their upper bound is so loose that even perfect play falls below it.
 _FEWEST_FIRST_EPISODES = 4
-# With fewer rollouts than this for each initial member, selection ranks networks that have barely been trained.
+# With fewer rollouts than this for each member, selection ranks networks that have barely been trained.
 _FEWEST_ROLLOUTS = 10
-# Pooled members need several generations of evidence before one can be replaced.
+# An island's members need several generations of evidence before one can be replaced.
 _FEWEST_POOLED_GENERATIONS = 8
 
 
@@ -110,13 +111,14 @@ def _evaluation_gap(finish: Finish, sign: int) -> Iterator[str]:
 
 
 def _search_problems(finish: Finish, config: Config) -> Iterator[str]:
-    size = config.population.size
+    size = len(finish.run_state.numbers)
     rollouts = finish.run_state.trained_steps / config.rollout_steps / size
-    if size == 1 or not config.evolution.searches or finish.ending not in ("steps", "time"):
+    if not selects(config) or finish.ending not in ("steps", "time"):
         return
     limit = "train.max_seconds" if finish.ending == "time" else "train.total_steps"
     generations = finish.run_state.generation
-    if config.pools and generations < min(_FEWEST_POOLED_GENERATIONS, config.evolution.generations // 2):
+    has_evidence = len(finish.run_state.search.blocks) < size
+    if has_evidence and generations < min(_FEWEST_POOLED_GENERATIONS, config.evolution.generations // 2):
         spent = finish.run_state.seconds if finish.ending == "time" else config.train.total_steps
         enough = math.ceil(2 * spent * _FEWEST_POOLED_GENERATIONS / generations)
         yield (

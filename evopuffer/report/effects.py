@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 from evopuffer.config.ppo import HYPERPARAMETERS
 from evopuffer.report.record import RunRecord
-from evopuffer.report.winner_history import is_restart
 from evopuffer.storage.logs import Row
 
 Values = NDArray[np.float64]
@@ -165,24 +164,19 @@ def _scale(name: str, values: Values) -> str:
 
 
 def _compared_groups(run: RunRecord, number: int) -> Iterator[dict[tuple[int, ...], Row]]:
-    """Yield the rows of members that can be compared, by trial: those of one generation and one island.
+    """Yield the rows of members that can be compared, by trial.
 
-    Without pooling a child keeps its parent's weights and fitness, so only the initial members are trials. Nor is a
-    child with a new shape one, since its fitness mostly shows what the surgery cost.
+    Members of one island begin each generation on the same actor. A member that is alone keeps its parent's weights and
+    fitness, so it is compared with the others only until it is replaced.
     """
-    births = {(birth["member"], birth["generation"]): birth for birth in run.births}
-    islands: dict[tuple[int, int], int] = {}
+    births = {(birth["member"], birth["generation"]) for birth in run.births}
+    are_alone = len(run.config.population.islands()) == run.config.population.size
     born: dict[int, int] = {}
-    is_trial: dict[int, bool] = {}
     groups: dict[tuple[int, int], dict[tuple[int, ...], Row]] = defaultdict(dict)
     for row in run.metrics:
-        member, generation = key = row["member"], row["generation"]
-        islands[key] = islands.get((member, generation - 1), 0)
-        if birth := births.get(key):
+        member, generation, island = row["member"], row["generation"], 0 if are_alone else row["island"]
+        if (member, generation) in births:
             born[member] = generation
-            is_reshaped = any(mutation["kind"] == "architecture" for mutation in birth["mutations"])
-            is_trial[member] = run.config.pools and not is_reshaped
-            islands[key] = generation if is_restart(birth) else islands.get((birth["parent"], generation - 1), 0)
-        if is_trial.get(member, True) and (row["fitness"] is not None or row["diverged"]):
-            groups[generation, islands[key]][number, islands[key], member, born.get(member, 0)] = row
+        if not (are_alone and member in born) and (row["fitness"] is not None or row["diverged"]):
+            groups[generation, island][number, island, member, born.get(member, 0)] = row
     yield from (group for group in groups.values() if sum(row["fitness"] is not None for row in group.values()) > 1)

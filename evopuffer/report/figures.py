@@ -51,7 +51,7 @@ Axis = Literal["steps", "seconds"]
 
 def fitness_figure(run: RunRecord) -> Figure:
     """Plot every member's fitness. Lines break between stages, since fitness is not comparable across them."""
-    gated = [row for row in run.generations if row.get("gate")]
+    gated = [row for row in run.generations if row["gate"]]
     figure = _new_figure(f"{run.title}: {measure_name(run.config)} of the population", 6.2 if gated else 4.8)
     panels = figure.subplots(2, sharex=True, height_ratios=[3, 1]) if gated else [figure.subplots()]
     axes = panels[0]
@@ -59,7 +59,7 @@ def fitness_figure(run: RunRecord) -> Figure:
     _draw_births(axes, run)
     _draw_best_and_median(axes, [row for row in run.metrics if row["fitness"] is not None], run.config.fitness.minimize)
     if (summary := run.summary) and summary["score"] is not None and not run.config.agents.is_rated:
-        mode = "greedy" if summary.get("deterministic", True) else "sampled"
+        mode = "greedy" if summary["deterministic"] else "sampled"
         env = ", on the evaluation env" * (run.config.env.for_evaluation() != run.config.env)
         label = f"winner ({summary['winner']}), {mode}{env}: {format_number(summary['score'])}"
         axes.plot(summary["steps"], summary["score"], "*", color="gold", mec="black", markersize=15, label=label)
@@ -157,7 +157,7 @@ def training_figure(run: RunRecord) -> Figure | None:
 
 
 def info_figure(run: RunRecord) -> Figure | None:
-    keys = dict.fromkeys(key for row in run.metrics for key in row.get("info", ()))
+    keys = dict.fromkeys(key for row in run.metrics for key in row["info"])
     return _metrics_figure(run, "your metrics", {("info", key): escape_controls(key)[:34] for key in keys})
 
 
@@ -174,7 +174,7 @@ def size_figure(run: RunRecord) -> Figure:
 def comparison_figure(runs: Sequence[RunRecord], by: Axis) -> Figure:
     """Plot the best fitness of several runs. Runs that differ only in their seed make one band."""
     groups = grouped(runs)
-    has_stages = any(row.get("stage") for run in runs for row in run.generations)
+    has_stages = any(row["stage"] for run in runs for row in run.generations)
     title = runs[0].title + ": " if len({run.title for run in runs}) == 1 else ""
     height = 4.8 + 1.4 * has_stages + 0.2 * len(groups)
     figure = _new_figure(f"{title}best {measure_name(runs[0].config)}, as the median and range over seeds", height)
@@ -224,7 +224,7 @@ def _with_steps_and_legend(figure: Figure) -> Figure:
 
 
 def _logged(path: Sequence[str], row: Row) -> Any:
-    """Return a field of a metrics row, or None. Older runs lack some."""
+    """Return a field of a metrics row, or None if it has none."""
     return row.get(path[0]) if len(path) == 1 else row.get(path[0], {}).get(path[1])
 
 
@@ -262,7 +262,7 @@ def _draw_members(axes: Axes, run: RunRecord) -> None:
     """A child's line branches from its parent's."""
     lines: dict[int, list[tuple[float, float | None]]] = defaultdict(list)
     for history in run.member_histories():
-        for _, rows in groupby(history, lambda row: row.get("stage")):
+        for _, rows in groupby(history, lambda row: row["stage"]):
             lines[history[-1]["member"]] += [*((row["steps"], row["fitness"]) for row in rows), (np.nan, None)]
     named = len(lines) <= _MOST_NAMED
     has_dots = len(run.metrics) <= _MOST_DOTS
@@ -294,7 +294,7 @@ def _birth_kind(birth: Row) -> str:
 
 def _draw_best_and_median(axes: Axes, metrics: list[Row], minimizes: bool) -> None:
     points: list[tuple[float, float, float]] = []
-    for _, in_stage in groupby(metrics, lambda row: row.get("stage")):
+    for _, in_stage in groupby(metrics, lambda row: row["stage"]):
         for steps, rows in groupby(in_stage, lambda row: row["steps"]):
             fitness = [row["fitness"] for row in rows]
             points.append((steps, best_of(fitness, minimizes), float(np.median(fitness))))
@@ -374,4 +374,4 @@ def _best_fitness(run: RunRecord) -> np.ndarray:
 
 
 def _stages(run: RunRecord) -> np.ndarray:
-    return np.array([row.get("stage", 0) for row in run.generations])
+    return np.array([row["stage"] for row in run.generations])

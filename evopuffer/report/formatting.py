@@ -39,15 +39,16 @@ def member_table(reports: Sequence[MemberReport], config: Config) -> Table:
     shown = {
         name: row for name, row in HYPERPARAMETERS.items() if all(name in report.member.genes for report in reports)
     }
-    for heading in ("#", measure_name(config), *(row.heading for row in shown.values())):
+    shows_islands = 1 < len({report.island for report in reports}) < len(reports)
+    first = "island/#" if shows_islands else "#"
+    for heading in (first, measure_name(config), *(row.heading for row in shown.values())):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column(" actor", overflow="fold")
     for report in reports:
         member = report.member
         genes = (_short(member.genes[name], row.format) for name, row in shown.items())
-        table.add_row(
-            str(member.number), " " + _fitness(report, config.fitness.sign), *genes, " " + _network(member.first_spec)
-        )
+        name = f"{report.island}/{member.number}" if shows_islands else str(member.number)
+        table.add_row(name, " " + _fitness(report, config.fitness.sign), *genes, " " + _network(member.first_spec))
     if any(report.capped_episodes for report in reports):
         table.caption, table.caption_justify = "* with episodes that were cut off unfinished", "left"
     return table

@@ -7,6 +7,7 @@ from html import escape
 
 from evopuffer.config.loading import dump_config
 from evopuffer.estimates import Estimate, format_estimate, format_interval
+from evopuffer.pbt.search import selects
 from evopuffer.report.diagnosis import finalist_name
 from evopuffer.report.effects import NETWORK_SIZE, GeneEffect
 from evopuffer.report.formatting import listed, measure_name
@@ -75,8 +76,8 @@ def _across_seeds(runs: Sequence[RunRecord]) -> Iterator[str]:
     for label, group in grouped_for_scores(runs).items():
         summaries = [run.summary for run in group if run.summary]
         measures = {"score": [summary["score"] for summary in summaries]}
-        for key in dict.fromkeys(key for summary in summaries for key in summary.get("score_info", ())):
-            measures[f"info: {key}"] = [summary.get("score_info", {}).get(key) for summary in summaries]
+        for key in dict.fromkeys(key for summary in summaries for key in summary["score_info"]):
+            measures[f"info: {key}"] = [summary["score_info"].get(key) for summary in summaries]
         for name, values in measures.items():
             if len(known := [value for value in values if value is not None]) > 1:
                 estimate = Estimate.of(known)
@@ -110,9 +111,8 @@ def _finalists(run: RunRecord) -> Iterator[str]:
     summary, sign = run.summary or {}, run.config.fitness.sign
 
     def cells(finalist: Row) -> list[object]:
-        # Up to checkpoint format 5, all finalists were greedy members of the last generation.
-        name = finalist_name(finalist.get("origin", "member"), finalist["member"], finalist.get("generation", 0))
-        mode = "greedy" if finalist.get("deterministic", True) else "sampled"
+        name = finalist_name(finalist["origin"], finalist["member"], finalist["generation"])
+        mode = "greedy" if finalist["deterministic"] else "sampled"
         return [name, mode, finalist["episodes"], _estimate(finalist["mean"], finalist["standard_error"])]
 
     def place(finalist: Row) -> tuple[int, float]:
@@ -147,7 +147,7 @@ def _effects(runs: Sequence[RunRecord], effects: Sequence[GeneEffect]) -> Iterat
     measure = measure_name(run.config)
     scope = (
         "over one generation, since members average their actors after each"
-        if run.config.pools
+        if len(run.config.population.islands()) < run.config.population.size
         else "on average over training"
     )
     yield (
@@ -166,7 +166,7 @@ def _effects(runs: Sequence[RunRecord], effects: Sequence[GeneEffect]) -> Iterat
         return gene.name, verdict if gene.is_significant else "no evidence", effect, worked, tried
 
     yield _table(("gene", "finding", "effect (99% interval)", "range that worked", "range tried"), map(cells, effects))
-    if run.config.evolution.strategy == "tournament" and not any(gene.is_significant for gene in effects):
+    if selects(run.config) and not any(gene.is_significant for gene in effects):
         yield (
             "<p>A search spends its steps on the policy, and seldom tells genes apart. To measure them, train again "
             "with <code>--evolution.strategy random_search --population.size 16</code>.</p>"

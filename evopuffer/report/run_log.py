@@ -3,7 +3,7 @@
 import json
 import math
 import platform
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from importlib.metadata import distributions
 from pathlib import Path
@@ -18,11 +18,12 @@ from evopuffer.envs.episodes import known_means
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.networks.member import Member
 from evopuffer.networks.spec import LOG_STD
+from evopuffer.pbt.plan import Birth
 from evopuffer.report.diagnosis import diagnose, reason_for_winner
 from evopuffer.report.formatting import unfinished_curriculum_warning
 from evopuffer.report.winner_history import write_history
 from evopuffer.run import events
-from evopuffer.storage import run_folder
+from evopuffer.storage import migrations, run_folder
 from evopuffer.storage.files import write_atomically
 from evopuffer.storage.logs import LogWriter
 from evopuffer.storage.policy_file import Winner, write_policy
@@ -72,16 +73,16 @@ class RunLog(events.Observer):
         }
         self._append(run_folder.GENERATIONS, [row])
 
-    def on_selection(self, event: events.Selection) -> None:
-        self._append(run_folder.LINEAGE, map(asdict, event.births))
-        for member in event.dropped:
-            self._save_policy(run_folder.member_file(member.number), member, sync=True)
+    def on_births(self, births: Sequence[Birth]) -> None:
+        self._append(run_folder.LINEAGE, (birth._asdict() for birth in births))
 
     def on_save(self, event: events.Save) -> None:
         self._stage = event.run_state.stage
         # These files need no fsync until the run ends, since a resume would write them again from the checkpoint.
         for member in event.members:
-            self._save_policy(run_folder.member_file(member.number), member, sync=event.run_state.winner is not None)
+            if not member.diverged:
+                path, is_last = self._folder / run_folder.member_file(member.number), event.run_state.winner is not None
+                write_policy(path, member, self._agent_spec, self._config, self._stage, sync=is_last)
         logs = self._logs.save()
         settings = self._config.model_dump(mode="json")
         checkpoint = Checkpoint(
@@ -103,7 +104,7 @@ class RunLog(events.Observer):
         sign, bound = self._config.fitness.sign, event.run_state.target_lower_bound
         summary = {
             "checksum": checksums.PLACEHOLDER,
-            "format_version": run_folder.FORMAT_VERSION,
+            "format_version": migrations.RUN_FORMAT,
             "env": self._config.env.id,
             "winner": event.winner.member.number,
             "winner_generation": event.winner.generation,
@@ -146,7 +147,7 @@ class RunLog(events.Observer):
             "worker_restarts": event.run_state.worker_restarts,
             **asdict(self._start),
             "versions": {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES},
-            "logs": {name: mark._asdict() for name, mark in self._logs.save().items()},
+            "logs": {name: mark.to_json() for name, mark in self._logs.save().items()},
         }
         text = json.dumps(finite(summary), indent=2) + "\n"
         write_atomically(self._folder / run_folder.SUMMARY, checksums.with_checksum(text.encode()))
@@ -157,10 +158,6 @@ class RunLog(events.Observer):
         settings = {"ppo": ppo, "network": member.first_spec.describe()}
         groups = {group: spec.describe() for group, spec in member.specs.items()}
         return settings | {"groups": groups} if self._agent_spec.is_multi_agent else settings
-
-    def _save_policy(self, name: Path, member: Member, sync: bool) -> None:
-        if not member.diverged:
-            write_policy(self._folder / name, member, self._agent_spec, self._config, self._stage, sync=sync)
 
     def _append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         self._logs.append(name, "".join(json.dumps(finite(row)) + "\n" for row in rows))
@@ -180,6 +177,7 @@ def metrics_row(
     return {
         "generation": event.run_state.generation,
         "member": member.number,
+        "island": report.island,
         "steps": event.run_state.steps,
         "stage": event.run_state.stage,
         "fitness": config.fitness.sign * report.fitness.mean,

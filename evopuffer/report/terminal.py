@@ -30,6 +30,7 @@ from evopuffer.envs.episodes import known_means
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP, AgentSpec
 from evopuffer.errors import warn
 from evopuffer.estimates import format_estimate
+from evopuffer.pbt.plan import Birth
 from evopuffer.report.diagnosis import diagnose, reason_for_winner
 from evopuffer.report.formatting import (
     agent_lines,
@@ -72,7 +73,9 @@ class Terminal(events.Observer):
         budget = f"{config.train.total_steps:,} steps"
         if config.train.total_steps == MOST_STEPS and config.train.max_seconds:
             budget = f"{config.train.max_seconds:,g} seconds"
-        self._print(f"{short_name(config.env.id)}: population {config.population.size}, {budget}")
+        size, islands = len(run_state.numbers), len(run_state.search.blocks)
+        population = f"population {size} in {islands} islands" if 1 < islands < size else f"population {size}"
+        self._print(f"{short_name(config.env.id)}: {population}, {budget}")
         if isinstance(config.env.action_scale, float):
             self._print(
                 f"actions with loose bounds are explored on a scale of {format_number(config.env.action_scale)}"
@@ -91,11 +94,8 @@ class Terminal(events.Observer):
             self._print(_resume_notice(run_state))
         elif config.imitation.source:
             self._print(f"starting from a clone of {short_name(config.imitation.source)}")
-        elif config.train.starts_from_file:
-            self._print(f"warm start from {config.train.warm_start}")
         elif config.train.warm_start:
-            source = "winner" if config.pools else config.train.warm_start_from
-            self._print(f"warm start from the {source} of {config.train.warm_start}")
+            self._print(f"warm start from {config.train.warm_start}")
         self.open(run_state)
         self._polling.enter_context(polling(self.poll))
 
@@ -127,12 +127,10 @@ class Terminal(events.Observer):
             escape_controls(f"{_STAGE_CHANGES[event.reason]} {stage_title(self._stages, event.stage)}"), style="bold"
         )
 
-    def on_selection(self, event: events.Selection) -> None:
-        if event.dropped:
-            self._console.print(f"dropped: {', '.join(str(member.number) for member in event.dropped)}", style="dim")
-        for birth in event.births:
-            changes = changes_of(birth.mutations)
-            self._console.print(f"{birth.member} becomes a child of {birth.parent}: {changes}", style="dim")
+    def on_births(self, births: Sequence[Birth]) -> None:
+        for birth in births:
+            event = "changes" if birth.parent == birth.member else f"becomes a child of {birth.parent}"
+            self._console.print(f"{birth.member} {event}: {changes_of(birth.mutations)}", style="dim")
 
     def on_finish(self, event: events.Finish) -> None:
         self.close()
@@ -228,9 +226,9 @@ class LiveView(Terminal):
             self._shown_births = dict(self._births)
             self._body = None
 
-    def on_selection(self, event: events.Selection) -> None:
+    def on_births(self, births: Sequence[Birth]) -> None:
         self._births = self._births | {
-            birth.member: (birth.generation, birth.parent, birth.mutations) for birth in event.births
+            birth.member: (birth.generation, birth.parent, birth.mutations) for birth in births
         }
 
     def on_stage(self, event: StageChange) -> None:

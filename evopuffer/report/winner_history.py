@@ -6,14 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from evopuffer import checksums
-from evopuffer.config.loading import dump_config
 from evopuffer.config.schema import Config
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.networks.member import Member
-from evopuffer.pbt.mutation import RESTART
+from evopuffer.pbt.plan import RESTART
 from evopuffer.storage import run_folder
-from evopuffer.storage.files import write_atomically, writing
 from evopuffer.storage.logs import Row, parse_rows
 
 
@@ -29,7 +26,8 @@ def write_history(
     first = next(row for row in metrics if row["member"] == root)
     progress = _schedule_progress(generations)
     # The winner owes nothing to its ancestors before a restart.
-    for birth in list(filter(is_restart, births))[-1:]:
+    if restarts := list(filter(is_restart, births)):
+        birth = restarts[-1]
         first = next(row for row in metrics if all(row[key] == birth[key] for key in ("member", "generation")))
         births, began = births[births.index(birth) + 1 :], progress[birth["generation"] - 2]
         progress = [(at - began) / (1 - began) for at in progress]
@@ -38,14 +36,9 @@ def write_history(
     replay["evolution"]["schedule"] = [
         change for birth in births if (change := _scheduled_change(birth, progress[birth["generation"] - 2]))
     ]
-    with writing(folder / run_folder.WINNER_CONFIG):
-        (folder / run_folder.WINNER_CONFIG).parent.mkdir(exist_ok=True)
-    for name, settings, description in (
-        (run_folder.WINNER_CONFIG, final, "with the winner's final settings"),
-        (run_folder.WINNER_REPLAY, replay, "whose genes and shape change as they did along the winner's ancestry"),
-    ):
-        header = f"# evopuffer config, {checksums.PLACEHOLDER}\n# One agent, on a new seed, {description}.\n"
-        write_atomically(folder / name, checksums.with_checksum((header + dump_config(settings)).encode()))
+    run_folder.write_winner_config(folder / run_folder.WINNER_CONFIG, final, "with the winner's final settings")
+    description = "whose genes and shape change as they did along the winner's ancestry"
+    run_folder.write_winner_config(folder / run_folder.WINNER_REPLAY, replay, description)
 
 
 def ancestry(member: int, lineage: Sequence[Row]) -> tuple[int, list[Row]]:
@@ -64,10 +57,9 @@ def is_restart(birth: Row) -> bool:
 
 def _schedule_progress(generations: Sequence[Row]) -> list[float]:
     """Recompute the progress at each generation's end. The logged values drop when a resume raises a limit."""
-    trained = np.diff([0, *(row["steps"] - row["evaluation_steps"] for row in generations)])
-    survivor_steps = np.cumsum(trained / [row["members"] for row in generations])
-    # The final progress is below 1 if a target ended the run. Rows from before checkpoint format 3 lack it.
-    return (survivor_steps / max(survivor_steps[-1], 1) * generations[-1].get("schedule_share", 1)).tolist()
+    trained = np.array([row["steps"] - row["evaluation_steps"] for row in generations])
+    # The final progress is below 1 if a target ended the run.
+    return (trained / max(trained[-1], 1) * generations[-1]["schedule_share"]).tolist()
 
 
 def _scheduled_change(birth: Row, progress: float) -> Row | None:

@@ -1,22 +1,16 @@
-"""Divides a run's env steps and time among population sizes, generations and evaluation.
+"""Divides a run's env steps and time between generations and evaluation.
 
-Successive halving takes the population through a few sizes. Each size is a phase, which gets a fixed fraction of the
-budget. Steps for the last fitness evaluation are held in reserve.
-
-A run's position has two measures, both from 0 to 1. The spent fraction counts all members' steps, or the time if that
-is further along. Schedule progress counts only the steps of a member that survives the whole run. With sizes 8, 4 and
-2, the first phase spends 8% of the budget but makes 2.5% of the progress, since 8 members share its steps.
+Steps for the last fitness evaluation are held in reserve. Schedule progress runs from 0 to 1 through the rest of the
+steps, or through the time if that is further along.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
-from evopuffer.pbt.strategies import strategy_for
+from evopuffer.pbt.search import selects
 from evopuffer.run.events import Ending
 from evopuffer.storage.state import OpenGeneration, RunState
 
@@ -25,9 +19,6 @@ _WARM_UP_ROLLOUTS, _WARM_UP_FRACTION = 16, 0.1
 _DEFAULT_EPISODE_CAP = 10_000
 # Evaluation is planned for episodes of this many times the longest seen, since greedy play may last longer.
 _LENGTH_MARGIN = 2
-# A phase's fraction of the budget is proportional to size ** -_SIZE_EXPONENT. Hopeless settings show early, while
-# telling the good ones apart takes long.
-_SIZE_EXPONENT = 1.5
 
 # One round of fitness evaluation may take this fraction of the budget.
 _FITNESS_FRACTION = 0.05
@@ -40,7 +31,7 @@ _CROSS_PLAY_FRACTION = 0.4
 # A generation that waits for episodes to end may grow to this fraction of the budget.
 _PROLONGED_FRACTION = 0.12
 
-# With fewer rollouts than this, a pooled run ends before the evidence could replace a member.
+# With fewer rollouts than this, a run ends before the evidence within an island could replace a member.
 _FEWEST_POOLED_ROLLOUTS = 16
 
 # Under `max_seconds`, training leaves time for the final evaluation, but at most this fraction of the limit.
@@ -68,7 +59,7 @@ class EpisodeQuota:
 
 
 class Budget:
-    """Works out from the run state what a run can still afford. `size` is always a number of living members."""
+    """Works out from the run state what a run can still afford."""
 
     def __init__(
         self, config: Config, time_limits: tuple[int | None, int | None], run_state: RunState, teams: int = 1
@@ -83,21 +74,13 @@ class Budget:
         self.teams = teams
         self._config = config
         self._stages = config.curriculum.resolved_stages()
-        self._strategy = strategy_for(config)
-        self._sizes = self._strategy.population_sizes()
-        budget_fractions = _budget_fractions(self._sizes)
-        # In each phase, one member gets this fraction of the whole budget.
-        member_fractions = budget_fractions / self._sizes
-        self.mean_size = 1 / float(member_fractions.sum()) / config.population.size
-        """The population's size on average over the run, as a fraction of its first size."""
-        # Phase i runs from edge i to edge i + 1, as a spent fraction and as schedule progress.
-        self._budget_edges = np.append(0, budget_fractions.cumsum() / budget_fractions.sum())
-        self._progress_edges = np.append(0, member_fractions.cumsum() / member_fractions.sum())
-        # A member is planned to get the same number of rollouts in every generation, whatever the phase.
-        rollouts_per_survivor = self.total * float(member_fractions.sum()) / config.rollout_steps
-        self._planned_rollouts = max(round(rollouts_per_survivor / config.evolution.generations), 1)
-        self._planned_generations = round(rollouts_per_survivor / self._planned_rollouts)
-        if run_state.steps == 0 and self._affordable_rollouts(config.population.size) == 0:
+        self._size = len(run_state.numbers)
+        self._rollout_steps = self._size * config.rollout_steps
+        """The env steps in one rollout of every member."""
+        rollouts = self.total / self._rollout_steps
+        self._planned_rollouts = max(round(rollouts / config.evolution.generations), 1)
+        self._planned_generations = round(rollouts / self._planned_rollouts)
+        if run_state.steps == 0 and not self.can_afford_rollout:
             raise ConfigError(
                 f"train.total_steps ({self.total:,}) is too small for one generation of population.size x "
                 f"env.num_envs x ppo.horizon steps and its evaluation; {_least_steps(config, teams):,} is enough"
@@ -108,17 +91,17 @@ class Budget:
     def concerns(self) -> Iterator[str]:
         """Yield a warning for each thing that this budget is too small to do well."""
         fitness, train = self._config.fitness, self._config.train
-        size = self._config.population.size
+        size, quota = self._size, self.fitness_quota
         remedy = "raise train.total_steps, or lower fitness.max_episode_steps"
-        selects = self._strategy.selects and size > 1
-        if self._config.pools and self.total < (enough := _FEWEST_POOLED_ROLLOUTS * size * self._config.rollout_steps):
+        enough = _FEWEST_POOLED_ROLLOUTS * self._rollout_steps
+        if len(self.run_state.search.blocks) < size and self.total < enough:
             yield (
                 f"train.total_steps ({self.total:,}) is too small to search, so this run is much like one agent's; "
                 f"{enough:,} would do, or more if episodes are long"
             )
         # Without a time limit, nothing is known yet about the length of an episode.
         has_limit = _DEFAULT_EPISODE_CAP not in (self.episode_cap, self.score_cap)
-        if has_limit and fitness.source == "evaluation" and selects and self.for_fitness(size).episodes < 2:
+        if has_limit and fitness.source == "evaluation" and selects(self._config) and quota.episodes < 2:
             yield f"of {size} members each gets one evaluation episode, too few to replace any on; {remedy}"
         needed = sum(1 if stage.max_steps else self._config.curriculum.patience for stage in self._stages[:-1])
         if self._stages and needed >= self._planned_generations:
@@ -126,9 +109,8 @@ class Budget:
                 f"the final stage takes at least {needed} generations to reach, and this run has about "
                 f"{self._planned_generations}; raise train.total_steps or evolution.generations"
             )
-        cap = self.for_fitness(size).cap
-        if self._config.curriculum.info_key and has_limit and cap < self.episode_cap:
-            yield f"evaluation episodes end after {cap:,} steps, and the gate fails those cut off; {remedy}"
+        if self._config.curriculum.info_key and has_limit and quota.cap < self.episode_cap:
+            yield f"evaluation episodes end after {quota.cap:,} steps, and the gate fails those cut off; {remedy}"
         if train.target_fitness is not None and has_limit and self.total < 10 * self.score_cap:
             yield f"episodes of up to {self.score_cap:,} steps leave little room to confirm the target; {remedy}"
 
@@ -146,7 +128,7 @@ class Budget:
         if step_seconds is None:
             return (1 - _FINAL_TIME_FRACTION) * limit
         episodes = self._config.fitness.score_episodes + _PICK_FACTOR * self.pick_episodes
-        final_steps = self._fitness_reserve(self._sizes[-1]) + episodes * self.greedy_length
+        final_steps = self._fitness_reserve + episodes * self.greedy_length
         return limit - min(max(final_steps * step_seconds - _OVERTIME_SECONDS / 2, 0), _FINAL_TIME_FRACTION * limit)
 
     def evaluation_deadline(self, now: float, time_fraction: float) -> float:
@@ -157,8 +139,7 @@ class Budget:
 
     @property
     def schedule_progress(self) -> float:
-        """How far a survivor is through its own training. Schedules follow this, so halving does not distort them."""
-        return float(np.interp(self._spent_fraction, self._budget_edges, self._progress_edges))
+        return min(max(self.run_state.steps / self._spendable_steps, self._time_fraction(self.run_state.seconds)), 1)
 
     @property
     def has_reached_target(self) -> bool:
@@ -167,7 +148,7 @@ class Budget:
 
     @property
     def is_spent(self) -> bool:
-        return not self.rollouts(len(self.run_state.numbers))
+        return not self.next_rollouts
 
     @property
     def is_out_of_time(self) -> bool:
@@ -180,57 +161,49 @@ class Budget:
             return "target"
         return "time" if self.is_out_of_time else "stopped" if self.is_stopped else "steps"
 
-    def rollouts(self, size: int) -> int:
-        """Return how many rollouts each member gets in the next generation, or 0 if the run is to end."""
+    @property
+    def next_rollouts(self) -> int:
+        """How many rollouts each member gets in the next generation, or 0 if the run is to end."""
         if self.has_reached_target or self.is_out_of_time or self.is_stopped:
             return 0
-        affordable = self._affordable_rollouts(size)
+        state, affordable = self.run_state, self._affordable_rollouts
         # A short remainder joins this generation, since by itself it would give children no time to prove anything.
         rollouts = affordable if affordable < 1.5 * self._planned_rollouts else self._planned_rollouts
-        # The generation ends early at the next change in `evolution.schedule`, or at the end of its phase.
-        edges = [change.at for change in self._config.evolution.schedule[self.run_state.changes_made :][:1]]
-        edges += [self._budget_edges[self._phase(size) + 1]] if size > self._sizes[-1] else []
-        fraction_per_rollout = size * self._config.rollout_steps / self._spendable_steps
-        rollouts_to_edges = [(edge - self._spent_fraction) / fraction_per_rollout for edge in edges]
-        # It also ends early at a curriculum stage's `max_steps`.
-        if self.run_state.stage < len(self._stages) - 1 and (limit := self._stages[self.run_state.stage].max_steps):
-            steps_left = self.run_state.gate.entered + limit - self.run_state.steps
-            rollouts_to_edges.append(steps_left / (size * self._config.rollout_steps))
-        return min([rollouts, *(max(math.ceil(count), 1) for count in rollouts_to_edges)])
+        # The generation ends early at the next change in `evolution.schedule`, or at a stage's `max_steps`.
+        changes = self._config.evolution.schedule[state.search.changes_made :]
+        steps_left = [(change.at - self.schedule_progress) * self._spendable_steps for change in changes[:1]]
+        limit = self._stages[state.stage].max_steps if state.stage < len(self._stages) - 1 else None
+        if limit:
+            steps_left.append(state.gate.entered + limit - state.steps)
+        return min([rollouts, *(max(math.ceil(steps / self._rollout_steps), 1) for steps in steps_left)])
 
-    def is_generation_done(self, generation: OpenGeneration, size: int) -> bool:
+    def is_generation_done(self, generation: OpenGeneration) -> bool:
         """Return whether a generation is over: it has had its rollouts or its time, or the run is to stop."""
-        planned_fraction = generation.rollouts * size * self._config.rollout_steps / self.total
+        planned_fraction = generation.rollouts * self._rollout_steps / self.total
         elapsed_fraction = self._time_fraction(self.run_state.seconds - generation.began)
         is_time_up = elapsed_fraction >= planned_fraction or self.is_out_of_time
         return (
-            generation.done >= generation.rollouts
-            or is_time_up
-            or self._may_try_target(generation, size)
-            or self.is_stopped
+            generation.done >= generation.rollouts or is_time_up or self._may_try_target(generation) or self.is_stopped
         )
 
-    def can_afford_rollout(self, size: int) -> bool:
-        return self._affordable_rollouts(size) > 0
+    @property
+    def can_afford_rollout(self) -> bool:
+        return self._affordable_rollouts > 0
 
-    def can_prolong(self, generation: OpenGeneration, size: int) -> bool:
+    def can_prolong(self, generation: OpenGeneration) -> bool:
         """Return whether a generation may take an extra rollout while it waits for episodes to end."""
-        step_fraction = generation.done * size * self._config.rollout_steps / self.total
+        step_fraction = generation.done * self._rollout_steps / self.total
         used_fraction = max(step_fraction, self._time_fraction(self.run_state.seconds - generation.began))
-        must_end = self.is_out_of_time or self.is_stopped
-        return used_fraction < _PROLONGED_FRACTION and self._affordable_rollouts(size) > 0 and not must_end
+        # A scheduled change is not put off.
+        must_end = self.is_out_of_time or self.is_stopped or bool(self._config.evolution.schedule)
+        return used_fraction < _PROLONGED_FRACTION and self.can_afford_rollout and not must_end
 
-    def next_size(self, size: int) -> int:
-        """Return the next generation's size. It moves on by at most one phase, so that every size gets a generation."""
-        phase = self._phase(size)
-        is_phase_over = size > self._sizes[-1] and self._spent_fraction >= self._budget_edges[phase + 1]
-        return self._sizes[phase + 1] if is_phase_over else size
-
-    def for_fitness(self, size: int) -> EpisodeQuota:
-        """Return each member's quota for measuring fitness. It tops up the training episodes, or replaces them."""
-        steps = min(_FITNESS_FRACTION * self._usable_steps, self.total - self.run_state.steps)
+    @property
+    def fitness_quota(self) -> EpisodeQuota:
+        """Each member's quota for measuring fitness. It tops up the training episodes, or replaces them."""
+        steps = min(_FITNESS_FRACTION * self._usable_steps, self.total - self.run_state.steps) / self._size
         episodes, cap = self._fitness_episodes()
-        return self._quota_within(steps / size, episodes, cap, self._planned_length(cap, self.run_state.recent_episode))
+        return self._quota_within(steps, episodes, cap, self._planned_length(cap, self.run_state.recent_episode))
 
     @property
     def pick_episodes(self) -> int:
@@ -250,19 +223,13 @@ class Budget:
 
     @property
     def _spendable_steps(self) -> int:
-        """The steps that the phases divide among them: the budget less the last phase's reserve."""
-        return max(self.total - self._fitness_reserve(self._sizes[-1]), 1)
-
-    @property
-    def _spent_fraction(self) -> float:
-        return min(max(self.run_state.steps / self._spendable_steps, self._time_fraction(self.run_state.seconds)), 1)
+        return max(self.total - self._fitness_reserve, 1)
 
     def _check_episodes_can_end(self) -> None:
         """Refuse a budget that would shorten episodes, since `fitness.info_key` may appear only in their last step."""
-        size = self._config.population.size
         greedy = self._config.fitness.source == "evaluation"
         longest = self.score_cap if greedy else self.episode_cap
-        needed = size * longest / _FITNESS_FRACTION
+        needed = self._size * longest / _FITNESS_FRACTION
         if self.total < needed:
             raise ConfigError(
                 f"fitness.info_key needs whole episodes, and train.total_steps ({self.total:,}) is too small for "
@@ -270,16 +237,13 @@ class Budget:
                 "or set fitness.max_episode_steps to the length of the longest"
             )
 
-    def _may_try_target(self, generation: OpenGeneration, size: int) -> bool:
+    def _may_try_target(self, generation: OpenGeneration) -> bool:
         """Return whether a generation has grown enough to end early, so that the target can be tried."""
         # Fitness from evaluation episodes would cost as many steps as the short generations themselves.
         if self._config.train.target_fitness is None or self._config.fitness.source != "training":
             return False
-        earlier_rollouts = self.run_state.steps / (size * self._config.rollout_steps) - generation.done
+        earlier_rollouts = self.run_state.steps / self._rollout_steps - generation.done
         return generation.done >= max(round(_TARGET_GROWTH * earlier_rollouts), _TARGET_MIN_ROLLOUTS)
-
-    def _phase(self, size: int) -> int:
-        return sum(planned > size for planned in self._sizes)
 
     def _time_fraction(self, seconds: float) -> float:
         return seconds / self.training_deadline
@@ -298,16 +262,17 @@ class Budget:
         affordable = _CROSS_PLAY_FRACTION * self._planned_rollouts * self._config.rollout_steps / self.greedy_length
         return min(fitness.evaluation_episodes, max(int(affordable), 4 * self.teams)), self.score_cap
 
-    def _fitness_reserve(self, size: int) -> int:
+    @property
+    def _fitness_reserve(self) -> int:
         """Plan for the whole run's longest episode, since a reserve that shrank would set the schedules back."""
         episodes, cap = self._fitness_episodes()
         length = self._planned_length(cap, self.run_state.longest_episode)
-        return size * self._quota_within(_FITNESS_FRACTION * self.total / size, episodes, length, length).steps
+        steps = _FITNESS_FRACTION * self.total / self._size
+        return self._size * self._quota_within(steps, episodes, length, length).steps
 
-    def _affordable_rollouts(self, size: int) -> int:
-        return max(
-            (self.total - self.run_state.steps - self._fitness_reserve(size)) // (size * self._config.rollout_steps), 0
-        )
+    @property
+    def _affordable_rollouts(self) -> int:
+        return max((self.total - self.run_state.steps - self._fitness_reserve) // self._rollout_steps, 0)
 
     def _quota_within(self, steps: float, episodes: int, cap: int, length: int) -> EpisodeQuota:
         """Fit up to `episodes` of `length` into one member's `steps`. It plays on each team, if need be cut short."""
@@ -323,12 +288,6 @@ def episode_cap(config: Config, time_limit: int | None) -> int:
 def _least_steps(config: Config, teams: int) -> int:
     steps = config.population.size * (config.rollout_steps + 2 * teams)
     return math.ceil(steps / (1 - _FITNESS_FRACTION))
-
-
-def _budget_fractions(sizes: list[int]) -> np.ndarray:
-    """Return the fraction of the budget that each population size gets."""
-    weights = np.array(sizes, np.float64) ** -_SIZE_EXPONENT
-    return weights / weights.sum()
 
 
 def critic_warm_up_steps(config: Config) -> float:

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -143,12 +143,8 @@ class CallbackControl:
         return self.is_watched and self._cluster.exchange(self.wants_stop)[MAIN]
 
     def supplied_fitness(self, members: Sequence[Member], measured: Mapping[int, Fitness]) -> dict[int, Fitness]:
-        if not self.is_watched:
-            return {}
-        healthy = [member for member in members if not member.diverged]
-        given = {member.number: self.fitness_of(member, measured[member.number]) for member in healthy}
-        pairs = [(number, astuple(fitness)) for number, fitness in given.items() if fitness]
-        return {number: Fitness(*fitness) for number, fitness in self._cluster.exchange(pairs)[MAIN]}
+        given = {one.number: self.fitness_of(one, measured[one.number]) for one in members if not one.diverged}
+        return {number: fitness for number, fitness in given.items() if fitness}
 
 
 def _notify_requests(number: int, frame: FrameType | None) -> None:

@@ -8,7 +8,7 @@ from evopuffer.callbacks import Episode, StageChange, Update
 from evopuffer.curriculum import GateResult
 from evopuffer.networks.member import Member
 from evopuffer.pbt.fitness import Fitness, ranking
-from evopuffer.pbt.mutation import Birth
+from evopuffer.pbt.plan import Birth
 from evopuffer.ppo.evaluate import EvaluationResult
 from evopuffer.ppo.objective import STATISTICS, Settings
 from evopuffer.storage.policy_file import Winner
@@ -34,6 +34,7 @@ class Start:
 @dataclass(frozen=True)
 class MemberReport:
     member: Member
+    island: int
     fitness: Fitness
     evaluation_episodes: int
     """How many of the episodes behind the fitness were played for evaluation, and not in training."""
@@ -75,12 +76,6 @@ class Generation:
 
 
 @dataclass(frozen=True)
-class Selection:
-    births: Sequence[Birth]
-    dropped: Sequence[Member]
-
-
-@dataclass(frozen=True)
 class Save:
     """A state that the run can be resumed from."""
 
@@ -115,7 +110,7 @@ class Observer:
 
     def on_generation(self, event: Generation) -> None: ...
 
-    def on_selection(self, event: Selection) -> None: ...
+    def on_births(self, births: Sequence[Birth]) -> None: ...
 
     def on_stage(self, event: StageChange) -> None: ...
 

@@ -1,4 +1,4 @@
-"""The episodes that settle a run: they confirm a target, pick the winner, and score it."""
+"""The episodes that settle a run: they confirm a target, pick the winner, and score it. The main process plays them."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -7,13 +7,13 @@ from dataclasses import replace
 from evopuffer.config.schema import Config
 from evopuffer.networks.member import Member
 from evopuffer.pbt.fitness import Fitness
-from evopuffer.pbt.recombination import recombined
 from evopuffer.ppo.evaluate import EvaluationResult
 from evopuffer.run.budget import Budget, EpisodeQuota
-from evopuffer.run.distributed import MAIN, Cluster
+from evopuffer.run.evaluation import play, scored_only
 from evopuffer.run.league import League
 from evopuffer.run.pick import Finalist, distinct, pick
-from evopuffer.run.rank_trainer import RankTrainer, scored_only
+from evopuffer.run.population import Population
+from evopuffer.run.training import Training
 from evopuffer.seeding import Stream
 from evopuffer.storage.policy_file import Winner
 from evopuffer.storage.state import FinalistResult, PickResult
@@ -33,51 +33,45 @@ TIME_FRACTION = 0.25
 
 
 class FinalEvaluation:
-    def __init__(
-        self, config: Config, cluster: Cluster, budget: Budget, trainer: RankTrainer, league: League | None
-    ) -> None:
-        self._config, self._cluster, self._budget, self._trainer = config, cluster, budget, trainer
-        self._state, self._clock = budget.run_state, trainer.vec_env.clock
+    def __init__(self, config: Config, budget: Budget, training: Training, league: League | None) -> None:
+        self._config, self._budget, self._training = config, budget, training
+        self._state, self._clock = budget.run_state, training.vec_env.clock
         self._rated_league = league if config.agents.is_rated else None
 
-    def try_target(self, best: int, fitness: Fitness, everyone: Sequence[Member]) -> tuple[float | None, int]:
-        """Play the best member if it may have reached the target. Return its lower bound if it has, and the steps."""
-        target, error = self._config.target, fitness.standard_error
+    def try_target(self, member: Member, fitness: Fitness) -> None:
+        """Play a member that may have reached the target. If it has, it becomes the leader, and the run ends."""
+        state, target, error = self._state, self._config.target, fitness.standard_error
+        state.target_lower_bound = None
         if target is None or fitness.mean + (_ATTEMPT_MARGIN * error if math.isfinite(error) else 0) < target:
-            return None, 0
+            return
         self._begin("confirming the target", TIME_FRACTION)
-        attempt = (
-            self._lower_bound(everyone[self._state.numbers.index(best)], target) if self._cluster.is_main else None
-        )
-        bound, steps = self._cluster.exchange(attempt)[MAIN]
-        return bound if bound >= target else None, steps
+        bound, steps = self._lower_bound(member, target)
+        state.evaluated_steps += steps
+        if bound >= target:
+            state.target_lower_bound, state.leader = bound, member.number
 
     def pick(
-        self,
-        everyone: Sequence[Member],
-        kept: Mapping[str, Member],
-        earlier: Winner | None,
-        fitness_of: Callable[[Member, Fitness], Fitness | None],
+        self, population: Population, earlier: Winner | None, fitness_of: Callable[[Member, Fitness], Fitness | None]
     ) -> Winner:
-        """Choose the winner, on this process alone. `fitness_of` gives the callbacks' fitness, if they have one."""
+        """Choose the winner. `fitness_of` gives the callbacks' fitness, if they have one."""
         state, fitness = self._state, self._config.fitness
         if earlier and earlier.pick and earlier.pick.trained_steps == state.trained_steps:
             return earlier
-        finalists = self._finalists(everyone, kept, earlier)
+        finalists = self._finalists(population.members, population.kept, earlier)
         # With `pick_episodes: 0`, only an earlier winner is left to compare with.
         episodes = self._budget.pick_episodes or fitness.score_episodes
         least_variance = 0.0 if state.fitness_is_from_callback else state.least_variance(fitness.info_key)
         self._pick_steps = 0
         self._begin("picking the winner", _PICK_TIME_FRACTION)
 
-        def play(playing: Sequence[Finalist], count: int, round_number: int) -> list[list[float]] | None:
-            scores = self._play_round(playing, count, round_number, everyone)
+        def play_round(playing: Sequence[Finalist], count: int, round_number: int) -> list[list[float]] | None:
+            scores = self._play_round(playing, count, round_number, population.members)
             if scores is None or not state.fitness_is_from_callback:
                 return scores
             judged = (fitness_of(one.member, Fitness.of(own)) for one, own in zip(playing, scores, strict=True))
             return [[given.mean] * len(own) if given else own for given, own in zip(judged, scores, strict=True)]
 
-        winner = pick(finalists, episodes, play, least_variance)
+        winner = pick(finalists, episodes, play_round, least_variance)
         results = [_result_of(finalist, least_variance) for finalist in finalists]
         outcome = PickResult(
             trained_steps=state.trained_steps, finalists=results, place=finalists.index(winner), steps=self._pick_steps
@@ -88,7 +82,7 @@ class FinalEvaluation:
         """Play the winner on seeds of their own, so that its score is free of the luck that picked it."""
         quota = EpisodeQuota(self._config.fitness.score_episodes, self._budget.score_cap)
         self._begin("scoring the winner", 1)
-        played = self._trainer.evaluate([winner.member], quota, Stream.SCORE, greedy=winner.is_greedy)
+        played = play(self._config, self._training, [winner.member], quota, Stream.SCORE, greedy=winner.is_greedy)
         return scored_only(played[winner.member.number])
 
     def _finalists(
@@ -100,12 +94,10 @@ class FinalEvaluation:
             finalists = [Finalist(members[state.leader], "member", state.generation)]
         else:
             finalists = []
-            for weights in [] if state.fitness_is_from_callback else state.averages:
-                number = state.leader if state.leader in weights else max(weights, key=weights.__getitem__)
-                finalists.append(Finalist(recombined(members, weights)[number], "average", state.generation))
+            if "average" in kept and not state.fitness_is_from_callback:
+                finalists.append(Finalist(kept["average"], "average", state.generation))
             fittest = list(state.fitness)[: 1 if state.fitness_is_from_callback else _LAST_MEMBERS] or [state.leader]
             finalists += [Finalist(members[number], "member", state.generation) for number in fittest]
-            finalists.sort(key=lambda finalist: (finalist.origin, finalist.member.number) != ("average", state.leader))
             if state.best and state.best.generation < state.generation:
                 finalists.append(Finalist(kept["best"], "best", state.best.generation))
             if state.best and not state.fitness_is_from_callback:
@@ -125,7 +117,7 @@ class FinalEvaluation:
         self, finalists: Sequence[Finalist], episodes: int, round_number: int, everyone: Sequence[Member]
     ) -> list[list[float]] | None:
         """Return each finalist's scores on the round's seeds, or None if the clock stopped it."""
-        teams, at_once = self._budget.teams, len(self._trainer.vec_env.evaluation.rows)
+        teams, at_once = self._budget.teams, len(self._training.vec_env.evaluation.rows)
         quota = EpisodeQuota(-(-episodes // teams) * teams, self._budget.score_cap)
         scores: dict[int, list[float]] = {}
         for is_greedy in (True, False):
@@ -136,7 +128,7 @@ class FinalEvaluation:
                 if self._rated_league:
                     results = self._rated_league.play_against(playing, everyone, quota, round_number)
                 else:
-                    results = self._trainer.evaluate(playing, quota, Stream.PICK, round_number, is_greedy)
+                    results = play(self._config, self._training, playing, quota, Stream.PICK, round_number, is_greedy)
                 self._pick_steps += sum(result.steps for result in results.values())
                 if any(result.is_cut_by_clock for result in results.values()):
                     return None
@@ -157,7 +149,7 @@ class FinalEvaluation:
         wave = max(env.evaluation.num_envs or env.num_envs, teams)
         while episodes := min(max(wanted, teams) - len(returns), wave, (allowed - steps) // length) // teams * teams:
             quota = EpisodeQuota(episodes, min(budget.score_cap, (allowed - steps) // episodes))
-            result = self._trainer.evaluate([member], quota, Stream.TARGET, len(returns))[member.number]
+            result = play(self._config, self._training, [member], quota, Stream.TARGET, len(returns))[member.number]
             steps += result.steps
             if result.is_cut_by_clock or (result.capped and quota.cap < budget.score_cap):
                 return -math.inf, steps

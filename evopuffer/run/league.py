@@ -6,7 +6,6 @@ from dataclasses import astuple, replace
 import numpy as np
 
 from evopuffer.config.sections import AgentsConfig
-from evopuffer.learners.engine import Engine
 from evopuffer.multiagent.collect import NOBODY, MultiAgentCollector, Pairings
 from evopuffer.multiagent.matches import MatchRunner, Opponents, most_crowded
 from evopuffer.networks.member import Member
@@ -14,41 +13,38 @@ from evopuffer.pbt.fitness import Fitness, Match, entry_rating, ranking, ratings
 from evopuffer.ppo.evaluate import EvaluationResult, Matchup
 from evopuffer.run.budget import EpisodeQuota
 from evopuffer.run.distributed import MAIN, Cluster, broadcast, exchange_by_member
-from evopuffer.run.rank_trainer import Measurement, RankTrainer
+from evopuffer.run.evaluation import Measurement
+from evopuffer.run.training import Training
 from evopuffer.seeding import Stream
 from evopuffer.storage.state import PoolEntry, RunState
 
 
 class League:
-    """Every process has to make the same calls. Only the main process holds `pool`, or is read for `everyone`."""
+    """All processes call `begin_generation` and `rate`. Only the main one holds `pool`, or is read for `everyone`."""
 
     def __init__(
-        self,
-        config: AgentsConfig,
-        state: RunState,
-        trainer: RankTrainer,
-        engine: Engine,
-        cluster: Cluster,
-        pool: Sequence[Member],
+        self, config: AgentsConfig, state: RunState, training: Training, cluster: Cluster, pool: Sequence[Member]
     ) -> None:
-        self._config, self._state, self._trainer = config, state, trainer
-        self._engine, self._cluster = engine, cluster
-        self._teams = trainer.vec_env.agent_spec.team_count
+        """A new run's `pool` is the first member of its initial population, from which ratings count."""
+        self._config, self._state, self._training = config, state, training
+        self._engine, self._cluster = training.engine, cluster
+        self._teams = training.vec_env.agent_spec.team_count
         self.pool = list(pool)
+        state.pool = state.pool or [PoolEntry(generation=0, rating=0)]
 
     def begin_generation(self, everyone: Sequence[Member]) -> None:
         """Freeze the generation's opponents. An opponent in the middle of a game gives way to one of them."""
-        opponents, trainer = self._opponents(everyone), self._trainer
-        if not trainer.members:
+        opponents, training = self._opponents(everyone), self._training
+        if not training.members:
             return
 
         def draw(position: int, stream: Stream, shape: tuple[int, ...]) -> Pairings:
-            number = trainer.members[position].number
+            number = training.members[position].number
             return opponents.draw_pairings(
-                number, self._config.self_play, self._teams, trainer.rng(stream, number), shape
+                number, self._config.self_play, self._teams, training.rng(stream, number), shape
             )
 
-        collector = trainer.collector
+        collector = training.collector
         assert isinstance(collector, MultiAgentCollector)
         collector.draw_pairings, players = draw, collector.opponents
         players.load(self._engine.policies(opponents.everyone))
@@ -63,7 +59,9 @@ class League:
         opponents, wanted = self._opponents(everyone), quota.episodes // self._teams
         schedule = {m.number: [] if m.diverged else opponents.for_rating(m.number, wanted) for m in own_members}
         results = {}
-        for number, games in self._cross_play(opponents, schedule, quota.cap, self._trainer.rng(Stream.TOP_UP)).items():
+        for number, games in self._cross_play(
+            opponents, schedule, quota.cap, self._training.rng(Stream.TOP_UP)
+        ).items():
             # The clock may have ended the evaluation in the middle of a match.
             margins = np.reshape(games.margins[: len(games.margins) // self._teams * self._teams], (-1, self._teams))
             outcomes = (np.sign(margins.sum(axis=1).round(9)) + 1) / 2
@@ -90,7 +88,7 @@ class League:
         rivals = [member for member in [*everyone, *self.pool] if not member.diverged]
         first = max(player.number for player in players) + 1
         opponents = Opponents(list(players), [replace(member, number=first + i) for i, member in enumerate(rivals)])
-        rng = self._trainer.rng(Stream.PICK, round_number)
+        rng = self._training.rng(Stream.PICK, round_number)
         others = len(players) + np.resize(rng.permutation(len(rivals)), quota.episodes // self._teams)
         results = self._cross_play(opponents, {player.number: others.tolist() for player in players}, quota.cap, rng)
         return {
@@ -98,8 +96,8 @@ class League:
             for number, games in results.items()
         }
 
-    def admit(self, fitness: Mapping[int, Fitness], everyone: Sequence[Member]) -> list[PoolEntry]:
-        """Add the best member to the pool, and return the pool's entries for the run's state."""
+    def admit(self, fitness: Mapping[int, Fitness], everyone: Sequence[Member]) -> None:
+        """Add the best member to the pool. Only the main process calls this."""
         best = ranking(fitness)[0]
         rating = entry_rating(fitness, best) if self._config.is_rated else 0
         entries = [*self._state.pool, PoolEntry(generation=self._state.generation, rating=rating)]
@@ -107,7 +105,7 @@ class League:
         if len(entries) > self._config.pool_size:
             dropped = most_crowded([entry.generation for entry in entries])
             del entries[dropped], self.pool[dropped : dropped + 1]
-        return entries
+        self._state.pool = entries
 
     def _cross_play(
         self, opponents: Opponents, schedule: Mapping[int, Sequence[int]], cap: int, rng: np.random.Generator
@@ -119,7 +117,7 @@ class League:
             p: [Matchup(opponents.position(number), team, other) for other in others for team in range(self._teams)]
             for p, (number, others) in enumerate(schedule.items())
         }
-        vec_env = self._trainer.vec_env
+        vec_env = self._training.vec_env
         runner = MatchRunner(self._engine.policies(opponents.everyone), vec_env, vec_env.top_up, self._config.reduce)
         runner.games_per_seed = self._teams
         # Actions are sampled, or two players of a board game would play the same game every time.

@@ -10,7 +10,7 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from evopuffer.clock import Clock
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.resolving import Changes, with_changes
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import MOST_STEPS, EvaluationConfig
@@ -29,7 +29,8 @@ from evopuffer.ppo.evaluate import EvaluationResult
 from evopuffer.run.budget import EpisodeQuota, episode_cap
 from evopuffer.run.devices import choose_device
 from evopuffer.run.distributed import Cluster
-from evopuffer.run.rank_trainer import RankTrainer
+from evopuffer.run.evaluation import play
+from evopuffer.run.setup import first_state
 from evopuffer.run.training import Training
 from evopuffer.seeding import Stream
 from evopuffer.storage.state import RunState
@@ -63,7 +64,7 @@ class SavedPolicy:
         _warn_of_overridden_changes(config.env.evaluation, changes)
         if opponent is not None and not config.agents.competes:
             raise ConfigError(f"the run '{folder}' is not competitive, so there is no opponent to choose")
-        self.config = config if opponent is None else load_config(config, {("agents", "yardstick"): opponent})
+        self.config = config if opponent is None else load_settings(config, {("agents", "yardstick"): opponent})
         stages = config.curriculum.resolved_stages()
         number = self._stored.stage_number if stage is None else stage
         if number is not None and number not in range(len(stages)):
@@ -74,7 +75,7 @@ class SavedPolicy:
         state = newest_state(folder) if number == self._stored.stage_number and not changes else None
         self.least_variance = RunState.model_validate(state["progress"]).least_variance() if state else 0.0
         self._stage = None if number is None else stages[number]
-        stack.enter_context(keeping_envs_open(load_config(config, {("env", "workers"): "auto"})))
+        stack.enter_context(keeping_envs_open(load_settings(config, {("env", "workers"): "auto"})))
         self._instance = stack.enter_context(shared_instance(config.env))
         self.agent_spec = self._adapter.agent_spec
         if config.log.info_keys and not self._adapter.has_info:
@@ -94,9 +95,11 @@ class SavedPolicy:
                 VecEnv(config, adapters, RankSlice(range(1), 1), cluster.cores, clock, scorings=scorings)
             ) as vec_env,
         ):
-            trainer = _player(config, engine, vec_env)
+            training = Training(config, first_state(config), engine, vec_env, cluster)
             clock.begin("playing the episodes", 0)
-            return trainer.evaluate([self._member], EpisodeQuota(episodes, cap), Stream.EVALUATE, greedy=greedy)[0]
+            return play(config, training, [self._member], EpisodeQuota(episodes, cap), Stream.EVALUATE, greedy=greedy)[
+                0
+            ]
 
     def play_in_turn(
         self,
@@ -122,8 +125,8 @@ class SavedPolicy:
             open_single_env(self.config, adapter, clock, evaluation_scorings(self.config), rule, recording) as vec_env,
         ):
             vec_env.buffers.scripted[:] = baseline is not None
-            trainer = _player(config, engine, vec_env)
-            return trainer.evaluate([self._member], EpisodeQuota(episodes, cap), Stream.RECORD, greedy=greedy)[0]
+            training = Training(config, first_state(config), engine, vec_env, Cluster())
+            return play(config, training, [self._member], EpisodeQuota(episodes, cap), Stream.RECORD, greedy=greedy)[0]
 
     @property
     def _member(self) -> Member:
@@ -135,7 +138,7 @@ class SavedPolicy:
         saved_env = self.config.env
         env_counts = {"num_envs": saved_env.evaluation.num_envs or saved_env.num_envs, "evaluation": {"num_envs": 0}}
         env = saved_env.model_dump() | {"workers": "auto", "surplus_envs": 0} | env_counts
-        return load_config(
+        return load_settings(
             {"env": env, "agents": self.config.agents.model_dump(), "population": {"size": 1}, "train": train}
         )
 
@@ -172,11 +175,6 @@ class SavedPolicy:
             critic_only=self.config.network.critic_only,
             instance=self._instance,
         )
-
-
-def _player(config: Config, engine: Engine, vec_env: VecEnv) -> RankTrainer:
-    state = RunState(numbers=[0])
-    return RankTrainer(config, state, Training(config, state, engine, vec_env, Cluster()))
 
 
 def _warn_of_overridden_changes(evaluation: EvaluationConfig, changes: Changes) -> None:

@@ -13,6 +13,7 @@ from evopuffer.errors import warn
 from evopuffer.imitation.demonstrations import steps_to_clone
 from evopuffer.learners.engine import Engine
 from evopuffer.networks.spec import templates_for
+from evopuffer.pbt.islands import SearchState
 from evopuffer.pbt.mutation import check_schedule
 from evopuffer.run import events
 from evopuffer.run.budget import Budget, critic_warm_up_steps
@@ -21,7 +22,7 @@ from evopuffer.run.distributed import Cluster
 from evopuffer.run.league import League
 from evopuffer.run.loop import Loop
 from evopuffer.run.memory import MemoryPlanner
-from evopuffer.run.rank_trainer import RankTrainer
+from evopuffer.run.population import Population
 from evopuffer.run.starting_members import StartingMembers, starting_members
 from evopuffer.run.training import Training
 from evopuffer.run.warm_start_check import check_warm_start
@@ -30,7 +31,7 @@ from evopuffer.storage.store import Checkpoint
 
 
 def first_state(config: Config) -> RunState:
-    return RunState(numbers=list(range(config.population.size)), has_seen_reward=False)
+    return RunState(numbers=list(range(config.population.size)), search=SearchState.first(config.population.islands()))
 
 
 def rank_slice_of(cluster: Cluster, population: int) -> RankSlice:
@@ -81,15 +82,16 @@ def open_loop(
         )
         stack.callback(vec_env.close)
         vec_env.open_evaluation_envs()
-        trainer = RankTrainer(config, state, Training(config, state, engine, vec_env, cluster))
-        trainer.training.critic_warm_up_steps = critic_warm_up_steps(config)
+        training = Training(config, state, engine, vec_env, cluster)
+        training.critic_warm_up_steps = critic_warm_up_steps(config)
         if warm_start:
-            check_warm_start(config, warm_start, trainer, adapters.evaluation.time_limit)
+            check_warm_start(config, warm_start, training, adapters.evaluation.time_limit)
         league = None
         if agent_spec.teams:
-            pool = checkpoint.pool if checkpoint else ()
-            league = League(config.agents, state, trainer, engine, cluster, pool)
+            pool = checkpoint.pool if checkpoint else members[:1]
+            league = League(config.agents, state, training, cluster, pool)
         kept = checkpoint.kept if checkpoint else {"start": members[0]} if members and config.starts_trained else {}
         memory_gb = round(need.host / 1e9, 1)
         start = events.Start(engine.name, *device, cluster.size, threads, vec_env.workers, memory_gb)
-        yield Loop(config, templates, cluster, budget, members, kept, trainer, league), start
+        population = Population(config, templates, state, members, kept)
+        yield Loop(config, templates, cluster, budget, population, training, league), start

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from evopuffer.config.resolving import as_saved
 from evopuffer.config.schema import Config
 from evopuffer.envs.buffers import EnvAdapter
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP, AgentSpec, Codecs
@@ -15,10 +14,10 @@ from evopuffer.learners.engine import Engine
 from evopuffer.networks.member import Member, Model
 from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import NetworkSpec, Templates, TrunkSpec, bias_name, is_critics_own, weight_name
-from evopuffer.pbt.genes import clamp_minibatch_size
-from evopuffer.pbt.strategies import strategy_for
+from evopuffer.pbt.initial import initial_population, warm_started
 from evopuffer.run.warm_start_check import WarmStart
 from evopuffer.storage import run_folder
+from evopuffer.storage.configs import saved_config
 from evopuffer.storage.policy_file import read_policy
 from evopuffer.storage.store import Checkpoint, CheckpointStore, is_checkpoint, read_checkpoint
 
@@ -36,7 +35,7 @@ def starting_members(
     if resumed:
         _check_fits(resumed, config, agent_spec, templates)
         return StartingMembers(list(resumed.members))
-    initial = strategy_for(config).initial_population(agent_spec, templates)
+    initial = initial_population(config, agent_spec, templates)
     if config.imitation.source:
         # This import and those of the SB3 reader are late because they load torch.
         from evopuffer.imitation.cloning import clone
@@ -60,7 +59,7 @@ def stored_action_scale(path: Path, config: Config) -> float | None:
 
 
 def _with_actor_of(model: Model, member: Member) -> Member:
-    """The member keeps its own critic if that fits, since pooled members gain from critics that differ."""
+    """The member keeps its own critic if that fits, since an island's members gain from critics that differ."""
     network = member.models[SINGLE_AGENT_GROUP].network
     critic = {name: tensor for name, tensor in network.weights.items() if is_critics_own(name)}
     weights = {**model.network.weights, **(critic if network.spec == model.network.spec else {})}
@@ -115,24 +114,12 @@ def _from_checkpoint(
 ) -> StartingMembers:
     checkpoint = _find_checkpoint(path)
     _check_fits(checkpoint, config, agent_spec, templates)
-    ranked = _best_first(checkpoint, path)
-    donors = ranked[:1] if config.train.warm_start_from == "winner" else ranked
-
-    old_settings = as_saved(checkpoint.config).ppo
-    members = []
-    for member in initial:
-        donor = donors[member.number % len(donors)]
-        genes = member.genes
-        # The first copy of a saved member keeps its genes. Further copies take those of the initial population.
-        if member.number < len(donors) and config.evolution.searches:
-            # A setting that differs from the old run's is meant to replace the gene that grew from it.
-            unchanged = [name for name in genes if getattr(config.ppo, name) == getattr(old_settings, name)]
-            kept = {name: value for name, value in donor.genes.items() if name in unchanged}
-            if kept.get("horizon") not in config.horizons:
-                kept.pop("horizon", None)
-            genes = clamp_minibatch_size({**genes, **kept}, config)
-        # Pooled members average their actors, which works only if they have the same ancestor.
-        members.append(replace(member, genes=genes, models=(donors[0] if config.pools else donor).models))
+    ranked, numbers = _best_first(checkpoint, path), checkpoint.run_state.numbers
+    donors = []
+    for donor in ranked[:1] if config.train.warm_start_from == "winner" else ranked:
+        island = checkpoint.run_state.search.island_of(donor.number).members if donor.number in numbers else []
+        donors.append([donor, *(peer for peer in ranked if peer.number in island and peer.specs == donor.specs)])
+    members = warm_started(initial, donors, saved_config(checkpoint.config).ppo, config)
     return StartingMembers(members, WarmStart(members[0], initial[0], checkpoint.config["env"]))
 
 

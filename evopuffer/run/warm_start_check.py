@@ -16,7 +16,8 @@ from evopuffer.estimates import Estimate, student_quantile
 from evopuffer.networks.member import Member
 from evopuffer.progress import current_progress
 from evopuffer.run.budget import EpisodeQuota, episode_cap
-from evopuffer.run.rank_trainer import RankTrainer
+from evopuffer.run.evaluation import play
+from evopuffer.run.training import Training
 from evopuffer.seeding import Stream
 from evopuffer.text import format_number
 
@@ -65,7 +66,7 @@ class _Comparison(NamedTuple):
         return bool(counts.max() >= _SPARSE_SHARE * counts.sum())
 
 
-def check_warm_start(config: Config, warm_start: WarmStart, trainer: RankTrainer, time_limit: int | None) -> None:
+def check_warm_start(config: Config, warm_start: WarmStart, training: Training, time_limit: int | None) -> None:
     """Raise ConfigError with the likely cause. A policy that goes on in the env that it trained in is not played."""
     env = config.env.model_dump(mode="json")
     changed = [key for key in ("wrappers", "id", "kwargs") if warm_start.env and warm_start.env.get(key) != env[key]]
@@ -73,7 +74,7 @@ def check_warm_start(config: Config, warm_start: WarmStart, trainer: RankTrainer
         return
     progress = current_progress()
     progress.clock.begin("playing the warm start", 0)
-    played = _compare(warm_start, trainer, min(episode_cap(config, time_limit), _LONGEST_EPISODE))
+    played = _compare(config, warm_start, training, min(episode_cap(config, time_limit), _LONGEST_EPISODE))
     progress.clock.begin("starting", 0)
     if len(played.start) < 2:
         return
@@ -123,7 +124,7 @@ def _training_score(warm_start: WarmStart) -> str:
     return f"it scored {format_number(Estimate.of(warm_start.training_returns).mean, 3)} in its own training"
 
 
-def _compare(warm_start: WarmStart, trainer: RankTrainer, cap: int) -> _Comparison:
+def _compare(config: Config, warm_start: WarmStart, training: Training, cap: int) -> _Comparison:
     players = {"random": warm_start.untrained, "greedy": warm_start.member, "sampled": warm_start.member}
     scores: dict[str, list[float]] = {name: [] for name in players}
     steps = 0
@@ -132,7 +133,7 @@ def _compare(warm_start: WarmStart, trainer: RankTrainer, cap: int) -> _Comparis
             break
         for name, member in players.items():
             quota = EpisodeQuota(episodes, cap)
-            result = trainer.evaluate([member], quota, Stream.IMITATION, wave, greedy=name == "greedy")[member.number]
+            (result,) = play(config, training, [member], quota, Stream.IMITATION, wave, name == "greedy").values()
             scores[name] += result.returns
             steps += result.steps
             if name != "random" and (comparison := _paired(scores[name], scores["random"])).leads():

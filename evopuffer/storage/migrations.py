@@ -58,6 +58,7 @@ _LATER_GENES = (
 _FORMAT_1_CODECS = {"action_bounds": "rescale", "action_mask": "none", "image_layout": "flat"}
 _LATER_ROW_FIELDS: dict[str, Record] = {
     "metrics.jsonl": {
+        "island": 0,
         "stage": 0,
         "capped_episodes": 0,
         "cost": None,
@@ -259,6 +260,42 @@ def _checkpoint_6(state: Record, tensors: Arrays) -> None:
     state["config"] = upgraded_run_config(state["config"], None)
     for prefix, moments in _moments(state):
         _fold_fixed_epsilon(moments, tensors, f"{prefix}/variance")
+    progress = state["progress"]
+    progress["search"] = _search_state(progress, state["config"]["evolution"]["pooling"])
+    for name in ("births", "last_birth", "scheduled", "averages"):
+        progress.pop(name, None)
+    _rename(progress, confirmed="target_lower_bound", is_supplied="fitness_is_from_callback")
+    _rename(progress, wished_genes="gene_overrides")
+    if progress["unfinished"]:
+        _rename(progress["unfinished"], tallies="statistic_sums", unspent="idle_steps")
+
+
+def _search_state(progress: Record, is_pooled: bool) -> Record:
+    """A pooled population becomes one block. Without pooling each member does, even if halving has dropped others.
+
+    A member whose shape was on trial needs no record, since the search gives every other shape an island at its start.
+    """
+    numbers, old = progress["numbers"], progress.get("search", {})
+    leader, last_birth = progress.get("leader", 0), progress.get("last_birth", 0)
+    search = {
+        "evidence": {str(number): old.get("evidence", {}).get(str(number), 0.0) for number in numbers},
+        "changes_made": progress.get("scheduled", 0),
+    }
+    if not is_pooled:
+        return search | {
+            "blocks": [{"islands": [{"number": number, "members": [number], "leader": number}]} for number in numbers],
+            "leading_block": numbers.index(leader) if leader in numbers else 0,
+            "islands_made": max(numbers) + 1,
+            "copies": progress["births"],
+            "last_copy": last_birth,
+        }
+    # There were no islands until the first selection.
+    islands = old["lineages"] or [{"numbers": numbers, "leader": leader}]
+    for number, island in enumerate(islands):
+        _rename(island, numbers="members")
+        challenge = {"kind": "restart", "wins": island.pop("wins", 0), "leads": island.pop("leads", [])}
+        island.update(number=number, last_birth=last_birth, challenge=challenge if number else None)
+    return search | {"blocks": [{"islands": islands, "restarts": old["restarts"]}], "islands_made": len(islands)}
 
 
 def _models(state: Record) -> Iterator[tuple[str, Record]]:
@@ -311,6 +348,12 @@ def _section(settings: Record, name: str) -> Record:
     """Return a section to edit. One that a user has spoilt is left for the config's own checks to report."""
     section = settings.setdefault(name, {})
     return section if isinstance(section, dict) else {}
+
+
+def _rename(record: Record, **new_names: str) -> None:
+    for old, new in new_names.items():
+        if old in record:
+            record[new] = record.pop(old)
 
 
 def _fill(record: Record, values: Mapping[str, Any]) -> None:

@@ -1,7 +1,4 @@
-"""The state of a run, apart from its members. Every process keeps the same copy, and only run/loop.py writes to it.
-
-A field's alias is its name in checkpoints.
-"""
+"""The state of a run, apart from its members. Every process keeps the same copy, and only run/ writes to it."""
 
 from typing import Any, Literal
 
@@ -47,7 +44,7 @@ class PickResult(BaseModel):
 
 
 class BestGeneration(BaseModel):
-    """The generation with the highest fitness on the present stage. Its fittest member is kept for the pick."""
+    """The generation in which an island had the highest mean on this stage. Its fittest member is kept for the pick."""
 
     generation: int
     fitness: float
@@ -68,9 +65,9 @@ class OpenGeneration(BaseModel):
     done: int = 0
     began: float = 0
     """When it began, on the run's clock."""
-    statistic_sums: dict[int, list[float]] = Field(default_factory=dict, alias="tallies")
+    statistic_sums: dict[int, list[float]] = Field(default_factory=dict)
     """For each member, its gradient steps so far and then the sums of its STATISTICS over them."""
-    idle_steps: dict[int, int] = Field(default_factory=dict, alias="unspent")
+    idle_steps: dict[int, int] = Field(default_factory=dict)
     """For each member, the entries of its rollouts that were padding, such as an external vector env's resets."""
 
 
@@ -78,20 +75,15 @@ class RunState(BaseModel):
     """With the seed, these counters are also the whole random state, and the position in every schedule."""
 
     numbers: list[int]
-    """The numbers of the living members, in ascending order."""
+    """The members' numbers, in ascending order."""
     generation: int = 0
     """How many generations are finished."""
     unfinished: OpenGeneration | None = None
     trained_steps: int = 0
     evaluated_steps: int = 0
-    births: int = 0
-    last_birth: int = 0
-    """The last generation after which a child was born."""
     leader: int = 0
-    """The member that the others have to beat clearly."""
-    changes_made: int = Field(default=0, alias="scheduled")
-    """How many changes of `evolution.schedule` have been made."""
-    search: SearchState = Field(default_factory=SearchState)
+    """The member that has confirmed a target, or else the search's leader."""
+    search: SearchState
     stage: int = Field(default=0, ge=0)
     gate: GateState = Field(default_factory=GateState)
     pool: list[PoolEntry] = Field(default_factory=list)
@@ -104,21 +96,18 @@ class RunState(BaseModel):
     """What each agent group's steps on the present stage have shown."""
     step_seconds: float | None = None
     """The seconds that an env step has taken in training, inference included."""
-    has_seen_reward: bool = True
-    """A new run sets this to false. Checkpoints up to format 4 did not record it."""
+    has_seen_reward: bool = False
     first_episodes: tuple[float, float, int] | None = None
     """The mean, standard error and count of each env's first episode, which stand for untrained play."""
-    target_lower_bound: float | None = Field(default=None, alias="confirmed")
+    target_lower_bound: float | None = None
     """If the leader has reached the target, the lower bound of its mean that showed it."""
     fitness: dict[int, float] = Field(default_factory=dict)
     """The last generation's fitness, best first. A child or a diverged member has none, nor has any on a new stage."""
-    fitness_is_from_callback: bool = Field(default=False, alias="is_supplied")
+    fitness_is_from_callback: bool = False
     """Whether a callback gave that fitness. Greedy episodes then do not decide the winner."""
-    gene_overrides: dict[int, dict[str, int | float]] = Field(default_factory=dict, alias="wished_genes")
+    gene_overrides: dict[int, dict[str, int | float]] = Field(default_factory=dict)
     """What `set_genes` has asked for in the next generation, by member. Only the main process's entries count."""
     best: BestGeneration | None = None
-    averages: list[dict[int, float]] = Field(default_factory=list)
-    """After the last generation, the weights with which each island's members would have been averaged."""
     pick: PickResult | None = None
     winner: int | None = None
     """The winner's number, once the run has ended."""
@@ -143,4 +132,4 @@ class RunState(BaseModel):
         return statistics.rewards.rare_variance if statistics.has_raw_rewards and not info_key else 0.0
 
     def to_json(self) -> dict[str, Any]:
-        return self.model_dump(by_alias=True)
+        return self.model_dump()

@@ -111,7 +111,9 @@ def test_every_policy_acts_as_it_did_from_its_own_file_and_from_the_checkpoint(n
 
 
 @pytest.mark.parametrize("name", RECORDED)
-def test_a_run_is_evaluated_and_plotted(name, tmp_path):
+def test_a_run_is_evaluated_and_plotted(name, tmp_path, monkeypatch):
+    # Every figure is still built from the run's rows. Rendering them would take seconds, and reads nothing more.
+    monkeypatch.setattr("evopuffer.report.plots.image_of", lambda figure, kind="png": b"")
     folder = STORED / name
     member = None if (folder / "best").exists() else 0
     assert np.isfinite(evopuffer.evaluate(folder, 2, member=member).returns).sum() == 2
@@ -143,7 +145,11 @@ def test_a_stopped_run_goes_on_to_its_end_with_its_members_and_islands(copy, nam
     for member in before.members:
         assert first[member.number]["genes"] == member.genes
         assert first[member.number]["network"] == member.first_spec.describe()
-    assert {row["member"] for row in rows} == {number for island in islands for number in island}
+    by_island = {}
+    for member, row in first.items():
+        by_island.setdefault(row["island"], []).append(member)
+    assert sorted(by_island.values()) == islands
+    assert {row["member"] for row in rows} == set(first)
 
 
 @pytest.mark.parametrize("name", FINISHED)
@@ -151,6 +157,17 @@ def test_a_finished_run_goes_on_with_a_larger_budget(copy, name):
     folder, (steps, least_score) = copy(name), FINISHED[name]
     assert play(evopuffer.load_policy(folder), 20).mean() > least_score
     assert resumed(folder, {"train.total_steps": steps})[0].score > least_score
+
+
+def test_a_restarted_island_keeps_its_record():
+    (path,) = checkpoints(STORED / "format-5-two-islands")
+    old, new = (
+        json.loads((path / "state.json").read_text())["progress"]["search"],
+        read_checkpoint(path).run_state.search,
+    )
+    assert [island.curve for island in new.islands] == [list(map(tuple, old["curve"])) for old in old["lineages"]]
+    assert [island.challenge and island.challenge.kind for island in new.islands] == [None, "restart"]
+    assert (new.blocks[0].restarts, new.evidence[2]) == (1, old["evidence"]["2"])
 
 
 def test_a_schedule_goes_on_from_the_change_that_it_had_reached(copy):

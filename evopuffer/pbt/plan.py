@@ -1,0 +1,182 @@
+"""A plan for the next generation, which pbt/search.py decides on, and how it is carried out on the networks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from evopuffer import seeding
+from evopuffer.config.genes import Change
+from evopuffer.config.schema import Config
+from evopuffer.networks.member import Genes, Member
+from evopuffer.networks.spec import Templates
+from evopuffer.pbt.critics import (
+    nearest_discount,
+    refitted_to_trunk,
+    with_critic_of,
+    with_genes,
+    with_networks_of,
+)
+from evopuffer.pbt.fitness import Fitness
+from evopuffer.pbt.genes import clamp_minibatch_size
+from evopuffer.pbt.initial import restarted
+from evopuffer.pbt.islands import SearchState
+from evopuffer.pbt.mutation import (
+    CalibrationBatches,
+    Record,
+    gene_records,
+    with_mutated_shape,
+    with_mutated_weights,
+    with_scheduled_shape,
+)
+from evopuffer.pbt.recombination import recombined
+from evopuffer.seeding import Stream
+
+RESTART = "restart"
+"""The operation that lineage.jsonl records for a child on new weights."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What the search knows of a generation that has ended."""
+
+    generation: int
+    schedule_progress: float
+    steps: int
+    members: Mapping[int, Member]
+    members_at_start: Mapping[int, Member]
+    fitness: Mapping[int, Fitness]
+    is_stale: bool
+    """Whether some of the fitness comes from episodes that ended before this generation."""
+    calibration: Mapping[int, CalibrationBatches]
+
+
+@dataclass(frozen=True)
+class Child:
+    """A member's replacement. It inherits its parent's weights, optimizer state and normalizers."""
+
+    parent: int
+    genes: Genes
+    critics: Sequence[int] = ()
+    """If there are any, it takes the critic of the one among these members that has the nearest discount."""
+    keeps_values: bool = False
+    """Whether its critic is refitted to the values of the member that it replaces."""
+    is_restart: bool = False
+    """Whether it takes only its parent's shape, and starts on new weights and normalizers."""
+    mutates_weights: bool = False
+
+
+@dataclass(frozen=True)
+class Reshape:
+    """A change of shape for all members of an island: these entries of `evolution.schedule`, or else a mutation."""
+
+    members: Sequence[int]
+    scheduled: Sequence[Change] = ()
+
+
+@dataclass
+class Plan:
+    """The steps to the next generation, in the order in which they are taken."""
+
+    search: SearchState
+    averages: list[Mapping[int, float]] = field(default_factory=list)
+    """For each island that averages its actors, its members' weights."""
+    children: dict[int, Child] = field(default_factory=dict)
+    reshapes: list[Reshape] = field(default_factory=list)
+    resets_envs: set[int] = field(default_factory=set)
+    """The members that start on new episodes. They are always whole islands."""
+
+
+class Birth(NamedTuple):
+    """A row of lineage.jsonl."""
+
+    generation: int
+    """The first generation that the child trains in."""
+    member: int
+    parent: int
+    mutations: list[Record]
+
+
+def averaged_members(plan: Plan, measured: Measured, templates: Templates) -> dict[int, Member]:
+    """Return the members of the islands that average their actors, once they have."""
+    members: dict[int, Member] = {}
+    for weights in plan.averages:
+        calibration = measured.calibration[max(weights, key=weights.__getitem__)]
+        members |= refitted_to_trunk(recombined(measured.members, weights), measured.members, calibration, templates)
+    return members
+
+
+def next_population(
+    plan: Plan, measured: Measured, gene_overrides: Mapping[int, Genes], config: Config, templates: Templates
+) -> tuple[list[Member], list[Birth]]:
+    """Average the actors, make the children, change the shapes, and apply a program's overrides of genes."""
+    parents = {**measured.members, **averaged_members(plan, measured, templates)}
+    members = dict(parents)
+    births: dict[int, Birth] = {}
+
+    def parent_of(number: int) -> int:
+        return plan.children[number].parent if number in plan.children else number
+
+    def record(number: int, mutations: list[Record]) -> None:
+        births.setdefault(number, Birth(measured.generation + 1, number, parent_of(number), []))
+        births[number].mutations.extend(mutations)
+
+    for number in plan.children:
+        members[number], mutations = _child(number, plan, parents, measured, config, templates)
+        record(number, mutations)
+    for reshape in plan.reshapes:
+        calibration = measured.calibration[parent_of(reshape.members[0])]
+        reshaped, mutations = _reshaped(reshape, plan, members, calibration, measured.generation, config, templates)
+        members |= reshaped
+        for number in reshaped:
+            record(number, mutations)
+    for number, overrides in gene_overrides.items():
+        genes = clamp_minibatch_size({**members[number].genes, **overrides}, config)
+        if genes != members[number].genes:
+            record(number, gene_records(members[number].genes, genes))
+            members[number] = with_genes(members[number], genes, config)
+    return list(members.values()), [births[number] for number in sorted(births)]
+
+
+def _child(
+    number: int, plan: Plan, parents: Mapping[int, Member], measured: Measured, config: Config, templates: Templates
+) -> tuple[Member, list[Record]]:
+    child = plan.children[number]
+    member, calibration = parents[child.parent], measured.calibration[child.parent]
+    mutations = gene_records(member.genes, child.genes)
+    if child.critics:
+        member = with_critic_of(member, nearest_discount([parents[n] for n in child.critics], child.genes, config))
+    if child.keeps_values:
+        member = with_networks_of(parents[number], member, calibration, templates)
+    member = replace(with_genes(member, child.genes, config), number=number)
+    if child.is_restart:
+        member = restarted(member, plan.search.island_of(number).members, measured.generation, config, templates)
+        mutations.append({"kind": "weights", "operation": RESTART})
+    if child.mutates_weights:
+        rng = seeding.generator(config.train.seed, Stream.WEIGHT_MUTATION, measured.generation, number)
+        member, changes = with_mutated_weights(member, calibration, rng, config, templates)
+        mutations += changes
+    return member, mutations
+
+
+def _reshaped(
+    reshape: Reshape,
+    plan: Plan,
+    members: Mapping[int, Member],
+    calibration: CalibrationBatches,
+    generation: int,
+    config: Config,
+    templates: Templates,
+) -> tuple[dict[int, Member], list[Record]]:
+    """The first member changes shape, and the others take its networks. If no change is possible, none is returned."""
+    first, *others = reshape.members
+    rng = seeding.generator(config.train.seed, Stream.SHAPE, generation, first)
+    if reshape.scheduled:
+        new, mutations = with_scheduled_shape(members[first], reshape.scheduled, calibration, rng, config, templates)
+    else:
+        # All of the block will train on the new shape if it wins.
+        block = next(block for block in plan.search.blocks if first in block.members)
+        genes = [members[number].genes for number in block.members]
+        new, mutations = with_mutated_shape(members[first], genes, calibration, rng, config, templates)
+    if not mutations:
+        return {}, []
+    return {first: new} | {n: with_networks_of(members[n], new, calibration, templates) for n in others}, mutations
