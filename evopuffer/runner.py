@@ -25,8 +25,8 @@ from evopuffer.config.resolving import (
 )
 from evopuffer.config.schema import Config
 from evopuffer.config.secrets import redacting_errors
-from evopuffer.envs.adapters.instance import keeping_envs_open
 from evopuffer.envs.check import refuse_zero_sum_cooperation, warn_of_faults
+from evopuffer.envs.kept import keeping_envs_open
 from evopuffer.envs.lookup import Adapters, find_adapters, shared_instance
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.envs.vec_env import RankSlice

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from evopuffer.config.schema import Config
-from evopuffer.envs.adapters.instance import kept_envs
 from evopuffer.envs.adapters.stages import CurriculumAdapter, in_stage
 from evopuffer.envs.buffers import IDLE, EnvAdapter, StageEnv
 from evopuffer.envs.episodes import Scoring, scorings_of
 from evopuffer.envs.findings import Finding, episode_finding, reward_finding, seeding_findings, value_findings
+from evopuffer.envs.kept import kept_envs
 from evopuffer.envs.lookup import Adapters
 from evopuffer.envs.random_play import RandomPlay, Trial, open_trials, random_play
 from evopuffer.envs.validation import check_outputs

@@ -23,9 +23,9 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from evopuffer.config import names
 from evopuffer.config.names import ENVS
-from evopuffer.envs.adapters.instance import kept_envs
 from evopuffer.envs.failures import cause_of
 from evopuffer.envs.importing import Reference, call_with, load_installed, load_module, module_exists, parameter_names
+from evopuffer.envs.kept import kept_envs
 from evopuffer.errors import ConfigError, suggestion
 
 EnvFactory = Callable[[int], Any]

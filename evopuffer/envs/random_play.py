@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from evopuffer import seeding
 from evopuffer.config.sections import EnvConfig
-from evopuffer.envs.adapters.instance import kept_envs
 from evopuffer.envs.buffers import IDLE, Buffers, BufferShape, EnvAdapter, Rows, round_up_to_multiple
+from evopuffer.envs.kept import kept_envs
 from evopuffer.envs.spaces.observations import Field, ImageField
 from evopuffer.envs.stepping import BufferGroupPlan, Command, SerialStepper, Stepper
 from evopuffer.envs.validation import check_outputs

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 from evopuffer.clock import Clock
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import EnvConfig, EvaluationConfig
-from evopuffer.envs.adapters.instance import kept_envs
 from evopuffer.envs.adapters.single import Call, CallLog, SingleEnvAdapter
 from evopuffer.envs.buffers import EnvAdapter, Rows
 from evopuffer.envs.episodes import Scoring
+from evopuffer.envs.kept import kept_envs
 from evopuffer.envs.lookup import Adapters
 from evopuffer.envs.rules import Rule
 from evopuffer.envs.vec_env import BufferGroup, RankSlice, VecEnv

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from evopuffer.clock import Clock
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import EnvConfig
-from evopuffer.envs.adapters.instance import kept_envs
 from evopuffer.envs.buffers import BatchEnv, Buffers, BufferShape, EnvAdapter, Rows
 from evopuffer.envs.episodes import Scoring, scorings_of
+from evopuffer.envs.kept import kept_envs
 from evopuffer.envs.lookup import Adapters
 from evopuffer.envs.random_play import random_play
 from evopuffer.envs.stepping import BufferGroupPlan, Command, SerialStepper, Stepper

@@ -14,10 +14,10 @@ from evopuffer.config.loading import load_settings
 from evopuffer.config.resolving import Changes, with_changes
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import MOST_STEPS, EvaluationConfig
-from evopuffer.envs.adapters.instance import keeping_envs_open
 from evopuffer.envs.buffers import EnvAdapter
 from evopuffer.envs.episodes import evaluation_scorings
 from evopuffer.envs.importing import Reference
+from evopuffer.envs.kept import keeping_envs_open
 from evopuffer.envs.lookup import Adapters, find_adapter, shared_instance
 from evopuffer.envs.rules import Rule
 from evopuffer.envs.single_env import Recording, open_single_env
