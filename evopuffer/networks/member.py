@@ -20,7 +20,6 @@ from evopuffer.networks.spec import (
     Floats,
     Layer,
     NetworkSpec,
-    NetworkTemplate,
     Part,
     Tensors,
     bias_name,
@@ -125,13 +124,6 @@ def new_network(
             encoder_weights = encoder.new_weights(rng) if encoder else {}
             weights |= {f"{prefix}.encoder.{name}": tensor for name, tensor in encoder_weights.items()}
     return with_fresh_optimizer(spec, weights)
-
-
-def template_network(
-    template: NetworkTemplate, spec: NetworkSpec, config: NetworkConfig, rng: np.random.Generator
-) -> Network:
-    """Return a new network of the shape `spec`, with the template's encoder and the config's initialization."""
-    return new_network(spec, config, rng, template.encoder)
 
 
 def with_fresh_optimizer(spec: NetworkSpec, weights: Tensors) -> Network:

@@ -9,7 +9,7 @@ from evopuffer.config.ppo import HYPERPARAMETERS, PPOConfig
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import NetworkConfig
 from evopuffer.envs.spaces.agents import AgentSpec
-from evopuffer.networks.member import Member, Model, Network, template_network
+from evopuffer.networks.member import Member, Model, Network, new_network
 from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import NetworkSpec, Templates, is_critics_own, weight_name
 from evopuffer.pbt.critics import nearest_discount, with_critic_of, with_genes
@@ -130,7 +130,9 @@ def _new_networks(
 
     def drawn_for(member: int) -> dict[str, Network]:
         rng = seeding.generator(config.train.seed, Stream.WEIGHTS, generation, member)
-        return {group: template_network(templates[group], spec, config.network, rng) for group, spec in specs.items()}
+        return {
+            group: new_network(spec, config.network, rng, templates[group].encoder) for group, spec in specs.items()
+        }
 
     networks, place = drawn_for(island[0]), island.index(number)
     # Errors that the members do not share cancel when their actors are averaged. With no gene to search, the members

@@ -6,7 +6,7 @@ in only what is missing. docs/formats.md says how to add a format.
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, Literal
 
@@ -64,6 +64,7 @@ _LATER_ROW_FIELDS: dict[str, Record] = {
         "cost": None,
         "episode_length": None,
         "explained_variance": None,
+        "kept_fraction": None,
         "action_std": None,
         "info": {},
     },
@@ -152,7 +153,7 @@ def winner_origin(summary: Record | None) -> tuple[int, int]:
     return (summary["winner"], summary["winner_generation"]) if summary else (0, 0)
 
 
-def _upgraded(record: Record, tensors: Arrays, steps: list[_Step]) -> tuple[Record, Arrays]:
+def _upgraded(record: Record, tensors: Arrays, steps: Sequence[_Step]) -> tuple[Record, Arrays]:
     """`steps[n - 1]` changes a copy from format n to format n + 1."""
     remaining = steps[record["format_version"] - 1 :]
     if remaining:

@@ -22,7 +22,6 @@ from evopuffer.errors import ConfigError, warn
 from evopuffer.storage import migrations
 from evopuffer.storage.files import PARTIAL, check_version, write_atomically, writing
 
-FORMAT_VERSION = migrations.RUN_FORMAT
 _FORMAT_LINE = "# evopuffer run format "
 _FOLDER_LINE = "# trained in "
 
@@ -74,7 +73,7 @@ def trained_in(folder: Path) -> Path | None:
 def check_is_run(folder: Path) -> None:
     """A folder is a run if evopuffer wrote its config.yaml, or if it has one of evopuffer's checkpoints."""
     if (version := format_of(folder)) is not None:
-        check_version(folder, "run", version, FORMAT_VERSION)
+        check_version(folder, "run", version, migrations.RUN_FORMAT)
     elif runs := sorted(folder.glob(f"seed-*/{CONFIG}")):
         raise ConfigError(f"'{folder}' holds a run for each seed; give one of them, such as '{runs[0].parent}'")
     elif not _header(folder)[0] and not _has_checkpoints(folder):
@@ -129,7 +128,8 @@ def hold(folder: Path) -> Iterator[None]:
 
 def write_config(folder: Path, config: Config, working_directory: Path) -> None:
     header = (
-        f"{_FORMAT_LINE}{FORMAT_VERSION}, {checksums.PLACEHOLDER}\n{_FOLDER_LINE}{json.dumps(str(working_directory))}\n"
+        f"{_FORMAT_LINE}{migrations.RUN_FORMAT}, {checksums.PLACEHOLDER}\n"
+        f"{_FOLDER_LINE}{json.dumps(str(working_directory))}\n"
     )
     write_atomically(folder / CONFIG, checksums.with_checksum((header + dump_config(config)).encode()))
 
