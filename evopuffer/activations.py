@@ -1,6 +1,6 @@
 """The table of activation functions for an MLP's hidden layers.
 
-The config, NumPy's forward pass, the stacked engine, the imports and the exports read this table. The fused engine
+The config, NumPy's forward pass, the torch learner, the imports and the exports read this table. The fused learner
 compiles each function and its derivative, in learners/fused/mlp.py.
 """
 
@@ -11,8 +11,6 @@ import numpy as np
 
 
 class Activation(NamedTuple):
-    """An activation has to map 0 to 0, because the stacked engine pads narrow layers with units that stay at 0."""
-
     numpy: Callable[[Any], Any]
     torch_name: str
     """The function's name in `torch.nn.functional`."""

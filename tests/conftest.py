@@ -13,7 +13,15 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(QUICK_START), os.en
 runpy.run_path(QUICK_START / "sitecustomize.py")
 
 # These cover the arithmetic, the search, the settings and the API, and start few processes.
-QUICK = ("config/", "pbt/", "networks/", "ppo/test_ppo", "ppo/test_off_policy", "learners/test_engines", "test_api")
+QUICK = (
+    "config/",
+    "pbt/",
+    "networks/",
+    "ppo/test_ppo",
+    "ppo/test_off_policy",
+    "learners/test_gradient_steps",
+    "test_api",
+)
 QUICK += ("envs/test_contract", "envs/test_wrappers", "run/test_finished_runs")
 
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)

@@ -1,24 +1,12 @@
 """Device envs for tests, and what the tests of the device path share."""
 
-from contextlib import closing, contextmanager
 from types import SimpleNamespace
-from unittest import mock
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-
-from evopuffer.config.loading import load_config
-from evopuffer.envs.lookup import find_adapters, shared_instance
-from evopuffer.envs.vec_env import RankSlice, VecEnv
-from evopuffer.networks.spec import templates_for
-from evopuffer.pbt.strategies import strategy_for
-from evopuffer.run.distributed import Cluster
-from evopuffer.run.rank_trainer import RankTrainer
-from evopuffer.run.setup import open_engines
-from evopuffer.storage.state import RunState
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -27,30 +15,6 @@ devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=n
 def on_device(name, **kwargs):
     """The `env` section for one of this file's envs."""
     return {"id": f"device_envs:{name}", "backend": "torch", "kwargs": kwargs}
-
-
-@contextmanager
-def started_trainer(config, device, updates_on_device=True, change=lambda members: members):
-    """Yield a process's trainer at the start of its first generation. `change` may replace its members."""
-    config = load_config(config, {("train", "engine"): "stacked"})
-    size = config.population.size
-    with shared_instance(config.env, size, device) as instance:
-        adapters = find_adapters(config, instance=instance)
-        templates = templates_for(config.network, adapters.training.agent_spec)
-        with (
-            open_engines(config.train, 1, device, templates) as engines,
-            closing(VecEnv(config, adapters, RankSlice(range(size), size), 1)) as vec_env,
-        ):
-            with mock.patch("evopuffer.run.rank_trainer.updates_on_device", return_value=updates_on_device):
-                trainer = RankTrainer(config, RunState(numbers=list(range(size))), engines, {}, vec_env, Cluster())
-            members = strategy_for(config).initial_population(adapters.training.agent_spec, templates)
-            trainer.begin_generation(change(members))
-            trainer.reset_envs(range(size))
-            yield trainer
-
-
-def models(trainer):
-    return [model for member in trainer.snapshot()[0] for model in member.models.values()]
 
 
 class Match:

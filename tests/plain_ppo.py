@@ -1,4 +1,4 @@
-"""One agent's PPO update in ordinary PyTorch: the reference that both engines are tested against."""
+"""One agent's PPO update in ordinary PyTorch: the reference that both learners are tested against."""
 
 import numpy as np
 import torch
@@ -130,7 +130,8 @@ class PlainAgent(nn.Module):
 
             value_loss = self._value_loss(batch, indices, critics_features)
             entropy = entropies.sum() / len(indices)
-            kl = (ratio - 1 - ratio.log()).sum() / len(indices)
+            count = max(len(ratio), 1)
+            kl = (ratio - 1 - ratio.log()).sum() / count
             if kl > settings.target_kl:
                 break
             self.optimizer.zero_grad()
@@ -138,6 +139,7 @@ class PlainAgent(nn.Module):
             (loss + settings.bound_coef * self._bound_loss(features[chosen]) / len(indices)).backward()
             norm = nn.utils.clip_grad_norm_(self.parameters(), settings.max_grad_norm)
             self.optimizer.step()
-            outside = (ratio != clipped_ratio).sum() / len(indices)
+            outside = (ratio != clipped_ratio).sum() / count
+            entropy = entropies.sum() / count
             history.append([statistic.item() for statistic in (policy_loss, value_loss, entropy, kl, outside, norm)])
         return np.array(history).reshape(-1, 6)

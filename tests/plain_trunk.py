@@ -86,14 +86,12 @@ class DeepAgent(PlainAgent):
         return (outputs[0], outputs[-1]), states
 
     def read(self, batch, indices):
-        trunk_inputs = batch.trunk_inputs
-        restarts = trunk_inputs.restarts[indices] | (np.arange(len(indices)) % trunk_inputs.sequence_length == 0)
-        return self.run(
-            batch.samples.features[indices],
-            trunk_inputs.pixels(indices),
-            trunk_inputs.recurrent_state[indices],
-            restarts,
-        )[0]
+        count = len(indices)
+        states, restarts = np.zeros((count, 2, 2, 0), np.float32), np.ones(count, bool)
+        if batch.sequences:
+            states = batch.sequences.states[indices]
+            restarts = batch.sequences.restarts[indices] | (np.arange(count) % batch.sequences.length == 0)
+        return self.run(batch.samples.features[indices], batch.pixels(indices), states, restarts)[0]
 
     def tensors(self, pick=lambda parameter: parameter):
         named = {name: entry for trunk in self.trunks for name, entry in trunk.named.items()}

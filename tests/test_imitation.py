@@ -117,7 +117,7 @@ def test_a_run_starts_from_one_policy_file(tmp_path):
     start = BRIEF | {"warm_start": tmp_path / "old/best/policy.safetensors"}
     # All of its rollouts are the critic's, so the normalizer stays as it was too.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("evopuffer.run.rank_trainer.critic_warm_up_steps", lambda config: np.inf)
+        patch.setattr("evopuffer.run.setup.critic_warm_up_steps", lambda config: np.inf)
         train_small(tmp_path / "new", "Pendulum-v1", train=start, fitness=no_pick)
     old, new = (play(evopuffer.load_policy(tmp_path / name), 2) for name in ("old", "new"))
     assert new == pytest.approx(old, rel=1e-5)

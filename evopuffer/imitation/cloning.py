@@ -5,7 +5,8 @@ expert only says what it would have done (DAgger; Ross, Gordon and Bagnell, 2011
 """
 
 import math
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -24,13 +25,14 @@ from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.errors import ConfigError
 from evopuffer.imitation.demonstrations import Demonstrations, ask_expert, draw_from_dataset, open_dataset
 from evopuffer.learners.engine import Engine
-from evopuffer.learners.torch.engine import StackedEngine
+from evopuffer.learners.torch.link import DeviceLink
+from evopuffer.learners.torch.stack import Stack, StackOptions
 from evopuffer.networks.encoder import Encoder
 from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs
 from evopuffer.networks.member import Member, Model, with_fresh_optimizer
 from evopuffer.networks.spec import LOG_STD, Floats, Templates, bias_name, weight_name
-from evopuffer.ppo.batches import shuffled_minibatches
-from evopuffer.ppo.objective import Batch, Samples, Settings, TrunkInputs
+from evopuffer.ppo.batches import minibatch_bounds, shuffled_order
+from evopuffer.ppo.objective import Batch, Samples, Settings
 from evopuffer.ppo.outliers import with_observations
 from evopuffer.progress import current_progress
 from evopuffer.seeding import Stream
@@ -68,33 +70,45 @@ def clone(member: Member, config: Config, adapter: EnvAdapter, templates: Templa
     )
     explore = partial(_with_exploration, least_log_std=least_log_std, encoder=encoder)
     clock, write_line = current_progress()
-    with closing(StackedEngine(engine.device, 1, encoder, extra_loss=lambda batch: -batch.log_probs)) as fitter:
-        if imitation.dataset:
-            clock.begin("reading the dataset", 0)
-            dataset = open_dataset(imitation.dataset)
-            data = draw_from_dataset(dataset, codecs, config.env.id, imitation.steps, rng, clock)
-            clock.begin("cloning the dataset", 0)
-            model = _fitted(fitter, _normalizing(model, data), data, _ROUNDS * _steps(data), rng)
-            source = f"{len(data.actions):,} of the dataset's {dataset.total_steps:,} steps"
-        else:
-            expert, room = Rule(str(imitation.expert), "expert"), Demonstrations.empty(codecs, imitation.steps)
-            player, count = None, 0
-            clock.begin("cloning the expert", 0)
-            with open_single_env(config, adapter, clock, [Scoring()], expert) as vec_env:
-                for steps in np.diff(np.linspace(0, imitation.steps, _ROUNDS + 1).astype(int)).tolist():
-                    start = count
-                    count += ask_expert(vec_env, player, room.part(start, start + steps), adapter.time_limit, rng)
-                    if not count:
-                        raise ConfigError(f"the env forced all of its first {steps:,} actions; raise imitation.steps")
-                    data = room.part(0, count)
-                    model = _fitted(fitter, _normalizing(model, room.part(start, count)), data, _steps(room), rng)
-                    player = engine.policies([Member(0, {}, {SINGLE_AGENT_GROUP: explore(model, data)})])[
-                        SINGLE_AGENT_GROUP
-                    ]
-            source = f"{count:,} of the expert's actions"
+    options = StackOptions(DeviceLink(torch.device(engine.device)), encoder, extra_loss=lambda batch: -batch.log_probs)
+    fitter = Stack(model.network.spec, 1, options)
+    if imitation.dataset:
+        clock.begin("reading the dataset", 0)
+        dataset = open_dataset(imitation.dataset)
+        data = draw_from_dataset(dataset, codecs, config.env.id, imitation.steps, rng, clock)
+        clock.begin("cloning the dataset", 0)
+        model = _fitted(fitter, _normalizing(model, data), data, _ROUNDS * _steps(data), rng)
+        source = f"{len(data.actions):,} of the dataset's {dataset.total_steps:,} steps"
+    else:
+        expert, room = Rule(str(imitation.expert), "expert"), Demonstrations.empty(codecs, imitation.steps)
+        player, count = None, 0
+        clock.begin("cloning the expert", 0)
+        with open_single_env(config, adapter, clock, [Scoring()], expert) as vec_env:
+            for steps in np.diff(np.linspace(0, imitation.steps, _ROUNDS + 1).astype(int)).tolist():
+                start = count
+                count += ask_expert(vec_env, player, room.part(start, start + steps), adapter.time_limit, rng)
+                if not count:
+                    raise ConfigError(f"the env forced all of its first {steps:,} actions; raise imitation.steps")
+                data = room.part(0, count)
+                model = _fitted(fitter, _normalizing(model, room.part(start, count)), data, _steps(room), rng)
+                player = engine.policies([Member(0, {}, {SINGLE_AGENT_GROUP: explore(model, data)})])[
+                    SINGLE_AGENT_GROUP
+                ]
+        source = f"{count:,} of the expert's actions"
     write_line(f"cloned {source}; {_fit(model, data, encoder)}")
     clock.begin("starting", 0)
     return explore(model, data)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The clone is then the same on any number of cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _steps(data: Demonstrations) -> int:
@@ -107,22 +121,26 @@ def _normalizing(model: Model, data: Demonstrations) -> Model:
     return replace(model, observation_moments=moments and with_observations(moments, data.observations, is_counted))
 
 
-def _fitted(engine: StackedEngine, model: Model, data: Demonstrations, steps: int, rng: np.random.Generator) -> Model:
+@_one_thread()
+def _fitted(stack: Stack, model: Model, data: Demonstrations, steps: int, rng: np.random.Generator) -> Model:
     count, spec = len(data.actions), model.network.spec
     zeros = np.zeros(count, np.float32)
     # No sample counts as chosen, which switches off PPO's policy loss and entropy bonus.
     samples = Samples(model.scaler(data.observations), data.actions, data.masks, zeros != 0, *[zeros] * 4)
-    states = np.zeros((count, *spec.recurrent_shape), np.float32)
-    trunk_inputs = None if spec.is_mlp else TrunkInputs(data.pixels.__getitem__, states, zeros == 0, 1)
     steps //= len(_LEARNING_RATES)
-    engine.load([model.network])
+    stack.load([model.network])
     for rate in _LEARNING_RATES:
-        order, bounds = shuffled_minibatches(count, 1 + steps * 2 * _MINIBATCH_SIZE // count, _MINIBATCH_SIZE, rng)
+        epochs = 1 + steps * 2 * _MINIBATCH_SIZE // count
+        order, bounds = (
+            shuffled_order(count, epochs, rng),
+            minibatch_bounds(count, epochs, _MINIBATCH_SIZE)[: steps + 1],
+        )
         settings = Settings(rate if spec.is_mlp else rate / 3, 1, math.inf, 0, 0, 1, math.inf, 1)
-        (update,) = engine.update([Batch(samples, order[: bounds[steps]], bounds[: steps + 1], settings, trunk_inputs)])
+        batch = Batch(samples, order[: bounds[-1]], bounds, settings, pixels=lambda at: data.pixels[at.cpu().numpy()])
+        (update,) = stack.train([batch])
         if update.diverged:
             raise ConfigError("the clone diverged (NaN or inf in its update); turn ppo.normalize_observations on")
-    return replace(model, network=engine.unload()[0])
+    return replace(model, network=stack.unload()[0])
 
 
 def _with_exploration(

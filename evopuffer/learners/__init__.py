@@ -1,1 +1,1 @@
-"""Acting and PPO updates for many networks at once."""
+"""The two implementations of ppo/learner.py, and the engine that chooses between them."""

@@ -15,7 +15,6 @@ from evopuffer.networks.forward import Inputs, resized_recurrent_state
 from evopuffer.networks.spec import NO_RECURRENT_STATE, Floats
 from evopuffer.ppo.collect import Collector
 from evopuffer.ppo.exploration import correlate_noise
-from evopuffer.ppo.frames import FrameStore
 from evopuffer.ppo.policy import BatchedPolicy, sample_actions
 from evopuffer.seeding import Stream
 
@@ -78,12 +77,12 @@ class MultiAgentCollector(Collector):
 
     rollouts: Mapping[str, MultiAgentRollout]
 
-    def __init__(self, vec_env: VecEnv, members: int, config: Config) -> None:
-        super().__init__(vec_env, members, config)
+    def __init__(self, vec_env: VecEnv, config: Config) -> None:
+        super().__init__(vec_env, config)
         agent_spec, buffers = vec_env.agent_spec, vec_env.buffers
         self._agent_spec, self._horizon = agent_spec, config.ppo.horizon
         self.members, self.opponents = Players(agent_spec, buffers), Players(agent_spec, buffers)
-        self.members.positions[self.index_map.rows] = np.arange(members)[:, None]
+        self.members.positions[self.index_map.rows] = np.arange(len(self.index_map.rows))[:, None]
         self.draw_pairings: Callable[[int, Stream, tuple[int, ...]], Pairings] | None = None
         """In competition, the league sets this to the function that draws the games of a position."""
         self.rollouts = {
@@ -92,7 +91,7 @@ class MultiAgentCollector(Collector):
                 agent_spec.rows_of(group, self.index_map.rows),
                 codecs,
                 buffers,
-                FrameStore(codecs.observations.images, config.train.compression),
+                self.frames[group],
             )
             for group, codecs in agent_spec.codecs.items()
         }
@@ -108,7 +107,7 @@ class MultiAgentCollector(Collector):
         self.members.load(policies)
         for group, rollout in self.rollouts.items():
             rows = self._agent_spec.rows_of(group, self.index_map.rows)
-            correlate_noise(self._noise, rows, policies[group].head, rollout.noise_correlations)
+            correlate_noise(self._noise, rows, policies[group].head, self.noise_correlations[group])
             rollout.begin(self._vec_env.buffers, self.members.recurrent_state[group])
         shape = self._horizon, members * envs
         self._results = np.full((len(self._vec_env.scorings) + len(self.rollouts), *shape), np.nan)

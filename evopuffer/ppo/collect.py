@@ -14,25 +14,31 @@ from evopuffer.envs.vec_env import BufferGroup, VecEnv
 from evopuffer.networks.forward import Inputs, resized_recurrent_state
 from evopuffer.networks.spec import NO_RECURRENT_STATE
 from evopuffer.ppo.exploration import correlate_noise
-from evopuffer.ppo.fast_collect import step_asynchronously, step_in_compiled_code
 from evopuffer.ppo.frames import FrameStore
 from evopuffer.ppo.policy import BatchedPolicy
 from evopuffer.ppo.rewards import Outcomes
-from evopuffer.ppo.rollout import Rollout
+from evopuffer.ppo.rollout import Rollout, Trajectory
 from evopuffer.ppo.time_limits import Observed
 
 
 class Collector(ABC):
-    """Fills rollouts for a fixed number of members. A population that shrinks gets a new collector."""
+    """Fills the rollouts of all members of a process."""
 
     rollouts: Mapping[str, Rollout]
     """One rollout for each agent group."""
 
-    def __init__(self, vec_env: VecEnv, members: int, config: Config) -> None:
+    def __init__(self, vec_env: VecEnv, config: Config) -> None:
         self._vec_env, self._clock = vec_env, vec_env.clock
-        self.index_map = vec_env.training.first(members)
+        self.index_map = vec_env.training
+        members = len(self.index_map.rows)
         self.episodes = TrainingEpisodes(vec_env.agent_spec, vec_env.scorings, self.index_map.rows, config)
         self.inference_seconds = 0.0
+        codecs = vec_env.agent_spec.codecs
+        self.frames = {
+            group: FrameStore(codecs[group].observations.images, config.train.compression) for group in codecs
+        }
+        self.noise_correlations = {group: np.zeros(members) for group in codecs}
+        """The correlation of the action noise in each member's exploring envs."""
         vec_env.buffers.active[:] = False
 
     @abstractmethod
@@ -42,9 +48,6 @@ class Collector(ABC):
     @abstractmethod
     def steps_taken(self, position: int) -> int:
         """Return how many env steps a member took in the rollout, without padding."""
-
-    def read_back(self) -> None:  # noqa: B027
-        """Bring `episodes` up to date. Only a collector on a device needs this; others do it in `collect`."""
 
     @property
     def has_reward(self) -> bool:
@@ -73,9 +76,8 @@ class Collector(ABC):
             for group, rollout in self.rollouts.items()
         }
 
-    def latest(self, steps: int) -> Mapping[str, Rollout]:
-        """Return the last `steps` of each rollout."""
-        return self.rollouts
+    def trajectory(self, group: str, position: int, start: int, stop: int) -> Trajectory:
+        return self.rollouts[group].trajectory(position, start, stop)
 
     def reset_envs(self, seeds: Mapping[int, NDArray[np.int64]]) -> None:
         """Start the members at some positions on new episodes, and forget those that were played there."""
@@ -85,8 +87,10 @@ class Collector(ABC):
             self._forget(list(seeds), rows)
         for position in seeds:
             self.episodes.forget(position)
+            for correlations in self.noise_correlations.values():
+                correlations[position] = 0
             for rollout in self.rollouts.values():
-                rollout.forget_member(position)
+                rollout.episode_steps[rollout.columns_of(position)] = 0
 
     def _step_in_lockstep(self, start: int, stop: int) -> int:
         """Step until `stop`, or until the clock ends the rollout, and return the time reached.
@@ -128,10 +132,9 @@ class Collector(ABC):
 
 
 class SingleAgentCollector(Collector):
-    def __init__(self, vec_env: VecEnv, members: int, config: Config) -> None:
-        super().__init__(vec_env, members, config)
-        frames = FrameStore(vec_env.agent_spec.first_codecs.observations.images, config.train.compression)
-        width = self.index_map.rows.shape[1]
+    def __init__(self, vec_env: VecEnv, config: Config) -> None:
+        super().__init__(vec_env, config)
+        (members, width), frames = self.index_map.rows.shape, self.frames[SINGLE_AGENT_GROUP]
         self._rollout = Rollout(config.horizons[-1], members, width, vec_env.buffers.shape, frames)
         self.rollouts = {SINGLE_AGENT_GROUP: self._rollout}
         self._time, self._stride, self._num_envs = self._rollout.horizon, config.horizons[0], config.env.num_envs
@@ -141,23 +144,16 @@ class SingleAgentCollector(Collector):
         rollout, vec_env = self._rollout, self._vec_env
         self._policy = policy = policies[SINGLE_AGENT_GROUP]
         self._noise = np.concatenate([policy.head.draw_noise(rng, (self._stride, rollout.width)) for rng in rngs], 1)
-        correlate_noise(self._noise, self.index_map.rows, policy.head, rollout.noise_correlations)
+        correlate_noise(self._noise, self.index_map.rows, policy.head, self.noise_correlations[SINGLE_AGENT_GROUP])
         start = self._time % rollout.horizon
         self._time = stop = start + self._stride
         if start == 0:
             self._recurrent_state = resized_recurrent_state(self._recurrent_state, policy.spec.recurrent_shape)
             rollout.begin(vec_env.buffers, self._recurrent_state)
 
-        if rollout.lengths.max() < start:
-            # The clock has cut this rollout short already.
-            pass
-        elif self.index_map.is_asynchronous:
-            step = self._start_step, self._finish_step
-            step_asynchronously(vec_env, self.index_map, rollout, range(start, stop), self._num_envs, *step)
-        elif not step_in_compiled_code(
-            policy, vec_env, self.index_map, rollout, start, self._noise, self._recurrent_state
-        ):
-            rollout.lengths[:] = self._step_in_lockstep(start, stop)
+        # The clock may have cut this rollout short already.
+        if rollout.lengths.max() >= start:
+            self._take_steps(start, stop)
         if (is_short := rollout.lengths < stop).any():
             rollout.kinds[(np.arange(rollout.horizon + 1)[:, None] >= rollout.lengths) & is_short] = IDLE
         if stop == rollout.horizon:
@@ -169,8 +165,38 @@ class SingleAgentCollector(Collector):
     def steps_taken(self, position: int) -> int:
         return int((self._rollout.kinds[:-1, self._rollout.columns_of(position)] < IDLE).sum())
 
-    def latest(self, steps: int) -> Mapping[str, Rollout]:
-        return {SINGLE_AGENT_GROUP: self._rollout.part(self._time - steps, self._time)}
+    def _take_steps(self, start: int, stop: int) -> None:
+        if self.index_map.is_asynchronous:
+            self._step_asynchronously(range(start, stop))
+        else:
+            self._rollout.lengths[:] = self._step_in_lockstep(start, stop)
+
+    def _step_asynchronously(self, times: range) -> None:
+        """Let each buffer group keep its own time, until together they have taken the steps of `num_envs` envs.
+
+        Steps that are still under way then are waited for, so that none is learned from after the policy has changed.
+        Without surplus envs, every buffer group takes all of its steps, and the rollout is the same as in lockstep.
+        """
+        groups = {group.number: group for group in self.index_map.buffer_groups}
+        time_of = dict.fromkeys(groups, times.start)
+        steps_left, in_flight, ready = self._num_envs * len(times), 0, list(groups)
+        while True:
+            if self._clock.must_stop():
+                ready = []
+            for number in ready:
+                if time_of[number] in times and (envs := groups[number].row_map.shape[1]) <= steps_left:
+                    self._start_step(groups[number], time_of[number])
+                    steps_left -= envs
+                    in_flight += 1
+            if not in_flight:
+                break
+            ready = self._vec_env.ready_groups()
+            for number in ready:
+                self._finish_step(groups[number], time_of[number])
+                time_of[number] += 1
+                in_flight -= 1
+        for number, group in groups.items():
+            self._rollout.lengths[group.rows] = time_of[number]
 
     def _act(self, buffer_group: BufferGroup, time: int) -> None:
         noise, log_probs = self._noise[time % self._stride], self._rollout.log_probs[time]

@@ -6,6 +6,7 @@ costs more than it finds, so it is used sparingly.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,16 +21,17 @@ from evopuffer.ppo.rollout import Trajectory
 # One in this many of a member's envs explores.
 _ENVS_PER_EXPLORER = 4
 # Rewards count as sparse while less than this fraction of a rollout's steps have a positive one.
-SPARSE_FRACTION = 0.05
+_SPARSE_FRACTION = 0.05
 # After this schedule progress all noise is independent, so that the policy ends on an unbiased gradient.
-LAST_EXPLORATION = 0.5
+_LAST_EXPLORATION = 0.5
 
 
-def next_noise_correlation(latest: Trajectory, config: PPOConfig, progress: float) -> float:
+def next_noise_correlation(latest: Sequence[Trajectory], config: PPOConfig, progress: float) -> float:
     """Return the correlation of the noise in a member's exploring envs for its next rollout."""
-    if not config.noise_correlation or progress >= LAST_EXPLORATION:
+    if not config.noise_correlation or progress >= _LAST_EXPLORATION:
         return 0.0
-    is_sparse = (latest.rewards[latest.is_real] > 0).sum() < SPARSE_FRACTION * latest.is_real.sum()
+    rewarded = sum(np.count_nonzero((steps.rewards > 0) & steps.is_real) for steps in latest)
+    is_sparse = rewarded < _SPARSE_FRACTION * sum(np.count_nonzero(steps.is_real) for steps in latest)
     return config.noise_correlation if is_sparse else 0.0
 
 
@@ -40,8 +42,8 @@ def explorer_count(envs: int) -> int:
 def explores_in_turn(envs: int, turn: int) -> bool:
     """Return whether a member with `envs` envs explores in this turn.
 
-    A member that explores uses at least one env. Pooled members with few envs therefore take turns, which keeps the
-    fraction of the pool's envs that explore near that of a single agent.
+    A member that explores uses at least one env. An island's members with few envs therefore take turns, which keeps
+    the fraction of its envs that explore near that of a single agent.
     """
     return turn % max(_ENVS_PER_EXPLORER // envs, 1) == 0
 

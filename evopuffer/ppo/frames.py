@@ -54,6 +54,7 @@ class FrameStore:
         self._slices = [slice(end - size, end) for size, end in zip(sizes, ends, strict=True)]
         self.planes_per_row, self.row_bytes = len(sizes), sum(sizes)
         self._codec = _CODECS.get(compression)
+        self.compresses = self._codec is not None
         self._planes: list[bytes] = []
         self._numbers: dict[bytes, int] = {}
         self._jobs: list[Future[None]] = []

@@ -1,7 +1,7 @@
 """The rollout buffer. Its arrays are [T, columns, ...], and each member has N neighbouring columns."""
 
-import copy
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +10,9 @@ from evopuffer.envs.buffers import DROPPED, IDLE, Buffers, BufferShape, Rows
 from evopuffer.jit import kernel
 from evopuffer.networks.forward import Inputs
 from evopuffer.networks.spec import NO_RECURRENT_STATE, Floats
-from evopuffer.ppo.frames import FrameStore, PlaneIds, Planes
+from evopuffer.ppo.frames import FrameStore, PlaneIds
+from evopuffer.ppo.objective import Array
 
-STEP_FIELDS = ("observations", "masks", "kinds", "actions", "log_probs", "rewards", "terminated", "ended")
-_TRUNK_FIELDS = ("recurrent_state", "planes")
 _TRAINING_FIELDS = ("observations", "masks", "kinds", "actions", "rewards", "terminated")
 _COPIED_FIELDS = (*_TRAINING_FIELDS, "raw_rewards", "raw_ended", "info_values", "reviewed")
 
@@ -25,29 +24,34 @@ class Truncations(NamedTuple):
     columns: Rows
     observations: Floats
     planes: PlaneIds
-    recurrent_state: Floats
 
     def where(self, chosen: NDArray[Any]) -> "Truncations":
         return Truncations._make(field[chosen] for field in self)
 
 
 class Trajectory(NamedTuple):
-    """One member's part of a rollout, as [T, N, ...]. What is known before a step has T + 1 entries."""
+    """Some columns of a rollout, as [T, N, ...]. What is known before a step has T + 1 entries.
 
-    observations: Floats
-    masks: NDArray[np.bool_]
+    The fields of type Array may be tensors on the torch learner's device. The others are always on the host.
+    """
+
+    observations: Array
+    masks: Array
     kinds: NDArray[np.uint8]
-    actions: Floats
-    log_probs: Floats
+    actions: Array
+    log_probs: Array
     rewards: NDArray[np.float64]
     terminated: NDArray[np.bool_]
     ended: NDArray[np.bool_]
-    recurrent_state: Floats
-    planes: Planes
+    values: Array
+    """The values that a network with a trunk gave as it acted."""
+    recurrent_state: Array
+    planes: Array
+    """The images, as the Planes of a FrameStore, or from a device as plain pixels."""
     truncation_times: NDArray[np.int64]
     truncation_columns: NDArray[np.int64]
-    final_observations: Floats
-    final_planes: Planes
+    final_observations: Array
+    final_planes: Array
 
     @property
     def is_real(self) -> NDArray[np.bool_]:
@@ -55,13 +59,34 @@ class Trajectory(NamedTuple):
         return self.kinds[:-1] < IDLE
 
     @property
+    def has_inputs(self) -> NDArray[np.bool_]:
+        """Whether each of the T + 1 entries is a step, or is what one bootstraps from. Padding has no inputs."""
+        is_real = np.pad(self.is_real, ((0, 1), (0, 0)))
+        return is_real | np.roll(is_real, 1, axis=0)
+
+    @property
     def is_boundary(self) -> NDArray[np.bool_]:
         """Whether the next step does not continue this one."""
         return self.ended | ~self.is_real
 
-    def all_observations(self) -> Floats:
-        """Return every observation that needs a value: those of the steps, and then those of the truncations."""
-        return np.vstack([self.observations.reshape(self.kinds.size, -1), self.final_observations])
+
+_STEP_FIELDS = Trajectory._fields[: Trajectory._fields.index("planes") + 1]
+
+
+def side_by_side(trajectories: Sequence[Trajectory], concatenate: Callable[..., Array] = np.concatenate) -> Trajectory:
+    """Join trajectories of the same length into a new one that has all of their columns."""
+    starts = np.cumsum([0, *(part.rewards.shape[1] for part in trajectories)])
+    moved = [
+        part._replace(truncation_columns=part.truncation_columns + starts[i]) for i, part in enumerate(trajectories)
+    ]
+    *steps, times, columns, final_observations, final_planes = zip(*moved, strict=True)
+    truncations = (concatenate(arrays, 0) for arrays in (times, columns, final_observations, final_planes))
+    return Trajectory._make([*(concatenate(arrays, 1) for arrays in steps), *truncations])
+
+
+def with_newest(rollouts: Sequence[Trajectory], newest: Trajectory, reused: int) -> list[Trajectory]:
+    """Put a rollout before `reused` earlier ones. Those are dropped if a program has changed the horizon since."""
+    return [newest, *(old for old in rollouts[:reused] if len(old.rewards) == len(newest.rewards))]
 
 
 class Rollout:
@@ -84,19 +109,7 @@ class Rollout:
         """The steps taken in each column. The rest of a column is IDLE padding."""
         self.episode_steps = np.zeros(columns, np.int64)
         """How long each column's episode had lasted when the run last read the rollout's outcomes."""
-        self.discounted_returns: dict[int, NDArray[np.float64]] = {}
-        """For each position, the return so far of the episodes that it learns from. Reward normalization needs it."""
         self.truncations: list[Truncations] = []
-        self.earlier: list[list[Trajectory]] = [[] for _ in range(members)]
-        """Each member's latest trajectories, newest first, which its next update reuses."""
-        self.noise_correlations = np.zeros(members)
-        """The correlation of the action noise in each member's exploring envs."""
-
-    def forget_member(self, position: int) -> None:
-        """Drop what a position carries from one rollout to the next, because its envs are reset."""
-        self.discounted_returns.pop(position, None)
-        self.episode_steps[self.columns_of(position)] = 0
-        self.earlier[position], self.noise_correlations[position] = [], 0
 
     def begin(self, buffers: Buffers, recurrent_state: Floats) -> None:
         """Start from the envs' present observations. The caller goes on changing `recurrent_state` in place."""
@@ -125,21 +138,21 @@ class Rollout:
     def columns_of(self, position: int) -> slice:
         return slice(position * self.width, (position + 1) * self.width)
 
-    def truncations_of(self, position: int) -> Truncations:
-        """Return a member's truncations by time and column, whatever the order in which its envs finished."""
-        joined = Truncations._make(map(np.concatenate, zip(*self.truncations, strict=True)))
-        # Joining once for all members keeps the cost linear in their number.
-        self.truncations = [joined]
-        found = joined.where(joined.columns // self.width == position)
-        return found.where(np.lexsort((found.columns, found.times)))
-
-    def trajectory(self, position: int) -> Trajectory:
-        """Return a copy of a member's steps, which later rollouts leave as it is."""
+    def trajectory(self, position: int, start: int = 0, stop: int | None = None) -> Trajectory:
+        """Return a view of a member's steps, or of some of them. The next rollout overwrites it."""
+        stop = stop or self.horizon
+        arrays = [getattr(self, name) for name in _STEP_FIELDS]
         *steps, planes = (
-            getattr(self, name)[:, self.columns_of(position)].copy() for name in STEP_FIELDS + _TRUNK_FIELDS
+            array[start : stop + len(array) - self.horizon, self.columns_of(position)] for array in arrays
         )
-        times, columns, final_observations, final_planes, _ = self.truncations_of(position)
-        finals = times, columns % self.width, final_observations, self.frames.planes(final_planes)
+        # Joining once for all members keeps the cost linear in their number.
+        if len(self.truncations) > 1:
+            self.truncations = [Truncations._make(map(np.concatenate, zip(*self.truncations, strict=True)))]
+        (found,) = self.truncations
+        found = found.where((found.columns // self.width == position) & (found.times >= start) & (found.times < stop))
+        # The order must not depend on the order in which the envs finished.
+        times, columns, final_observations, final_planes = found.where(np.lexsort((found.columns, found.times)))
+        finals = times - start, columns % self.width, final_observations, self.frames.planes(final_planes)
         return Trajectory._make([*steps, self.frames.planes(planes), *finals])
 
     def sample(self, position: int, count: int) -> Inputs:
@@ -150,19 +163,6 @@ class Rollout:
         chosen = steps[np.linspace(0, len(steps) - 1, min(count, len(steps))).astype(np.int64)]
         at = chosen // self.width, position * self.width + chosen % self.width
         return Inputs(self.observations[at], self.frames.read(self.planes[at]), self.recurrent_state[at])
-
-    def part(self, start: int, stop: int) -> Self:
-        """Return a view of some of the steps, for members whose horizon is shorter than the rollout."""
-        if stop - start == self.horizon:
-            return self
-        part = copy.copy(self)
-        for name in (*STEP_FIELDS, *_TRUNK_FIELDS, "values"):
-            array = getattr(self, name)
-            setattr(part, name, array[start : stop + len(array) - self.horizon])
-        part.horizon, part.lengths = stop - start, np.maximum(self.lengths - start, 0)
-        moved = [found._replace(times=found.times - start) for found in self.truncations]
-        part.truncations = [found.where((found.times >= 0) & (found.times < part.horizon)) for found in moved]
-        return part
 
     def _clear(self, buffers: Buffers, recurrent_state: Floats) -> None:
         self._buffers, self._live_state = buffers, recurrent_state
@@ -175,7 +175,7 @@ class Rollout:
     def _add_truncations(self, times: NDArray[np.int64], columns: Rows, rows: Rows) -> None:
         observations = self._buffers.final_observations[rows, : self.observations.shape[2]]
         planes = self.frames.add(self._buffers.final_pixels[rows, : self.frames.row_bytes])
-        self.truncations.append(Truncations(times, columns, observations, planes, self._live_state[rows]))
+        self.truncations.append(Truncations(times, columns, observations, planes))
 
 
 @kernel

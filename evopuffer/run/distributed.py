@@ -3,13 +3,13 @@
 Every message goes to or from the main process, which holds the whole population between generations.
 """
 
-import itertools
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
@@ -20,7 +20,6 @@ from evopuffer.networks.forward import Inputs
 from evopuffer.networks.member import Member
 from evopuffer.pbt.mutation import CalibrationBatches
 from evopuffer.ppo.frames import planes_from_arrays, planes_to_arrays
-from evopuffer.ppo.off_policy import side_by_side
 from evopuffer.ppo.rollout import Trajectory
 from evopuffer.storage.encoding import pack_members, tensor_bytes, unpack_members
 
@@ -69,16 +68,18 @@ class Cluster:
         return json.loads(message)
 
     def divide(self, islands: Sequence[range]) -> None:
-        """Give each process whole islands if there are enough of them, and otherwise an equal part of the members."""
-        if len(islands) < self.size:
-            self._positions = even_parts(islands[-1].stop, self.size)
-        else:
-            parts = even_parts(len(islands), self.size)
-            self._positions = [range(islands[part[0]].start, islands[part[-1]].stop) for part in parts]
+        self._positions = divided(islands, self.size)
 
     def positions(self, rank: int) -> range:
         """Return the positions of a rank's members, which never change. The main rank always has some."""
         return self._positions[rank]
+
+
+def divided(islands: Sequence[range], processes: int) -> list[range]:
+    """Give each process whole islands if there are enough of them, and otherwise an equal part of the members."""
+    if len(islands) < processes:
+        return even_parts(islands[-1].stop, processes)
+    return [range(islands[part[0]].start, islands[part[-1]].stop) for part in even_parts(len(islands), processes)]
 
 
 def is_main_process() -> bool:
@@ -90,7 +91,7 @@ def join_cluster() -> Iterator[Cluster]:
     if is_alone():
         yield Cluster()
         return
-    # The import is late so that a run of one process on the fused engine starts without torch.
+    # The import is late so that a run of one process on the fused learner starts without torch.
     from evopuffer.run.torch_distributed import LaunchedCluster
 
     cluster = LaunchedCluster()
@@ -155,51 +156,29 @@ def exchange_by_member(cluster: Cluster, own_values: Mapping[int, Any]) -> dict[
 
 
 def exchange_trajectories(
-    cluster: Cluster, own_trajectories: Sequence[Trajectory], sources: Sequence[tuple[int, ...]]
-) -> list[Trajectory]:
-    """Return, for each of this process's members, the joined trajectories of the positions in its `sources`.
+    cluster: Cluster, own: Mapping[int, Trajectory], islands: Sequence[Sequence[int]]
+) -> dict[int, Trajectory]:
+    """Return the trajectories that other processes hold of this one's islands. Both are by position in the population.
 
-    `sources` has an entry for every position in the population. Every process with members must call this.
+    Every process with members must call this. Nothing is sent unless some island is divided among processes.
     """
-
-    def positions_of(rank: int) -> range:
-        return cluster.positions(rank)
-
-    def wanted_by(rank: int) -> set[int]:
-        return {source for position in positions_of(rank) for source in sources[position]} - set(positions_of(rank))
-
-    by_position = dict(zip(positions_of(cluster.rank), own_trajectories, strict=True))
-    if cluster.is_main:
-        ranks = [rank for rank in cluster.others if positions_of(rank)]
-        for rank in ranks:
-            by_position |= _unpack_trajectories(cluster.receive(rank))
-        for rank in ranks:
-            cluster.send(rank, _pack_trajectories({source: by_position[source] for source in wanted_by(rank)}))
-    else:
-        wanted = by_position.keys() & {source for rank in range(cluster.size) for source in wanted_by(rank)}
-        cluster.send(MAIN, _pack_trajectories({position: by_position[position] for position in wanted}))
-        by_position |= _unpack_trajectories(cluster.receive(MAIN))
-    own_sources = [sources[position] for position in positions_of(cluster.rank)]
-    joined = {group: side_by_side([by_position[source] for source in group]) for group in set(own_sources)}
-    return [joined[group] for group in own_sources]
-
-
-def exchange_rollouts(
-    cluster: Cluster, own_arrays: Mapping[str, NDArray[Any]], members: int
-) -> dict[range, dict[str, NDArray[Any]]]:
-    """Return the other processes' arrays, by their members' positions. Every process with members must call this."""
-    ranks = [rank for rank in range(cluster.size) if cluster.positions(rank)]
-    messages = {cluster.rank: tensor_bytes(dict(own_arrays))}
-    if cluster.is_main:
-        messages |= {rank: cluster.receive(rank) for rank in ranks[1:]}
-        for rank, source in itertools.product(ranks[1:], ranks):
-            if rank != source:
-                cluster.send(rank, messages[source])
-    else:
-        cluster.send(MAIN, messages[cluster.rank])
-        messages |= {source: cluster.receive(MAIN) for source in ranks if source != cluster.rank}
-    del messages[cluster.rank]
-    return {cluster.positions(rank): safetensors.numpy.load(message) for rank, message in messages.items()}
+    wanted: dict[int, set[int]] = {}
+    for rank in range(cluster.size):
+        positions = set(cluster.positions(rank))
+        wanted[rank] = {p for island in islands if positions.intersection(island) for p in island} - positions
+    ranks = [rank for rank in cluster.others if wanted[rank]]
+    if cluster.rank in ranks:
+        shared = own.keys() & set().union(*wanted.values())
+        cluster.send(MAIN, _pack_trajectories({position: own[position] for position in shared}))
+        return _unpack_trajectories(cluster.receive(MAIN))
+    if not cluster.is_main:
+        return {}
+    everyone = dict(own)
+    for rank in ranks:
+        everyone |= _unpack_trajectories(cluster.receive(rank))
+    for rank in ranks:
+        cluster.send(rank, _pack_trajectories({position: everyone[position] for position in wanted[rank]}))
+    return {position: everyone[position] for position in wanted[MAIN]}
 
 
 def is_alone() -> bool:
@@ -209,8 +188,8 @@ def is_alone() -> bool:
 def _pack_trajectories(by_position: Mapping[int, Trajectory]) -> bytes:
     arrays = {}
     for p, trajectory in by_position.items():
-        for name, array in trajectory._asdict().items():
-            arrays[f"{p}/{name}"] = array
+        for name, field in trajectory._asdict().items():
+            arrays[f"{p}/{name}"] = array = field if isinstance(field, np.ndarray) else field.cpu().numpy()
             if array.dtype == object:
                 parts = zip(("", "/bytes", "/ends"), planes_to_arrays(array), strict=True)
                 arrays |= {f"{p}/{name}{suffix}": part for suffix, part in parts}

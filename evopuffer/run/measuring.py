@@ -102,7 +102,6 @@ class FitnessMeter:
         state.unfinished = None
 
     def _ended_episodes(self, position: int) -> list[tuple[float, int, dict[str, float]]]:
-        self._training.collector.read_back()
         episodes, sign = self._training.collector.episodes, self._config.fitness.sign
         envs = episodes.envs[position]
         info = {key: recent.just_ended(envs) for key, recent in episodes.by_info_key.items()}
@@ -120,7 +119,7 @@ class FitnessMeter:
     def _training_means(self, position: int) -> dict[str, float]:
         episodes = self._training.collector.episodes
         length = episodes.for_fitness.mean_length(episodes.envs[position])
-        return {"episode_length": length, "explained_variance": self._training.explained_variance(position)}
+        return {"episode_length": length, **self._training.update_means(position)}
 
     def _note_training_episodes(self) -> list[tuple[int, int]]:
         """Record what the training episodes say of the env, since evaluation is planned by that. Return the lengths."""

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from evopuffer.config.genes import FROZEN, Gene
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.resolving import by_key_path
 from evopuffer.config.schema import Config
 from evopuffer.envs.buffers import EnvAdapter
@@ -18,21 +18,20 @@ from evopuffer.envs.spaces.observations import too_many_inputs
 from evopuffer.errors import ConfigError
 from evopuffer.machine import usable_memory
 from evopuffer.networks.spec import PARTS, NetworkSpec, Templates
-from evopuffer.pbt.genes import apply_shape_genes
-from evopuffer.pbt.strategies import strategy_for
+from evopuffer.pbt.genes import apply_shape_genes, searched_genes
+from evopuffer.pbt.search import largest_reachable_spec
 from evopuffer.ppo.frames import Compression, FrameStore
-from evopuffer.ppo.objective import IMAGES_AT_ONCE
-from evopuffer.run.devices import updates_on_device
+from evopuffer.ppo.objective import samples_at_once
+from evopuffer.run.distributed import divided
 
 # The interpreter takes this much with Numba, PyTorch and AgileRL loaded.
 _BASE_BYTES = 600e6
 # These sizes are per weight. A member stores it with Adam's two moments and a step count. The main process holds every
-# member before and after a generation, and twice more as it saves. An engine adds bias corrections, gradients and
+# member before and after a generation, and twice more as it saves. A learner adds bias corrections, gradients and
 # Adam's temporaries.
 _MEMBER_BYTES = 20
 _COPIES_ON_MAIN = 4
-_ENGINE_BYTES = 56
-_SAMPLE_BYTES_ON_DEVICE = 150
+_LEARNER_BYTES = 56
 # Compression is measured on a few steps of random play. Frames of trained play may differ more, hence the margin.
 _SAMPLED_STEPS = 100
 _SAMPLE_MARGIN = 1.5
@@ -48,7 +47,7 @@ class MemoryNeed:
 
     host: float
     device: float
-    """The bytes that the engine holds. On a CPU they are a part of `host`."""
+    """The bytes that the learners hold. On a CPU they are a part of `host`."""
 
 
 class MemoryPlanner:
@@ -70,7 +69,7 @@ class MemoryPlanner:
             return f"{need.host / 1e9:,.1f} GB of memory, and has {limit / 1e9:,.1f} GB" if need.host > limit else None
 
         def need_with(changes: Changes, sampled: bool = True) -> MemoryNeed:
-            changed = load_config(config, by_key_path(changes))
+            changed = load_settings(config, by_key_path(changes))
             need = self.need(changed, device_bytes is None, sampled)
             # Cloning is over before training begins.
             cloning = self._cloning_bytes(min(cloned_steps, changed.imitation.steps))
@@ -96,17 +95,16 @@ class MemoryPlanner:
         return MemoryNeed(_BASE_BYTES + sum(need.host for need in needs), sum(need.device for need in needs))
 
     def _need_of(self, group: str, config: Config, on_cpu: bool, sampled: bool) -> MemoryNeed:
-        evolution, size = config.evolution, config.population.size
-        strategy = strategy_for(config)
-        genes = evolution.genes.searched() if evolution.searches and size > 1 else {}
+        size = config.population.size
+        genes = searched_genes(config) if config.evolution.searches and size > 1 else {}
         largest = {name: gene.largest for name, gene in genes.items()}
         candidates = self._specs[group], apply_shape_genes(largest, self._specs[group])
         spec = max(candidates, key=lambda candidate: candidate.parameter_count)
-        spec = strategy.largest_spec(spec)
+        spec = largest_reachable_spec(config, spec)
         epochs = max(config.ppo.epochs, config.ppo.critic_epochs_for(spec.is_mlp))
         epochs = max(epochs, largest.get("epochs", 0), largest.get("critic_epochs", 0))
         minibatch_size = max(config.ppo.minibatch_size, largest.get("minibatch_size", 0))
-        members = -(-size // self._processes)
+        members = len(divided(config.population.islands(), self._processes)[0])
         codecs = self._adapter.agent_spec.codecs[group]
         pixel_bytes = codecs.observations.pixel_bytes
         agents = int(self._adapter.agent_spec.group_mask(group).sum())
@@ -118,7 +116,7 @@ class MemoryPlanner:
         samples *= sources * (1 + reused)
 
         recurrent_size = math.prod(spec.recurrent_shape)
-        # A dozen scalars go with each sample. It is held as collected, as learned from, and as the engine lays it out.
+        # A dozen scalars go with each sample.
         sample_bytes = 4 * (spec.row_size + recurrent_size + codecs.head.action_size + codecs.mask_size + 12)
         frame_bytes: float = pixel_bytes
         if sampled and pixel_bytes:
@@ -126,18 +124,14 @@ class MemoryPlanner:
         weights = spec.parameter_count
         # In competition, every member and past winner is also loaded as an opponent.
         opponents = (size + config.agents.pool_size) * config.agents.competes
-        on_device: float
-        on_host: float
-        if updates_on_device(config, self._adapter.agent_spec, not on_cpu):
-            # Each step is stored once, with room for a final observation, and moves as rollouts age. A sample is an
-            # index into those, with its scalars and its place in each epoch's shuffle.
-            on_device = new_samples * (2 + reused) * 2 * (sample_bytes + pixel_bytes)
-            on_device += samples * (_SAMPLE_BYTES_ON_DEVICE + 4 * recurrent_size + 60 * epochs)
-            on_host = 0 if config.env.is_on_device else new_samples * (sample_bytes + 2 * pixel_bytes)
-        else:
-            on_device = samples * (sample_bytes + 12 * epochs)
-            on_host = samples * (2 * sample_bytes + frame_bytes + 8 * epochs)
-        device: float = (members + opponents) * weights * _ENGINE_BYTES + on_device
+        # The island's rollouts are held once. Each member has its features of them, and its own samples with their
+        # place in each epoch's shuffle.
+        rollouts = new_samples * (2 + reused)
+        on_device = rollouts * sample_bytes + samples * (2 * sample_bytes + 24 * epochs)
+        on_host = 0.0 if config.env.is_on_device else new_samples * sample_bytes + rollouts * frame_bytes
+        if config.env.is_on_device or not (on_cpu or config.train.compression != "none"):
+            on_device += 2 * rollouts * pixel_bytes
+        device: float = (members + opponents) * weights * _LEARNER_BYTES + on_device
         device += self._activation_bytes(
             config, spec, members, min(minibatch_size, config.batch_envs * config.horizons[-1]), on_cpu
         )
@@ -146,12 +140,12 @@ class MemoryPlanner:
         return MemoryNeed(host, device)
 
     def _cloning_bytes(self, steps: int) -> float:
-        """A step's features are held raw, normalized and as the engine lays them out. Images are not compressed."""
+        """A step's features are held raw, normalized and as the learner lays them out. Images are not compressed."""
         if not steps:
             return 0
         codecs, spec = self._adapter.agent_spec.first_codecs, next(iter(self._specs.values()))
         step_bytes = 4 * (4 * codecs.row_size + 3 * codecs.head.action_size + codecs.mask_size + 24)
-        network_bytes = spec.parameter_count * (_MEMBER_BYTES + _ENGINE_BYTES)
+        network_bytes = spec.parameter_count * (_MEMBER_BYTES + _LEARNER_BYTES)
         return _BASE_BYTES + network_bytes + steps * (step_bytes + codecs.observations.pixel_bytes)
 
     def _activation_bytes(self, config: Config, spec: NetworkSpec, members: int, batch: int, on_cpu: bool) -> float:
@@ -161,11 +155,12 @@ class MemoryPlanner:
             maps = [shape for image in range(len(trunk.convs)) for shape in trunk.feature_map_shapes(image)]
             maps = maps or [image.shape for image in trunk.images]
             units += len(trunk.prefixes) * (sum(map(math.prod, maps)) + trunk.latent + 12 * trunk.lstm)
-            if trunk.images and on_cpu:
-                members, batch = min(members, self._threads), min(batch, IMAGES_AT_ONCE["cpu"])
-            elif trunk.images:
-                batch = min(batch, max(IMAGES_AT_ONCE["gpu"] // members, config.ppo.sequence_length))
-        return 12 * units * members * batch
+        at_once = samples_at_once(spec, on_cpu)
+        if spec.images and on_cpu:
+            members = min(members, self._threads)
+        else:
+            at_once = max(at_once // members, config.ppo.sequence_length)
+        return members * (12 * units * min(batch, at_once) + 2 * spec.pixel_bytes * batch)
 
     def _sample_frames(self, compression: Compression, timeout: float) -> float:
         """Return the bytes that one step's images take once compressed, measured under random play."""
@@ -223,8 +218,8 @@ def _remedies(config: Config, has_images: bool, cloned_steps: int, fits: Callabl
 
 
 def _keeping_envs(changes: Changes, config: Config) -> Changes:
-    """By default, fewer pooled members would each get more envs."""
-    is_smaller = config.pools and "population.size" in changes
+    """By default, the members of a smaller island would each get more envs."""
+    is_smaller = changes.get("population.size", math.inf) < config.population.island_size
     return {**changes, "env.num_envs": changes.get("env.num_envs", config.env.num_envs)} if is_smaller else changes
 
 

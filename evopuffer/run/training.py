@@ -1,37 +1,29 @@
-"""The members that one process holds, with their envs. This is where they are trained."""
+"""Trains the islands of one process. Their envs step together, and then each island learns from its own steps."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
-from statistics import fmean
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 
 from evopuffer import seeding
 from evopuffer.config.schema import Config
-from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.envs.vec_env import VecEnv
 from evopuffer.errors import warn
 from evopuffer.learners.engine import Engine
-from evopuffer.multiagent.collect import MultiAgentCollector
 from evopuffer.networks.forward import Inputs
-from evopuffer.networks.member import Member, Model
+from evopuffer.networks.member import Member
 from evopuffer.pbt.genes import searched_genes
 from evopuffer.pbt.mutation import CalibrationBatches
-from evopuffer.ppo.collect import Collector, SingleAgentCollector
+from evopuffer.ppo.collect import Collector
 from evopuffer.ppo.env_statistics import EnvStatistics, RolloutSummary
-from evopuffer.ppo.exploration import explores_in_turn
-from evopuffer.ppo.objective import STATISTICS, Update
-from evopuffer.ppo.policy import load_policies
-from evopuffer.ppo.rewards import ReturnRules
-from evopuffer.ppo.update import update
-from evopuffer.run.devices import shares_across_processes, updates_on_device
+from evopuffer.ppo.learner import UpdateOptions
+from evopuffer.ppo.objective import STATISTICS
+from evopuffer.ppo.rollout import Trajectory
+from evopuffer.run.devices import shares_across_processes
 from evopuffer.run.distributed import Cluster, exchange_trajectories
+from evopuffer.run.island import TrainingIsland
 from evopuffer.seeding import Stream
 from evopuffer.storage.state import RunState
-
-if TYPE_CHECKING:
-    from evopuffer.run.device_training import DeviceTraining
 
 # These many inputs are kept for refitting a child's layers. They span the generation, because envs whose episodes are
 # equally long stay in step, and one rollout then shows only one phase of an episode.
@@ -42,74 +34,59 @@ _CALIBRATION_ROLLOUTS = 128
 
 
 class Training:
-    """With host envs on a CPU, nothing that a member does depends on which process holds it, or with which others."""
+    """With host envs on a CPU, nothing that a member does depends on which process holds it, or with which others.
 
-    def __init__(
-        self,
-        config: Config,
-        state: RunState,
-        engine: Engine,
-        vec_env: VecEnv,
-        cluster: Cluster,
-    ) -> None:
+    A position here counts the members of this process.
+    """
+
+    def __init__(self, config: Config, state: RunState, engine: Engine, vec_env: VecEnv, cluster: Cluster) -> None:
         self._config, self._state, self._cluster = config, state, cluster
-        self.engine, engines = engine, engine.engines
-        on_gpu = any(engine.device != "cpu" for engine in engines.values())
-        self._sharing = cluster if shares_across_processes(config, on_gpu) else Cluster()
-        """The processes whose members may learn from each other's steps."""
-        self._updates_on_device = updates_on_device(config, vec_env.agent_spec, on_gpu)
-        self._on_device: DeviceTraining | None = None
-        self._sizes = 0, 0
+        self.engine, self.vec_env, self._clock = engine, vec_env, vec_env.clock
         self.critic_warm_up_steps = 0.0
         """For this many of the run's steps, only the critics learn."""
-        self._engines = engines
-        self.vec_env, self._clock = vec_env, vec_env.clock
-        self._unchecked_info = bool(config.log.info_keys)
         self.members: Sequence[Member] = ()
         """The members as they were when the generation began. `snapshot` returns them as they are now."""
+        self._islands: list[tuple[TrainingIsland, list[int]]] = []
+        """Each island, with the positions of its members."""
+        self._unchecked_info = bool(config.log.info_keys)
+
+    @cached_property
+    def collector(self) -> Collector:
+        return self.engine.collector(self.vec_env)
 
     def begin_generation(self, members: Sequence[Member], islands: Sequence[Sequence[int]]) -> None:
         """`members` are this process's, and `islands` has the numbers of the members of all of the run's islands."""
-        self.members = members
+        previous, self.members = self.members, members
         if not members:
             return
-        numbers = self._state.numbers if self._sharing.size > 1 else [member.number for member in members]
-        if self._sizes != (sizes := (len(members), len(numbers))):
-            self._sizes, self.collector = sizes, self._new_collector(*sizes)
-        self.policies = load_policies(self._engines, members)
-        self._ppo_configs = [self._config.ppo.with_genes(member.genes) for member in members]
-        self._sources = {
-            group: [
-                tuple(numbers.index(n) for n in peers if n in numbers)
-                for number in numbers
-                for peers in islands
-                if number in peers
-            ]
-            if self._config.pools
-            else []
-            for group, policy in self.policies.items()
+        numbers, own = self._state.numbers, self._cluster.positions(self._cluster.rank)
+        self._sources = [[numbers.index(number) for number in island] for island in islands]
+        if not shares_across_processes(self._config, self.engine.device != "cpu"):
+            self._sources = [[source for source in island if source in own] for island in self._sources]
+        unchanged = {
+            tuple(island.sources): island
+            for island, positions in self._islands
+            if members[positions[0]].specs == previous[positions[0]].specs
         }
-        for group, policy in self.policies.items():
-            policy.return_rules = self._state.statistics_of(group).rules(self._config.ppo)
-        if self._on_device:
-            policy, sources = self.policies[SINGLE_AGENT_GROUP], self._sources[SINGLE_AGENT_GROUP]
-            self._on_device.ppo.load(policy, self._ppo_configs, sources)
+        self._islands = []
+        for sources in self._sources:
+            if positions := [source - own.start for source in sources if source in own]:
+                held = [members[position] for position in positions]
+                island = unchanged.get(tuple(sources)) or TrainingIsland(self.engine, sources, held, len(members))
+                island.begin_generation(held, self._config.ppo)
+                self._islands.append((island, positions))
+        self._places = {p: (island, i) for island, positions in self._islands for i, p in enumerate(positions)}
+        by_island = [positions for _, positions in self._islands]
+        self.policies = {
+            group: self.engine.policy([island.learners[group] for island, _ in self._islands], by_island)
+            for group in self.vec_env.agent_spec.codecs
+        }
         self._calibration, self.has_reward = _CalibrationBuffer(), False
         self.collector.episodes.begin_generation()
         self.vec_env.set_stage(self._state.stage)
 
-    def _new_collector(self, own_count: int, sharing: int) -> Collector:
-        if not self._updates_on_device:
-            kind = MultiAgentCollector if self.vec_env.agent_spec.is_multi_agent else SingleAgentCollector
-            return kind(self.vec_env, own_count, self._config)
-        from evopuffer.run.device_training import DeviceTraining
-
-        engine = self._engines[SINGLE_AGENT_GROUP]
-        self._on_device = DeviceTraining(self._config, self.vec_env, engine, self._sharing, sharing)
-        return self._on_device.collector
-
     def reset_envs(self, numbers: Collection[int]) -> None:
-        """Start some members on new episodes. The others have to be at the positions where they were."""
+        """Start the members of some islands on new episodes."""
         rows = self.collector.index_map.rows.shape[1]
         seeds = {
             p: seeding.env_seeds(self.rng(Stream.ENV_SEEDS, member.number), rows)
@@ -117,37 +94,34 @@ class Training:
             if member.number in numbers
         }
         self.collector.reset_envs(seeds)
-        if self._on_device:
-            self._on_device.ppo.forget(list(seeds))
+        for position in seeds:
+            self._places[position][0].forget_episodes()
 
     def collect(self, progress: float) -> None:
-        """Take one rollout. Members whose horizon is shorter than the longest are also updated along the way."""
+        """Take one rollout. Islands whose horizon is shorter than the longest are also updated along the way."""
         horizons, profile = self._config.horizons, self._clock.profile
-        self._rngs = [self.rng(Stream.TRAINING, member.number) for member in self.members]
+        rngs = [self.rng(Stream.TRAINING, member.number) for member in self.members]
+        # Errors that an island's members do not share cancel when their actors are averaged. With no gene to search,
+        # they shuffle alike and are exactly one agent, which is the control for pooling itself.
+        shufflers = [member.number for member in self.members]
+        if not searched_genes(self._config):
+            shufflers = [self._state.numbers[self._places[p][0].sources[0]] for p in range(len(self.members))]
+        self._update_rngs = [self.rng(Stream.POOLED_UPDATE, number) for number in shufflers]
         self._statistic_sums = np.zeros((len(self.members), 1 + len(STATISTICS)))
         for time in range(horizons[0], horizons[-1] + 1, horizons[0]):
             self.collector.inference_seconds = 0.0
             with self._clock.timing("env"):
-                self.collector.collect(self.policies, self._rngs)
+                self.collector.collect(self.policies, rngs)
             profile["env"] -= self.collector.inference_seconds
             profile["inference"] += self.collector.inference_seconds
             if time < horizons[-1]:
-                self._update_those_due(time, progress)
+                self._update_islands(time, progress)
         if self._unchecked_info:
             self._check_info_keys()
 
-    def _check_info_keys(self) -> None:
-        """A key that the first episodes lack may be misspelled, or may appear only on a success."""
-        self.collector.read_back()
-        if not self.collector.episodes.for_fitness.has_ended_episodes:
-            return
-        self._unchecked_info = False
-        for episodes in (recent for recent in self.collector.episodes.by_info_key.values() if recent.has_no_values):
-            warn(f"{episodes.scoring.description}, which no step's info has had yet; it is logged once it appears")
-
     def update(self, progress: float, planned_rollouts: int) -> dict[int, tuple[list[float], int]]:
         """Learn from the rollout. Return each member's gradient steps and sums of STATISTICS, and its env steps."""
-        self._update_those_due(self._config.horizons[-1], progress)
+        self._update_islands(self._config.horizons[-1], progress)
         with self._clock.timing("learning"):
             self.has_reward = self.has_reward or self.collector.has_reward
             self._calibration.add(self.collector, planned_rollouts)
@@ -159,83 +133,74 @@ class Training:
     def add_env_statistics(self, statistics: dict[str, EnvStatistics]) -> None:
         """Add every process's rollout to `statistics`, which the next update then follows. All processes call this."""
         config = self._config
-        for group in self._engines:
+        for group in self.vec_env.agent_spec.codecs:
             own = statistics.setdefault(group, EnvStatistics())
             summary = own.summarize(self.collector, group, config.ppo) if self.members else None
             summaries = [RolloutSummary(*fields) for fields in self._cluster.exchange(summary) if fields]
-            is_rescaled = own.add(summaries, config.ppo, config.horizons[-1])
-            if self.members:
-                self._follow(own.rules(config.ppo), group, is_rescaled)
-
-    def _follow(self, rules: ReturnRules, group: str, is_rescaled: bool) -> None:
-        """With `is_rescaled`, the scale of the returns is measured anew."""
-        policy = self.policies[group]
-        policy.return_rules = rules
-        if is_rescaled:
-            policy.return_moments = [moments and replace(moments, count=0) for moments in policy.return_moments]
-        if self._on_device:
-            self._on_device.ppo.follow_return_rules(is_rescaled)
-        elif is_rescaled:
-            self.collector.rollouts[group].discounted_returns.clear()
+            if own.add(summaries, config.ppo, config.horizons[-1]):
+                for island, _ in self._islands:
+                    island.learners[group].normalizers.forget_returns()
 
     def snapshot(self) -> tuple[list[Member], dict[int, CalibrationBatches]]:
         """Return the members as they now are, and inputs that each has seen in this generation."""
-        if not self.members:
-            return [], {}
-        networks = {group: policy.engine.unload() for group, policy in self.policies.items()}
-        members = []
-        for p, member in enumerate(self.members):
-            models = {}
-            for group, policy in self.policies.items():
-                returns, offset = policy.return_moments[p], policy.return_rules.rewards.value_offset
-                returns = returns and replace(returns, value_offset=offset(self._ppo_configs[p].gamma))
-                models[group] = Model(networks[group][p], policy.observation_moments[p], returns)
-            tensors = (tensor for model in models.values() for tensor in model.network.weights.values())
-            is_finite = all(np.isfinite(tensor).all() for tensor in tensors)
-            members.append(replace(member, models=models, diverged=self.has_diverged(p) or not is_finite))
+        members = sorted((member for island, _ in self._islands for member in island.members()), key=lambda m: m.number)
         return members, {member.number: self._calibration.batches(p) for p, member in enumerate(members)}
+
+    def has_diverged(self, position: int) -> bool:
+        island, place = self._places[position]
+        return island.has_diverged(place)
+
+    def update_means(self, position: int) -> Mapping[str, float]:
+        """Return the means over this generation's updates of a member's explained variance and kept fraction."""
+        island, place = self._places[position]
+        return island.update_means(place)
 
     def rng(self, stream: Stream, member: int = 0) -> np.random.Generator:
         rollout = self._state.unfinished.done if self._state.unfinished else 0
         return seeding.generator(self._config.train.seed, stream, self._state.generation, member, rollout)
 
-    def _update_those_due(self, time: int, progress: float) -> None:
-        """Update the members whose horizon divides `time`, on that many of the latest steps."""
-        state = self._state
-        is_frozen = state.trained_steps < self.critic_warm_up_steps
+    def _update_islands(self, time: int, progress: float) -> None:
+        """Update the islands whose horizon divides `time`, on that many of the latest steps."""
         with self._clock.timing("learning"):
-            if self._on_device:
-                sources = self._sources[SINGLE_AGENT_GROUP]
-                updates = [self._on_device.update(sources, progress, self._rngs[0], is_frozen)]
-            else:
-                due = [horizon for horizon in self._config.horizons if time % horizon == 0]
-                updates = [self._update_on_host(g, h, progress, is_frozen) for h in due for g in self.policies]
-        for results in updates:
-            self._statistic_sums += [np.append(result.steps, result.totals) for result in results]
+            for group in self.policies:
+                trajectories = {}
+                for position, source in enumerate(self._cluster.positions(self._cluster.rank)):
+                    horizon = self._places[position][0].configs[0].horizon
+                    if time % horizon == 0:
+                        trajectories[source] = self.collector.trajectory(group, position, time - horizon, time)
+                if shares_across_processes(self._config, self.engine.device != "cpu"):
+                    trajectories |= exchange_trajectories(self._cluster, trajectories, self._sources)
+                due = [(island, positions) for island, positions in self._islands if island.sources[0] in trajectories]
+                costs = [
+                    sum(config.passes(self.policies[group].spec.is_mlp) for config in island.configs)
+                    for island, _ in due
+                ]
+                self.engine.map(partial(self._update_island, group, trajectories, progress), due, costs)
+
+    def _update_island(
+        self, group: str, by_source: Mapping[int, Trajectory], progress: float, pair: tuple[TrainingIsland, list[int]]
+    ) -> None:
+        (island, positions), state = pair, self._state
+        trajectories = [by_source[source] for source in island.sources]
+        options = UpdateOptions(
+            configs=island.configs,
+            rngs=[self._update_rngs[position] for position in positions],
+            progress=progress,
+            rules=state.statistics_of(group).rules(self._config.ppo),
+            frames=self.collector.frames[group],
+            freezes_actors=state.trained_steps < self.critic_warm_up_steps,
+        )
+        self._statistic_sums[positions] += island.update(group, trajectories, options)
         turn = state.generation + (state.unfinished.done if state.unfinished else 0)
-        for rollout in self.collector.rollouts.values() if self._config.pools else ():
-            rollout.noise_correlations *= [
-                explores_in_turn(rollout.width, turn + member.number) for member in self.members
-            ]
+        self.collector.noise_correlations[group][positions] = island.noise_correlations(trajectories, progress, turn)
 
-    def _update_on_host(self, group: str, horizon: int, progress: float, is_frozen: bool) -> list[Update]:
-        policy, rollout, others = self.policies[group], self.collector.latest(horizon)[group], []
-        configs = [config if config.horizon == horizon else None for config in self._ppo_configs]
-        if sources := self._sources[group]:
-            others = exchange_trajectories(self._sharing, [rollout.trajectory(p) for p in range(len(policy))], sources)
-        if not self._config.pools:
-            return update(policy, rollout, configs, progress, self._rngs, shared=others, freezes_actors=is_frozen)
-        rngs = [
-            self.rng(Stream.POOLED_UPDATE, member.number if searched_genes(self._config) else 0)
-            for member in self.members
-        ]
-        return update(policy, rollout, configs, progress, rngs, pooled=others, freezes_actors=is_frozen)
-
-    def explained_variance(self, position: int) -> float:
-        return fmean(policy.explained_variances[position].value for policy in self.policies.values())
-
-    def has_diverged(self, position: int) -> bool:
-        return any(policy.diverged[position] for policy in self.policies.values())
+    def _check_info_keys(self) -> None:
+        """A key that the first episodes lack may be misspelled, or may appear only on a success."""
+        if not self.collector.episodes.for_fitness.has_ended_episodes:
+            return
+        self._unchecked_info = False
+        for episodes in (recent for recent in self.collector.episodes.by_info_key.values() if recent.has_no_values):
+            warn(f"{episodes.scoring.description}, which no step's info has had yet; it is logged once it appears")
 
 
 class _CalibrationBuffer:

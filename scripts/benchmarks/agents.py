@@ -23,7 +23,7 @@ from score_games import random_player, team_return
 from training_command import train
 
 import evopuffer
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 
 EPISODES = 200
 # The settings of AgileRL's own example for simple_speaker_listener.
@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("config")
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
-    config = load_config(options.config)
+    config = load_settings(options.config)
     env = importlib.import_module(config.env.id).parallel_env()
     print(f"random play: {team_return(env, random_player(env), EPISODES)}")
     for seed in range(options.seeds):

@@ -16,7 +16,7 @@ import pixels
 from workload import CONFIG, in_a_fresh_process, steady_rate
 
 import evopuffer
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_config, load_settings
 from evopuffer.config.resolving import by_key_path
 from evopuffer.config.schema import Config
 from evopuffer.learners.torch import graphs
@@ -34,7 +34,6 @@ def workload(device: str, members: int, envs: int, updates: int) -> Config:
         "env.id": "tensor/cartpole",
         "env.num_envs": envs,
         "population.size": members,
-        "population.final_size": members,
         "ppo.horizon": HORIZON,
         "ppo.minibatch_size": envs * HORIZON // MINIBATCHES,
         "evolution.generations": GENERATIONS,
@@ -44,7 +43,7 @@ def workload(device: str, members: int, envs: int, updates: int) -> Config:
         "train.total_steps": members * (GENERATIONS * updates * envs * HORIZON + 500),
         "train.device": device,
     }
-    return load_config(CONFIG, by_key_path(settings))
+    return load_settings(CONFIG, by_key_path(settings))
 
 
 def ours(config: Config) -> float:
@@ -73,11 +72,6 @@ def against_rejax(config: Config, updates: int, rejax: str | None, rounds: int, 
     ]
 
 
-def population_cost(device: str, envs: int, updates: int) -> Row:
-    one, many = (in_a_fresh_process(ours, workload(device, members, envs, updates)) for members in (1, 64))
-    return f"time of 64 members over one's, {envs} envs each", f"{64 * one / many:.2f}", "at most 2"
-
-
 def pong(device: str) -> Row:
     figure, cores = NOT_RUN, len(usable_cores())
     if all(map(find_spec, ("ale_py", "cv2", "stable_baselines3"))):
@@ -103,7 +97,6 @@ def main() -> None:
     for members, target in ((1, ""), (8, "5,000,000"))[options.small :]:
         config = workload(device, members, 2048 // scale, updates(members))
         rows += against_rejax(config, updates(members), options.rejax, options.rounds, target)
-    rows.append(population_cost(device, 4 if options.small else 256, updates(64)))
     rows += [pong(device)] if device == "cuda" else []
     print(f"\n{'on ' + device:50} {'measured':>26}  target on a GPU")
     for name, figure, target in rows:

@@ -23,7 +23,7 @@ LONG_GENERATION_ROLLOUTS = 10_000
 def tiny_run(folder: str, generations: int, rollouts: int) -> dict[str, Any]:
     return {
         "env": {"id": "native/cartpole", "num_envs": ENVS, "kwargs": {"max_episode_steps": 16}},
-        "population": {"size": MEMBERS, "final_size": MEMBERS},
+        "population": {"size": MEMBERS},
         "network": {"hidden": [16, 16]},
         "ppo": {"horizon": HORIZON},
         "evolution": {"generations": generations, "architecture": {"rate": 0}},

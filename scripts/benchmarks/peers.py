@@ -20,7 +20,7 @@ from env_stepping import plain_loop
 from threadpoolctl import threadpool_limits
 from workload import CONFIG, CORES
 
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.schema import Config
 from evopuffer.envs.lookup import find_adapter
 
@@ -93,7 +93,7 @@ def _timed(model: Any, steps: int, barrier: Any) -> float:
 def _sb3_model(env_id: str) -> Any:
     from stable_baselines3 import PPO
 
-    return _model(PPO, "MlpPolicy", env_id, load_config(CONFIG))
+    return _model(PPO, "MlpPolicy", env_id, load_settings(CONFIG))
 
 
 def _model(algorithm: Any, policy: str, env: Any, config: Config, **policy_kwargs: Any) -> Any:
@@ -114,7 +114,7 @@ def _model(algorithm: Any, policy: str, env: Any, config: Config, **policy_kwarg
 
 
 def raw_env(env_id: str, seconds: float, barrier: Any) -> float:
-    config = load_config(CONFIG)
+    config = load_settings(CONFIG)
     barrier.wait()
     return plain_loop(env_id, seconds, config.population.size * config.env.num_envs // CORES)
 

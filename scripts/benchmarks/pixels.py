@@ -16,7 +16,7 @@ import numpy as np
 from workload import CORES, steady_rate
 
 import evopuffer
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.schema import Config
 from evopuffer.envs.lookup import find_adapter
 from evopuffer.envs.random_play import random_play
@@ -32,7 +32,7 @@ def workload(changes: dict[str, Any]) -> Config:
     fixed |= {"env.num_envs": 8}
     fixed |= {"fitness.max_episode_steps": 1, "evolution.generations": TIMED_ROLLOUTS + 1, "train.threads": CORES}
     fixed |= {"train.checkpoint_every": 1000, "env.evaluation.num_envs": 1, "fitness.score_episodes": 1}
-    return load_config("pong.yaml", {tuple(key.split(".")): value for key, value in (fixed | changes).items()})
+    return load_settings("pong.yaml", {tuple(key.split(".")): value for key, value in (fixed | changes).items()})
 
 
 def ours(compression: Compression, device: str = "cpu", cores: int = CORES) -> tuple[float, bytes]:

@@ -16,7 +16,7 @@ from workload import CONFIG, CORES, flops_per_step, in_a_fresh_process, steady_r
 
 import evopuffer
 from evopuffer.callbacks import Generation
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.ppo import PLAIN_PPO
 from evopuffer.config.resolving import by_key_path
 from evopuffer.envs.lookup import find_adapters
@@ -24,12 +24,12 @@ from evopuffer.networks.spec import templates_for
 
 
 def _workload(name: str | evopuffer.Config, changes: dict[str, Any]) -> evopuffer.Config:
-    return load_config(name, by_key_path({"train.device": "cpu", "train.threads": CORES} | changes))
+    return load_settings(name, by_key_path({"train.device": "cpu", "train.threads": CORES} | changes))
 
 
 def _rate(config: evopuffer.Config) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        return steady_rate(evopuffer.train(load_config(config, {("train", "run_dir"): folder}), quiet=True).run_dir)
+        return steady_rate(evopuffer.train(load_settings(config, {("train", "run_dir"): folder}), quiet=True).run_dir)
 
 
 def ours(name: str | evopuffer.Config, changes: dict[str, Any]) -> float:
@@ -75,7 +75,7 @@ def acrobot(rejax: str | None) -> dict[str, float]:
     """The workload's second and third generations. The contenders take turns, since a shared machine's speed can
     halve from one second to the next. A trainer's clock stands still between its calls.
     """
-    env_id, whole, turns = "Acrobot-v1", load_config(CONFIG), []
+    env_id, whole, turns = "Acrobot-v1", load_settings(CONFIG), []
     with tempfile.TemporaryDirectory() as folder, peers.every_core() as rate:
         with evopuffer.Trainer(_workload(CONFIG, {"env.id": env_id, "train.run_dir": folder}), quiet=True) as trainer:
             generation: Generation | None = next(trainer.generations())

@@ -14,7 +14,7 @@ from pathlib import Path
 from training_command import command
 from workload import CONFIG, steady_rate
 
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 
 SHAPES = ((8, 16), (80, 16), (8, 160))
 ROLLOUTS, GENERATIONS = 24, 4
@@ -22,8 +22,8 @@ ROLLOUTS, GENERATIONS = 24, 4
 
 def measure(members: int, envs: int, arguments: list[str]) -> tuple[float, float]:
     """Seconds for a rollout of every member, with its share of the generation's other work, and megabytes."""
-    steps = members * envs * load_config(CONFIG).ppo.horizon
-    settings = {"population.size": members, "population.final_size": members, "env.num_envs": envs}
+    steps = members * envs * load_settings(CONFIG).ppo.horizon
+    settings = {"population.size": members, "env.num_envs": envs}
     settings |= {"train.total_steps": steps * ROLLOUTS, "evolution.generations": GENERATIONS}
     flags = ["--config", CONFIG, *(f"--{key}={json.dumps(value)}" for key, value in settings.items()), *arguments]
     with tempfile.TemporaryDirectory() as folder:

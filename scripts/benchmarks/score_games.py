@@ -15,7 +15,7 @@ import numpy as np
 from training_command import scoring_options, train
 
 import evopuffer
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.networks.spec import templates_for
 from evopuffer.storage.store import CheckpointStore
 
@@ -64,7 +64,7 @@ def record(env: Any, player: Player, opponent: Player, games: int) -> str:
 
 def against_ancestors(folder: Path, env: Any, policy: evopuffer.Policy) -> list[str]:
     """Both sides sample their moves, or there would be only two games to play."""
-    config, checkpoint = load_config(folder / "config.yaml"), CheckpointStore(folder / "checkpoints").newest()
+    config, checkpoint = load_settings(folder / "config.yaml"), CheckpointStore(folder / "checkpoints").newest()
     assert checkpoint is not None
     templates, records = templates_for(config.network, checkpoint.agent_spec), []
     for entry, member in zip(checkpoint.run_state.pool, checkpoint.pool, strict=True):

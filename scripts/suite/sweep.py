@@ -10,21 +10,23 @@ from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
 
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.schema import Config
 from evopuffer.envs.lookup import find_adapters
 from evopuffer.envs.vec_env import RankSlice, VecEnv
+from evopuffer.learners.engine import Engine
 from evopuffer.networks.member import Member
 from evopuffer.networks.spec import templates_for
 from evopuffer.pbt.fitness import Fitness
 from evopuffer.pbt.genes import configured_genes, searched_genes
-from evopuffer.pbt.strategies import strategy_for
+from evopuffer.pbt.initial import initial_population
 from evopuffer.run.budget import Budget, EpisodeQuota
 from evopuffer.run.distributed import Cluster
-from evopuffer.run.rank_trainer import RankTrainer
-from evopuffer.run.setup import open_engines
+from evopuffer.run.evaluation import measure_members, play
+from evopuffer.run.measuring import FitnessMeter
+from evopuffer.run.setup import first_state
+from evopuffer.run.training import Training
 from evopuffer.seeding import Stream
-from evopuffer.storage.state import RunState
 
 from .results import Curve
 from .samplers import SAMPLERS, Sampler
@@ -36,11 +38,14 @@ REPORTS = 8
 
 
 class Sweep:
-    def __init__(self, config: Config, trainer: RankTrainer, budget: Budget, initial: Member) -> None:
-        self._config, self._trainer, self._budget, self._initial = config, trainer, budget, initial
+    def __init__(
+        self, config: Config, training: Training, meter: FitnessMeter, budget: Budget, initial: Member
+    ) -> None:
+        self._config, self._training, self._budget, self._initial = config, training, budget, initial
         self._run_state = budget.run_state
         self._start = time.process_time()
-        self._top_up = budget.for_fitness(1)
+        self._top_up = budget.fitness_quota
+        self._meter = meter
         self._rollouts = max(budget.total // (WHOLE_TRIALS * config.rollout_steps), 1)
 
     def run(self, sampler: Sampler) -> tuple[float, int, Curve]:
@@ -58,30 +63,33 @@ class Sweep:
         # As in a population, the episodes of the final pick are outside the budget.
         finalists = [member for _, member in trained]
         quota = EpisodeQuota(self._budget.pick_episodes, self._budget.score_cap)
-        picks = [self._trainer.evaluate([member], quota, Stream.PICK)[member.number] for member in finalists]
+        picks = [
+            play(self._config, self._training, [member], quota, Stream.PICK)[member.number] for member in finalists
+        ]
         curve.append(self._point(finalists[max(range(len(picks)), key=lambda i: Fitness.of(picks[i].returns).mean)]))
         return curve[-1][-1], self._run_state.steps, curve
 
     def _train(self, sampler: Sampler, member: Member) -> tuple[float, Member, bool]:
         """Return the trial's last fitness, the member as it then was, and whether the trial ran to its end."""
-        trainer, run_state, cap, done = self._trainer, self._run_state, self._budget.episode_cap, 0
+        training, run_state, cap, done = self._training, self._run_state, self._budget.episode_cap, 0
         fitness, run_state.env_statistics = Fitness.of([]), {}
+        run_state.numbers = [member.number]
         while done < self._rollouts and self._can_afford_a_rollout():
-            trainer.begin_generation([member])
-            trainer.reset_envs([] if done else [member.number])
+            training.begin_generation([member], [run_state.numbers])
+            training.reset_envs([] if done else [member.number])
             # As in a population, a report waits for training episodes rather than spend steps on evaluation.
             due = math.ceil((done * REPORTS // self._rollouts + 1) * self._rollouts / REPORTS)
             while (
-                done < self._rollouts and (done < due or trainer.awaits_episodes(cap)) and self._can_afford_a_rollout()
+                done < self._rollouts and (done < due or self._meter.lacks_episodes()) and self._can_afford_a_rollout()
             ):
                 # The counter is what gives each rollout its own random stream.
                 run_state.generation += 1
-                trainer.collect(done / self._rollouts)
-                run_state.trained_steps += trainer.update(done / self._rollouts, self._rollouts)[member.number][1]
-                trainer.add_env_statistics(run_state.env_statistics)
+                training.collect(done / self._rollouts)
+                run_state.trained_steps += training.update(done / self._rollouts, self._rollouts)[member.number][1]
+                training.add_env_statistics(run_state.env_statistics)
                 done += 1
-            (member,), _ = trainer.snapshot()
-            measured = trainer.measure([member], self._top_up, cap)[member.number]
+            (member,), _ = training.snapshot()
+            measured = measure_members(self._config, training, [member], self._top_up, cap)[member.number]
             fitness = Fitness.of(measured.scores)
             run_state.evaluated_steps += measured.evaluation_steps
             if member.diverged:
@@ -97,7 +105,9 @@ class Sweep:
     def _point(self, member: Member) -> list[float]:
         """Score a trial for the curve. These episodes decide nothing, and are outside the budget."""
         quota = EpisodeQuota(self._config.fitness.score_episodes, self._budget.score_cap)
-        score = Fitness.of(self._trainer.evaluate([member], quota, Stream.SCORE)[member.number].returns).mean
+        score = Fitness.of(
+            play(self._config, self._training, [member], quota, Stream.SCORE)[member.number].returns
+        ).mean
         return [self._run_state.steps, round(time.process_time() - self._start, 2), score]
 
 
@@ -110,19 +120,20 @@ def sweep(population: Config, sampler: str) -> tuple[float, int, float, Curve]:
         ("ppo",): population.ppo.model_dump(),
         ("train", "total_steps"): WHOLE_TRIALS * population.train.total_steps,
     }
-    config = load_config(population, changes)
-    adapters, cluster, run_state = find_adapters(config), Cluster(), RunState(numbers=[0])
+    config = load_settings(population, changes)
+    adapters, cluster, run_state = find_adapters(config), Cluster(), first_state(config)
+    cluster.divide(config.population.islands())
     templates = templates_for(config.network, adapters.training.agent_spec)
     budget = Budget(config, (adapters.training.time_limit, adapters.evaluation.time_limit), run_state)
     with (
         threadpool_limits(1, "blas"),
-        open_engines(config.train, 1, "cpu", templates) as engines,
+        closing(Engine(config, templates, 1, "cpu")) as engine,
         closing(VecEnv(config, adapters, RankSlice(range(1), 1), 1)) as vec_env,
     ):
-        (initial,) = strategy_for(config).initial_population(adapters.training.agent_spec, templates)
-        # The finalists are evaluated only after all training, so one set of engines serves both.
-        trainer = RankTrainer(config, run_state, engines, engines, vec_env, cluster)
+        (initial,) = initial_population(config, adapters.training.agent_spec, templates)
+        training = Training(config, run_state, engine, vec_env, cluster)
+        meter = FitnessMeter(config, cluster, budget, training, None)
         search = SAMPLERS[sampler](searched_genes(config), configured_genes(config), config.train.seed)
         with vec_env.clock.running():
-            score, steps, curve = Sweep(config, trainer, budget, initial).run(search)
+            score, steps, curve = Sweep(config, training, meter, budget, initial).run(search)
         return score, steps, curve[-1][1], curve

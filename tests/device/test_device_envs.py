@@ -9,13 +9,19 @@ import pytest
 import torch
 
 import evopuffer
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.envs.device.simulators import build_simulator
 from evopuffer.errors import ConfigError, EnvError, EvopufferError
+from evopuffer.ppo.rollout import side_by_side
 from evopuffer.storage.store import read_checkpoint
 
-from device_envs import Match, devices, models, on_device, started_trainer
+from device_envs import Match, devices, on_device
 from helpers import checkpoints, play, read_rows, run_command, small_config, train_small
+from learning import (
+    models,
+    started_training,
+    trajectory,
+)
 from plain_ppo import PlainAgent
 
 ONE = {"population": {"size": 1}}
@@ -31,32 +37,36 @@ def test_a_rollout_on_the_tensor_cartpole_is_one_that_gymnasiums_would_give(devi
         evolution={"strategy": "random_search"},
         ppo={"horizon": 64, "normalize_observations": False},
     )
-    with started_trainer(config, device) as trainer:
-        agents = [PlainAgent(model.network) for model in models(trainer)]
-        trainer.collect(0)
-        episodes, steps = trainer.ended_episodes(), trainer._on_device.ppo.rollout.read()
+    with started_training(config, device) as training:
+        agents = [PlainAgent(model.network) for model in models(training)]
+        training.collect(0)
+        recent, steps = training.collector.episodes, side_by_side([trajectory(training, p) for p in range(2)])
+    finals = dict(
+        zip(zip(steps.truncation_times, steps.truncation_columns, strict=True), steps.final_observations, strict=True)
+    )
 
     raw, lengths = gymnasium.make("CartPole-v1").unwrapped, {0: [], 1: []}
     for column in range(8):
-        own, length = {name: array[:, column] for name, array in steps.items()}, 0
-        log_probs = agents[column // 4].log_prob(own["observations"][:-1], own["actions"][:-1])
-        np.testing.assert_allclose(own["log_probs"][:-1], log_probs.detach(), atol=1e-5)
+        own, length = {name: getattr(steps, name)[:, column] for name in steps._fields[:8]}, 0
+        log_probs = agents[column // 4].log_prob(own["observations"][:-1], own["actions"])
+        np.testing.assert_allclose(own["log_probs"], log_probs.detach(), atol=1e-5)
         for t in range(64):
             raw.reset()
             raw.state, length = own["observations"][t].astype(np.float64), length + 1
             observation, reward, terminated, _, _ = raw.step(int(own["actions"][t, 0]))
             ended = terminated or length == 20
             assert (own["rewards"][t], own["terminated"][t], own["ended"][t]) == (reward, terminated, ended)
-            np.testing.assert_allclose(
-                own["final_observations"][t] if ended else own["observations"][t + 1], observation, atol=1e-5
-            )
+            if not terminated:
+                np.testing.assert_allclose(
+                    finals[t, column] if ended else own["observations"][t + 1], observation, atol=1e-5
+                )
             if ended:
                 assert np.abs(own["observations"][t + 1]).max() <= 0.05
                 lengths[column // 4].append(length)
                 length = 0
     assert min(lengths[0]) < max(lengths[0]) == 20
     for p, expected in lengths.items():
-        assert sorted((score, length) for score, length, _ in episodes[p]) == [(n, n) for n in sorted(expected)]
+        assert sorted(recent.for_fitness.just_ended(recent.envs[p])) == [(n, n) for n in sorted(expected)]
 
 
 @devices
@@ -71,12 +81,12 @@ def test_actions_are_drawn_with_the_policys_probabilities(device):
         members[0].models["agent"].network.weights["actor.2.bias"][:] = [0, 1, 2]
         return members
 
-    with started_trainer(config, device, change=sharpened) as trainer:
-        trainer.collect(0)
-        steps = trainer._on_device.ppo.rollout.read()
+    with started_training(config, device, change=sharpened) as training:
+        training.collect(0)
+        steps = trajectory(training)
     for masked in range(3):
         weights = np.exp([0.0, 1, 2]) * (np.arange(3) != masked)
-        drawn = steps["actions"][:-1, :, 0][~steps["masks"][:-1, :, masked]].astype(int)
+        drawn = steps.actions[..., 0][~steps.masks[:-1, :, masked]].astype(int)
         np.testing.assert_allclose(np.bincount(drawn, minlength=3) / len(drawn), weights / weights.sum(), atol=0.03)
 
 
@@ -146,7 +156,7 @@ def test_a_gymnax_step_is_the_raw_envs():
     import gymnax
     import jax
 
-    env = build_simulator(load_config({"env": {"id": "gymnax/Breakout-MinAtar"}}).env, 3, torch.device("cpu"))
+    env = build_simulator(load_settings({"env": {"id": "gymnax/Breakout-MinAtar"}}).env, 3, torch.device("cpu"))
     raw, params = gymnax.make("Breakout-MinAtar")
     env.reset(seed=0)
     state, ends = jax.tree.map(lambda leaf: leaf[1], env.unwrapped._state), False
@@ -160,7 +170,7 @@ def test_a_gymnax_step_is_the_raw_envs():
 def test_each_row_of_a_vmas_scenario_is_one_agent_of_the_raw_env():
     import vmas
 
-    config = load_config({"env": {"id": "vmas/navigation", "kwargs": {"n_agents": 2, "max_steps": 3}}})
+    config = load_settings({"env": {"id": "vmas/navigation", "kwargs": {"n_agents": 2, "max_steps": 3}}})
     env, raw = build_simulator(config.env, 4, torch.device("cpu")), vmas.make_env("navigation", 4, n_agents=2)
     env.reset(seed=5)
     raw.reset(seed=5)

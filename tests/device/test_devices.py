@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.resolving import by_key_path
 from evopuffer.envs.lookup import find_adapters
 from evopuffer.errors import ConfigError
@@ -16,7 +16,7 @@ CNN = {"env.id": "pixel_envs:Catch"}
 
 
 def config_of(settings):
-    return load_config({"env": {"id": "CartPole-v1"}}, by_key_path(settings))
+    return load_settings({"env": {"id": "CartPole-v1"}}, by_key_path(settings))
 
 
 def chosen(settings, gpus=1, processes=1):
@@ -101,7 +101,7 @@ def test_defaults_follow_the_batch(settings, envs, horizon, minibatch):
     config = config_of(settings)
     assert (config.env.num_envs, config.ppo.horizon, config.ppo.minibatch_size) == (envs, horizon, minibatch)
     back = {"env.id": "CartPole-v1", "env.num_envs": 2, "ppo.horizon": 128, "population.size": 4}
-    assert load_config(config, by_key_path(back)).env.backend == "gymnasium"
+    assert load_settings(config, by_key_path(back)).env.backend == "gymnasium"
 
 
 def test_the_minibatch_genes_range_follows_the_batch_unless_it_is_given():

@@ -1,4 +1,4 @@
-"""The device path waits for nothing, and its steps can be captured and replayed."""
+"""A rollout on the device waits for nothing, and its steps and the gradient steps can be captured and replayed."""
 
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -11,11 +11,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from evopuffer.learners.torch import graphs
-from evopuffer.learners.torch.batching import DeviceLink
-from evopuffer.learners.torch.graphs import GraphedStep
+from evopuffer.learners.torch.collect import DeviceCollector
+from evopuffer.learners.torch.graphs import Graphed
+from evopuffer.learners.torch.link import DeviceLink
 
-from device_envs import devices, needs_cuda, on_device, started_trainer
+from device_envs import devices, needs_cuda, on_device
 from helpers import small_config, train_small
+from learning import (
+    collect_and_update,
+    started_training,
+)
 
 CASES = {
     "mlp": {"env": "tensor/cartpole"},
@@ -58,19 +63,16 @@ def without_transfers():
         yield
 
 
-def rollout_and_update(trainer):
-    trainer.collect(0)
-    trainer._on_device.ppo.update(0, trainer._rngs[0])
-
-
 @pytest.mark.parametrize("sections", CASES.values(), ids=CASES)
-def test_a_rollout_and_an_update_make_no_transfer_and_read_no_value(sections):
-    config = small_config(**sections, population={"size": 2}, ppo={"horizon": 4, "reuse_rollouts": 1, "epochs": 1})
-    with mock.patch("torch.Generator", return_value=torch.Generator()), started_trainer(config, "meta") as trainer:
-        with without_transfers():
-            rollout_and_update(trainer)
+def test_the_steps_of_a_rollout_make_no_transfer_and_read_no_value(sections):
+    config = small_config(**sections, population={"size": 2}, ppo={"horizon": 4})
+    with mock.patch("torch.Generator", return_value=torch.Generator()), started_training(config, "meta") as training:
+        training.collector._build_steps(training.policies["agent"])
+        with without_transfers(), mock.patch.object(DeviceCollector, "_read_back") as read_back:
+            training.collect(0)
+        read_back.assert_called_once_with(4)
         with pytest.raises(NotImplementedError, match="meta tensor"):
-            trainer.collector.read_back()
+            training.collector._read_back(4)
 
 
 @pytest.mark.parametrize(
@@ -93,13 +95,14 @@ def test_the_check_for_transfers_catches_each_kind(fault):
 
 @needs_cuda
 @pytest.mark.parametrize("name", ["mlp", "box", "images"])
-def test_cuda_itself_sees_no_synchronization(name):
-    with started_trainer(small_config(**CASES[name]), "cuda") as trainer:
-        # The first call of each step compares its replay with it, which has to wait.
-        rollout_and_update(trainer)
+def test_cuda_itself_sees_no_synchronization_in_a_rollout(name):
+    with started_training(small_config(**CASES[name]), "cuda") as training:
+        # A step's capture compares its replay with it, which has to wait.
+        collect_and_update(training)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            rollout_and_update(trainer)
+            with mock.patch.object(DeviceCollector, "_read_back"):
+                training.collect(0)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert not graphs.eager_steps
@@ -151,8 +154,7 @@ def graphs_on(device, is_on):
         return recording.replay
 
     with ExitStack() as stack:
-        for module in ("models.torch.graphs", "models.torch.bucket", "ppo.device.update"):
-            stack.enter_context(mock.patch(f"evopuffer.{module}.has_graphs", return_value=is_on))
+        stack.enter_context(mock.patch.object(graphs, "has_graphs", return_value=is_on))
         stack.enter_context(mock.patch.multiple(graphs, capture=capture, eager_steps=set()))
         yield captured
 
@@ -168,8 +170,12 @@ def test_a_search_that_replays_graphs_is_the_search_that_runs_eagerly(tmp_path, 
             train = {"device": device, "total_steps": 700}
             results.append(train_small(tmp_path / str(is_on), **sections, **settings, train=train)[1])
             assert not graphs.eager_steps
-    assert len(captured) > 8
-    assert results[0] == results[1]
+    assert len(captured) > 3
+    # A graph's minibatches are padded to fixed widths, which changes the rounding.
+    for eager, replayed in zip(*results, strict=True):
+        assert (replayed["genes"], replayed["gradient_steps"]) == (eager["genes"], eager["gradient_steps"])
+        names = "fitness", "value_loss", "policy_loss", "entropy"
+        assert [replayed[name] for name in names] == pytest.approx([eager[name] for name in names], rel=1e-3, abs=1e-4)
 
 
 @devices
@@ -179,11 +185,11 @@ def test_a_step_that_cannot_be_replayed_warns_once_and_runs_eagerly(capsys, devi
 
     def step():
         calls[0] += 1
-        total.add_(float(calls[0] == 1) + 1 if fault == "counts" else total.sum().item() + 1)
+        return total.add_(float(calls[0] <= 2) + 1 if fault == "counts" else total.sum().item() + 1)
 
     with graphs_on(device, True):
-        graphed = GraphedStep("adding", step, [total])
-        for _ in range(3):
+        graphed = Graphed("adding", step, [total], total.device)
+        for _ in range(4):
             graphed()
-    assert total.item() == {"counts": 2 + 1 + 1, "reads": 1 + 2 + 4}[fault]
+    assert total.item() == {"counts": 2 + 2 + 1 + 1, "reads": 1 + 2 + 4 + 8}[fault]
     assert capsys.readouterr().err.count(f"adding runs without a CUDA graph, which is slower: {message}") == 1

@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import evopuffer
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.envs.action_scale import find_action_scale
 from evopuffer.envs.lookup import find_adapters
 from evopuffer.envs.spaces.actions import ActionCodec
@@ -32,7 +32,7 @@ def test_a_scale_narrows_the_range_around_the_action_nearest_to_zero_and_keeps_t
     ids=["loose", "larger unit", "no bound", "all of it is useful", "only a cost of effort"],
 )
 def test_the_scale_is_that_of_the_task(kwargs, scale):
-    config = load_config({"env": {"id": "awkward_envs:Aim", "kwargs": kwargs, "action_scale": 1}})
+    config = load_settings({"env": {"id": "awkward_envs:Aim", "kwargs": kwargs, "action_scale": 1}})
     assert find_action_scale(find_adapters(config).training, config.env, 0, 0) == scale
 
 
@@ -46,6 +46,6 @@ def test_a_task_with_loose_bounds_is_learned_and_the_policy_keeps_the_scale(tmp_
     # By itself, this env would get a scale of 4.
     start = {"warm_start": str(tmp_path / "first")}
     train_on_defaults(tmp_path / "second", "Aim", 2000, kwargs | {"unit": 4}, train=start)
-    assert load_config(tmp_path / "second/config.yaml").env.action_scale == 1
+    assert load_settings(tmp_path / "second/config.yaml").env.action_scale == 1
     with pytest.raises(ConfigError, match=r"env\.action_scale"):
         train_on_defaults(tmp_path / "third", "Aim", 2000, kwargs, train=start, env={"action_scale": None})

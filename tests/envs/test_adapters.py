@@ -168,10 +168,10 @@ def test_a_run_goes_on_after_its_env_file_has_moved(tmp_path):
 def test_a_vector_envs_reset_step_is_in_no_loss_or_statistic(mode):
     ppo = {"gamma": 0.5, "gae_lambda": 0, "normalize_rewards": False, "learning_rate": 1e-30}
     config = small_config(env={"id": vector_envs.counters(mode)}, ppo=ppo | {"normalize_observations": False}, **ALONE)
-    rollouts, policy = batches_learned_from(config, 3)
+    rollouts, model = batches_learned_from(config, 3)
     times = np.concatenate([samples.features[:, 0] for samples in rollouts])
     targets = np.concatenate([samples.returns for samples in rollouts])
-    value = PlainAgent(policy.engine.unload()[0]).value(np.arange(5, dtype=np.float32)[:, None]).detach().numpy()
+    value = PlainAgent(model.network).value(np.arange(5, dtype=np.float32)[:, None]).detach().numpy()
 
     # Each target is the reward, plus half the value of what came next: of the last observation after a truncation.
     assert set(times) == {0, 1, 2, 3}
@@ -181,8 +181,8 @@ def test_a_vector_envs_reset_step_is_in_no_loss_or_statistic(mode):
     # A policy that acted on a final observation would see time 3 once in every episode.
     assert (times == 3).sum() < 0.7 * (times == 0).sum()
 
-    rollouts, policy = batches_learned_from(small_config(env=config["env"], **ALONE), 1)
-    assert policy.observation_moments[0].count == policy.return_moments[0].count == len(rollouts[0].features)
+    rollouts, model = batches_learned_from(small_config(env=config["env"], **ALONE), 1)
+    assert model.observation_moments.count == model.return_moments.count == len(rollouts[0].features)
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.envs.check import warn_of_faults
 from evopuffer.envs.lookup import find_adapters
 from evopuffer.errors import EvopufferError
@@ -68,7 +68,7 @@ class Summed(gymnasium.RewardWrapper):
 
 
 def warnings_of(env, capsys, **sections):
-    config = load_config({"env": {"id": env}} | sections)
+    config = load_settings({"env": {"id": env}} | sections)
     warn_of_faults(config, find_adapters(config).training, 1)
     return capsys.readouterr().err
 

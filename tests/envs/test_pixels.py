@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 
 import evopuffer
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.sections import EnvConfig
 from evopuffer.envs.lookup import find_adapter
 from evopuffer.envs.random_play import random_play
@@ -50,7 +50,7 @@ def test_an_image_keeps_its_dtype_and_gets_convolutions_that_fit(shape, layout, 
     codec.write(image, np.zeros((2, 0), np.float32), pixels, 1)
     assert (codec.size, codec.pixel_bytes) == (0, image.nbytes)
     np.testing.assert_allclose(unpack_images(codec.images, pixels)[0][1], to_planes(image) / high, rtol=1e-6)
-    _, template = first_generation(load_config(small_config(env=env, network={"latent": 2}, **ALONE)))
+    _, template = first_generation(load_settings(small_config(env=env, network={"latent": 2}, **ALONE)))
     assert min(template[SINGLE_AGENT_GROUP].spec.trunk.feature_map_shapes(0)[-1]) >= 1
 
 

@@ -174,8 +174,8 @@ def test_a_key_that_could_not_be_saved_is_refused():
 
 def test_only_box_columns_are_standardized():
     env = {"id": "space_envs:Echo", "kwargs": {"case": "nested"}}
-    (_, samples), policy = batches_learned_from(small_config(env=env, population={"size": 1}), 2)
-    assert policy.observation_moments[0].mean == pytest.approx([1000.5], abs=0.2)
+    (_, samples), model = batches_learned_from(small_config(env=env, population={"size": 1}), 2)
+    assert model.observation_moments.mean == pytest.approx([1000.5], abs=0.2)
     assert np.abs(samples.features[:, 0]) == pytest.approx(1, abs=0.3)
     assert set(samples.features[:, 1:].ravel()) == {0, 1}
 

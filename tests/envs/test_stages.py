@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import evopuffer
-from evopuffer.config.loading import dump_config, load_config
+from evopuffer.config.loading import dump_config, load_settings
 from evopuffer.envs.lookup import find_adapters
 from evopuffer.envs.random_play import random_play
 from evopuffer.errors import ConfigError
@@ -18,13 +18,13 @@ LADDER, NATIVE = "stage_envs:buried", "stage_envs:NativeLadder"
 
 
 def resolved_stages(**curriculum):
-    config = load_config({"env": {"id": "any"}, "curriculum": {"threshold": 1} | curriculum})
+    config = load_settings({"env": {"id": "any"}, "curriculum": {"threshold": 1} | curriculum})
     return config.curriculum.resolved_stages()
 
 
 def episodes(env, curriculum, stages, count=1, workers=0, review_share=0.0):
     """Play at least `count` episodes on each stage in turn. Return their raw returns, and which were reviews."""
-    config = load_config(small_config(env=env, curriculum={"threshold": 1} | curriculum))
+    config = load_settings(small_config(env=env, curriculum={"threshold": 1} | curriculum))
     adapter, found = find_adapters(config).training, []
     with random_play(adapter, 2, 60, workers, starts=False) as play:
         buffers = play.buffers
@@ -71,9 +71,9 @@ def test_parameters_move_together_each_to_its_own_max():
 
 def test_a_curriculum_is_saved_as_it_was_given(tmp_path):
     stages = [{"value": 0, "threshold": 0}, {"value": {"min": 1.0, "max": 2.0}, "wrappers": ["clip_reward"]}, {}]
-    config = load_config(small_config(curriculum={"parameter": "x", "stages": stages, "max_steps": 1e3}))
+    config = load_settings(small_config(curriculum={"parameter": "x", "stages": stages, "max_steps": 1e3}))
     (tmp_path / "saved.yaml").write_text(dump_config(config))
-    assert load_config(tmp_path / "saved.yaml").model_dump()["curriculum"]["stages"] == stages
+    assert load_settings(tmp_path / "saved.yaml").model_dump()["curriculum"]["stages"] == stages
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -153,7 +153,7 @@ def test_a_stages_wrapper_teaches_its_skill_and_counts_for_fitness_only_if_asked
 
 
 def test_a_native_parameter_is_a_kwarg_too_and_an_attribute_of_the_single_env():
-    env = find_adapters(load_config(small_config(env={"id": NATIVE, "kwargs": {"pay": 6}}))).training.make_env()
+    env = find_adapters(load_settings(small_config(env={"id": NATIVE, "kwargs": {"pay": 6}}))).training.make_env()
     for pay in (6, 9):
         env.reset()
         env.unwrapped.pay = 9
@@ -213,7 +213,7 @@ def test_a_bad_curriculum_is_refused_before_anything_is_written(tmp_path, env, c
 
 @pytest.mark.parametrize("side", [2, 5, 16])
 def test_a_hand_on_the_wall_gets_through_any_maze_in_time_and_a_random_walk_through_no_large_one(side):
-    config = load_config(small_config(env={"id": "native/maze", "kwargs": {"difficulty": side}}))
+    config = load_settings(small_config(env={"id": "native/maze", "kwargs": {"difficulty": side}}))
     env, rng = find_adapters(config).training.make_env(), np.random.default_rng(0)
 
     def walk(seed, choose):

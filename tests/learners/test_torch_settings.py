@@ -42,8 +42,14 @@ def test_an_env_that_changes_torch_settings_trains_and_mutates_as_any_other_and_
     sections = {
         "network": {"recurrent": "lstm", "lstm_size": 8, "encoder": Projection, "encoder_kwargs": {"size": 4}},
         "ppo": {"epochs": 1, "reuse_rollouts": 1, "minibatch_size": 256},
-        "evolution": {"generations": 3, "noise_gate": 0, "architecture": {"rate": 1}, "genes": {"epochs": "frozen"}},
-        "population": {"size": 3, "final_size": 3},
+        "evolution": {
+            "pooling": False,
+            "generations": 3,
+            "noise_gate": 0,
+            "architecture": {"rate": 1},
+            "genes": {"epochs": "frozen"},
+        },
+        "population": {"size": 3},
         "fitness": {"max_episode_steps": 30},
         "train": {"total_steps": 5000},
     }

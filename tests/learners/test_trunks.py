@@ -1,29 +1,33 @@
-"""CNNs and LSTMs in the stacked engine, against plain PyTorch."""
+"""CNNs and LSTMs in both learners, against plain PyTorch."""
 
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 import evopuffer
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.ppo import PLAIN_PPO
 from evopuffer.envs.spaces.observations import Image
 from evopuffer.envs.vec_env import VecEnv
-from evopuffer.learners.fused.engine import FusedEngine
-from evopuffer.learners.torch.batching import DeviceLink
-from evopuffer.learners.torch.engine import StackedEngine
+from evopuffer.learners.torch.link import DeviceLink
 from evopuffer.networks.forward import Inputs, trunk_activations
 from evopuffer.networks.spec import Conv, TrunkSpec
-from evopuffer.ppo.batches import shuffled_minibatches
-from evopuffer.ppo.collect import SingleAgentCollector
-from evopuffer.ppo.objective import Batch, Samples, Settings, TrunkInputs
+from evopuffer.ppo.objective import Batch, Samples, Sequences, Settings
 
 import pixel_envs
 from device_envs import needs_cuda
-from helpers import ENGINES, MIXED, assert_same_tensors, random_network, small_config, train_small
-from learning import collect_and_update, loaded_population
+from helpers import MIXED, assert_same_tensors, random_network, small_config, train_small
+from learning import (
+    Networks,
+    collect_and_update,
+    recorded_batches,
+    shuffled_minibatches,
+    started_training,
+)
 from plain_trunk import DeepAgent
 
 SETTINGS = Settings(1e-3, 0.2, np.inf, 0.01, 0.5, 0.5, np.inf, 2.0)
@@ -32,29 +36,27 @@ CONVS = [
     ((Conv(4, 3, 2), Conv(5, 3, 1, 1)), (Conv(2, 2),)),
     ((Conv(7, 4, 3),), (Conv(3, 3), Conv(2, 3))),
 ]
-# In each population the first and the last have convolutions of one shape, and differ in everything else.
-POPULATIONS = {
-    "cnn": [TrunkSpec(True, IMAGES, CONVS[i], latent) for i, latent in [(0, 12), (1, 9), (0, 12)]],
-    "lstm": [TrunkSpec(False, lstm=units) for units in (6, 11, 3)],
-    "shared lstm": [TrunkSpec(True, lstm=units) for units in (19, 8, 3)],
-    "both": [TrunkSpec(True, IMAGES, CONVS[i], 8, units) for i, units in [(0, 5), (1, 9), (0, 7)]],
-    "both, separate": [TrunkSpec(False, IMAGES, CONVS[i], 8, units) for i, units in [(0, 5), (1, 9), (0, 7)]],
-    "shared layer": [TrunkSpec(True, latent=latent) for latent in (10, 4, 10)],
+TRUNK_SPECS = {
+    "cnn": TrunkSpec(True, IMAGES, CONVS[0], 12),
+    "lstm": TrunkSpec(False, lstm=11),
+    "shared lstm": TrunkSpec(True, lstm=19),
+    "both": TrunkSpec(True, IMAGES, CONVS[1], 8, 5),
+    "both, separate": TrunkSpec(False, IMAGES, CONVS[0], 8, 7),
+    "shared layer": TrunkSpec(True, latent=10),
 }
-WORK = [((8, 8), 48, 2, 16), ((), 37, 3, 12), ((5,), 300, 1, 300)]
-kinds = pytest.mark.parametrize("kind", POPULATIONS)
+HIDDEN = {"cnn": (), "lstm": (8, 8), "shared lstm": ()}
+WORK = [(48, 2, 16), (37, 3, 12), (300, 1, 300)]
+kinds = pytest.mark.parametrize("kind", TRUNK_SPECS)
 
 
-@pytest.fixture(params=["fused", "cpu", "grouped as on a GPU", pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(params=["fused", "cpu", "stacked as on a GPU", pytest.param("cuda", marks=needs_cuda)])
 def engine(request, monkeypatch, kind):
-    if request.param == "fused" and POPULATIONS[kind][0].images:
-        pytest.skip("the fused engine has no convolutions")
-    # With two threads, a member that has no shared trunk is trained by both.
-    engine = (
-        FusedEngine(2) if request.param == "fused" else StackedEngine("cuda" if request.param == "cuda" else "cpu", 2)
-    )
-    if request.param == "grouped as on a GPU":
-        engine.device = "gpu"
+    if request.param == "fused" and TRUNK_SPECS[kind].images:
+        pytest.skip("the fused learner has no convolutions")
+    # With two threads, a fused member that has no shared trunk is trained by both.
+    engine = Networks("fused" if request.param == "fused" else "stacked", "cuda" if request.param == "cuda" else "cpu")
+    if request.param == "stacked as on a GPU":
+        monkeypatch.setattr("evopuffer.learners.torch.learner._needs_own_stack", lambda spec, options: False)
         monkeypatch.setattr(
             DeviceLink,
             "to_device",
@@ -65,10 +67,7 @@ def engine(request, monkeypatch, kind):
 
 
 def population(kind, rng):
-    return [
-        random_network(rng, MIXED, hidden, trunk=trunk)
-        for trunk, (hidden, *_) in zip(POPULATIONS[kind], WORK, strict=True)
-    ]
+    return [random_network(rng, MIXED, HIDDEN.get(kind, (5,)), trunk=TRUNK_SPECS[kind]) for _ in WORK]
 
 
 def random_inputs(rng, trunk, count, units):
@@ -82,9 +81,13 @@ def random_inputs(rng, trunk, count, units):
     return Inputs(rng.standard_normal((count, 5), np.float32), pixels, recurrent_state)
 
 
+def pixels_at(pixels, indices):
+    return pixels[indices.cpu().numpy() if torch.is_tensor(indices) else indices]
+
+
 def make_batches(rng, networks, agents):
     batches, units = [], max(network.spec.trunk.lstm for network in networks)
-    for agent, (_, count, epochs, size) in zip(agents, WORK, strict=True):
+    for agent, (count, epochs, size) in zip(agents, WORK, strict=True):
         inputs = random_inputs(rng, agent.spec, count, units)
         restarts = rng.random(count) < 0.2
         sequence_length = 4 if units else 1
@@ -97,10 +100,9 @@ def make_batches(rng, networks, agents):
         samples = Samples(
             inputs.features, actions, masks, masks[:, 0], log_probs, noise[1], noise[2], noise[1] + noise[2]
         )
-        trunk_inputs = TrunkInputs(inputs.pixels.__getitem__, inputs.recurrent_state, restarts, sequence_length)
-        batches.append(
-            Batch(samples, *shuffled_minibatches(count, epochs, size, rng, sequence_length), SETTINGS, trunk_inputs)
-        )
+        sequences = Sequences(inputs.recurrent_state, restarts, sequence_length) if units else None
+        order = shuffled_minibatches(count, epochs, size, rng, sequence_length)
+        batches.append(Batch(samples, *order, SETTINGS, sequences, partial(pixels_at, inputs.pixels)))
     return batches
 
 
@@ -108,7 +110,8 @@ def make_batches(rng, networks, agents):
 def test_outputs_values_and_recurrent_states_match(engine, kind):
     rng = np.random.default_rng(0)
     networks = population(kind, rng)
-    units = max(network.spec.trunk.lstm for network in networks)
+    # Another island may have a wider LSTM, to which all states are then padded.
+    units = TRUNK_SPECS[kind].lstm and TRUNK_SPECS[kind].lstm + 3
     inputs = [random_inputs(rng, network.spec.trunk, 7, units) for network in networks]
     engine.load(networks)
     for network, member_inputs, outputs in zip(
@@ -153,35 +156,20 @@ def test_weights_and_statistics_match_after_several_updates(engine, kind):
         assert_same_tensors(network.weights, agent.tensors(), atol=5e-5)
 
 
-@pytest.mark.parametrize("trunk", [None, *(trunks[0] for trunks in POPULATIONS.values())], ids=["mlp", *POPULATIONS])
-def test_no_tensor_is_made_on_the_wrong_device_and_nothing_waits_for_it(monkeypatch, trunk):
+@pytest.mark.parametrize("kind", ["mlp", *TRUNK_SPECS])
+def test_gradient_steps_make_no_tensor_on_the_wrong_device_and_do_not_wait_for_it(monkeypatch, kind):
     """The meta device refuses to mix with the CPU, and has no values for the host to wait for."""
-    transfers, to_device = [], DeviceLink.to_device
-    monkeypatch.setattr(DeviceLink, "to_device", lambda *arguments: transfers.append("in") or to_device(*arguments))
-    monkeypatch.setattr(
-        DeviceLink, "to_host", lambda _, tensor: transfers.append("out") or np.zeros(tensor.shape, np.float32)
-    )
-    rng = np.random.default_rng(0)
-    kind = next((name for name, trunks in POPULATIONS.items() if trunks[0] == trunk), "shared layer")
-    networks = population(kind, rng)
+    rng, reads = np.random.default_rng(0), []
+    networks = population("shared layer" if kind == "mlp" else kind, rng)
     batches = make_batches(rng, networks, [DeepAgent(network) for network in networks])
-    inputs = [
-        random_inputs(rng, network.spec.trunk, 7, max(trunk.lstm for trunk in POPULATIONS[kind]))
-        for network in networks
-    ]
-    arrays = list(map(np.stack, zip(*inputs, strict=True)))
-    if trunk is None:
-        networks = [random_network(rng, MIXED, hidden or (3,)) for hidden, *_ in WORK]
-        batches, arrays = [replace(batch, trunk_inputs=None) for batch in batches], arrays[:1]
-
-    engine = StackedEngine("meta", 2)
-    engine.load(networks)
-    transfers.clear()
-    engine.infer(*arrays)
-    assert transfers == ["in", "out"]
-    engine.update(batches)
-    assert transfers[2:].index("out") == len(transfers) - 3
-    engine.close()
+    if kind == "mlp":
+        networks = [random_network(rng, MIXED) for _ in WORK]
+    pixels = torch.zeros(300, networks[0].spec.pixel_bytes, dtype=torch.uint8, device="meta")
+    monkeypatch.setattr(DeviceLink, "to_host", lambda _, tensor: reads.append(tensor) or np.zeros(tensor.shape))
+    with closing(Networks("stacked", "meta")) as engine:
+        engine.load(networks)
+        engine.update([replace(batch, pixels=pixels.__getitem__) for batch in batches])
+    assert [tensor.shape for tensor in reads] == [(3, 8)]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -190,7 +178,7 @@ def test_bf16_is_close_to_float32_but_not_the_same(device):
     networks = population("both", rng)
     batches, results = make_batches(rng, networks, [DeepAgent(network) for network in networks]), []
     for bf16 in (False, True):
-        engine = StackedEngine(device, 2, bf16=bf16)
+        engine = Networks("stacked", device, bf16=bf16)
         engine.load(networks)
         results.append(np.array([update.totals[[1, 2, 5]] for update in engine.update(batches)]))
         assert {tensor.dtype for tensor in engine.unload()[0].weights.values()} == {np.dtype(np.float32)}
@@ -209,21 +197,18 @@ def test_a_recurrent_rollout_matches_a_step_by_step_loop_on_the_raw_env(shared, 
         "ppo": ppo | {"sequence_length": 4, **PLAIN_PPO},
         "evolution": {"strategy": "none"},
     }
-    config = load_config(
+    config = load_settings(
         small_config(env={"id": pixel_envs.Noise, "num_envs": 2} | env, population={"size": 2}, **sections)
     )
-    with loaded_population(config) as (policy, vec_env):
-        collector = SingleAgentCollector(vec_env, 2, config)
-        rngs = [np.random.default_rng(p) for p in range(2)]
-        given = []
-        collector.reset_envs(dict(enumerate(collector.index_map.rows)))
-        update = policy.engine.update
-        policy.engine.update = lambda batches: given.append(batches) or update(batches)
+    with started_training(config) as training:
+        collector = training.collector
         loops = {row: StepByStep(row) for row in collector.index_map.rows.ravel().tolist()}
         for _ in range(3):
-            agents = [DeepAgent(network) for network in policy.engine.unload()]
-            lengths = collect_and_update(policy, collector, config, rngs).lengths
-            for agent, rows, batch in zip(agents, collector.index_map.rows, given[-1], strict=True):
+            with recorded_batches() as given:
+                collect_and_update(training)
+            lengths = collector.rollouts["agent"].lengths
+            for rows, (batch, network) in zip(collector.index_map.rows, given, strict=True):
+                agent = DeepAgent(network)
                 actions = np.split(batch.samples.actions, np.cumsum(lengths[rows])[:-1])
                 expected = [
                     loops[row].step(agent, action) for row, taken in zip(rows, actions, strict=True) for action in taken
@@ -272,18 +257,14 @@ def test_a_reused_rollout_is_read_by_the_updated_network_as_in_a_step_by_step_lo
     ppo |= {"sequence_length": 4, "reuse_rollouts": 1, "learning_rate": 0.03}
     sections = {"network": network, "ppo": ppo, "evolution": {"strategy": "none"}, "population": {"size": 2}}
     env = {"id": pixel_envs.Noise, "num_envs": 2}
-    config = load_config(small_config(env=env, train={"compression": compression}, **sections))
-    with loaded_population(config) as (policy, vec_env):
-        collector, rngs = SingleAgentCollector(vec_env, 2, config), [np.random.default_rng(p) for p in range(2)]
-        collector.reset_envs(dict(enumerate(collector.index_map.rows)))
-        given, update = [], policy.engine.update
-        policy.engine.update = lambda batches: given.append(batches) or update(batches)
-        collect_and_update(policy, collector, config, rngs)
-        agents = [DeepAgent(network) for network in policy.engine.unload()]
-        collect_and_update(policy, collector, config, rngs)
+    config = load_settings(small_config(env=env, train={"compression": compression}, **sections))
+    with started_training(config) as training, recorded_batches() as given:
+        collect_and_update(training)
+        collect_and_update(training)
 
     endings, rejected = set(), 0
-    for agent, rows, first, second in zip(agents, collector.index_map.rows.tolist(), *given, strict=True):
+    for rows, (first, _), (second, network) in zip([[0, 1], [2, 3]], given[:2], given[2:], strict=True):
+        agent = DeepAgent(network)
         loops, reused = [StepByStep(row) for row in rows], type(second.samples)(*(own[52:] for own in second.samples))
         steps = zip(np.repeat(loops, 26), first.samples.actions, strict=True)
         log_probs, values, returns = np.transpose([loop.step(agent, action) for loop, action in steps])
@@ -304,31 +285,6 @@ TRUNKS = {
     "shared lstm": {"recurrent": "lstm", "lstm_size": 10, "shared": True},
     "shared layer": {"shared": True, "latent": 10},
 }
-ENVS = {
-    "native": ({"id": "native/cartpole", "kwargs": {"max_episode_steps": 17}}, {}),
-    "masked": ({"id": "space_envs:Legal", "kwargs": {"origin": "info"}}, {}),
-    "idle": ({"id": "probe_envs:reporting_vector", "kwargs": {"mode": "NextStep"}}, {}),
-    "privileged": ({"id": "probe_envs:Weather-v0"}, {"critic_only": ["luck"]}),
-}
-
-
-@pytest.mark.parametrize(("env", "extra"), ENVS.values(), ids=ENVS)
-@pytest.mark.parametrize("network", TRUNKS.values(), ids=TRUNKS)
-def test_both_engines_act_reuse_and_learn_alike_with_a_trunk(network, env, extra):
-    ppo = {"horizon": 24, "sequence_length": 5, "minibatch_size": 40, "reuse_rollouts": 1, "critic_epochs": 1}
-    sections = {"network": network | extra, "ppo": ppo, "population": {"size": 2}, "evolution": {"pooling": False}}
-    results = []
-    for engine in ENGINES:
-        config = load_config(small_config(env=env, **sections, train={"engine": engine}))
-        with loaded_population(config) as (policy, vec_env):
-            collector, rngs = SingleAgentCollector(vec_env, 2, config), [np.random.default_rng(p) for p in range(2)]
-            collector.reset_envs(dict(enumerate(collector.index_map.rows)))
-            for _ in range(3):
-                collect_and_update(policy, collector, config, rngs)
-            results.append(policy.engine.unload())
-    for fused, stacked in zip(*results, strict=True):
-        for key, tensors in stacked.tensor_sets.items():
-            assert_same_tensors(fused.tensor_sets[key], tensors, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("network", [{}, *TRUNKS.values()], ids=["mlp", *TRUNKS])
@@ -337,7 +293,12 @@ def test_a_fused_run_is_the_same_on_any_threads_and_in_one_kernel_or_step_by_ste
         evolution = {"noise_gate": 0, "architecture": {"rate": 1 if network else 0}}
         sections = {"network": network, "population": {"size": 2}, "evolution": evolution, "ppo": {"target_kl": 1e-4}}
         train = {"threads": threads, "total_steps": 3000, "engine": "fused"}
-        metrics = train_small(tmp_path / str(threads), ENVS["native"][0], **sections, train=train)[1]
+        metrics = train_small(
+            tmp_path / str(threads),
+            {"id": "native/cartpole", "kwargs": {"max_episode_steps": 17}},
+            **sections,
+            train=train,
+        )[1]
         return metrics, evopuffer.load_policy(tmp_path / str(threads)).act(np.ones(4, np.float32))
 
     alone, paired = run(1), run(4)

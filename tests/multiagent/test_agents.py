@@ -6,6 +6,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from evopuffer.ppo.update import update
 from gymnasium import spaces
 from pettingzoo.test import parallel_api_test
 
@@ -22,7 +23,6 @@ from evopuffer.errors import ConfigError
 from evopuffer.multiagent.collect import MultiAgentCollector
 from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs
 from evopuffer.ppo.policy import load_policies
-from evopuffer.ppo.update import update
 from evopuffer.run.setup import open_engines
 
 from game_envs import Comings

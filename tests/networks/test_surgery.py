@@ -8,18 +8,17 @@ import torch
 
 from evopuffer.activations import ACTIVATIONS
 from evopuffer.config.evolution import ArchitectureConfig
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.ppo import PLAIN_DEFAULTS, PLAIN_NETWORK
 from evopuffer.envs.lookup import find_adapter
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.networks import evolvable, evolvable_process, surgery
 from evopuffer.networks.policy import Policy
 from evopuffer.pbt.architecture import MLP_OPERATIONS, MutationContext, mutate_architecture
-from evopuffer.ppo.collect import SingleAgentCollector
 from evopuffer.storage.policy_file import policy_bytes, read_policy
 
 from helpers import assert_same_tensors, plain_inputs, random_network, small_config
-from learning import collect_and_update, loaded_population, trained_models
+from learning import collect_and_update, models, started_training, trajectory
 from plain_ppo import PlainAgent
 
 FEATURES = np.random.default_rng(0).standard_normal((600, 5), dtype=np.float32)
@@ -98,16 +97,14 @@ def trained(request):
     """Return a trained network, a calibration batch, and held-out features from later rollouts."""
     ppo = PLAIN_DEFAULTS | {"horizon": 64, "target_kl": None}
     sections = {"population": {"size": 1}, "network": {"hidden": [64, 64], **PLAIN_NETWORK}, "ppo": ppo}
-    config = load_config(small_config(env={"id": request.param, "num_envs": 16}, **sections))
-    with loaded_population(config) as (policy, vec_env):
-        collector = SingleAgentCollector(vec_env, 1, config)
-        rngs = [np.random.default_rng(0)]
-        collector.reset_envs({0: np.arange(16)})
+    config = load_settings(small_config(env={"id": request.param, "num_envs": 16}, **sections))
+    with started_training(config) as training:
         samples = []
         for _ in range(28):
-            observations = np.vstack(collect_and_update(policy, collector, config, rngs).observations[:-1])
+            collect_and_update(training)
+            observations = np.vstack(trajectory(training).observations[:-1])
             samples.append(observations[np.linspace(0, len(observations) - 1, 200).astype(np.int64)])
-        (model,) = trained_models(policy)
+        (model,) = models(training)
     return (
         model.network,
         model.scaler(np.concatenate(samples[-14:-4])),
@@ -168,13 +165,13 @@ def test_adam_state_follows_its_weights():
 
 
 def test_500_mutations_stay_valid_and_bounded_and_each_saves_and_loads(tmp_path):
-    config = load_config(small_config(env="probe_envs:Board-v0", network={"critic_hidden": [24]}))
+    config = load_settings(small_config(env="probe_envs:Board-v0", network={"critic_hidden": [24]}))
     limits = ArchitectureConfig(min_width=4, max_width=40, max_depth=3)
     rng, used = np.random.default_rng(0), set()
     boards = rng.random((64, 7, 7, 3), np.float32)
     features = boards.reshape(64, -1)
-    with loaded_population(config) as (population, _):
-        member = population.members[0]
+    with started_training(config) as training:
+        member = training.members[0]
     model = member.models[SINGLE_AGENT_GROUP]
     adapter = find_adapter(config.env)
     network = model.network

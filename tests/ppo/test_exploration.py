@@ -6,18 +6,17 @@ import numpy as np
 import pytest
 
 import evopuffer
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.sections import NetworkConfig
 from evopuffer.envs.spaces.actions import Head
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.networks.member import new_network
 from evopuffer.networks.spec import NetworkSpec
-from evopuffer.ppo.collect import SingleAgentCollector
 from evopuffer.ppo.exploration import correlate_noise
-from evopuffer.ppo.update import update
 
+from device_envs import devices, on_device
 from helpers import small_config
-from learning import batches_learned_from, loaded_population
+from learning import batches_learned_from, started_training, trajectory
 
 
 def lag_one_correlations(noise):
@@ -51,16 +50,25 @@ def test_only_the_gaussian_noise_of_a_quarter_of_the_envs_is_correlated_and_it_k
 @pytest.mark.parametrize(("positive", "progress", "expected"), [(0.02, 0.4, 0.95), (0.2, 0.4, 0), (0.02, 0.6, 0)])
 def test_noise_is_correlated_while_positive_rewards_are_rare_and_the_run_is_young(positive, progress, expected):
     ppo = {"horizon": 1000, "learning_rate": 1e-9}
-    config = load_config(small_config(env="native/pendulum", population={"size": 1}, ppo=ppo))
-    with loaded_population(config) as (policy, vec_env):
-        collector, rngs = SingleAgentCollector(vec_env, 1, config), [np.random.default_rng(0)]
-        collector.reset_envs({0: np.arange(4)})
-        collector.collect({SINGLE_AGENT_GROUP: policy}, rngs)
-        rollout = collector.rollouts[SINGLE_AGENT_GROUP]
+    config = load_settings(small_config(env="native/pendulum", population={"size": 1}, ppo=ppo))
+    with started_training(config) as training:
+        training.collect(progress)
+        rollout = training.collector.rollouts[SINGLE_AGENT_GROUP]
         rollout.rewards[: round(1000 * positive)] = 1
-        update(policy, rollout, [config.ppo], progress, rngs)
-        collector.collect({SINGLE_AGENT_GROUP: policy}, rngs)
+        training.update(progress, 1)
+        training.collect(progress)
     np.testing.assert_allclose(lag_one_correlations(rollout.actions[..., 0]), [0, 0, 0, expected], atol=0.1)
+
+
+@devices
+def test_the_noise_of_a_device_env_is_correlated_in_the_same_envs(device):
+    config = small_config(env=on_device("Faulty"), population={"size": 2}, ppo={"horizon": 1000})
+    with started_training(config, device) as training:
+        training.collector.noise_correlations[SINGLE_AGENT_GROUP][1] = 0.9
+        training.collect(0)
+        actions = np.hstack([trajectory(training, p).actions[..., 0] for p in range(2)])
+    np.testing.assert_allclose(lag_one_correlations(actions), [0] * 7 + [0.9], atol=0.1)
+    np.testing.assert_allclose(actions.std(axis=0), 1, atol=0.2)
 
 
 def test_one_agent_finds_the_goal_of_the_continuous_mountain_car(tmp_path):

@@ -2,17 +2,13 @@
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evopuffer.learners.torch.batching import DeviceLink
 from evopuffer.networks.normalizer import Moments, Scaler
-from evopuffer.ppo.device.normalizers import DeviceNormalizers
+from evopuffer.ppo.normalizers import normalize_rows
 from evopuffer.ppo.outliers import with_observations
-from evopuffer.ppo.policy import normalize_rows
 
-from device_envs import devices
 from helpers import train_on_defaults
 
 
@@ -62,29 +58,6 @@ def test_values_are_left_as_they_are_up_to_five_deviations_and_still_differ_beyo
     np.testing.assert_allclose(scaler(given), expected, rtol=1e-6)
     compiled = normalize_rows(np.arange(5)[None], given, *(array[None] for array in scaler))
     np.testing.assert_allclose(compiled[0], expected, rtol=1e-6)
-
-
-@devices
-def test_the_device_leaves_out_the_same_readings_as_the_host(device):
-    rng = np.random.default_rng(0)
-    plain, chances = rng.standard_normal((2, 5, 300))
-    columns = [
-        np.where(chances > 2.3, 1e6, plain),
-        np.where(chances > 1.5, -9999, plain),
-        np.exp(3 * plain),
-        np.where(chances > 1.3, 1 + plain / 4, plain / 1e4),
-        plain * 100.0 ** np.arange(5)[:, None],
-        chances > 2,
-    ]
-    link, on_host = DeviceLink(torch.device(device)), Moments.empty(6)
-    on_device = DeviceNormalizers([on_host], [None], 6, link)
-    on_device.load([on_host], [None])
-    for batch in np.stack(columns, axis=2).astype(np.float32):
-        is_counted = rng.random(300) < 0.9
-        on_host = with_observations(on_host, batch, is_counted)
-        on_device.add_observations(*link.to_device(batch[None], is_counted[None]))
-        features = on_device.normalize(link.to_device(batch[None])[0])[0].T.cpu()
-        np.testing.assert_allclose(features, Scaler.of(on_host, 6)(batch), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(("reading", "least"), [("glitch", 9.7), ("marker", 9.5), ("heavy tail", 9.3)])

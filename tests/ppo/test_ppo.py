@@ -1,4 +1,4 @@
-"""The parts of PPO around the engines: returns, normalizers, sampling, schedules and whole rollouts."""
+"""The parts of PPO around the gradient steps: returns, normalizers, sampling, schedules and whole rollouts."""
 
 import itertools
 
@@ -10,24 +10,28 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.ppo import PLAIN_PPO
 from evopuffer.config.sections import NetworkConfig
 from evopuffer.envs.buffers import CHOSEN, DROPPED
 from evopuffer.envs.spaces.actions import Head
+from evopuffer.learners.fused.samples import compute_gae
 from evopuffer.networks.forward import layer_outputs
 from evopuffer.networks.member import new_network
 from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import NetworkSpec
 from evopuffer.pbt.genes import configured_genes
-from evopuffer.ppo.advantages import compute_gae
-from evopuffer.ppo.batches import moments_of, shuffled_minibatches
-from evopuffer.ppo.collect import SingleAgentCollector
+from evopuffer.ppo.batches import moments_of
+from evopuffer.ppo.objective import settings_at
 from evopuffer.ppo.policy import sample_actions
-from evopuffer.ppo.update import settings_at
 
 from helpers import CONTINUOUS, DISCRETE, ENGINES, probe, read_rows, small_config, train_small
-from learning import collect_and_update, loaded_population
+from learning import (
+    collect_and_update,
+    recorded_batches,
+    shuffled_minibatches,
+    started_training,
+)
 from plain_ppo import PlainAgent
 
 engines = pytest.mark.parametrize("engine", ENGINES)
@@ -126,21 +130,16 @@ class Replay:
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
 def test_what_each_member_learns_from_matches_a_replay_on_the_raw_env(engine, env_id):
     env = {"id": env_id, "kwargs": {"max_episode_steps": 17}, "num_envs": 3}
-    config = load_config(small_config(env=env, population={"size": 3}, ppo=PLAIN_PPO, train={"engine": engine}))
-    with loaded_population(config) as (policy, vec_env):
-        collector = SingleAgentCollector(vec_env, 3, config)
+    sections = {"population": {"size": 3}, "evolution": {"pooling": False}, "ppo": PLAIN_PPO}
+    sections["evolution"]["genes"] = dict.fromkeys(["reuse_rollouts", "critic_epochs"], "frozen")
+    with started_training(small_config(env=env, **sections), engine=engine) as training:
         seeds = np.arange(9).reshape(3, 3)
-        collector.reset_envs(dict(enumerate(seeds)))
-        replays = [Replay(env_id, 17, seeds[p], member.genes) for p, member in enumerate(policy.members)]
-        rngs = [np.random.default_rng(p) for p in range(3)]
-        update = policy.engine.update
-        given_batches = []
-        policy.engine.update = lambda batches: given_batches.append(batches) or update(batches)
-
+        replays = [Replay(env_id, 17, seeds[p], member.genes) for p, member in enumerate(training.members)]
         for _ in range(3):
-            agents = [PlainAgent(network) for network in policy.engine.unload()]
-            collect_and_update(policy, collector, config, rngs)
-            for agent, replay, batch in zip(agents, replays, given_batches[-1], strict=True):
+            with recorded_batches() as given:
+                collect_and_update(training)
+            for replay, (batch, network) in zip(replays, given, strict=True):
+                agent = PlainAgent(network)
                 samples = batch.samples
                 features, values, gae = replay.rollout(agent, samples.actions)
                 log_probs = agent.log_prob(features, samples.actions).detach()
@@ -257,7 +256,7 @@ def test_a_diverged_network_still_gives_its_env_a_valid_action():
 
 def test_schedules_are_linear_and_a_gene_scales_the_whole_schedule():
     ppo = {"learning_rate": [1e-3, 2e-4], "clip_range": [0.2, 0], "value_clip_range": [1, 3]}
-    config = load_config(small_config(ppo=ppo))
+    config = load_settings(small_config(ppo=ppo))
     genes = {**configured_genes(config), "learning_rate": 2e-3}
     for progress, expected in [(0, (2e-3, 0.2, 1)), (0.25, (1.6e-3, 0.15, 1.5)), (1, (4e-4, 0, 3))]:
         assert settings_at(config.ppo.with_genes(genes), progress)[:3] == pytest.approx(expected)

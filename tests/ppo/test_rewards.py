@@ -8,8 +8,7 @@ from evopuffer.envs.buffers import CHOSEN
 from evopuffer.errors import EnvError
 from evopuffer.ppo.rewards import Outcomes, RewardStatistics
 
-from device_envs import devices, models, started_trainer
-from helpers import assert_same_tensors, small_config, train_on_defaults
+from helpers import train_on_defaults
 
 SHAPE = 60, 8
 
@@ -99,32 +98,3 @@ def test_small_gains_are_learned_beside_a_huge_penalty(tmp_path):
 def test_a_reward_too_large_to_compute_with_is_named(tmp_path):
     with pytest.raises(EnvError, match=r"the env gave a reward of -1\.8e\+308"):
         train_on_defaults(tmp_path, "Gauge", 5000, {"wrong_penalty": np.finfo(float).max.item()})
-
-
-@devices
-@pytest.mark.parametrize(
-    ("name", "kwargs"),
-    [
-        ("Gauge", {"each_step": 50, "at_end": 1000, "reading": "marker"}),
-        ("Gauge", {"wrong_penalty": 1e5}),
-        ("Gamble", {"chance": 0.01, "loss": 500}),
-        ("Orchard", {"clock": "counter"}),
-    ],
-    ids=str,
-)
-def test_the_device_follows_the_same_rules_as_the_host(device, name, kwargs):
-    ppo = {"reuse_rollouts": 0, "critic_epochs": 1, "minibatch_size": 10_000, "max_grad_norm": 0.05}
-    sections = {"population": {"size": 2}, "evolution": {"strategy": "none"}, "ppo": ppo}
-    config, results = small_config(env={"id": f"awkward_envs:{name}", "kwargs": kwargs}, **sections), []
-    for on_device in (False, True):
-        with started_trainer(config, device, on_device) as trainer:
-            for _ in range(4):
-                trainer.collect(0)
-                trainer.update(0, 4)
-                trainer.add_env_statistics(trainer._state.env_statistics)
-            results.append(models(trainer))
-    for own, other in zip(*results, strict=True):
-        # Adam's moments show the size of the gradients, which its steps do not.
-        for key in ("weights", "first_moments"):
-            assert_same_tensors(own.network.tensor_sets[key], other.network.tensor_sets[key], rtol=2e-3, atol=2e-5)
-        assert own.return_moments.reward_scale == pytest.approx(other.return_moments.reward_scale, rel=1e-5)

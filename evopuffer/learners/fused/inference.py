@@ -1,4 +1,4 @@
-"""The fused engine's kernels for acting and for values."""
+"""The fused learner's kernels for acting and for values."""
 
 from typing import Any
 
@@ -13,37 +13,33 @@ from evopuffer.networks.spec import Floats
 
 @kernel
 def infer(mlps: Any, features: Floats, outputs: Floats) -> None:
-    """Run member p's MLP, `tables[p, : depths[p]]`, on `features[p]`, and fill the first columns of `outputs[p]`.
+    """Run member p's MLP on `features[p]`, and fill the first columns of `outputs[p]`.
 
-    The MLP's outputs are followed by the weights at `log_std_columns[p]`, of which a critic has none.
+    The MLP's outputs are followed by the weights at `log_std_columns`, of which a critic has none.
     """
-    weights, tables, depths, log_std_columns = mlps
-    rows, count = 0, features.shape[1]
+    weights, layers, log_std_columns = mlps
+    count = features.shape[1]
+    workspace, stride = mlp.new_workspace(mlp.unit_count(layers), min(count, CHUNK))
     for p in range(len(weights)):
-        rows = max(rows, mlp.unit_count(tables[p, : depths[p]]))
-    workspace, stride = mlp.new_workspace(rows, min(count, CHUNK))
-    for p in range(len(weights)):
-        layers = tables[p, : depths[p]]
         for first in range(0, count, CHUNK):
             size = min(CHUNK, count - first)
             _write_rows(features[p], first, size, int64(0), features.shape[2], workspace, int64(0), stride)
             mlp.forward(weights[p], layers, workspace, stride, mlp.padded(size))
             _read_outputs(layers, workspace, stride, outputs[p], first, size, int64(0))
-        _write_log_stds(weights[p], log_std_columns[p], outputs[p], layers[-1, mlp.OUTPUTS])
+        _write_log_stds(weights[p], log_std_columns, outputs[p], layers[-1, mlp.OUTPUTS])
 
 
 @kernel
 def unroll(networks: Any, features: Floats, states: Floats, resets: NDArray[np.bool_], outputs: Floats) -> None:
-    """Run networks with a trunk through time, and fill `outputs` as `Engine.infer` does.
+    """Run networks with a trunk through time, and fill `outputs` as `Learner.infer` does.
 
     The arrays are [P, T * N, ...], but `resets` is [P, T - 1, N]. Only the first N recurrent `states` are read. Each
     later one is overwritten by the result of the step before it, or by 0 where `resets` is true for that step.
     """
-    weights, actors, actor_depths, critics, critic_depths, trunks, log_std_columns = networks
+    weights, actor, critic, trunk, log_std_columns = networks
     count, state_size = features.shape[1], states.shape[2] * 2 * states.shape[4]
     value_column = outputs.shape[2] - state_size - 1
     for p in range(len(weights)):
-        trunk, actor, critic = trunks[p], actors[p, : actor_depths[p]], critics[p, : critic_depths[p]]
         for copy in range(states.shape[2] if trunk[lstm.UNITS] else 0):
             _unroll_lstm(weights[p], trunk, copy, features[p], states[p], resets[p], outputs[p], value_column + 1)
         workspace, stride = mlp.new_workspace(max(mlp.unit_count(actor), mlp.unit_count(critic)), min(count, CHUNK))
@@ -59,7 +55,7 @@ def unroll(networks: Any, features: Floats, states: Floats, resets: NDArray[np.b
                 _write_rows(outputs[p], first, size, hidden, trunk[lstm.UNITS], workspace, lstm_row, stride)
                 mlp.forward(weights[p], layers, workspace, stride, mlp.padded(size))
                 _read_outputs(layers, workspace, stride, outputs[p], first, size, part * value_column)
-        _write_log_stds(weights[p], log_std_columns[p], outputs[p], actor[-1, mlp.OUTPUTS])
+        _write_log_stds(weights[p], log_std_columns, outputs[p], actor[-1, mlp.OUTPUTS])
 
 
 @routine

@@ -1,4 +1,4 @@
-"""The fused engine's kernel for one member's whole PPO update."""
+"""The fused learner's kernel for one member's whole PPO update."""
 
 import math
 from typing import Any
@@ -9,7 +9,16 @@ from numpy.typing import NDArray
 from evopuffer.jit import inner_loop, int64, kernel, routine
 from evopuffer.learners.fused import lstm, mlp, pairing, simd
 from evopuffer.learners.fused.layout import CRITIC_MLP_START, CRITIC_START, LOG_STD_START, SIZE
-from evopuffer.learners.fused.losses import APPROX_KL, GRADIENT_NORM, HeadState, Means, policy_loss, value_loss
+from evopuffer.learners.fused.losses import (
+    APPROX_KL,
+    CLIP_FRACTION,
+    ENTROPY,
+    GRADIENT_NORM,
+    HeadState,
+    Means,
+    policy_loss,
+    value_loss,
+)
 from evopuffer.learners.fused.mlp import CHUNK, Table
 from evopuffer.learners.fused.products import aligned_zeros
 from evopuffer.networks.spec import Floats
@@ -85,6 +94,11 @@ def update(
                     if not is_shared or part > parts[0]:
                         lstm.backward(weights, gradient, at, trunk, tape, restarts, chunk, length)
 
+        chosen = 0
+        for sample in order[bounds[step] : bounds[step + 1]]:
+            chosen += samples.chosen[sample]
+        for i in (ENTROPY, APPROX_KL, CLIP_FRACTION):
+            means[i] *= (bounds[step + 1] - bounds[step]) / max(chosen, 1)
         norm, has_stepped = _optimizer_step(
             weights_and_moments, gradient, spans, parts, means[APPROX_KL], settings, locks, exchanged, step
         )

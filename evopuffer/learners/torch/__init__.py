@@ -1,1 +1,1 @@
-"""The PyTorch engine: the population as one batched network."""
+"""The torch learner, which runs an island as one batched network, on any device."""

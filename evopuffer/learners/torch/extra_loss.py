@@ -8,8 +8,8 @@ from torch import Tensor
 
 from evopuffer.envs.failures import cause_of
 from evopuffer.errors import EvopufferError
-from evopuffer.learners.torch.batching import Targets
-from evopuffer.learners.torch.network import Stack, StackInputs
+from evopuffer.learners.torch.network import StackedNetwork
+from evopuffer.ppo.objective import Samples
 
 
 class Minibatch(NamedTuple):
@@ -31,26 +31,25 @@ ExtraLoss = Callable[[Minibatch], Any]
 
 def extra_losses(
     loss: ExtraLoss,
-    stack: Stack,
+    network: StackedNetwork,
     tensors: Mapping[str, Tensor],
-    inputs: StackInputs,
-    targets: Targets,
+    samples: Samples,
     results: tuple[Tensor, Tensor, Tensor],
 ) -> Tensor:
     """Return the term for each sample, as [P, B]. `results` are the actors' outputs, log-probabilities and values."""
-    spec, (outputs, log_probs, values) = stack.specs[0], results
+    spec, (outputs, log_probs, values) = network.spec, results
 
     def of_member(p: int) -> Tensor:
         def actor(observations: Tensor) -> Tensor:
             if not spec.is_mlp:
                 raise ValueError("batch.actor is only for networks with no CNN, LSTM, encoder or shared trunk")
-            return stack.forward(tensors, "actor", observations.T.expand(len(values), -1, -1))[p].T
+            return network.mlp(tensors, "actor", observations.T.expand(len(values), -1, -1))[p].T
 
         given = (
-            inputs.features[p, spec.critic_only_inputs :].T,
-            targets.actions[p].T,
-            targets.advantages[p],
-            targets.returns[p],
+            samples.features[p, spec.critic_only_inputs :].T,
+            samples.actions[p].T,
+            samples.advantages[p],
+            samples.returns[p],
         )
         weights = {name: tensor[p] for name, tensor in tensors.items()}
         try:

@@ -1,7 +1,7 @@
 """Replays a step as a CUDA graph, which launches all of its kernels in one call.
 
-A graph repeats the kernels that were captured, on the same memory. A step therefore takes no arguments, keeps all
-that it changes in tensors that outlive it, writes those in place, and never reads a tensor's value on the host.
+A graph repeats the kernels that were captured, on the same memory. A step therefore keeps all that it changes in
+tensors that outlive it, writes those in place, and never reads a tensor's value on the host.
 """
 
 import gc
@@ -18,63 +18,83 @@ from evopuffer.gpu import explaining_out_of_memory, repeatable_arithmetic
 from evopuffer.networks.encoder import standard_torch_settings
 
 Step = Callable[[], None]
+Shapes = tuple[torch.Size, ...]
+
+# A step has a few sizes of batch. Any further sizes come from callers whose batches vary, and would not be replayed.
+_MOST_GRAPHS = 4
 
 eager_steps: set[str] = set()
 """The names of the steps whose capture has failed in this process. They are not tried again."""
 
 
 @contextmanager
-def engine_settings() -> Iterator[None]:
-    """All of the engine's work runs under these, whatever an env or a program has set for PyTorch."""
-    with standard_torch_settings(), repeatable_arithmetic(), explaining_out_of_memory():
+def torch_settings() -> Iterator[None]:
+    """All of the learner's work runs under these, whatever an env or a program has set for PyTorch."""
+    with standard_torch_settings(), repeatable_arithmetic(), explaining_out_of_memory(), torch.no_grad():
         yield
 
 
-class GraphedStep:
-    """A step that is captured at its first call, and replayed from then on if that gives what the eager step gave."""
+class Graphed:
+    """A function of tensors that is captured at its second call with the same shapes, and replayed from then on.
 
-    def __init__(self, name: str, step: Step, changed: Sequence[Tensor], may_capture: bool = True) -> None:
-        """`changed` lists every tensor that the step writes."""
-        self._name, self._step, self._changed = name, step, changed
-        self._replay: Step | None = None
-        self._awaits_capture = may_capture and has_graphs(changed[0].device)
+    On a GPU, the next call with those shapes overwrites the result. A replay that differs from the eager call is
+    not used.
+    """
 
-    def __call__(self) -> None:
-        if self._replay:
-            self._replay()
-            return
-        with engine_settings(), torch.no_grad():
-            if self._awaits_capture and self._name not in eager_steps:
-                self._awaits_capture = False
-                self._step_and_capture()
-            else:
-                self._step()
+    def __init__(
+        self, name: str, function: Callable[..., Tensor], changed: Sequence[Tensor], device: torch.device
+    ) -> None:
+        """`changed` lists every tensor that the function writes in place."""
+        self._name, self._function, self._changed, self._device = name, function, changed, device
+        self._results: dict[Shapes, Tensor] = {}
+        self._graphs: dict[Shapes, tuple[list[Tensor], Step]] = {}
 
-    def _step_and_capture(self) -> None:
-        before = self._copies()
-        self._step()
-        expected = self._copies()
-        try:
-            self._restore(before)
-            replay = capture(self._step, self._changed[0].device)
-            self._restore(before)
+    def __call__(self, *arguments: Tensor) -> Tensor:
+        if not has_graphs(self._device) or self._name in eager_steps:
+            return self._function(*arguments)
+        shapes = tuple(argument.shape for argument in arguments)
+        if shapes in self._graphs:
+            inputs, replay = self._graphs[shapes]
+            _copy(arguments, inputs)
             replay()
-            problem = None if all(map(_is_close, self._changed, expected)) else "its replay gave another result"
+        elif shapes in self._results:
+            self._call_and_capture(shapes, [argument.clone() for argument in arguments])
+        else:
+            result = self._function(*arguments)
+            if len(self._results) < _MOST_GRAPHS:
+                self._results[shapes] = torch.empty_like(result)
+            return result
+        return self._results[shapes]
+
+    def _call_and_capture(self, shapes: Shapes, inputs: list[Tensor]) -> None:
+        result = self._results[shapes]
+        changed = [*self._changed, result]
+
+        def step() -> None:
+            result.copy_(self._function(*inputs))
+
+        before = [tensor.clone() for tensor in changed]
+        step()
+        expected = [tensor.clone() for tensor in changed]
+        try:
+            _copy(before, changed)
+            replay = capture(step, self._device)
+            _copy(before, changed)
+            replay()
+            problem = None if all(map(_is_close, changed, expected)) else "its replay gave another result"
         except RuntimeError as error:
             problem = cause_of(error).splitlines()[0]
-        self._restore(expected)
+        _copy(expected, changed)
         if problem:
             eager_steps.add(self._name)
             warn(f"{self._name} runs without a CUDA graph, which is slower: {problem}")
         else:
-            self._replay = replay
+            self._graphs[shapes] = inputs, replay
 
-    def _copies(self) -> list[Tensor]:
-        return [tensor.clone() for tensor in self._changed]
 
-    def _restore(self, values: Sequence[Tensor]) -> None:
-        for tensor, value in zip(self._changed, values, strict=True):
-            tensor.copy_(value)
+def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        target.copy_(source)
 
 
 def has_graphs(device: torch.device) -> bool:

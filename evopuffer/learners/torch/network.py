@@ -1,15 +1,10 @@
-"""Runs networks of different shapes as one batched network, padded to the widest and deepest of them.
-
-Padding needs no mask. A padded MLP unit has zero weights on both sides and tanh(0) = relu(0) = 0, and a padded LSTM
-unit has zero weights and bias, so both output 0 and get no gradient. A member that lacks a hidden layer skips it.
-Convolutions are never padded, so all members of a stack have the same ones.
+"""The forward pass of networks of one shape, as one batched network.
 
 Activations are [P, units, B]: with samples innermost, the thin first and last products are several times faster.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +16,7 @@ from torch.nn import functional
 from evopuffer.activations import ACTIVATIONS
 from evopuffer.envs.spaces.actions import Head
 from evopuffer.networks.encoder import Encoder
-from evopuffer.networks.spec import LSTM_GATES, PARTS, NetworkSpec, Part, TrunkSpec, bias_name, weight_name
+from evopuffer.networks.spec import LSTM_GATES, NetworkSpec, Part, TrunkSpec, bias_name, weight_name
 from evopuffer.ppo.objective import HALF_LOG_TWO_PI, LOG_FOUR, MASKED_LOGIT
 
 _SIGMOID_TANH_MIN_SIZE = 8192
@@ -33,48 +28,29 @@ class StackInputs(NamedTuple):
     pixels: Tensor | None = None
     """[P, B, bytes]"""
     recurrent_state: Tensor | None = None
-    """[P, trunks, 2, units, B]: the recurrent state before each sample, as stored during the rollout."""
+    """[P, trunks, 2, units, B]: the recurrent state before each sample."""
     restarts: Tensor | None = None
     """[P, B]: true where the LSTM restarts from the stored state, and not from the previous sample's."""
     sequence_length: int = 1
     """Samples come in sequences of this many steps. Each sequence starts from its stored state."""
 
 
-class Stack:
-    """A stack lays its members' tensors out in padded [P, size] arrays, and runs the forward pass on them."""
+class StackedNetwork:
+    """Lays the members' tensors out in [P, size] arrays, and runs the forward pass on them."""
 
-    def __init__(self, specs: Sequence[NetworkSpec], device: torch.device, encoder: Encoder | None) -> None:
-        self.specs = specs
-        first = specs[0]
-        self.distribution = Distribution(first.head, device)
-        self._padded = padded_spec(specs)
-        trunk = self._padded.trunk
-        self._trunk = trunk and Trunk(trunk, encoder, device)
-        self._trunk_names = trunk.shapes(first.inputs) if trunk else {}
-        self._shapes = self._padded.shapes()
+    def __init__(self, spec: NetworkSpec, device: torch.device, encoder: Encoder | None) -> None:
+        self.spec, self.distribution = spec, Distribution(spec.head, device)
+        self._trunk = spec.trunk and Trunk(spec.trunk, encoder, device)
+        self._trunk_names = spec.trunk.shapes(spec.inputs) if spec.trunk else {}
+        self._shapes = spec.shapes()
         self._sizes = [math.prod(shape) for shape in self._shapes.values()]
-        self._uses_activation = {
-            name: _condition([spec.activation == name for spec in specs], device)
-            for name in sorted({spec.activation for spec in specs})
-        }
-        self._has_layer = {
-            (part, layer): _condition([layer < len(spec.hidden(part)) for spec in specs], device)
-            for part in PARTS
-            for layer in range(len(self._padded.hidden(part)))
-        }
 
     def pack(self, members: Sequence[Mapping[str, NDArray[Any]]]) -> NDArray[Any]:
-        flat = np.zeros((len(members), sum(self._sizes)), next(iter(members[0].values())).dtype)
-        for row, spec, tensors in zip(flat, self.specs, members, strict=True):
-            for name, view in self._member_views(spec, row).items():
-                view[...] = tensors[name]
-        return flat
+        return np.stack([np.concatenate([tensors[name].ravel() for name in self._shapes]) for tensors in members])
 
-    def unpack(self, flat: NDArray[Any]) -> list[dict[str, NDArray[Any]]]:
-        return [
-            {name: view.copy() for name, view in self._member_views(spec, row).items()}
-            for row, spec in zip(flat, self.specs, strict=True)
-        ]
+    def unpack(self, row: NDArray[Any]) -> dict[str, NDArray[Any]]:
+        pieces = np.split(row.copy(), np.cumsum(self._sizes)[:-1])
+        return {name: piece.reshape(shape) for (name, shape), piece in zip(self._shapes.items(), pieces, strict=True)}
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """Return named [P, ...] views of `flat`. Outside the trunk, a vector becomes a column."""
@@ -86,7 +62,7 @@ class Stack:
 
     def trunk_outputs(self, tensors: Mapping[str, Tensor], inputs: StackInputs) -> tuple[list[Tensor], Tensor | None]:
         """Return the inputs of the actor's MLP and of the critic's, and the next recurrent state."""
-        critic_only = self._padded.critic_only_inputs
+        critic_only = self.spec.critic_only_inputs
         observed = inputs._replace(features=inputs.features[:, critic_only:]) if critic_only else inputs
         outputs, recurrent_state = (
             self._trunk.forward(tensors, observed) if self._trunk else ([observed.features], None)
@@ -94,42 +70,18 @@ class Stack:
         critic = torch.cat([inputs.features[:, :critic_only], outputs[-1]], 1) if critic_only else outputs[-1]
         return [outputs[0], critic], recurrent_state
 
-    def forward(self, tensors: Mapping[str, Tensor], part: Part, features: Tensor) -> Tensor:
-        depth = len(self._padded.hidden(part))
+    def mlp(self, tensors: Mapping[str, Tensor], part: Part, features: Tensor) -> Tensor:
+        depth = len(self.spec.hidden(part))
         for layer in range(depth):
             weight, bias = tensors[weight_name(part, layer)], tensors[bias_name(part, layer)]
-            activations = self._activate(torch.bmm(weight, features).add_(bias))
-            has_layer = self._has_layer[part, layer]
-            if isinstance(has_layer, Tensor):
-                # Negative padding crops, but only units that the members who skip this layer do not have.
-                skipped = torch.nn.functional.pad(features, (0, 0, 0, activations.shape[1] - features.shape[1]))
-                activations = torch.where(has_layer, activations, skipped)
-            features = activations
+            features = self._activate(torch.bmm(weight, features).add_(bias))
         return torch.baddbmm(tensors[bias_name(part, depth)], tensors[weight_name(part, depth)], features)
 
     def _activate(self, sums: Tensor) -> Tensor:
         is_large_on_cpu = sums.is_cpu and sums.dtype == torch.float32 and sums.numel() > _SIGMOID_TANH_MIN_SIZE
-        if is_large_on_cpu and self._uses_activation.keys() == {"tanh"}:
+        if is_large_on_cpu and self.spec.activation == "tanh":
             return _SigmoidTanh.apply(sums)
-        result = sums
-        for name, is_used in self._uses_activation.items():
-            activations = getattr(functional, ACTIVATIONS[name].torch_name)(sums)
-            result = torch.where(is_used, activations, result) if isinstance(is_used, Tensor) else activations
-        return result
-
-    def _member_views(self, spec: NetworkSpec, row: NDArray[Any]) -> dict[str, NDArray[Any]]:
-        """Return a view of each of one member's tensors, without padding, in its row of the flat array."""
-        pieces = dict(zip(self._shapes, np.split(row, np.cumsum(self._sizes)[:-1]), strict=True))
-        padded_names = {name: name for name in spec.shapes()}
-        for part in PARTS:
-            slots = [*range(len(spec.hidden(part))), len(self._padded.hidden(part))]
-            for layer, slot in enumerate(slots):
-                padded_names[weight_name(part, layer)] = weight_name(part, slot)
-                padded_names[bias_name(part, layer)] = bias_name(part, slot)
-        return {
-            name: pieces[padded_names[name]].reshape(self._shapes[padded_names[name]])[_leading_slices(shape)]
-            for name, shape in spec.shapes().items()
-        }
+        return getattr(functional, ACTIVATIONS[self.spec.activation].torch_name)(sums)
 
 
 class Trunk:
@@ -264,14 +216,6 @@ class Distribution:
         return log_probs, entropies
 
 
-def padded_spec(specs: Sequence[NetworkSpec]) -> NetworkSpec:
-    """Return the smallest spec that every one of `specs` can be padded to."""
-    first = specs[0]
-    actor, critic = (_padded_widths([spec.hidden(part) for spec in specs]) for part in PARTS)
-    trunk = first.trunk and replace(first.trunk, lstm=max(spec.trunk.lstm for spec in specs if spec.trunk))
-    return replace(first, actor=actor, critic=critic, trunk=trunk)
-
-
 def _lstm(
     weights: list[Tensor], encoded: Tensor, stored: Tensor, restarts: Tensor | None, sequence_length: int
 ) -> tuple[Tensor, Tensor]:
@@ -297,11 +241,6 @@ def _lstm(
     return torch.stack(outputs, -1).flatten(-2), torch.stack([hidden, cell], 1)
 
 
-def _leading_slices(shape: tuple[int, ...]) -> Any:
-    """Index the first `shape` entries of an array. The ellipsis makes even a 0-d result a view."""
-    return *map(slice, shape), ...
-
-
 class _SigmoidTanh(torch.autograd.Function):
     """This computes tanh(x) = 2 * sigmoid(2x) - 1 in place. On a CPU, torch's tanh costs more than the matmuls."""
 
@@ -314,16 +253,6 @@ class _SigmoidTanh(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> Tensor:
         return torch.ops.aten.tanh_backward(upstream, *context.saved_tensors)
-
-
-def _padded_widths(members: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-    depth = max(map(len, members))
-    return tuple(max(widths[min(layer, len(widths) - 1)] for widths in members) for layer in range(depth))
-
-
-def _condition(flags: Sequence[bool], device: torch.device) -> bool | Tensor:
-    """Return a mask over members, or a plain bool if they all agree, so that the usual case needs no `where`."""
-    return flags[0] if len(set(flags)) == 1 else torch.tensor(flags, device=device)[:, None, None]
 
 
 def _log_tanh_derivative(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Both engines against one plain single-agent PyTorch PPO."""
+"""Both learners' gradient steps against one plain single-agent PyTorch PPO."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -10,37 +10,32 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evopuffer.activations import ACTIVATIONS
-from evopuffer.config.loading import load_config
-from evopuffer.config.sections import TrainConfig
 from evopuffer.envs.spaces.actions import Head
-from evopuffer.learners.engine import choose_engine
 from evopuffer.learners.fused import inference
 from evopuffer.learners.fused.update import update as update_kernel
 from evopuffer.networks import surgery
-from evopuffer.ppo.batches import shuffled_minibatches
-from evopuffer.ppo.collect import SingleAgentCollector
 from evopuffer.ppo.objective import Batch, Samples, Settings
 
 from device_envs import needs_cuda
 from helpers import BOUNDED, CONTINUOUS, DISCRETE, MIXED, assert_same_tensors, random_network, small_config
-from learning import collect_and_update, loaded_population
+from learning import Networks, collect_and_update, models, shuffled_minibatches, started_training
 from plain_ppo import PlainAgent
 
 INF = np.inf
 BASE = Settings(1e-3, 0.2, INF, 0.01, 0.5, 0.5, INF, 1.0, 0.3)
-# The members differ in width, depth, activation, rollout size, epochs, minibatch size and every setting.
-# The first three use tanh, and there is one more for each other activation.
+# The members differ in their samples, epochs, minibatch size and every setting.
 POPULATION = [
-    ({"actor": (16, 16)}, 130, 2, 64, BASE),
-    ({"actor": (37,), "critic": (9, 50, 6)}, 65, 3, 64, Settings(3e-3, 0.1, 0.05, 0.1, 1.0, 0.2, INF, 0.5)),
-    ({"actor": (5, 3, 21), "critic": (1,)}, 700, 1, 300, Settings(2e-4, 0.3, 0.3, 0.0, 0.25, INF, INF, 4.0)),
-    *(
-        ({"actor": (64, 8), "activation": name}, 50, 4, 1000, Settings(5e-4, 0.15, INF, 0.03, 2.0, 5.0, INF, 3.0))
-        for name in ACTIVATIONS
-        if name != "tanh"
-    ),
+    (130, 2, 64, BASE),
+    (65, 3, 64, Settings(3e-3, 0.1, 0.05, 0.1, 1.0, 0.2, INF, 0.5)),
+    (700, 1, 300, Settings(2e-4, 0.3, 0.3, 0.0, 0.25, INF, INF, 4.0)),
+    (50, 4, 1000, Settings(5e-4, 0.15, INF, 0.03, 2.0, 5.0, INF, 3.0)),
 ]
-heads = pytest.mark.parametrize("head", [DISCRETE, BOUNDED, MIXED], ids=["discrete", "box", "mixed"])
+SHAPES = {
+    "discrete": {"head": DISCRETE, "actor": (5, 3, 21), "critic": (1,)},
+    "box": {"head": BOUNDED, "actor": (37,), "critic": (9, 50, 6)},
+    **{f"mixed, {name}": {"head": MIXED, "actor": (64, 8), "activation": name} for name in ACTIVATIONS},
+}
+shapes = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 
 
 @pytest.fixture(
@@ -50,7 +45,7 @@ heads = pytest.mark.parametrize("head", [DISCRETE, BOUNDED, MIXED], ids=["discre
 )
 def engine(request):
     name, device = request.param
-    with closing(choose_engine(TrainConfig(engine=name), 2, device)) as engine:
+    with closing(Networks(name, device)) as engine:
         yield engine
 
 
@@ -76,13 +71,13 @@ def make_batch(rng, agent, count, epochs, minibatch_size, settings, staleness=0.
     return Batch(samples, *shuffled_minibatches(count, epochs, minibatch_size, rng), settings)
 
 
-def population(head, seed=0):
+def population(shape, seed=0):
     rng = np.random.default_rng(seed)
-    networks = [random_network(rng, head, **shape) for shape, *_ in POPULATION]
+    networks = [random_network(rng, **shape) for _ in POPULATION]
     agents = [PlainAgent(network) for network in networks]
 
     def batches():
-        return [make_batch(rng, agent, *row[1:]) for agent, row in zip(agents, POPULATION, strict=True)]
+        return [make_batch(rng, agent, *row) for agent, row in zip(agents, POPULATION, strict=True)]
 
     return networks, agents, batches
 
@@ -107,24 +102,22 @@ def assert_same_gradients(engine, networks, batches):
         assert_same_tensors(gradients, agent.tensors(lambda parameter: parameter.grad), rtol=1e-3, atol=1e-5)
 
 
-@heads
-def test_outputs_and_values_match(engine, head):
-    networks, agents, _ = population(head)
+@shapes
+def test_outputs_match(engine, shape):
+    networks, agents, _ = population(shape)
     features = 3 * np.random.default_rng(1).standard_normal((len(networks), 300, 5), dtype=np.float32)
     engine.load(networks)
     outputs = engine.infer(features)
-    values = engine.values({p: rows[: 7 + 90 * p] for p, rows in enumerate(features)})
     for p, agent in enumerate(agents):
         expected = agent.actor(torch.tensor(features[p])).detach().numpy()
-        if head.dimensions:
+        if agent.head.dimensions:
             expected = np.hstack([expected, np.tile(networks[p].weights["log_std"], (300, 1))])
         np.testing.assert_allclose(outputs[p], expected, atol=1e-5)
-        np.testing.assert_allclose(values[p], agent.value(features[p, : 7 + 90 * p]).detach(), atol=1e-5)
 
 
-@heads
-def test_gradients_match(engine, head):
-    networks, _, batches = population(head)
+@shapes
+def test_gradients_match(engine, shape):
+    networks, _, batches = population(shape)
     assert_same_gradients(engine, networks, batches())
 
 
@@ -132,23 +125,25 @@ widths = st.lists(st.integers(1, 40), min_size=1, max_size=4)
 
 
 @given(
-    shapes=st.lists(st.tuples(widths, widths, st.integers(1, 300)), min_size=1, max_size=3),
+    actor=widths,
+    critic=widths,
+    counts=st.lists(st.integers(1, 300), min_size=1, max_size=3),
     inputs=st.integers(1, 9),
     head=st.sampled_from([DISCRETE, CONTINUOUS, MIXED, Head((1,)), Head((2, 2, 2)), Head(dimensions=7)]),
 )
-def test_gradients_match_for_any_shapes(engine, shapes, inputs, head):
+def test_gradients_match_for_any_shapes(engine, actor, critic, counts, inputs, head):
     rng = np.random.default_rng(0)
-    networks = [random_network(rng, head, actor, critic, inputs=inputs) for actor, critic, _ in shapes]
+    networks = [random_network(rng, head, actor, critic, inputs=inputs) for _ in counts]
     batches = [
         make_batch(rng, PlainAgent(network), count, 1, count, BASE)
-        for network, (_, _, count) in zip(networks, shapes, strict=True)
+        for network, count in zip(networks, counts, strict=True)
     ]
     assert_same_gradients(engine, networks, batches)
 
 
-@heads
-def test_weights_and_statistics_match_after_several_updates(engine, head):
-    networks, agents, batches = population(head)
+@shapes
+def test_weights_and_statistics_match_after_several_updates(engine, shape):
+    networks, agents, batches = population(shape)
     engine.load(networks)
     taken = np.zeros(len(networks), int)
     for round_number in range(4):
@@ -169,9 +164,9 @@ def test_weights_and_statistics_match_after_several_updates(engine, head):
         assert all((counts == steps).all() for counts in network.optimizer["steps"].values())
 
 
-@heads
-def test_fitting_the_critic_between_updates_matches_and_leaves_the_actor_as_it_was(engine, head):
-    networks, agents, batches = population(head)
+@shapes
+def test_fitting_the_critic_between_updates_matches_and_leaves_the_actor_as_it_was(engine, shape):
+    networks, agents, batches = population(shape)
     engine.load(networks)
     for _ in range(3):
         before, work = engine.unload(), batches()
@@ -192,10 +187,10 @@ def test_fitting_the_critic_between_updates_matches_and_leaves_the_actor_as_it_w
         assert_same_tensors(network.weights, agent.tensors(), atol=5e-5)
 
 
-@heads
-def test_kl_limit_stops_only_the_member_that_passes_it(engine, head):
+@shapes
+def test_kl_limit_stops_only_the_member_that_passes_it(engine, shape):
     rng = np.random.default_rng(0)
-    networks = [random_network(rng, head) for _ in range(3)]
+    networks = [random_network(rng, **shape) for _ in range(3)]
     agents = [PlainAgent(network) for network in networks]
     batches = [
         make_batch(rng, agent, 128, 10, size, BASE._replace(target_kl=limit), staleness=0)
@@ -211,9 +206,9 @@ def test_kl_limit_stops_only_the_member_that_passes_it(engine, head):
         assert_same_tensors(network.weights, agent.tensors(), atol=2e-5)
 
 
-@heads
-def test_a_diverging_member_leaves_the_others_bit_for_bit_the_same(engine, head):
-    networks, _, batches = population(head)
+@shapes
+def test_a_diverging_member_leaves_the_others_bit_for_bit_the_same(engine, shape):
+    networks, _, batches = population(shape)
     work = batches()
     engine.load(networks)
     engine.update(work)
@@ -232,7 +227,7 @@ def test_a_diverging_member_leaves_the_others_bit_for_bit_the_same(engine, head)
 
 
 def test_a_member_learns_the_same_alone_as_in_a_population(engine):
-    networks, _, batches = population(DISCRETE)
+    networks, _, batches = population(SHAPES["discrete"])
     work = batches()
     engine.load(networks)
     engine.update(work)
@@ -245,7 +240,7 @@ def test_a_member_learns_the_same_alone_as_in_a_population(engine):
 
 
 def test_a_member_without_a_batch_stays_as_it_is(engine):
-    networks, _, batches = population(CONTINUOUS)
+    networks, _, batches = population(SHAPES["box"])
     engine.load(networks)
     engine.update(batches())
     before = engine.unload()
@@ -259,7 +254,7 @@ def test_a_member_without_a_batch_stays_as_it_is(engine):
 
 
 def test_training_a_clone_leaves_its_parent_as_it_was(engine):
-    networks, _, batches = population(DISCRETE)
+    networks, _, batches = population(SHAPES["discrete"])
     engine.load(networks)
     engine.update(batches())
     parent = engine.unload()[0]
@@ -297,13 +292,12 @@ def test_new_weights_take_no_oversized_first_steps(engine):
 
 
 def test_fused_kernels_compile_once_whatever_the_shapes():
-    engine = choose_engine(TrainConfig(engine="fused"), 2, "cpu")
-    for head in (DISCRETE, CONTINUOUS, MIXED):
-        networks, _, batches = population(head)
+    engine = Networks("fused")
+    for shape in SHAPES.values():
+        networks, _, batches = population(shape)
         for count in (1, len(networks)):
             engine.load(networks[:count])
             engine.infer(np.zeros((count, 3, 5), np.float32))
-            engine.values(dict.fromkeys(range(count), np.zeros((1, 5), np.float32)))
             engine.update(batches()[:count])
     engine.close()
     assert len(inference.infer.signatures) == 1
@@ -311,14 +305,25 @@ def test_fused_kernels_compile_once_whatever_the_shapes():
     assert sum(str(arguments[5]) == "none" for arguments in update_kernel.signatures) == 1
 
 
-def test_the_stacked_engine_ends_an_update_when_the_run_is_out_of_time():
-    ppo = {"epochs": 5, "critic_epochs": 3}
-    config = load_config(small_config(population={"size": 1}, train={"engine": "stacked"}, ppo=ppo))
-    with loaded_population(config) as (policy, vec_env):
-        collector = SingleAgentCollector(vec_env, 1, config)
+def test_the_torch_learner_ends_an_update_when_the_run_is_out_of_time():
+    config = small_config(population={"size": 1}, ppo={"epochs": 5, "critic_epochs": 3, "minibatch_size": 128})
+    with started_training(config, engine="stacked") as training:
         answers = iter([False] * 5 + [True])
-        policy.engine.is_out_of_time = lambda: next(answers)
-        collector.reset_envs({0: np.arange(4)})
-        collect_and_update(policy, collector, config, [np.random.default_rng(0)])
-        steps = policy.engine.unload()[0].optimizer["steps"]
-        assert (steps["actor.0.bias"][0], steps["critic.0.bias"][0]) == (2, 5)
+        training.engine.is_out_of_time = lambda: next(answers)
+        collect_and_update(training)
+        steps = models(training)[0].network.optimizer["steps"]
+    assert (steps["actor.0.bias"][0], steps["critic.0.bias"][0]) == (2, 5)
+
+
+def test_samples_that_are_not_chosen_do_not_dilute_the_kl(engine):
+    rng = np.random.default_rng(0)
+    network = random_network(rng)
+    batch = make_batch(rng, PlainAgent(network), 64, 1, 64, BASE._replace(target_kl=0.15), staleness=0)
+    # Every ratio is 2, whose KL estimate is 1 - log(2), or 0.31. Over all the samples it would be a quarter of that.
+    samples = batch.samples._replace(
+        log_probs=batch.samples.log_probs - np.float32(np.log(2)), chosen=np.arange(64) < 16
+    )
+    batch = replace(batch, samples=samples)
+    engine.load([network] * 2)
+    stopped, free = engine.update([batch, replace(batch, settings=BASE)])
+    assert (stopped.steps, free.steps, free.totals[3]) == (0, 1, pytest.approx(1 - np.log(2), rel=1e-4))
