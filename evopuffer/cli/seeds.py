@@ -78,12 +78,12 @@ def resume_seeds(folder: Path, changes: Mapping[str, Any]) -> None:
         _run_all(folder, seeds, config, changes)
 
 
-def _measured_keys(typed: Config) -> list[KeyPath]:
+def _measured_keys(typed: Config) -> set[KeyPath]:
     """Return the keys whose values come from what a run measures on its env."""
-    steps = (FEWEST_STEPS_IN_TIME, MOST_STEPS) if typed.train.has_only_a_time_limit else (None, None)
-    one = resolve(typed, EnvFacts(action_scale=None, steps_in_time=steps[0]))
-    other = resolve(typed, EnvFacts(action_scale=1.0, steps_in_time=steps[1]))
-    return [key for key, _, _ in changed_keys(one, other)]
+    extremes = [EnvFacts(action_scale=1.0)]
+    if typed.train.has_only_a_time_limit:
+        extremes += [EnvFacts(steps_in_time=FEWEST_STEPS_IN_TIME), EnvFacts(steps_in_time=MOST_STEPS)]
+    return {key for facts in extremes for key, _, _ in changed_keys(resolve(typed), resolve(typed, facts))}
 
 
 def _value_at(config: Config, dotted: str) -> Any:

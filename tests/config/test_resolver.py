@@ -48,9 +48,7 @@ def documented_defaults(competes):
     """Read the tables of the config reference."""
     defaults, row = {}, re.compile(r"^\| `(.+?)` \| `(.+?)`(?:; in competition `(.+?)`)? \|", re.MULTILINE)
     for part in (ROOT / "docs/config.md").read_text().split("\n## ")[1:]:
-        for key, usual, competitive in re.findall(
-            r"^\| `(.+?)` \| `(.+?)`(?:; in competition `(.+?)`)? \|", part, re.M
-        ):
+        for key, usual, competitive in row.findall(part):
             text = competitive if competes and competitive else usual
             defaults[f"{part.split()[0]}.{key}"] = read_text(text, key).data
     return defaults

@@ -53,12 +53,12 @@ def test_whole_numbers_at_the_ends_are_as_likely_as_the_rest(form):
 @pytest.mark.parametrize(
     ("name", "form", "start", "bounds"),
     [
-        ("epochs", {}, 1, (2, 12)),
+        ("epochs", {"min": 2}, 1, (2, 10)),
         ("epochs", {"min": 1, "max": 3, "scale": "linear"}, 1, (1, 3)),
-        ("entropy_coef", {}, 0.0, (1e-4, 3e-2)),
+        ("entropy_coef", {}, 0.0, (1e-3, 3e-2)),
         ("entropy_coef", {"min": 0, "max": 0.1, "scale": "linear"}, 0.0, (0, 0.1)),
-        ("gamma", {}, 0.99, (0.97, 0.999)),
-        ("gamma", {}, 1.0, (0.97, 0.999)),
+        ("gamma", {}, 0.99, (0.95, 0.9999)),
+        ("gamma", {}, 1.0, (0.95, 0.9999)),
         ("horizon", {"min": 20, "max": 200}, 100, (25, 200)),
     ],
 )
@@ -90,11 +90,12 @@ def test_a_mutation_scales_by_between_1_2_and_2():
 
 
 def test_the_first_member_has_the_configs_values_and_the_rest_cover_each_range():
-    first, *rest = first_generation(load_settings({"env": {"id": "native/cartpole"}, "evolution": {"pooling": False}}))[0]
+    config = load_settings({"env": {"id": "native/cartpole"}, "evolution": {"strategy": "random_search"}})
+    first, *rest = first_generation(config)[0]
     assert (first.genes["gamma"], first.genes["epochs"]) == (0.99, 2)
-    edges = np.geomspace(2e-4, 3e-3, 8)
+    edges = np.geomspace(1e-4, 4e-3, 8)
     assert np.histogram([member.genes["learning_rate"] for member in rest], edges)[0].tolist() == [1] * 7
-    edges = np.geomspace(0.001, 0.03, 8)
+    edges = np.geomspace(1e-4, 0.05, 8)
     assert np.histogram([1 - member.genes["gamma"] for member in rest], edges)[0].tolist() == [1] * 7
 
 
