@@ -33,7 +33,7 @@ from evopuffer.envs.vec_env import RankSlice
 from evopuffer.errors import ConfigError, EvopufferError, Stopped, warn
 from evopuffer.jit import announcing_compilation
 from evopuffer.networks import evolvable_process
-from evopuffer.pbt.genes import mutates_shapes
+from evopuffer.pbt.search import mutates_shapes
 from evopuffer.report.plots import plot_on_exit
 from evopuffer.report.run_log import RunLog
 from evopuffer.report.status import reporting
@@ -116,7 +116,10 @@ def open_run(source: Config | Resume, quiet: bool, watched: bool) -> Iterator[Ru
         home, verbose = Path.cwd(), cluster.is_main and not quiet
         typed, stored = None, None
         if cluster.is_main:
-            typed, stored = _read_stored(stack, source) if isinstance(source, Resume) else (_checked_new(source), None)
+            if isinstance(source, Resume):
+                typed, stored = _read_stored(stack, source)
+            else:
+                typed = _checked_new(source)
             check_trackers(typed.log)
             if verbose:
                 log_in(typed.log)

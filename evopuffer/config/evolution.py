@@ -48,7 +48,7 @@ def even_parts(total: int, parts: int) -> list[range]:
 
 class ArchitectureConfig(Section):
     rate: Fraction = 0.5
-    """The fraction of children whose architecture is mutated."""
+    """The fraction of island copies that change shape. A stalled island also tries one every 0.1 / rate of a run."""
     min_width: Width = 16
     """Mutation narrows no layer below this, and widens first any hidden layer that starts below it."""
     max_width: Width = 256
@@ -95,7 +95,7 @@ class EvolutionConfig(Section):
     elites: Annotated[Integer, Field(ge=0)] = 1
     """How many of the best members are never replaced. The leader is kept even at 0."""
     replace_share: Fraction = 0.25
-    """The fraction of the population, worst first and rounded up, that may be replaced after a generation."""
+    """The fraction of an island's members, and of the islands, rounded up, that may be replaced after a generation."""
     noise_gate: NonNegative = 2.0
     """A member is replaced, or loses the lead, only if its rival is this many standard errors ahead."""
     patience: Annotated[Count | None, Nullable] = None
@@ -103,11 +103,11 @@ class EvolutionConfig(Section):
     gene_rate: Fraction = 0.4
     """Chance that each of a child's genes mutates. Above 0, at least one does."""
     restart_after: Annotated[Annotated[Integer, Field(ge=0)] | None, Nullable] = 125_000
-    """A pooled search that stalls may [restart](evolution.md#pooling) after this many steps. `null` never does."""
+    """An island that stalls may [restart](evolution.md#challengers) after this many of its steps. `null` never does."""
     share_across_processes: AutoOrBool = "auto"
     """Whether members learn from other processes' steps too. With `auto` they [do not on GPUs](gpu.md#several-gpus)."""
     max_cost: Annotated[Annotated[Number, Field(ge=1)] | None, Nullable] = 3
-    """No mutation raises a member's [compute](genes.md#compute) above this many times the config's."""
+    """No mutation or drawn gene raises a member's [compute](genes.md#compute) above this many times the config's."""
     schedule: Annotated[list[Change], Field(max_length=1000), EmptyIfNull] = Field(default_factory=list)
     """With `strategy: none`, changes of genes and architecture to [replay](evolution.md#the-winners-history)."""
     genes: GenesConfig = GenesConfig()

@@ -6,15 +6,13 @@ from typing import Any
 from evopuffer.config import names
 from evopuffer.config.arguments import comparable, is_unsaved, secret_keys
 from evopuffer.config.curriculum import Stage
-from evopuffer.config.loading import load_config, load_settings, with_value
+from evopuffer.config.loading import load_settings
 from evopuffer.config.names import NamedCode
-from evopuffer.config.ppo import PLAIN_NETWORK, PLAIN_PPO
 from evopuffer.config.schema import Config
-from evopuffer.config.secrets import holds_secret
 from evopuffer.config.sections import EnvConfig
 from evopuffer.config.values import WrapperEntry, wrapper_parts
 from evopuffer.config.yaml_reader import KeyPath
-from evopuffer.errors import ConfigError, warn, warn_once
+from evopuffer.errors import ConfigError, warn
 
 Changes = Mapping[KeyPath, Any]
 
@@ -51,15 +49,6 @@ RESUMABLE = (
 _FUNCTION_KEYS = (("network", "encoder"), ("agents", "yardstick"), ("imitation", "expert"), ("train", "extra_loss"))
 # A warm start keeps the old networks and their normalizers, so it would refuse or ignore a change to these.
 _FIXED_BY_WEIGHTS = ("network.", "agents.", "imitation.", "ppo.normalize_", "train.warm_start")
-# A run that was saved before these settings existed behaved as if it had these values.
-_LEGACY_DEFAULTS = {
-    ("env", "action_scale"): None,
-    ("ppo", "bootstrap_truncation"): True,
-    ("evolution", "pooling"): False,
-    ("evolution", "max_cost"): None,
-    **{("network", name): value for name, value in PLAIN_NETWORK.items()},
-    **{("ppo", name): value for name, value in PLAIN_PPO.items()},
-}
 
 
 def unused_settings(config: Config) -> Iterator[str]:
@@ -76,22 +65,6 @@ def unused_settings(config: Config) -> Iterator[str]:
             yield f"{key} has no effect without {needed}"
     for tracker in sorted(config.log.options.keys() - config.log.trackers):
         yield f"log.options.{tracker} has no effect, since {tracker} is not in log.trackers"
-
-
-def as_saved(settings: Any) -> Config:
-    """Read a run's stored settings, with the legacy default for any that did not exist when it was saved."""
-    if not isinstance(settings, Mapping):
-        raise ConfigError("it holds no settings")
-    settings = _without_tracker_secrets(settings)
-    population, evolution = dict(settings.get("population") or {}), dict(settings.get("evolution") or {})
-    population.pop("final_size", None)
-    evolution.pop("shared_rollouts", None)
-    pools = evolution.get("pooling") is True and evolution.get("strategy") == "tournament"
-    population.setdefault("island_size", population.get("size", 1) if pools else 1)
-    settings = {**settings, "population": population, "evolution": evolution}
-    stored = load_config(settings)
-    lacking = [(part, name) for part, name in _LEGACY_DEFAULTS if name not in getattr(stored, part).model_fields_set]
-    return load_settings(settings, {key: _LEGACY_DEFAULTS[key] for key in lacking})
 
 
 def for_resumed_run(saved: Config, changes: Changes) -> Config:
@@ -219,19 +192,6 @@ def _how_to_change(key: KeyPath, saved: Config) -> str:
         condition = ", if the env's spaces stay the same" * (key[0] in ("env", "curriculum"))
         advice += f". Add --train.warm_start RUN_DIR to begin on this run's weights{condition}"
     return f"{dotted} cannot change on a resume; {advice}. What can change: {', '.join(RESUMABLE)}"
-
-
-def _without_tracker_secrets(settings: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Leave out the tracker options that a new run is refused. Earlier releases saved some, such as a URL's token."""
-    log = settings.get("log")
-    options = log.get("options") if isinstance(log, dict) else None
-    for tracker, arguments in options.items() if isinstance(options, dict) else ():
-        if isinstance(arguments, dict) and holds_secret(None, arguments):
-            kept = {name: value for name, value in arguments.items() if not holds_secret(name, value)}
-            left_out = ", ".join(sorted(arguments.keys() - kept.keys()))
-            warn_once(f"log.options.{tracker} has a secret in {left_out}, which is left out of the run")
-            settings = with_value(settings, ("log", "options", tracker), kept)
-    return settings
 
 
 def _differences(key: KeyPath, one: Any, other: Any) -> Iterator[tuple[KeyPath, Any, Any]]:

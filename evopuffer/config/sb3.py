@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from evopuffer.activations import ACTIVATION_BY_CLASS_NAME
+from evopuffer.config.evolution import PopulationConfig
 from evopuffer.config.ppo import PLAIN_NETWORK, PLAIN_PPO
 from evopuffer.config.values import Count, NonNegative
 from evopuffer.errors import ConfigError, suggestion
@@ -142,7 +143,12 @@ def _sections(given: Table, options: Table, policy: str, envs: int, overrides: O
         if table.get(name) is ours:
             del table[name]
     layout = "flat" if policy.startswith("mlp") else "auto"
-    env = {"num_envs": max(envs // size, 1), "action_bounds": "rescale" if has_sde else "clip", "image_layout": layout}
+    island = PopulationConfig().islands(size)[0]
+    env = {
+        "num_envs": max(envs // len(island), 1),
+        "action_bounds": "rescale" if has_sde else "clip",
+        "image_layout": layout,
+    }
     return {"env": env, "population": {"size": size}, "network": network, "ppo": ppo}
 
 

@@ -62,11 +62,6 @@ def searched_genes(config: Config) -> dict[str, Gene]:
     return genes
 
 
-def mutates_shapes(config: Config) -> bool:
-    evolution = config.evolution
-    return evolution.strategy == "tournament" and evolution.architecture.rate > 0 and config.population.size > 1
-
-
 def configured_genes(config: Config, is_mlp: bool = True) -> Genes:
     """Return the config's gene values. In a search, a limit that is switched off starts at its loosest value."""
     genes = {}

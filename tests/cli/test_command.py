@@ -7,13 +7,14 @@ import re
 import subprocess
 import sys
 import zipfile
-from unittest import mock
 
 import pytest
 
 import evopuffer
 from evopuffer.cli.main import main
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_config, load_settings
+from evopuffer.config.resolving import by_key_path
+from evopuffer.storage.stored_run import stored_config
 
 from helpers import ROOT, play, play_game, read_rows, run_command, with_path
 
@@ -38,16 +39,19 @@ def test_the_main_job_on_part_of_its_budget_evolves_and_leaves_a_good_policy_and
 def test_every_bundled_config_runs_through_a_mutation_and_a_resume(tmp_path, config):
     if config == "coinrun.yaml" and not ctypes.util.find_library("Qt5Gui"):
         pytest.skip("Procgen needs the system's Qt 5")
-    brief = {"population.size": 2, "env.num_envs": 2, "env.workers": 0, "ppo.horizon": 8}
+    brief = {"env.num_envs": 2, "env.workers": 0, "ppo.horizon": 8, "evolution.generations": 10}
     brief |= {"fitness.max_episode_steps": 4, "fitness.min_episodes": 1, "fitness.pick_episodes": 1}
-    brief |= {"fitness.score_episodes": 1, "train.total_steps": 100, "train.threads": 1, "train.run_dir": tmp_path}
-    # The second member is replaced even if its fitness equals the first's.
-    brief |= {"evolution.strategy": "tournament", "evolution.patience": 1}
-    loaded = load_config(config, {tuple(key.split(".")): value for key, value in brief.items()})
-    with mock.patch("evopuffer.pbt.selection._GRACE_PERIOD", 0):
-        first = evopuffer.train(loaded, quiet=True)
-    assert evopuffer.resume(tmp_path, {"train.total_steps": 150}, quiet=True).steps > first.steps
-    assert "architecture" in {mutation["kind"] for mutation in read_rows(tmp_path / "lineage.jsonl")[0]["mutations"]}
+    brief |= {"fitness.score_episodes": 1, "train.total_steps": 800, "train.threads": 1, "train.run_dir": tmp_path}
+    # A member is replaced even if its fitness equals the others'.
+    brief |= {"evolution.patience": 1}
+    loaded, unshortened = load_config(config, by_key_path(brief)), load_settings(config)
+    first = evopuffer.train(loaded, quiet=True)
+    assert evopuffer.resume(tmp_path, {"train.total_steps": 1100}, quiet=True).steps > first.steps
+    saved = stored_config(tmp_path)
+    assert (saved.population, saved.evolution.pooling) == (unshortened.population, unshortened.evolution.pooling)
+    kinds = {mutation["kind"] for birth in read_rows(tmp_path / "lineage.jsonl") for mutation in birth["mutations"]}
+    print("KINDS", config, kinds, len(read_rows(tmp_path / "generations.jsonl")))
+    assert ("hyperparameter" in kinds) == saved.evolution.searches
 
     policy = evopuffer.load_policy(tmp_path)
     if "groups" in read_rows(tmp_path / "metrics.jsonl")[0]:

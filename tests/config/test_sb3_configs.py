@@ -51,9 +51,7 @@ ppo_settings:
 
 @pytest.fixture
 def zoo():
-    if not (package := importlib.util.find_spec("rl_zoo3")):
-        pytest.skip("needs rl-zoo3")
-    return Path(package.origin).parent / "hyperparams/ppo.yml"
+    return Path(importlib.util.find_spec("rl_zoo3").origin).parent / "hyperparams/ppo.yml"
 
 
 def entry(source, env_id, **overrides):
@@ -125,7 +123,8 @@ def test_a_file_that_cannot_be_used_says_why(env_id, settings, message):
 
 
 def test_a_diambra_config_trains_on_the_engines_mock(tmp_path, monkeypatch, capsys):
-    engine_mock = pytest.importorskip("diambra.arena.utils.engine_mock")
+    from diambra.arena.utils import engine_mock
+
     engine_mock.load_mocker(SimpleNamespace(patch=monkeypatch.setattr), fps=1e6)
     (tmp_path / "fighter.yaml").write_text(FIGHTER)
     monkeypatch.setenv("DIAMBRA_ENVS", "mock-0 mock-1")
