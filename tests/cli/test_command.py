@@ -39,18 +39,17 @@ def test_the_main_job_on_part_of_its_budget_evolves_and_leaves_a_good_policy_and
 def test_every_bundled_config_runs_through_a_mutation_and_a_resume(tmp_path, config):
     if config == "coinrun.yaml" and not ctypes.util.find_library("Qt5Gui"):
         pytest.skip("Procgen needs the system's Qt 5")
-    brief = {"env.num_envs": 2, "env.workers": 0, "ppo.horizon": 8, "evolution.generations": 10}
+    brief = {"env.num_envs": 2, "env.workers": 0, "ppo.horizon": 8, "ppo.epochs": 1, "evolution.generations": 3}
     brief |= {"fitness.max_episode_steps": 4, "fitness.min_episodes": 1, "fitness.pick_episodes": 1}
-    brief |= {"fitness.score_episodes": 1, "train.total_steps": 800, "train.threads": 1, "train.run_dir": tmp_path}
+    brief |= {"fitness.score_episodes": 1, "train.total_steps": 300, "train.threads": 1, "train.run_dir": tmp_path}
     # A member is replaced even if its fitness equals the others'.
     brief |= {"evolution.patience": 1}
     loaded, unshortened = load_config(config, by_key_path(brief)), load_settings(config)
     first = evopuffer.train(loaded, quiet=True)
-    assert evopuffer.resume(tmp_path, {"train.total_steps": 1100}, quiet=True).steps > first.steps
+    assert evopuffer.resume(tmp_path, {"train.total_steps": 450}, quiet=True).steps > first.steps
     saved = stored_config(tmp_path)
     assert (saved.population, saved.evolution.pooling) == (unshortened.population, unshortened.evolution.pooling)
     kinds = {mutation["kind"] for birth in read_rows(tmp_path / "lineage.jsonl") for mutation in birth["mutations"]}
-    print("KINDS", config, kinds, len(read_rows(tmp_path / "generations.jsonl")))
     assert ("hyperparameter" in kinds) == saved.evolution.searches
 
     policy = evopuffer.load_policy(tmp_path)

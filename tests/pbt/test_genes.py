@@ -11,14 +11,10 @@ from evopuffer.activations import ACTIVATIONS
 from evopuffer.config.genes import GenesConfig
 from evopuffer.config.loading import load_settings
 from evopuffer.config.ppo import HYPERPARAMETERS, PPOConfig
-from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.pbt.genes import mutated, value_at
-from evopuffer.run.distributed import Cluster
-from evopuffer.run.rank_trainer import RankTrainer
-from evopuffer.storage.state import RunState
 
 from helpers import ENGINES, assert_same_tensors, first_generation, small_config, train_small
-from learning import loaded_population
+from learning import collect_and_update, models, started_training
 
 
 def gene(name, **form):
@@ -116,12 +112,6 @@ def test_the_initial_population_spreads_over_shapes_and_a_frozen_gene_keeps_the_
     assert len({row["genes"]["gamma"] for row in metrics}) > 1 + count
 
 
-def rank_trainer(config, policy, vec_env):
-    """Return a trainer on the policy's engine. It has no engines for evaluation."""
-    state = RunState(numbers=[member.number for member in policy.members])
-    return RankTrainer(config, state, {SINGLE_AGENT_GROUP: policy.engine}, {}, vec_env, Cluster())
-
-
 OTHER_VALUES = {
     **{"learning_rate": 2e-3, "gamma": 0.9, "gae_lambda": 0.8, "entropy_coef": 1.0, "clip_range": 0.01},
     **{"value_coef": 1.0, "epochs": 3, "minibatch_size": 32, "horizon": 16, "sequence_length": 4},
@@ -135,32 +125,27 @@ def test_each_gene_changes_its_members_update_and_no_others(engine, recurrent):
     assert set(OTHER_VALUES) == set(HYPERPARAMETERS)
     evolution = {"strategy": "random_search", "genes": {"horizon": {"choices": [16, 32]}}}
     sections = {"population": {"size": 2}, "network": {"recurrent": recurrent}, "train": {"engine": engine}}
-    config = load_settings(small_config(env="native/pendulum", evolution=evolution, **sections))
-    with loaded_population(config) as (policy, vec_env):
+    config = small_config(env="native/pendulum", evolution=evolution, **sections)
 
-        def weights_after(*genes):
-            trainer = rank_trainer(config, policy, vec_env)
-            trainer.begin_generation(
-                [replace(member, genes=values) for member, values in zip(policy.members, genes, strict=True)]
-            )
-            trainer.reset_envs([0, 1])
+    def weights_after(*genes):
+        def with_genes(members):
+            return [replace(member, genes=own) for member, own in zip(members, genes, strict=True)]
+
+        with started_training(config, change=with_genes) as training:
             # Reuse, correlated noise and the critic's rate reach the actor only in a second update.
             for _ in range(2):
-                trainer.collect(0)
-                trainer.update(0, 2)
-            return [member.models[SINGLE_AGENT_GROUP].network.weights for member in trainer.snapshot()[0]]
+                collect_and_update(training)
+            return [model.network.weights for model in models(training)]
 
-        usual = weights_after({}, {})
-        for name in (
-            ("horizon", "sequence_length") if recurrent == "lstm" else set(HYPERPARAMETERS) - {"sequence_length"}
-        ):
-            changed, beside = weights_after({name: OTHER_VALUES[name]}, {})
-            assert np.abs(changed["actor.0.weight"] - usual[0]["actor.0.weight"]).max() > 1e-5, name
-            assert_same_tensors(beside, usual[1], atol=1e-5)
-        # The gene also takes effect when the member whose value differs is not the first.
-        if recurrent == "lstm":
-            alone, both = weights_after({}, {"sequence_length": 4})[1], weights_after(*[{"sequence_length": 4}] * 2)[1]
-            assert_same_tensors(alone, both, atol=1e-5)
+    usual = weights_after({}, {})
+    for name in ("horizon", "sequence_length") if recurrent == "lstm" else set(HYPERPARAMETERS) - {"sequence_length"}:
+        changed, beside = weights_after({name: OTHER_VALUES[name]}, {})
+        assert np.abs(changed["actor.0.weight"] - usual[0]["actor.0.weight"]).max() > 1e-5, name
+        assert_same_tensors(beside, usual[1], atol=1e-5)
+    # The gene also takes effect when the member whose value differs is not the first.
+    if recurrent == "lstm":
+        alone, both = weights_after({}, {"sequence_length": 4})[1], weights_after(*[{"sequence_length": 4}] * 2)[1]
+        assert_same_tensors(alone, both, atol=1e-5)
 
 
 @pytest.mark.parametrize("recurrent", ["none", "lstm"])
@@ -169,17 +154,12 @@ def test_a_short_horizon_among_long_ones_learns_as_it_would_alone(recurrent):
         env = {"id": "Pendulum-v1", "kwargs": {"max_episode_steps": 11}}
         evolution = {"strategy": "random_search", "genes": {"horizon": {"choices": [8, longest]}}}
         sections = {"population": {"size": 1}, "ppo": {"horizon": 8}, "network": {"recurrent": recurrent}}
-        config = load_settings(small_config(env=env, evolution=evolution, **sections))
-        with loaded_population(config) as (policy, vec_env):
-            trainer = rank_trainer(config, policy, vec_env)
+        with started_training(small_config(env=env, evolution=evolution, **sections)) as training:
             # One unbroken stream of random numbers makes the draws independent of where the rollouts are cut.
             rng = np.random.default_rng(0)
-            trainer.rng = lambda stream, member: rng
-            trainer.begin_generation(policy.members)
-            trainer.reset_envs([0])
+            training.rng = lambda stream, member: rng
             for _ in range(64 // longest):
-                trainer.collect(0)
-                trainer.update(0, 1)
-            return trainer.snapshot()[0][0].models[SINGLE_AGENT_GROUP].network.weights
+                collect_and_update(training)
+            return models(training)[0].network.weights
 
     assert_same_tensors(weights(32), weights(8))
