@@ -1,7 +1,7 @@
 """Whatever an earlier release stored opens whole, acts as it did, and goes on.
 
 Each folder in tests/stored/ is named after its checkpoint format. Its actions.json has the actions and values that its
-policies gave before their format was replaced.
+policies gave before any upgrade.
 """
 
 import json
@@ -14,6 +14,7 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import evopuffer
@@ -42,6 +43,7 @@ STOPPED = {
     "format-5-competition": [[0], [1], [2]],
     "format-5-warm-start": [[0, 1, 2, 3]],
     "format-5-six-members": [[0, 1, 2, 3, 4, 5]],
+    "format-7": [[0, 2], [1, 3]],
 }
 # These had finished. Each has a budget that lets it go on, and a score that only a policy that has learned reaches.
 FINISHED = {
@@ -168,6 +170,14 @@ def test_a_restarted_island_keeps_its_record():
     assert [island.curve for island in new.islands] == [list(map(tuple, old["curve"])) for old in old["lineages"]]
     assert [island.challenge and island.challenge.kind for island in new.islands] == [None, "restart"]
     assert (new.blocks[0].restarts, new.evidence[2]) == (1, old["evidence"]["2"])
+
+
+def test_the_newest_stored_run_has_the_newest_formats():
+    """A new format needs a stored run, which later releases are then tested on."""
+    folder = STORED / f"format-{migrations.CHECKPOINT_FORMAT}"
+    assert json.loads((folder / "summary.json").read_text())["format_version"] == migrations.RUN_FORMAT
+    with safe_open(folder / "best/policy.safetensors", "numpy") as file:
+        assert json.loads(file.metadata()["evopuffer.policy"])["format_version"] == migrations.POLICY_FORMAT
 
 
 def test_a_schedule_goes_on_from_the_change_that_it_had_reached(copy):

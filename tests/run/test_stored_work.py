@@ -13,7 +13,6 @@ import evopuffer
 from evopuffer.cli.main import main
 from evopuffer.config.loading import load_config
 from evopuffer.report.record import RunRecord
-from evopuffer.storage.store import read_checkpoint
 
 from helpers import assert_same_tensors, checkpoints, read_rows, small_config, train_small
 from hint_envs import Hint
@@ -185,10 +184,11 @@ def test_a_better_member_replaces_the_earlier_winner(tmp_path):
 
 
 def test_a_checkpoint_does_not_grow_with_the_generations(tmp_path):
-    evolution = {"generations": 1000, "strategy": "none"}
-    train_small(tmp_path, "hint_envs:Hint", evolution=evolution, train={"keep_checkpoints": 99, "total_steps": 20_000})
-    sizes = [(path / "state.json").stat().st_size for path in checkpoints(tmp_path)[:-1]]
-    assert read_checkpoint(checkpoints(tmp_path)[-1]).run_state.generation > 30
+    evolution, train = {"generations": 1000, "strategy": "none"}, {"keep_checkpoints": 200, "total_steps": 28_000}
+    train_small(tmp_path, "hint_envs:Hint", population={"size": 2}, evolution=evolution, train=train)
+    # An island's fitness curve grows until it has 64 points.
+    sizes = [(path / "state.json").stat().st_size for path in checkpoints(tmp_path)[64:-1]]
+    assert len(sizes) > 30
     assert max(sizes) < 1.05 * min(sizes)
 
 
