@@ -44,11 +44,6 @@ class Config(Section):
         return self.env.num_envs * self.horizons[-1]
 
     @property
-    def pools(self) -> bool:
-        """Whether the members learn from one batch, and average their actors."""
-        return self.evolution.pooling is True and self.evolution.strategy == "tournament" and self.population.size > 1
-
-    @property
     def batch_envs(self) -> int:
         """The number of envs whose new steps make up an update's batch. One agent would need as many."""
         return self.env.num_envs * len(self.population.islands()[0])
