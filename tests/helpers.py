@@ -72,17 +72,18 @@ FEW_PASSES = {"critic_epochs": 0, "minibatch_size": 512}
 """PPO settings for a test that needs no learning. On the stacked engine, time goes with the number of minibatches."""
 FIXED_SHAPES = {"architecture": {"rate": 0}}
 """Evolution settings for a test that needs no change of shape. They spare a new process the import of AgileRL."""
+COPYING = {"pooling": False, "noise_gate": 0}
+"""Evolution settings for a test that needs many children. In every generation a member becomes a copy of another."""
 
 
 def small_config(run_dir=None, env="native/cartpole", **sections):
-    """A run of a second or so. Each keyword is a section whose keys are merged in."""
+    """The default search, in a run of a second or so. Each keyword is a section whose keys are merged in."""
     config = {
         "env": {"num_envs": 4, "workers": 0} | ({"id": env} if isinstance(env, str) else env),
-        "population": {"size": 4},
         "network": {"hidden": [16, 16]},
         "ppo": {"horizon": 32, "minibatch_size": 128, "target_kl": None},
         "evolution": {"generations": 5},
-        "fitness": {"pick_episodes": 2, "score_episodes": 4, "min_episodes": 2},
+        "fitness": {"pick_episodes": 2, "score_episodes": 4},
         "train": {"total_steps": 10_000, "threads": 1, "run_dir": run_dir and str(run_dir)},
     }
     return sections | {name: keys | sections.get(name, {}) for name, keys in config.items()}

@@ -43,7 +43,6 @@ def test_each_agent_learns_from_its_own_reward_and_one_reward_means_one_agent(tm
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("env_id", ["lbforaging:Foraging-5x5-2p-1f-v3", "rware:rware-tiny-2ag-v2"])
 def test_real_envs_train_and_return_what_the_raw_env_does(tmp_path, env_id):
-    pytest.importorskip(env_id.partition(":")[0])
     env = {"id": env_id, "kwargs": {"max_episode_steps": 25}}
     policy = evopuffer.load_policy(train_small(tmp_path, env, train={"total_steps": 3000})[0].run_dir)
     raw, returns = gymnasium.make(env_id, max_episode_steps=25, disable_env_checker=True), []

@@ -9,32 +9,29 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from searching import Search
 
 from evopuffer.config.evolution import EvolutionConfig
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.ppo import PLAIN_PPO
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.networks.spec import NetworkTemplate
 from evopuffer.pbt.fitness import Fitness, ranking
 from evopuffer.pbt.mutation import add_noise, relative_cost, reset_dormant
 from evopuffer.pbt.selection import SelectionState, run_tournament
-from evopuffer.pbt.strategy import History, Tournament, next_population
-from evopuffer.ppo.collect import SingleAgentCollector
-from evopuffer.ppo.policy import BatchedPolicy
 
-from helpers import FIXED_SHAPES, assert_same_tensors, first_generation, plain_inputs, random_network, small_config
-from learning import collect_and_update, loaded_population, trained_models
+from helpers import FIXED_SHAPES, assert_same_tensors, first_generation, random_network, small_config
+from learning import collect_and_update, started_training
 from plain_ppo import PlainAgent
 
 NAN = math.nan
-CALIBRATION = {SINGLE_AGENT_GROUP: plain_inputs(np.random.default_rng(0).standard_normal((50, 4), np.float32))}
 
 
-def plan(means, error=1.0, size=None, seed=0, leader=0, since_birth=0, progress=0.5, **settings):
+def plan(means, error=1.0, seed=0, leader=0, since_birth=0, progress=0.5, **settings):
     fitness = {number: Fitness(mean, error, 16) for number, mean in enumerate(means)}
     selection_state = SelectionState(leader, since_birth, progress)
     rng = np.random.default_rng(seed)
-    return run_tournament(fitness, size or len(means), selection_state, EvolutionConfig(**settings), rng)
+    return run_tournament(fitness, selection_state, EvolutionConfig(**settings), rng)
 
 
 def test_fitness_is_a_mean_with_its_standard_error():
@@ -64,26 +61,12 @@ def test_a_gap_within_the_noise_replaces_nobody():
     assert plan([9, 1], error=math.inf, noise_gate=0).parents == {1: 0}
 
 
-def test_successive_halving_keeps_the_best():
-    assert plan([1, 8, NAN, 6, 2, 7, 5, 4], size=4, error=10, leader=1).survivors == [1, 3, 5, 6]
-
-
-def test_the_leader_survives_until_another_is_clearly_better():
-    # The tail probability of 2 standard errors is split between 3 rivals, and version error comes from 16 episodes.
+def test_the_leader_stays_until_another_is_clearly_better():
+    # The tail probability of 2 standard errors is split between 3 rivals, and each error comes from 16 episodes.
     gap = math.sqrt(2) * stats.t.isf(stats.norm.sf(2) / 3, 15)
-    doubtful, clear = (plan([10, 11, 10 + factor * gap, 12], size=2) for factor in (0.99, 1.01))
-    assert (doubtful.leader, doubtful.survivors) == (0, [0, 2])
-    assert (clear.leader, clear.survivors) == (2, [2, 3])
-    assert plan([NAN, 1, 2]).leader == plan([0, 1, 2], leader=7).leader == 2
-
-
-def test_the_configs_own_member_is_spared_early_on():
-    means = [-50, 80, 70, 60, 50, 40, 30, 20]
-    early, late = (plan(means, size=4, progress=progress) for progress in (0.39, 0.41))
-    assert (early.survivors, set(early.parents)) == ([0, 1, 2, 3], {3})
-    assert (late.survivors, set(late.parents)) == ([1, 2, 3, 4], {4})
-    assert plan(means, size=1, progress=0).survivors == [1]
-    assert plan([NAN, 1], progress=0).parents == {0: 1}
+    doubtful, clear = (plan([10, 11, 10 + factor * gap, 12]) for factor in (0.99, 1.01))
+    assert (doubtful.leader, clear.leader) == (0, 2)
+    assert plan([NAN, 1, 2]).leader == 2
 
 
 def test_a_stalemate_is_settled_by_the_means_once_patience_runs_out():
@@ -106,84 +89,66 @@ def test_elites_are_never_replaced():
 
 @given(
     means=st.lists(st.sampled_from([NAN, -3.0, 0.0, 0.0, 50.0]), max_size=8),
-    halves=st.booleans(),
     since_birth=st.sampled_from([0, 9]),
     progress=st.sampled_from([0, 0.5, 1]),
     elites=st.integers(0, 9),
     tournament_size=st.sampled_from([1, 2, 100]),
     replace_share=st.sampled_from([0, 0.25, 1]),
 )
-def test_any_plan_keeps_a_leader_within_noise_of_the_best_and_replaces_the_diverged(means, halves, **settings):
+def test_any_plan_keeps_a_leader_within_noise_of_the_best_and_replaces_the_diverged(means, **settings):
     means = [*means, -1.0]
-    size = math.ceil(len(means) / 2) if halves else len(means)
-    result = plan(means, size=size, **settings)
-    assert len(result.survivors) == size
-    assert result.leader in set(result.survivors) - set(result.parents)
+    result = plan(means, **settings)
+    assert result.leader not in result.parents
     assert means[result.leader] > np.nanmax(means) - 6
-    assert all(number in result.parents for number in result.survivors if math.isnan(means[number]))
+    assert all(number in result.parents for number in range(len(means)) if math.isnan(means[number]))
     assert all(not means[parent] <= means[number] for number, parent in result.parents.items())
     assert not any(math.isnan(means[parent]) for parent in result.parents.values())
 
 
-def child_of(parent, config, templates, calibration=CALIBRATION, births=0, generation=0):
-    """Return the child that the tournament makes to replace a diverged member, and the records of its mutations.
-
-    The generation seeds the mutations, and `births` is the number of children that the run has had before.
-    """
-    history = History(
-        members={0: parent, 1: replace(parent, number=1, diverged=True)},
-        fitness={0: Fitness(1, 1, 16), 1: Fitness.of([])},
-        templates=templates,
-        generation=generation,
-        next_size=2,
-        schedule_progress=0.5,
-        leader=0,
-        births=births,
-        last_birth=generation,
-        changes_made=0,
-    )
-    (_, child), (birth,) = next_population(Tournament(config).next(history), history, {0: calibration}, {}, config)
-    return child, birth.mutations
+def two_agents(evolution, **sections):
+    return Search(population={"size": 2, "island_size": 1}, evolution=evolution, **sections)
 
 
-def train_once(engine, vec_env, config, member, seed=0):
-    """Return the member after one update, and a calibration batch from its rollout."""
-    policy = BatchedPolicy(engine, [member])
-    collector = SingleAgentCollector(vec_env, 1, config)
-    collector.reset_envs({0: np.arange(config.env.num_envs)})
-    rollout = collect_and_update(policy, collector, config, [np.random.default_rng(seed)])
-    trained = replace(member, models={SINGLE_AGENT_GROUP: trained_models(policy)[0]})
-    return trained, {SINGLE_AGENT_GROUP: plain_inputs(np.vstack(rollout.observations[:-1]))}
+def child_in(search):
+    """Return the copy of member 0 that replaces a diverged member 1, and the records of its mutations."""
+    (birth,) = search.step([1, NAN])
+    return search.members[1], birth.mutations
+
+
+def trained_once(member=None):
+    """Return a lone member after one update, and a calibration batch from its rollout."""
+    config = small_config(population={"size": 1})
+    with started_training(config, change=lambda new: [replace(member or new[0], number=0)]) as training:
+        collect_and_update(training)
+        (trained,), calibration = training.snapshot()
+    return trained, calibration[0]
 
 
 def test_a_child_inherits_everything_and_its_training_leaves_the_parent_alone():
-    config = load_config(small_config(evolution=FIXED_SHAPES))
-    with loaded_population(config) as (policy, vec_env):
-        parent, calibration = train_once(policy.engine, vec_env, config, policy.members[0])
+    def state(member):
+        model = member.models[SINGLE_AGENT_GROUP]
+        arrays = {"mean": model.observation_moments.mean, "returns": model.return_moments.variance}
+        for field in ("weights", "first_moments", "second_moments", "steps"):
+            arrays[field] = model.network.tensor_sets[field]["actor.0.weight"]
+        return {name: array.copy() for name, array in arrays.items()}
 
-        def state(member):
-            model = member.models[SINGLE_AGENT_GROUP]
-            arrays = {"mean": model.observation_moments.mean, "returns": model.return_moments.variance}
-            for field in ("weights", "first_moments", "second_moments", "steps"):
-                arrays[field] = model.network.tensor_sets[field]["actor.0.weight"]
-            return {name: array.copy() for name, array in arrays.items()}
+    search = two_agents(FIXED_SHAPES)
+    parent, search.calibration = trained_once()
+    search.members[0], before = parent, state(parent)
+    child, records = child_in(search)
+    assert_same_tensors(state(child), before)
+    assert records
+    assert child.genes == parent.genes | {record["gene"]: record["to"] for record in records}
 
-        before = state(parent)
-        child, records = child_of(parent, config, first_generation(config)[1], calibration)
-        assert_same_tensors(state(child), before)
-        assert records
-        assert child.genes == parent.genes | {record["gene"]: record["to"] for record in records}
-
-        trained = train_once(policy.engine, vec_env, config, child, seed=1)[0]
+    trained, _ = trained_once(child)
     assert_same_tensors(state(parent), before)
     assert [name for name, array in state(trained).items() if np.array_equal(array, before[name])] == []
 
 
 @pytest.mark.parametrize(("rate", "expected"), [(0, []), (0.25, [1, 5]), (0.5, [0, 2, 4, 6]), (1, list(range(8)))])
 def test_the_configured_fraction_of_children_changes_shape(rate, expected):
-    config = load_config(small_config(evolution={"gene_rate": 0, "architecture": {"rate": rate}}))
-    (parent, *_), templates = first_generation(config)
-    children = [child_of(parent, config, templates, births=births, generation=births)[0] for births in range(8)]
+    search = two_agents({"gene_rate": 0, "architecture": {"rate": rate}})
+    parent, children = search.members[0], [child_in(search)[0] for _ in range(8)]
     assert [births for births, child in enumerate(children) if spec_of(child) != spec_of(parent)] == expected
     assert all(child.genes == parent.genes for child in children)
 
@@ -193,17 +158,18 @@ def spec_of(member):
 
 
 def test_a_layer_below_the_least_width_is_widened_before_anything_else():
-    config = load_config(small_config(network={"hidden": [32, 4]}, evolution={"architecture": {"rate": 1}}))
-    (parent, *_), templates = first_generation(config)
-    children = [child_of(parent, config, templates, generation=generation)[0] for generation in range(9)]
+    search = two_agents({"architecture": {"rate": 1}}, network={"hidden": [32, 4]})
+    children = [child_in(search)[0] for _ in range(9)]
     assert {(spec_of(child).actor, spec_of(child).critic) for child in children} == {((32, 36), (32, 36))}
 
 
 def test_cost_is_passes_times_arithmetic():
-    config = load_config(small_config(ppo={"epochs": 4, **PLAIN_PPO}))
+    config = load_settings(small_config(ppo={"epochs": 4, **PLAIN_PPO}))
     (member, *_), templates = first_generation(config)
     assert relative_cost(member, config.ppo, templates) == 1
-    wide = first_generation(load_config(small_config(network={"hidden": [100]}, ppo={"epochs": 6, **PLAIN_PPO})))[0][0]
+    wide = first_generation(load_settings(small_config(network={"hidden": [100]}, ppo={"epochs": 6, **PLAIN_PPO})))[0][
+        0
+    ]
     # The counts are the weights and biases of 4-100-2 and 4-100-1, against those of 4-16-16-2 and 4-16-16-1.
     assert relative_cost(wide, config.ppo, templates) == pytest.approx(6 * (4000 + 1303) / (4 * (4000 + 755)))
     assert relative_cost(replace(member, genes={"reuse_rollouts": 2}), config.ppo, templates) == 3
@@ -214,7 +180,7 @@ def test_a_convolution_costs_its_weights_at_every_place():
     def first_member(channels):
         network = {"convolutions": [[channels, 3, 1]], "latent": 1, "hidden": []}
         env = {"id": "probe_envs:Board-v0", "image_layout": "channels_last"}
-        config = load_config(small_config(env=env, network=network))
+        config = load_settings(small_config(env=env, network=network))
         return first_generation(config)[0][0], config.ppo
 
     (one, ppo), (many, _) = first_member(1), first_member(20)
@@ -224,15 +190,32 @@ def test_a_convolution_costs_its_weights_at_every_place():
     )
 
 
+def cost_in(search, member):
+    return relative_cost(member, search.config.ppo, search.templates)
+
+
+def test_genes_that_are_each_within_the_cap_do_not_pass_it_together():
+    # One more epoch costs 9/7, and one more reused rollout 5/4. Together they would cost 1.6.
+    search = two_agents(FIXED_SHAPES | {"gene_rate": 1, "max_cost": 1.3})
+    costs = [cost_in(search, child_in(search)[0]) for _ in range(40)]
+    assert 1.2 < max(costs) <= 1.3
+
+
+def test_drawn_genes_keep_to_the_cap():
+    def costs(max_cost):
+        search = Search(population={"size": 32}, evolution={"strategy": "random_search", "max_cost": max_cost})
+        return [cost_in(search, member) for member in search.members.values()]
+
+    assert 1.5 < max(costs(2)) <= 2 < max(costs(None))
+
+
 def test_evolution_that_always_takes_the_more_expensive_child_stops_at_the_cap():
     def highest_cost(max_cost):
         evolution = {"max_cost": max_cost, "architecture": {"rate": 1}, "genes": {"epochs": {"max": 12}}}
-        config = load_config(small_config(evolution=evolution, ppo={"epochs": 6, **PLAIN_PPO}))
-        (member, *_), templates = first_generation(config)
-        for generation in range(60):
-            child = child_of(member, config, templates, generation=generation)[0]
-            member = max(member, child, key=lambda candidate: relative_cost(candidate, config.ppo, templates))
-        return relative_cost(member, config.ppo, templates)
+        search = two_agents(evolution, ppo={"epochs": 6, **PLAIN_PPO})
+        for _ in range(60):
+            search.members[0] = max(search.members[0], child_in(search)[0], key=lambda one: cost_in(search, one))
+        return cost_in(search, search.members[0])
 
     assert 2 < highest_cost(2.5) <= 2.5 < 10 < highest_cost(None)
 
@@ -267,10 +250,9 @@ def test_dormant_units_are_reset_with_fresh_adam_state_and_the_outputs_stay(acti
 
 def test_weight_mutations_are_recorded():
     evolution = {"gene_rate": 0, "architecture": {"rate": 0}, "weights": {"noise": 0.05, "dormant": 0.01}}
-    config = load_config(small_config(evolution=evolution))
-    (parent, *_), templates = first_generation(config)
-    parent.models[SINGLE_AGENT_GROUP].network.weights["critic.1.bias"][:5] = 100
-    assert child_of(parent, config, templates)[1] == [
+    search = two_agents(evolution)
+    search.members[0].models[SINGLE_AGENT_GROUP].network.weights["critic.1.bias"][:5] = 100
+    assert child_in(search)[1] == [
         {"kind": "weights", "operation": "reset_dormant", "network": "critic", "units": 5},
         {"kind": "weights", "operation": "noise", "network": "actor", "size": 0.05},
     ]

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import evopuffer
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.ppo import HYPERPARAMETERS
 from evopuffer.report.effects import gene_effects
 from evopuffer.report.record import RunRecord
@@ -15,13 +15,14 @@ from evopuffer.report.record import RunRecord
 from helpers import train_small
 
 
-def logs(genes, fitness, /, generations=4, births=(), **sections):
+def logs(genes, fitness, /, generations=4, island=lambda member: 0, **sections):
     """A run in which `fitness(member, generation)` is planted. `genes` has each gene's value for every member."""
     size = len(next(iter(genes.values())))
     metrics = [
         {
             "generation": generation,
             "member": member,
+            "island": island(member),
             "fitness": fitness(member, generation),
             "diverged": fitness(member, generation) is None,
             "genes": {name: values[member] for name, values in genes.items()},
@@ -30,7 +31,7 @@ def logs(genes, fitness, /, generations=4, births=(), **sections):
         for generation in range(1, generations + 1)
         for member in range(size)
     ]
-    return RunRecord(None, load_config({"env": {"id": "CartPole-v1"}, **sections}), metrics, [], list(births), None)
+    return RunRecord(None, load_settings({"env": {"id": "CartPole-v1"}, **sections}), metrics, [], [], None)
 
 
 def drawn(rng, size=16):
@@ -85,13 +86,13 @@ def test_two_members_are_too_few_and_one_has_no_effects():
     assert gene_effects([logs({"gamma": [0.9]}, lambda *_: 1.0)]) == []
 
 
-def test_a_restart_is_not_compared_with_the_island_that_it_left():
-    restart = [{"kind": "weights", "operation": "restart"}]
-    births = [{"generation": 1, "member": member, "parent": 0, "mutations": restart} for member in (3, 4, 5)]
+def test_members_of_different_islands_are_not_compared():
     genes = {"gamma": [0.9, 0.91, 0.92, 0.997, 0.998, 0.999]}
     levels = [100, 101, 100, 1, 0, 1]
     assert gene_effects([logs(genes, lambda member, _: levels[member])])[0].is_significant
-    assert not gene_effects([logs(genes, lambda member, _: levels[member], births=births)])[0].is_significant
+    assert not gene_effects([logs(genes, lambda member, _: levels[member], island=lambda member: member // 3)])[
+        0
+    ].is_significant
 
 
 def test_on_a_real_run_the_rate_ranks_first_and_a_limit_that_is_never_reached_has_no_evidence(tmp_path):

@@ -7,7 +7,7 @@ from itertools import groupby
 import pytest
 
 import evopuffer
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.errors import ConfigError
 from evopuffer.report.winner_history import ancestry
 
@@ -35,6 +35,7 @@ CASES = {
 @pytest.mark.parametrize(("env", "network", "genes"), CASES.values(), ids=CASES)
 def test_one_agent_replays_the_genes_and_shapes_of_the_winners_ancestors(tmp_path, env, network, genes):
     evolution = {"patience": 1, "generations": 12, "genes": genes, "architecture": {"rate": 1}, "max_cost": None}
+    evolution["pooling"] = False
     sections = {"population": {"size": 2}, "network": network, "train": {"total_steps": 5000}, "ppo": FEW_PASSES}
     sections["fitness"] = {"pick_episodes": 0}
     result, metrics = train_small(tmp_path / "search", {"id": env}, evolution=evolution, **sections)
@@ -46,7 +47,7 @@ def test_one_agent_replays_the_genes_and_shapes_of_the_winners_ancestors(tmp_pat
     assert len(states(line)) > 2
 
     def rows_of(name):
-        config = load_config(result.run_dir / "best" / name, {("train", "run_dir"): tmp_path / name})
+        config = load_settings(result.run_dir / "best" / name, {("train", "run_dir"): tmp_path / name})
         assert (config.population.size, config.train.seed) == (1, 1)
         evopuffer.train(config, quiet=True)
         return read_rows(tmp_path / name / "metrics.jsonl"), config
@@ -85,7 +86,7 @@ def test_the_history_of_an_extended_run_spans_the_whole_of_it(tmp_path):
     births = ancestry(result.winner, read_rows(tmp_path / "lineage.jsonl"))[1]
     assert trained[births[0]["generation"] - 2] < 8000 < trained[births[-1]["generation"] - 2]
     expected = [trained[birth["generation"] - 2] / trained[-1] for birth in births]
-    schedule = load_config(tmp_path / "best/replay.yaml").evolution.schedule
+    schedule = load_settings(tmp_path / "best/replay.yaml").evolution.schedule
     assert [change.at for change in schedule] == pytest.approx(expected, abs=0.02)
 
 

@@ -114,7 +114,7 @@ def test_a_browser_shows_the_report_with_no_script_in_it(runs, tmp_path):
 @needs_posix
 def test_the_live_view_fits_a_small_terminal_and_names_stay_text(tmp_path):
     curriculum = {"parameter": "difficulty", "stages": [{"value": 2, "threshold": 0.1}, {"value": 3}]}
-    sections = {"population": {"size": 32, "final_size": 32}, "evolution": EAGER, "train": {"total_steps": 100_000}}
+    sections = {"population": {"size": 32}, "evolution": EAGER, "train": {"total_steps": 100_000}}
     env = {"id": "native/maze", "kwargs": {"max_episode_steps": 10}}
     path = write_config(
         tmp_path / "config.yaml", small_config("[/red]:smile:\x1b[31m", env, curriculum=curriculum, **sections)

@@ -44,7 +44,7 @@ def slow_steps(monkeypatch):
 def test_short_episodes_with_no_time_limit_use_the_budget_and_get_their_episodes(tmp_path, fitness):
     config = {
         "env": {"id": "hint_envs:Hint", "workers": 0},
-        "evolution": FIXED_SHAPES | {"pooling": False},
+        "evolution": FIXED_SHAPES,
         "fitness": fitness,
     }
     result = evopuffer.train(config | {"train": {"total_steps": 1e5, "run_dir": tmp_path, "threads": 1}}, quiet=True)

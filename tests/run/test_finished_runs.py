@@ -12,6 +12,7 @@ from evopuffer.config.arguments import fresh_copy
 from evopuffer.config.loading import load_config
 from evopuffer.config.resolving import for_resumed_run
 from evopuffer.errors import ConfigError
+from evopuffer.storage.migrations import CHECKPOINT_FORMAT
 
 import hint_envs
 from helpers import FIXED_SHAPES, ROOT, checkpoints, train_small
@@ -122,6 +123,6 @@ def test_an_edit_of_the_config_is_refused_even_if_the_resume_asks_for_it_too(fin
 
 def test_a_damaged_version_number_falls_back_to_the_checkpoint_before(finished, capsys):
     path = checkpoints(finished)[-1] / "state.json"
-    path.write_text(path.read_text().replace('"format_version": 6', '"format_version": 8'))
+    path.write_text(path.read_text().replace(f'"format_version": {CHECKPOINT_FORMAT}', '"format_version": 99'))
     assert evopuffer.resume(finished, {"train.total_steps": 9000}, quiet=True).steps > 6000
     assert "falling back" in capsys.readouterr().err

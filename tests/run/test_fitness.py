@@ -1,7 +1,6 @@
 """What fitness is made of, and what it costs."""
 
 import json
-from itertools import groupby
 
 import numpy as np
 import pytest
@@ -9,19 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import evopuffer
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.envs.episodes import RecentEpisodes, Scoring
-from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.errors import ConfigError
-from evopuffer.pbt.strategies import strategy_for
 from evopuffer.ppo.evaluate import Evaluator
-from evopuffer.ppo.policy import BatchedPolicy
 from evopuffer.run.budget import Budget
-from evopuffer.storage.state import RunState
+from evopuffer.run.setup import first_state
+from evopuffer.storage.store import read_checkpoint
 
 import probe_envs
-from helpers import FIXED_SHAPES, play, probe, read_rows, small_config, train_small
-from learning import loaded_population
+from helpers import COPYING, FIXED_SHAPES, checkpoints, play, probe, read_rows, small_config, train_small
+from learning import started_training
 
 
 def test_each_env_gives_the_same_number_of_its_latest_episodes():
@@ -40,7 +37,7 @@ def test_each_env_gives_the_same_number_of_its_latest_episodes():
 
     episodes.begin_generation()
     add(rewards[:3], np.zeros((3, 2), bool))
-    assert episodes.sample(rows, longest=9) == []
+    assert (episodes.sample(rows, longest=9), episodes.all_have_ended(rows)) == ([5, 50], False)
     add(rewards[:1], np.array([[True, False]]))
     assert episodes.sample(rows, longest=9) == [7, 50]
     assert episodes.sample(rows, longest=3) == []
@@ -86,10 +83,10 @@ def test_evaluation_only_makes_up_the_difference(tmp_path):
     assert first == [(4, 3), (4, 2), (4, 3)]
 
 
-def test_a_child_is_ranked_on_its_own_episodes_only(tmp_path):
-    evolution = {"generations": 1000, "patience": 1, "architecture": {"rate": 0}}
+def test_a_copy_is_ranked_on_its_own_episodes_only(tmp_path):
+    evolution = {"generations": 1000, "patience": 1, "architecture": {"rate": 0}, "pooling": False}
     env = probe("Timekeeper", length=40)
-    _, metrics = train_small(tmp_path, env, population={"final_size": 4}, evolution=evolution)
+    _, metrics = train_small(tmp_path, env, population={"size": 4}, evolution=evolution)
     births = {(birth["generation"], birth["member"]) for birth in read_rows(tmp_path / "lineage.jsonl")}
     # An episode's return is how many episodes its env has played since it was last seeded.
     assert len(births) > 3
@@ -102,6 +99,17 @@ def test_a_generation_trains_on_until_episodes_end_instead_of_playing_evaluation
     _, metrics = train_small(tmp_path, probe("Constant", length=100, max_episode_steps=100), **sections)
     # Rollouts have 32 steps, so episodes end in the 4th, 7th and 10th.
     assert [(row["steps"] / 256, row["evaluation_episodes"]) for row in metrics[:6:2]] == [(4, 0), (7, 0), (10, 0)]
+
+
+def test_episodes_that_outlast_a_generation_still_select_and_give_a_best_generation(tmp_path):
+    """A generation may wait for 96 steps of each env, and an episode has 200."""
+    sections = {"population": {"size": 4}, "evolution": FIXED_SHAPES | COPYING | {"generations": 20}}
+    _, metrics = train_small(tmp_path, "native/pendulum", train={"total_steps": 12_000}, **sections)
+    assert any(row["episode_length"] is None and not row["evaluation_episodes"] for row in metrics)
+    assert len(read_rows(tmp_path / "lineage.jsonl")) > metrics[-1]["generation"] / 2
+    best = read_checkpoint(checkpoints(tmp_path)[-1]).run_state.best
+    first = max(metrics, key=lambda row: row["fitness"])
+    assert (best.generation, best.fitness) == (first["generation"], first["fitness"])
 
 
 def test_fitness_from_evaluation_is_greedy_on_the_evaluation_env_and_its_steps_are_counted(tmp_path):
@@ -163,9 +171,9 @@ def test_a_budget_too_small_for_whole_episodes_is_refused_under_an_info_key_and_
 
 @pytest.mark.parametrize("greedy", [True, False])
 def test_members_are_evaluated_on_the_same_episodes(greedy):
-    with loaded_population(load_config(small_config(env="CartPole-v1"))) as (policy, vec_env):
-        twins = BatchedPolicy(policy.engine, [policy.members[0]] * 3)
-        evaluator = Evaluator({SINGLE_AGENT_GROUP: twins}, vec_env, vec_env.top_up, "sum")
+    with started_training(small_config(env="CartPole-v1")) as training:
+        twins, vec_env = training.engine.policies([training.members[0]] * 3), training.vec_env
+        evaluator = Evaluator(twins, vec_env, vec_env.top_up, "sum")
         played = evaluator.evaluate({0: 10, 1: 0, 2: 6}, 500, np.random.default_rng(0), greedy)
     assert [len(played[p].returns) for p in range(3)] == [10, 0, 6]
     assert played[2].returns == played[0].returns[:6]
@@ -185,7 +193,7 @@ def test_the_winner_is_picked_and_scored_on_separate_seeds_and_every_step_is_cou
     monkeypatch.setattr(probe_envs.FarSign, "step", lambda env, action: steps.append(action) or step(env, action))
     monkeypatch.setattr("evopuffer.runner.warn_of_faults", lambda *arguments: None)
     fitness = {"pick_episodes": 4, "score_episodes": 9, "max_episode_steps": 5}
-    result, _ = train_small(tmp_path, probe("FarSign"), fitness=fitness, evolution={"pooling": False})
+    result, _ = train_small(tmp_path, probe("FarSign"), fitness=fitness)
 
     summary, given = json.loads((tmp_path / "summary.json").read_text()), [seed for seed in seeds if seed is not None]
     played = sum(finalist["episodes"] for finalist in summary["finalists"])
@@ -201,51 +209,24 @@ def test_the_winner_is_picked_and_scored_on_separate_seeds_and_every_step_is_cou
 def test_the_winners_score_is_true(tmp_path):
     fitness = {"score_episodes": 100, "pick_episodes": 8, "max_episode_steps": 100}
     env = {"id": "CartPole-v1", "kwargs": {"max_episode_steps": 100}}
-    sections = {"population": {"final_size": 4}, "evolution": {"shared_rollouts": 0}, "train": {"total_steps": 8000}}
-    result, _ = train_small(tmp_path, env, fitness=fitness, **sections)
+    result, _ = train_small(tmp_path, env, fitness=fitness, train={"total_steps": 8000})
     summary = json.loads((tmp_path / "summary.json").read_text())
     returns = play(evopuffer.load_policy(tmp_path), 100)
     assert abs(result.score - returns.mean()) <= 4 * np.hypot(summary["score_standard_error"], returns.std() / 10)
 
 
-@pytest.mark.parametrize(
-    ("size", "final_size", "expected"), [(8, 2, [8, 4, 2]), (7, 3, [7, 4, 3]), (5, 5, [5]), (2, 1, [2, 1])]
-)
-def test_the_population_halves_to_its_final_size(size, final_size, expected):
-    config = load_config(small_config(population={"size": size, "final_size": final_size}))
-    assert strategy_for(config).population_sizes() == expected
-
-
-def test_halving_spends_most_on_the_last_two_in_about_twenty_generations(tmp_path):
-    config = {"env": {"id": "native/cartpole"}, "evolution": {"pooling": False, "shared_rollouts": 0}}
-    config |= {"ppo": {"critic_epochs": 0, "reuse_rollouts": 0}, "train": {"run_dir": tmp_path, "threads": 1}}
-    result = evopuffer.train(config, quiet=True)
-    generations = read_rows(tmp_path / "generations.jsonl")
-    ends = {size: list(rows)[-1]["steps"] for size, rows in groupby(generations, lambda row: row["members"])}
-    assert ends == pytest.approx({8: 85_000, 4: 325_000, 2: 1_000_000}, abs=25_000)
-    assert 17 <= len(generations) <= 24
-    assert result.steps <= 1_000_000
-    assert result.score >= 490
-
-
 @given(total=st.integers(1, 200_000), size=st.integers(1, 9), limit=st.sampled_from([None, 3, 500]))
 def test_the_budget_holds_even_if_every_evaluation_runs_to_its_cap(total, size, limit):
     def budget_of(steps):
-        return Budget(
-            load_config(small_config(population={"size": size}, train={"total_steps": steps})),
-            (limit, limit),
-            RunState(numbers=[]),
-        )
+        config = load_settings(small_config(population={"size": size}, train={"total_steps": steps}))
+        return Budget(config, (limit, limit), first_state(config))
 
     try:
         budget = budget_of(total)
     except ConfigError as error:
         total = int(str(error).split()[-3].replace(",", ""))
         budget = budget_of(total)
-    while True:
-        budget.run_state.trained_steps += budget.rollouts(size) * size * 4 * 32
-        budget.run_state.evaluated_steps += size * budget.for_fitness(size).episodes * budget.for_fitness(size).cap
-        if not budget.rollouts(budget.next_size(size)):
-            break
-        size = budget.next_size(size)
+    while not budget.is_spent:
+        budget.run_state.trained_steps += budget.next_rollouts * size * 4 * 32
+        budget.run_state.evaluated_steps += size * budget.fitness_quota.steps
     assert total / 2 < budget.run_state.steps <= total

@@ -10,7 +10,7 @@ import pytest
 
 import evopuffer
 from evopuffer.cli.main import main
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.errors import EnvError
 from evopuffer.run.final_evaluation import FinalEvaluation
 from evopuffer.run.pick import Finalist, pick
@@ -106,10 +106,12 @@ def test_a_clone_that_training_makes_worse_is_shipped_as_it_was(tmp_path):
 def test_the_average_of_the_last_actors_is_the_favourite(tmp_path):
     summary = train_on_defaults(tmp_path, "Gauge", 5000, fitness={"pick_episodes": 0})
     checkpoint = read_checkpoint(checkpoints(tmp_path)[-1])
-    (weights,), shipped = checkpoint.run_state.averages, checkpoint.winner.models["agent"].network.weights
+    last, shipped = read_rows(tmp_path / "metrics.jsonl")[-4:], checkpoint.winner.models["agent"].network.weights
+    means, errors = np.transpose([(row["fitness"], row["fitness_standard_error"]) for row in last])
+    weights = np.exp(0.75 * np.clip((means - means.mean()) / np.sqrt(np.mean(errors**2)), -4, 4))
     actors = [member.models["agent"].network.weights["actor.1.weight"] for member in checkpoint.members]
     assert not any(np.array_equal(actor, shipped["actor.1.weight"]) for actor in actors)
-    np.testing.assert_allclose(shipped["actor.1.weight"], np.average(actors, 0, list(weights.values())), atol=1e-6)
+    np.testing.assert_allclose(shipped["actor.1.weight"], np.average(actors, 0, weights), atol=1e-6)
     assert summary["pick_steps"] == 0
 
 
@@ -159,7 +161,7 @@ def test_a_time_limit_alone_is_the_whole_budget(tmp_path):
     for name, seconds in (("short", 1), ("long", 36_000)):
         with evopuffer.Trainer(config | {"train": {"max_seconds": seconds, "run_dir": str(tmp_path / name)}}):
             pass
-    short, long = (load_config(tmp_path / name / "config.yaml") for name in ("short", "long"))
+    short, long = (load_settings(tmp_path / name / "config.yaml") for name in ("short", "long"))
     assert short.train.total_steps == long.train.total_steps == 10**15
     assert (short.ppo.learning_rate[0], short.ppo.horizon) == (1e-3, 64)
     assert (long.ppo.learning_rate[0], long.ppo.horizon) == (3e-4, 128)

@@ -10,11 +10,14 @@ import psutil
 import pytest
 
 import evopuffer
+from evopuffer.config.evolution import PopulationConfig
 from evopuffer.machine import allotted_cores, usable_cores
+from evopuffer.report.winner_history import is_restart
 from evopuffer.run.distributed import Cluster
 from evopuffer.storage.store import read_checkpoint
 
 from helpers import (
+    COPYING,
     FEW_PASSES,
     FIXED_SHAPES,
     ROOT,
@@ -99,32 +102,34 @@ def train_alone_and_on(processes, folder, **configs):
 
 def teams(env, **agents):
     evolution = EAGER | {"weights": {"dormant": 0.9}}
-    return small_config(env=env, agents=agents, evolution=evolution, population={"final_size": 2})
+    return small_config(env=env, agents=agents, evolution=evolution, population={"size": 4})
+
+
+def two_islands():
+    """Each of two processes holds one island. Three processes have to divide them."""
+    evolution = {"generations": 30, "restart_after": 0, "noise_gate": 1}
+    return small_config(
+        env="probe_envs:Lucky-v0", population={"size": 8}, evolution=evolution, train={"total_steps": 32_000}
+    )
 
 
 def test_three_processes_agree_with_one_on_a_target_on_restarts_and_on_ratings(tmp_path):
     horizons = small_config(
-        evolution={"genes": {"horizon": {"min": 16, "max": 32}}, "shared_rollouts": 1, "generations": 20},
-        population={"size": 5, "final_size": 2},
+        evolution={"genes": {"horizon": {"min": 16, "max": 32}}, "generations": 20},
+        population={"size": 5},
         train={"total_steps": 100_000, "target_fitness": 150},
     )
     restarts = small_config(
         env="hint_envs:Hint", evolution={"generations": 30, "restart_after": 0}, train={"total_steps": 20_000}
     )
     nim = teams("game_envs:Nim", mode="competitive", pool_size=3)
-    halving = small_config(population={"size": 7}, evolution=EAGER | {"pooling": False})
-    one, three = train_alone_and_on(3, tmp_path, horizons=horizons, restarts=restarts, nim=nim, halving=halving)
+    one, three = train_alone_and_on(3, tmp_path, horizons=horizons, restarts=restarts, nim=nim, islands=two_islands())
 
-    for name in ("horizons", "restarts", "nim"):
+    for name in ("horizons", "restarts", "nim", "islands"):
         assert_same_run(three / name, one / name)
     assert summary(three / "horizons")["ending"] == "target"
     assert '"restart"' in (three / "restarts/lineage.jsonl").read_text()
     assert read_rows(three / "nim/lineage.jsonl")
-
-    # A population without pooling shrinks no further than the number of processes.
-    assert [read_rows(run / "halving/generations.jsonl")[-1]["members"] for run in (one, three)] == [2, 3]
-    halving["population"]["final_size"], halving["train"]["run_dir"] = 3, str(one / "to-three")
-    assert_same_run(three / "halving", evopuffer.train(halving, quiet=True).run_dir)
 
 
 def test_two_processes_agree_with_one_on_a_curriculum_on_teams_and_on_the_stacked_engine(tmp_path):
@@ -145,11 +150,14 @@ def test_two_processes_agree_with_one_on_a_curriculum_on_teams_and_on_the_stacke
         env="Pendulum-v1", ppo=FEW_PASSES, evolution={"generations": 12}, train={"engine": "stacked"}
     )
     one, two = train_alone_and_on(
-        2, tmp_path, maze=maze, team=teams("game_envs:Signal"), images=images, stacked=stacked
+        2, tmp_path, maze=maze, team=teams("game_envs:Signal"), images=images, stacked=stacked, islands=two_islands()
     )
 
-    for name in ("maze", "team"):
+    for name in ("maze", "team", "islands"):
         assert_same_run(two / name, one / name)
+    births = read_rows(two / "islands/lineage.jsonl")
+    assert any(birth["member"] // 4 != birth["parent"] // 4 for birth in births)
+    assert any(map(is_restart, births))
     assert read_rows(two / "maze/generations.jsonl")[-1]["stage"] >= 2
     assert read_rows(two / "team/lineage.jsonl")
 
@@ -197,7 +205,7 @@ def test_callbacks_control_two_processes_as_they_do_one_and_a_tracker_gets_one_r
 
 def test_two_processes_give_the_same_metrics_as_one_on_the_fused_engine(tmp_path):
     env = {"id": "Pendulum-v1", "kwargs": {"max_episode_steps": 50}}
-    sections = {"population": {"size": 5, "final_size": 3}, "evolution": EAGER | {"generations": 20}}
+    sections = {"population": {"size": 5}, "evolution": COPYING | {"generations": 20}}
     config = small_config(tmp_path / "one", env, train={"total_steps": 20_000, "threads": "auto"}, **sections)
     evopuffer.train(config, quiet=True)
     path = write_config(tmp_path / "config.yaml", config)
@@ -205,8 +213,7 @@ def test_two_processes_give_the_same_metrics_as_one_on_the_fused_engine(tmp_path
 
     assert_same_run(tmp_path / "two", tmp_path / "one")
     # The processes hold members 0, 1, 2 and 3, 4, so these children have a parent on the other process.
-    sizes = {row["generation"]: row["members"] for row in read_rows(tmp_path / "two/generations.jsonl")}
-    births = [birth for birth in read_rows(tmp_path / "two/lineage.jsonl") if sizes[birth["generation"]] == 5]
+    births = read_rows(tmp_path / "two/lineage.jsonl")
     assert any((birth["member"] < 3) != (birth["parent"] < 3) for birth in births)
     assert printed.count("generation 1:") == 1
     assert summary(tmp_path / "two")["processes"] == 2
@@ -215,7 +222,7 @@ def test_two_processes_give_the_same_metrics_as_one_on_the_fused_engine(tmp_path
 
 def test_cnns_and_lstms_evolve_across_processes_in_bf16(tmp_path):
     network = {"recurrent": "lstm", "lstm_size": 8, "latent": 16, "convolutions": [[4, 3, 2]]}
-    sections = {"population": {"size": 2}, "evolution": EAGER | {"architecture": {"rate": 1, "min_width": 4}}}
+    sections = {"population": {"size": 2}, "evolution": EAGER | COPYING | {"architecture": {"rate": 1, "min_width": 4}}}
     config = small_config(
         tmp_path / "run", "pixel_envs:Noise", network=network, train={"total_steps": 3000}, **sections
     )
@@ -230,14 +237,14 @@ def test_a_process_with_no_member_waits_and_only_the_main_one_writes(tmp_path):
     hosts = [tmp_path / name for name in "abc"]
     for host in hosts:
         host.mkdir()
-    config = small_config("run", population={"size": 2, "final_size": 1})
+    config = small_config("run", population={"size": 2})
     with by_hand(hosts, "--config", write_config(tmp_path / "c.yaml", config)) as processes:
         outputs = [process.communicate(timeout=300) for process in processes]
     assert [process.returncode for process in processes] == [0, 0, 0]
     assert "warning: the population of 2 is smaller than the 3 processes; 1 will wait" in outputs[0][1]
     assert [printed for printed, _ in outputs[1:]] == ["", ""]
     assert [list(host.iterdir()) for host in hosts] == [[hosts[0] / "run"], [], []]
-    assert read_rows(hosts[0] / "run/generations.jsonl")[-1]["members"] == 1
+    assert read_rows(hosts[0] / "run/generations.jsonl")[-1]["members"] == 2
 
 
 def test_a_run_resumes_on_another_number_of_processes(tmp_path):
@@ -327,11 +334,14 @@ def test_bad_input_on_the_main_process_ends_the_others_too(tmp_path):
     assert "Traceback" not in "".join(errors)
 
 
-@pytest.mark.parametrize(("members", "expected"), [(8, [3, 3, 2]), (3, [1, 1, 1]), (1, [1, 0, 0])])
-def test_members_are_split_evenly_and_none_is_left_out(members, expected):
+@pytest.mark.parametrize(
+    ("members", "expected"), [(16, [8, 4, 4]), (13, [5, 4, 4]), (8, [3, 3, 2]), (3, [1, 1, 1]), (1, [1, 0, 0])]
+)
+def test_processes_get_whole_islands_if_there_are_enough_and_no_member_is_left_out(members, expected):
     cluster = Cluster()
     cluster.size = 3
-    by_rank = [list(cluster.positions(rank, members)) for rank in range(3)]
+    cluster.divide(PopulationConfig(size=members, island_size=4).islands())
+    by_rank = [list(cluster.positions(rank)) for rank in range(3)]
     assert [len(held) for held in by_rank] == expected
     assert [member for held in by_rank for member in held] == list(range(members))
 

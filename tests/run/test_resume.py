@@ -9,26 +9,24 @@ import signal
 import numpy as np
 import psutil
 import pytest
-from safetensors.numpy import load_file
+from searching import actor_of
 
 import evopuffer
 from evopuffer import checksums
 from evopuffer.cli.main import main
-from evopuffer.config.loading import load_config
 from evopuffer.config.ppo import PLAIN_PPO
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
-from evopuffer.run.rank_trainer import RankTrainer
+from evopuffer.run.training import Training
+from evopuffer.storage.migrations import RUN_FORMAT
 from evopuffer.storage.store import CheckpointStore, read_checkpoint
 
 from helpers import (
     ENGINES,
     FEW_PASSES,
-    ROOT,
     assert_same_tensors,
     background,
     checkpoints,
     needs_posix,
-    play,
     read_rows,
     run_command,
     small_config,
@@ -92,7 +90,8 @@ def folder(unbroken, tmp_path):
 
 @pytest.mark.parametrize(("engine", "env"), [("fused", "Pendulum-v1"), ("stacked", "native/cartpole")])
 def test_a_run_resumed_from_any_checkpoint_equals_the_unbroken_one(tmp_path, engine, env, capsys):
-    unbroken = evopuffer.train(repeatable(tmp_path / "unbroken", env, engine=engine), quiet=True).run_dir
+    config = repeatable(tmp_path / "unbroken", env, engine=engine) | {"population": {"size": 4, "island_size": 2}}
+    unbroken = evopuffer.train(config, quiet=True).run_dir
     assert "architecture" in (unbroken / "lineage.jsonl").read_text()
     for keep in range(len(checkpoints(unbroken))):
         folder = shutil.copytree(unbroken, tmp_path / str(keep))
@@ -115,7 +114,9 @@ def test_resuming_twice_on_one_edge_skips_and_repeats_nothing(folder, unbroken):
 
 def test_a_checkpoint_in_mid_generation_loses_no_update(tmp_path, capsys):
     train = {"checkpoint_seconds": 1e-9, "keep_checkpoints": 1000}
-    _, unbroken = train_small(tmp_path, evolution={"strategy": "none"}, ppo=PLAIN_PPO, train=train)
+    _, unbroken = train_small(
+        tmp_path, population={"size": 4}, evolution={"strategy": "none"}, ppo=PLAIN_PPO, train=train
+    )
     saved = [read_checkpoint(path) for path in checkpoints(tmp_path)]
     rollouts = saved[0].run_state.unfinished.rollouts
     assert [checkpoint.run_state.trained_steps for checkpoint in saved[:-1]] == [512 * n for n in range(1, len(saved))]
@@ -149,6 +150,7 @@ def test_a_finished_run_says_so_and_a_larger_budget_extends_it(folder, capsys):
 def test_the_last_few_and_the_best_are_kept(tmp_path):
     # A rate that rises until it wrecks the policy puts the best generation early in the run.
     sections = {"ppo": {"learning_rate": [1e-9, 1]}, "evolution": {"generations": 20, "strategy": "none"}}
+    sections["population"] = {"size": 4}
     train_small(tmp_path, "native/pendulum", train={"total_steps": 40_000}, **sections)
     evopuffer.resume(tmp_path, {"train.total_steps": 50_000, "train.keep_checkpoints": 2}, quiet=True)
     metrics = read_rows(tmp_path / "metrics.jsonl")
@@ -204,7 +206,7 @@ def replace_in(path, old, new):
 
 def as_a_later_release_wrote_it(folder):
     path = checkpoints(folder)[-1] / "state.json"
-    state = json.loads(path.read_text()) | {"checksum": checksums.PLACEHOLDER, "format_version": 7}
+    state = json.loads(path.read_text()) | {"checksum": checksums.PLACEHOLDER, "format_version": 99}
     path.write_bytes(checksums.with_checksum(json.dumps(state).encode()))
 
 
@@ -217,8 +219,8 @@ def damage_all(folder):
     ("prepare", "changes", "message"),
     [
         (damage_all, {}, "every checkpoint .* is damaged"),
-        (as_a_later_release_wrote_it, {}, "checkpoint format 7"),
-        (lambda folder: replace_in(folder / "config.yaml", "format 2", "format 3"), {}, "run format 3"),
+        (as_a_later_release_wrote_it, {}, "checkpoint format 99"),
+        (lambda folder: replace_in(folder / "config.yaml", f"format {RUN_FORMAT}", "format 99"), {}, "run format 99"),
         (
             lambda folder: replace_in(folder / "config.yaml", "cartpole", "acrobot"),
             {},
@@ -294,14 +296,14 @@ def test_a_signal_saves_in_mid_generation_and_gives_the_command_to_resume(tmp_pa
 
 
 def test_a_repeatable_run_stopped_by_a_signal_still_equals_the_unbroken_one(tmp_path, unbroken, monkeypatch):
-    update, calls = RankTrainer.update, iter(range(1000))
+    update, calls = Training.update, iter(range(1000))
 
     def interrupted(*arguments):
         if next(calls) == 7:
             signal.raise_signal(signal.SIGINT)
         return update(*arguments)
 
-    monkeypatch.setattr(RankTrainer, "update", interrupted)
+    monkeypatch.setattr(Training, "update", interrupted)
     with pytest.raises(KeyboardInterrupt):
         evopuffer.train(repeatable(tmp_path, checkpoint_every=100), quiet=True)
     assert signal.getsignal(signal.SIGINT) in (signal.default_int_handler, signal.SIG_IGN)
@@ -324,7 +326,7 @@ def test_a_warm_start_begins_on_the_old_members(tmp_path, unbroken, start_from, 
     new = read_checkpoint(checkpoints(tmp_path)[-1]).members
     for member, donor in zip(new, [0, 1, 2, 3, 0] if start_from == "population" else [0] * 5, strict=True):
         ours, theirs = member.models[SINGLE_AGENT_GROUP], donors[donor].models[SINGLE_AGENT_GROUP]
-        assert_same_tensors(ours.network.weights, theirs.network.weights, atol=1e-8)
+        assert_same_tensors(actor_of(member), actor_of(donors[donor]), atol=1e-8)
         assert ours.observation_moments.count > theirs.observation_moments.count
         assert (
             ours.network.optimizer["steps"]["actor.0.bias"] >= theirs.network.optimizer["steps"]["actor.0.bias"]
@@ -352,76 +354,13 @@ def test_a_warm_start_that_does_not_fit_is_refused(tmp_path, unbroken, env, ppo,
     assert not (tmp_path / "new").exists()
 
 
-def test_a_curriculum_stored_in_format_4_still_plays_and_resumes_on_its_stage(tmp_path):
-    folder = shutil.copytree(ROOT / "tests" / "stored" / "format-4-curriculum", tmp_path / "run")
-    policy = evopuffer.load_policy(folder)
-    env = policy.make_env()
-    env.reset()
-    assert env.unwrapped.difficulty == 4
-    assert play(policy, 20).mean() > 0.5
-    assert evopuffer.resume(folder, {"train.total_steps": 33_000}, quiet=True).stage == 2
-    assert_no_row_repeats_or_is_missing(folder)
-
-
-def test_a_competition_stored_in_format_4_still_plays_and_resumes_with_its_pool(tmp_path):
-    folder = shutil.copytree(ROOT / "tests" / "stored" / "format-4-games", tmp_path / "run")
-    assert evopuffer.evaluate(folder, 2, opponent="game_envs:perfect_nim").returns == [1, -1]
-    before = read_checkpoint(checkpoints(folder)[-1])
-    evopuffer.resume(folder, {"train.total_steps": 34_000}, quiet=True)
-    after = read_checkpoint(checkpoints(folder)[-1])
-    assert after.run_state.pool[-1].generation > before.run_state.generation
-    for group, model in before.pool[0].models.items():
-        assert_same_tensors(after.pool[0].models[group].network.weights, model.network.weights)
-    assert_no_row_repeats_or_is_missing(folder)
-
-
-def test_a_run_stored_in_format_3_still_plays_resumes_and_replays(tmp_path):
-    folder = shutil.copytree(ROOT / "tests" / "stored" / "format-3", tmp_path / "run")
-    # The stored run ended at a target of 200 on CartPole, with the horizon as a gene and the clip range frozen.
-    assert play(evopuffer.load_policy(folder), 10).mean() > 200
-    stored = json.loads((folder / "summary.json").read_text())
-    assert evopuffer.resume(folder, quiet=True).steps == stored["steps"]
-    whole_budget = {("train", "run_dir"): tmp_path / "replay", ("train", "target_fitness"): None}
-    evopuffer.train(load_config(folder / "best/replay.yaml", whole_budget), quiet=True)
-    assert read_rows(tmp_path / "replay/lineage.jsonl")
-    assert evopuffer.resume(folder, {"train.target_fitness": None}, quiet=True).steps > stored["steps"]
-    assert_no_row_repeats_or_is_missing(folder)
-
-
-def test_a_run_stored_in_format_2_still_plays_and_resumes(tmp_path):
-    folder = shutil.copytree(ROOT / "tests" / "stored" / "format-2", tmp_path / "run")
-    # The policy is a CNN with an LSTM, on a Dict of frames and last actions. Random play catches one ball in six.
-    assert play(evopuffer.load_policy(folder), 50).mean() > 0.8
-    assert evopuffer.resume(folder, {"train.total_steps": 62_000}, quiet=True).score > 0.8
-    assert_no_row_repeats_or_is_missing(folder)
-
-
-def test_a_run_stored_in_format_1_still_plays_and_resumes(tmp_path):
-    folder = shutil.copytree(ROOT / "tests" / "stored" / "format-1", tmp_path / "run")
-    # The stored policy swings the pendulum up from any start. A random policy scores about -1200.
-    assert play(evopuffer.load_policy(folder), 10).mean() > -300
-    (path,) = checkpoints(folder)
-    checkpoint, tensors = read_checkpoint(path), load_file(path / "members.safetensors")
-    for member in checkpoint.members:
-        moments = member.models[SINGLE_AGENT_GROUP].network.optimizer["second_moments"]["critic.0.weight"]
-        np.testing.assert_array_equal(moments, tensors[f"{member.number}/agent/second_moments/critic.0.weight"])
-
-    result = evopuffer.resume(folder, {"train.total_steps": 450_000}, quiet=True)
-    assert result.steps > 430_000
-    resumed = load_config(folder / "config.yaml")
-    assert resumed.evolution.shared_rollouts == resumed.ppo.reuse_rollouts == resumed.ppo.noise_correlation == 0
-    assert (resumed.ppo.critic_lr_scale, resumed.ppo.critic_epochs, resumed.network.log_std_init) == (1, 0, 0)
-    assert (resumed.ppo.learning_rate, resumed.network.first_layer_init) == ((2e-3, 0), "orthogonal")
-    assert load_config(folder / "best/replay.yaml").population.size == 1
-    assert result.score > -300
-    assert (folder / "metrics.jsonl").read_text().startswith(checkpoint.logs["metrics.jsonl"])
-    assert_no_row_repeats_or_is_missing(folder)
-
-
-def test_a_run_with_two_islands_resumes_exactly(tmp_path):
+@pytest.mark.parametrize("challenger", [{"restart_after": 0}, {"restart_after": None}], ids=["restart", "shape"])
+def test_a_run_with_a_challenger_resumes_exactly(tmp_path, challenger):
     env = {"id": "hint_envs:Hint", "reset_each_generation": True, "kwargs": {"reward": 0}}
-    sections = {"evolution": {"generations": 30}, "train": {"total_steps": 20_000, "keep_checkpoints": 1000}}
-    sections["evolution"] |= {"architecture": {"rate": 0}, "restart_after": 0}
+    sections = {
+        "evolution": {"generations": 30} | challenger,
+        "train": {"total_steps": 20_000, "keep_checkpoints": 1000},
+    }
     unbroken = evopuffer.train(small_config(tmp_path / "unbroken", env, **sections), quiet=True).run_dir
     islands = [len(read_checkpoint(path).run_state.search.islands) for path in checkpoints(unbroken)]
     folder = shutil.copytree(unbroken, tmp_path / "broken")

@@ -9,7 +9,7 @@ import pytest
 from matplotlib.image import imread
 
 import evopuffer
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_config, load_settings
 from evopuffer.config.ppo import PLAIN_PPO
 from evopuffer.report.figures import fitness_figure
 from evopuffer.report.record import RunRecord
@@ -18,11 +18,14 @@ from helpers import ENGINES, FEW_PASSES, first_generation, read_rows, small_conf
 
 engines = pytest.mark.parametrize("engine", ENGINES)
 EAGER = {"noise_gate": 0, "generations": 10}
+STALLING = {"id": "native/cartpole", "kwargs": {"max_episode_steps": 40}}
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    result, metrics = train_small(tmp_path_factory.mktemp("run"), evolution=EAGER, train={"total_steps": 30_000})
+    result, metrics = train_small(
+        tmp_path_factory.mktemp("run"), STALLING, evolution=EAGER | {"generations": 30}, train={"total_steps": 30_000}
+    )
     return result, metrics, read_rows(result.run_dir / "lineage.jsonl")
 
 
@@ -34,7 +37,7 @@ def test_the_summary_describes_the_winner(run):
     assert summary["generations"] == last["generation"] == metrics[-1]["generation"]
     assert metrics[-1]["steps"] == summary["steps"] <= 30_000
 
-    settings = load_config({"env": {"id": summary["env"]}, **summary["settings"]})
+    settings = load_settings({"env": {"id": summary["env"]}, **summary["settings"]})
     assert settings.ppo.learning_rate[0] == last["genes"]["learning_rate"]
     assert (settings.ppo.epochs, settings.network.hidden) == (last["genes"]["epochs"], last["network"]["hidden"])
 
@@ -63,9 +66,16 @@ def test_the_lineage_accounts_for_every_change_in_the_metrics(run):
         assert (row["genes"], row["network"]) == (genes, network)
 
 
+def test_the_metrics_give_each_members_island(run):
+    shapes = defaultdict(set)
+    for row in run[1]:
+        shapes[row["generation"], row["island"]].add(json.dumps(row["network"]))
+    assert {len(of_island) for of_island in shapes.values()} == {1}
+    assert {island for generation, island in shapes if generation == 1} == {0} < {island for _, island in shapes}
+
+
 def test_the_logged_genes_are_the_ones_in_use(tmp_path):
     evolution = EAGER | {
-        "shared_rollouts": 0,
         "genes": {"horizon": {"min": 8, "max": 32}, "minibatch_size": {"min": 16}},
     }
     result, metrics = train_small(tmp_path, evolution=evolution, ppo=PLAIN_PPO, train={"total_steps": 30_000})
@@ -135,7 +145,7 @@ def test_a_member_trains_the_same_whoever_else_is_there(tmp_path):
 
 def test_strategy_none_keeps_every_member_on_the_configs_values(tmp_path):
     ppo = {"gamma": 0.97, "epochs": 1, "entropy_coef": 0}
-    _, metrics = train_small(tmp_path, ppo=ppo, evolution={"strategy": "none", "noise_gate": 0})
+    _, metrics = train_small(tmp_path, ppo=ppo, population={"size": 4}, evolution={"strategy": "none", "noise_gate": 0})
     assert [row["member"] for row in metrics] == [0, 1, 2, 3] * metrics[-1]["generation"]
     assert {tuple(row["genes"][name] for name in ppo) for row in metrics} == {(0.97, 1, 0)}
     assert len({row["policy_loss"] for row in metrics}) == len(metrics)
@@ -144,18 +154,18 @@ def test_strategy_none_keeps_every_member_on_the_configs_values(tmp_path):
 
 def test_random_search_trains_the_same_initial_population_apart_and_unchanged(tmp_path):
     _, metrics = train_small(tmp_path, evolution=EAGER | {"strategy": "random_search"})
-    initial, _ = first_generation(load_config(small_config(evolution={"pooling": False})))
+    initial, _ = first_generation(load_settings(small_config(evolution={"pooling": False})))
     assert [row["genes"] for row in metrics] == [member.genes for member in initial] * metrics[-1]["generation"]
     assert read_rows(tmp_path / "lineage.jsonl") == []
     finalists = json.loads((tmp_path / "summary.json").read_text())["finalists"]
-    fittest = sorted(metrics[-4:], key=lambda row: -row["fitness"])
-    assert [finalist["member"] for finalist in finalists[:4]] == [row["member"] for row in fittest]
+    fittest = sorted(metrics[-8:], key=lambda row: -row["fitness"])
+    assert [finalist["member"] for finalist in finalists[:4]] == [row["member"] for row in fittest[:4]]
     assert "average" not in {finalist["origin"] for finalist in finalists}
 
 
 @pytest.mark.parametrize(
     ("population", "evolution"),
-    [({"size": 1}, {}), ({"size": 2}, {"elites": 0, "tournament_size": 50}), ({"size": 3, "final_size": 1}, {})],
+    [({"size": 1}, {}), ({"size": 2}, {"elites": 0, "tournament_size": 50}), ({"size": 3}, {})],
 )
 def test_tiny_populations_learn(tmp_path, population, evolution):
     result, metrics = train_small(tmp_path, population=population, evolution=evolution, train={"total_steps": 30_000})
@@ -168,8 +178,8 @@ def test_tiny_populations_learn(tmp_path, population, evolution):
 @pytest.mark.filterwarnings("error")
 def test_a_diverged_member_is_replaced_and_the_others_never_notice(tmp_path, engine, env_id):
     def run_with(rate):
-        sections = {"network": {"activation": "relu"}, "population": {"final_size": 4}, "train": {"engine": engine}}
-        sections["evolution"] = {"shared_rollouts": 0, "genes": {"learning_rate": {"max": 3e-3}}}
+        sections = {"network": {"activation": "relu"}, "population": {"size": 4}, "train": {"engine": engine}}
+        sections["evolution"] = {"pooling": False, "genes": {"learning_rate": {"max": 3e-3}}}
         # Only member 0 starts on the `ppo` values. Rewards would be centred by the mean of all members' steps.
         return train_small(
             tmp_path / str(rate), env_id, ppo={"learning_rate": rate, "normalize_rewards": False}, **sections

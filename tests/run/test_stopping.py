@@ -6,9 +6,7 @@ from itertools import islice
 import pytest
 
 import evopuffer
-from evopuffer.config.loading import load_config
-from evopuffer.config.resolving import for_new_run
-from evopuffer.run.rank_trainer import RankTrainer
+from evopuffer.run.training import Training
 
 from helpers import FIXED_SHAPES, play, probe, read_rows, small_config, train_small
 
@@ -66,32 +64,23 @@ def test_with_a_target_generations_grow_with_the_steps_so_far_and_not_with_the_b
     assert [count / (4 * 4 * 32) for count in steps] == [8, 16, 24, 32, 40, 48, 56, 64, 74, 85]
 
 
-@pytest.mark.parametrize(("target", "given", "expected"), [(None, {}, 3), (1, {}, 7), (1, {"shared_rollouts": 3}, 3)])
-def test_a_target_raises_only_the_default_number_of_shared_rollouts(target, given, expected):
-    config = load_config(small_config(evolution=given | {"pooling": False}, train={"target_fitness": target}))
-    assert for_new_run(config, 1).evolution.shared_rollouts == expected
-
-
-def test_a_limit_on_time_halves_the_population_and_anneals_within_it(tmp_path, monkeypatch, capsys):
-    now, collect = [0.0], RankTrainer.collect
+def test_a_limit_on_time_spreads_the_generations_and_the_annealing_over_it(tmp_path, monkeypatch, capsys):
+    now, collect = [0.0], Training.collect
 
     def collect_in_a_hundredth_of_a_second(*arguments):
         collect(*arguments)
         now[0] += 0.01
 
     monkeypatch.setattr("evopuffer.clock._now", lambda: now[0])
-    monkeypatch.setattr(RankTrainer, "collect", collect_in_a_hundredth_of_a_second)
+    monkeypatch.setattr(Training, "collect", collect_in_a_hundredth_of_a_second)
     train = {"total_steps": 1e12, "max_seconds": 5}
-    evopuffer.train(
-        small_config(tmp_path, population={"size": 8, "final_size": 2}, evolution=TWENTY_GENERATIONS, train=train)
-    )
+    evopuffer.train(small_config(tmp_path, evolution=TWENTY_GENERATIONS, train=train))
     assert "the limit of 5 s is reached" in capsys.readouterr().out
 
     generations, last = read_rows(tmp_path / "generations.jsonl"), read_rows(tmp_path / "metrics.jsonl")[-1]
     assert summary(tmp_path)["ending"] == "time"
     assert generations[-2]["seconds"] < 5.02
     assert 5 <= generations[-1]["seconds"] < 5.1
-    assert list(dict.fromkeys(row["members"] for row in generations)) == [8, 4, 2]
     assert 15 <= len(generations) <= 25
     assert last["learning_rate"] < 0.03 * last["genes"]["learning_rate"]
 

@@ -1,4 +1,4 @@
-"""The pooled search: averaging, evidence, trials of architectures, and restarts."""
+"""The search: evidence and averaging within an island, selection between islands, and challengers."""
 
 import math
 from dataclasses import replace
@@ -7,16 +7,15 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
+from searching import Search, actor_of, weights_of
 
 import evopuffer
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.ppo import HYPERPARAMETERS
-from evopuffer.networks.spec import is_critics_own
 from evopuffer.pbt.fitness import Fitness
-from evopuffer.pbt.islands import Island, SearchState
-from evopuffer.pbt.recombination import averaging_weights, outliers, recombined, z_scores
-from evopuffer.pbt.strategies import strategy_for
-from evopuffer.pbt.strategy import History, next_population
+from evopuffer.pbt.islands import Island
+from evopuffer.pbt.recombination import averaging_weights, normal_scores, outliers, recombined, z_scores
 from evopuffer.storage.store import read_checkpoint
 
 from helpers import (
@@ -25,7 +24,6 @@ from helpers import (
     assert_same_tensors,
     checkpoints,
     first_generation,
-    plain_inputs,
     random_network,
     read_rows,
     small_config,
@@ -33,46 +31,7 @@ from helpers import (
 )
 
 IDENTICAL = {"genes": dict.fromkeys(HYPERPARAMETERS, "frozen"), "gene_rate": 0} | FIXED_SHAPES
-
-
-def weights_of(member):
-    return next(iter(member.models.values())).network.weights
-
-
-def actor_of(member):
-    return {name: tensor for name, tensor in weights_of(member).items() if not is_critics_own(name)}
-
-
-class Search:
-    """Runs the strategy on fitness that a test makes up, with no training in between."""
-
-    def __init__(self, **sections):
-        self.config = load_config(small_config(**sections))
-        members, self.templates = first_generation(self.config)
-        self.members, self.state = dict(enumerate(members)), SearchState()
-        self.generation, self.births = 0, []
-
-    def step(self, means, progress=0.1, is_stale=False, error=1):
-        self.generation += 1
-        fitness = {number: Fitness(mean, error, 8) for number, mean in enumerate(means)}
-        past = 0, len(self.births), 0, 0, self.state, is_stale, round(progress * 1e6)
-        history = History(self.members, fitness, self.templates, self.generation, len(means), progress, *past)
-        self.plan = strategy_for(self.config).next(history)
-        inputs = plain_inputs(np.random.default_rng(0).standard_normal((64, 4), np.float32))
-        calibration = {number: dict.fromkeys(self.templates, inputs) for number in self.members}
-        members, births = next_population(self.plan, history, calibration, {}, self.config)
-        self.members, self.state = dict(enumerate(members)), self.plan.search
-        self.births += births
-        return births
-
-    @property
-    def islands(self):
-        return [island.numbers for island in self.state.islands]
-
-    def stall(self):
-        for generation in range(1, 7):
-            births = self.step([10] * len(self.members), generation * 0.03)
-        return births
+NO_RESTARTS = {"restart_after": None}
 
 
 def test_z_scores_share_one_estimate_of_the_noise():
@@ -84,7 +43,7 @@ def test_z_scores_share_one_estimate_of_the_noise():
 
 
 def test_members_get_the_weighted_mean_actor_and_keep_their_critics():
-    members, rng = first_generation(load_config(small_config()))[0], np.random.default_rng(0)
+    members, rng = first_generation(load_settings(small_config()))[0], np.random.default_rng(0)
     (group,) = members[0].models
     members = {member.number: member.with_network(group, random_network(rng)) for member in members}
     after = recombined(members, {0: 0.25, 1: 0.75, 3: 0})
@@ -95,7 +54,7 @@ def test_members_get_the_weighted_mean_actor_and_keep_their_critics():
 
 
 def test_an_actor_far_from_the_others_is_an_outlier():
-    members, rng = first_generation(load_config(small_config()))[0], np.random.default_rng(0)
+    members, rng = first_generation(load_settings(small_config()))[0], np.random.default_rng(0)
     (group, model), *_ = members[0].models.items()
 
     def moved(distances):
@@ -103,12 +62,12 @@ def test_an_actor_far_from_the_others_is_an_outlier():
         noisy = [{name: own + d * rng.standard_normal(own.shape) for name, own in weights.items()} for d in distances]
         return [m.with_network(group, replace(model.network, weights=w)) for m, w in zip(members, noisy, strict=True)]
 
-    assert outliers(moved([1, 1, 1, 3]), {}) == []
-    assert outliers(moved([20, 1, 1, 2]), {}) == [0]
+    assert outliers(moved([1, 1, 1, 3]), dict(enumerate(members))) == []
+    assert outliers(moved([20, 1, 1, 2]), dict(enumerate(members))) == [0]
 
 
 def test_a_larger_step_in_the_others_direction_is_an_outlier_only_if_it_is_far_larger():
-    members, _ = first_generation(load_config(small_config()))
+    members, _ = first_generation(load_settings(small_config()))
     (group, model), *_ = members[0].models.items()
 
     def moved(steps):
@@ -120,14 +79,14 @@ def test_a_larger_step_in_the_others_direction_is_an_outlier_only_if_it_is_far_l
 
 
 def test_the_first_members_vary_the_config_or_the_default_where_it_is_out_of_range():
-    members, _ = first_generation(load_config(small_config(ppo={"gamma": 0.98, "learning_rate": 0.03})))
+    members, _ = first_generation(load_settings(small_config(ppo={"gamma": 0.98, "learning_rate": 0.03})))
     assert [member.genes["gamma"] for member in members] == pytest.approx([0.98, 0.996, 0.95, 0.98])
     assert [member.genes["learning_rate"] for member in members] == pytest.approx([0.03, 1e-3, 1e-3, 2e-3])
 
 
 def test_members_start_on_one_actor_and_each_on_its_own_critic():
-    members, _ = first_generation(load_config(small_config()))
-    (alone,), _ = first_generation(load_config(small_config(population={"size": 1})))
+    members, _ = first_generation(load_settings(small_config()))
+    (alone,), _ = first_generation(load_settings(small_config(population={"size": 1})))
     assert_same_tensors(weights_of(members[0]), weights_of(alone))
     for member in members[1:]:
         assert_same_tensors(actor_of(member), actor_of(alone))
@@ -158,11 +117,61 @@ def test_a_child_has_its_parents_critic_and_not_that_of_the_member_that_it_repla
     np.testing.assert_array_equal(weights_of(search.members[3])["critic.0.weight"], critics[birth.parent])
 
 
+def test_with_two_episodes_a_member_the_gate_errs_as_often_as_two_standard_errors_do():
+    rng, evidence, gaps = np.random.default_rng(0), np.zeros(4), []
+    for episodes in rng.standard_normal((10_000, 4, 2)):
+        scores = normal_scores(dict(enumerate(map(Fitness.of, episodes.tolist()))))
+        evidence += 0.15 * (np.array(list(scores.values())) - evidence)
+        gaps.append(evidence[:, None] - evidence)
+    gate = 2 * math.sqrt(2 * 0.15 / 1.85)
+    assert (np.array(gaps) > gate).sum() / (12 * len(gaps)) == pytest.approx(stats.norm.sf(2), abs=0.005)
+
+
 def test_noise_alone_seldom_replaces_a_member():
     search, rng = Search(evolution=FIXED_SHAPES), np.random.default_rng(0)
-    for _ in range(100):
-        search.step(rng.standard_normal(4), progress=0)
-    assert len(search.births) <= 12
+    for episodes in rng.standard_normal((400, 4, 2)):
+        search.step(list(map(Fitness.of, episodes.tolist())), progress=0)
+    assert len(search.births) <= 400 * 0.12
+
+
+def test_an_island_that_clearly_trails_becomes_a_copy_of_another_with_one_change_of_shape():
+    search = Search(population={"size": 12}, evolution={"architecture": {"rate": 1}})
+    before = search.members
+    assert len({actor_of(before[number])["actor.0.weight"].tobytes() for number in before}) == 3
+    # The difference of two means of four has a standard error of 0.707.
+    assert not search.step([10] * 4 + [8.6] * 4 + [9] * 4)
+    births = search.step([10] * 4 + [7] * 4 + [9] * 4)
+    source = births[0].parent
+    assert [(birth.member, birth.parent) for birth in births] == [(4 + i, source + i) for i in range(4)]
+    assert (search.islands[1], search.plan.resets_envs) == ([4, 5, 6, 7], {4, 5, 6, 7})
+    for birth in births:
+        child = search.members[birth.member]
+        assert_same_tensors(actor_of(child), actor_of(search.members[4]))
+        assert child.specs == search.members[4].specs != before[source].specs
+        assert child.genes != before[birth.parent].genes
+
+
+def test_members_that_are_alone_are_selected_even_on_older_episodes():
+    search = Search(evolution=FIXED_SHAPES | {"pooling": False})
+    (birth,) = search.step([9, 9, 0, 9], is_stale=True)
+    assert (birth.member, search.plan.resets_envs, search.plan.averages) == (2, {2}, [])
+    assert_same_tensors(weights_of(search.members[2]), weights_of(search.members[birth.parent]))
+
+
+@pytest.mark.parametrize("strategy", ["random_search", "none"])
+def test_without_a_tournament_no_fitness_changes_anything(strategy):
+    search = Search(evolution={"strategy": strategy, "patience": 1})
+    assert not any(search.step([90, 0, math.nan, 9], progress) for progress in np.linspace(0, 1, 20))
+
+
+def test_each_stalled_island_gets_a_challenger_of_its_own_and_no_other_starts_new_episodes():
+    search = Search(population={"size": 12}, evolution=FIXED_SHAPES | {"restart_after": 0})
+    for generation in range(1, 7):
+        search.step([10] * 4 + [9.4 + generation / 10] * 4 + [10] * 4, generation * 0.03)
+    assert search.islands == [[0, 3], [1, 2], [4, 5, 6, 7], [8, 11], [9, 10]]
+    assert len({island.number for island in search.state.islands}) == 5
+    assert search.plan.resets_envs == {0, 1, 2, 3, 8, 9, 10, 11}
+    assert not np.allclose(*(actor_of(search.members[number])["actor.0.weight"] for number in (1, 9)))
 
 
 @pytest.mark.parametrize("pooling", [True, False])
@@ -177,7 +186,7 @@ def test_an_offset_or_a_scale_of_the_fitness_changes_no_decision(pooling, seed, 
             means = 100 * min(progress, 0.2) + 2 * rng.standard_normal(4)
             births = search.step(offset + scale * means, progress, error=scale)
             made.append(([(birth.member, birth.parent, birth.mutations) for birth in births], search.islands))
-        return made, search.state.restarts, [weights_of(member) for member in search.members.values()]
+        return made, search.restarts, [weights_of(member) for member in search.members.values()]
 
     (plain, restarts, weights), (moved, _, moved_weights) = decisions(0, 1), decisions(offset, scale)
     assert moved == plain
@@ -187,21 +196,59 @@ def test_an_offset_or_a_scale_of_the_fitness_changes_no_decision(pooling, seed, 
         assert_same_tensors(own, other, atol=1e-5)
 
 
-@pytest.mark.parametrize("wins", [False, True])
-def test_a_new_architecture_spreads_only_if_it_takes_the_lead(wins):
-    search = Search(evolution={"architecture": {"rate": 1}})
+@pytest.mark.parametrize(
+    ("leads", "wins"),
+    [([2.1, 2.1], True), ([0, 1.2, 1.2, 1.2], True), ([9, 1.1, 1.1, 1.1], False), ([-9, -9, 0, 0], False)],
+    ids=["twice in a row", "together at its end", "too little", "worse"],
+)
+@pytest.mark.parametrize("patience", [None, 1])
+def test_a_new_shape_spreads_only_if_its_half_of_the_island_clearly_leads(leads, wins, patience):
+    """The difference of two means of two has a standard error of 1."""
+    search = Search(evolution=NO_RESTARTS | {"patience": patience, "architecture": {"rate": 1}})
     first = search.members[0].specs
-    while not search.step([1, 1, 1, -5]):
-        pass
-    tried, genes = search.members[3].specs, [member.genes for member in search.members.values()]
+    search.stall()
+    older, challengers = search.islands
+    tried = search.members[challengers[0]].specs
+    assert (len(older), search.plan.resets_envs) == (2, {0, 1, 2, 3})
+    assert [search.members[number].specs for number in older + challengers] == [first, first, tried, tried]
     assert tried != first
-    assert genes[3] == genes[search.births[0].parent]
-    for _ in range(4):
-        if search.step([0, 0, 0, 5 * wins]):
-            break
-        assert list(search.plan.averages[0]) == [0, 1, 2]
+    for lead in leads:
+        assert search.islands == [older, challengers]
+        search.step([10 + lead * (number in challengers) for number in range(4)], 0.2)
+    assert (search.islands, search.plan.resets_envs) == ([[0, 1, 2, 3]], {0, 1, 2, 3})
     assert [member.specs for member in search.members.values()] == [tried if wins else first] * 4
-    assert [member.genes for member in search.members.values()][:3] == genes[:3]
+
+
+def challenges(search):
+    """Return the kind and the progress of each challenge in a run of a hundred generations whose fitness is flat."""
+    begun = []
+    for percent in range(1, 100):
+        search.step([10] * 4, percent / 100)
+        challenge = search.state.islands[-1].challenge
+        if challenge and not challenge.generations:
+            begun.append((challenge.kind, percent))
+    return begun
+
+
+def test_shapes_are_tried_seldom_and_not_late():
+    begun = challenges(Search(evolution=NO_RESTARTS))
+    assert [kind for kind, _ in begun] == ["shape"] * 3
+    assert [percent for _, percent in begun] == pytest.approx([20, 44, 68], abs=1)
+
+
+def test_a_shape_gives_way_to_a_restart_that_is_due():
+    assert challenges(Search(evolution={"restart_after": 210_000}))[:2] == [("shape", 20), ("restart", 22)]
+
+
+def test_initial_members_of_several_shapes_merge_into_the_one_that_wins():
+    search = Search(evolution={"genes": {"width": {"min": 20, "max": 200}}})
+    best = search.members[2]
+    assert sorted(search.islands) == [[0], [1], [2], [3]]
+    for _ in range(2):
+        search.step([0, 5, 9, -5])
+    assert search.islands == [[0, 1, 2, 3]]
+    for member in search.members.values():
+        assert_same_tensors(actor_of(member), actor_of(best))
 
 
 def test_a_bottleneck_is_left_to_one_member_and_then_dropped():
@@ -223,13 +270,13 @@ def test_a_bottleneck_is_left_to_one_member_and_then_dropped():
     ],
 )
 def test_an_island_stalls_once_its_fitness_stops_rising(curve, expected):
-    island = Island(numbers=[0], leader=0, curve=[(i / 30, own) for i, own in enumerate(curve)])
+    island = Island(number=0, members=[0], leader=0, curve=[(i / 30, own) for i, own in enumerate(curve)])
     assert island.has_stalled(0.3) == expected
     assert not island.has_stalled(0.1)
 
 
 def test_a_long_curve_stays_short_and_keeps_its_span():
-    island = Island(numbers=[0], leader=0)
+    island = Island(number=0, members=[0], leader=0)
     for generation in range(2000):
         island.record(generation / 2000, generation)
     assert len(island.curve) < 64
@@ -241,7 +288,7 @@ def test_a_long_curve_stays_short_and_keeps_its_span():
 def test_no_island_restarts_before_its_steps(restart_after, restarts):
     search = Search(evolution=FIXED_SHAPES | {"restart_after": restart_after})
     search.stall()
-    assert search.state.restarts == restarts
+    assert search.restarts == restarts
 
 
 @pytest.mark.parametrize("restarted_fitness", [20, 10.1, 5, math.nan])
@@ -250,13 +297,11 @@ def test_a_restarted_island_takes_over_only_if_it_does_better(restarted_fitness)
     old_actor = actor_of(search.members[0])
     assert [birth.mutations[-1]["operation"] for birth in search.stall()] == ["restart"] * 2
     assert search.islands == [[0, 3], [1, 2]]
-    assert list(search.plan.resets_envs) == [0, 1, 2, 3]
+    assert search.plan.resets_envs == {0, 1, 2, 3}
     assert [search.members[n].genes["gamma"] for n in (1, 2)] == pytest.approx([0.999, 0.999])
     new_actor = actor_of(search.members[1])
     assert_same_tensors(actor_of(search.members[2]), new_actor)
     assert not np.allclose(new_actor["actor.0.weight"], old_actor["actor.0.weight"])
-    sources = strategy_for(search.config).rollout_sources(search.members[0].first_spec, range(4), search.state)
-    assert sources == [(0, 3), (1, 2), (1, 2), (0, 3)]
 
     for progress in np.arange(0.2, 0.5, 0.03):
         if search.step([10, restarted_fitness, restarted_fitness, 10], progress):
@@ -271,29 +316,35 @@ def test_restarts_go_on_past_their_limit_once_one_has_won(first_wins):
     search = Search(evolution=FIXED_SHAPES)
     for progress in np.arange(0.01, 1, 0.01):
         rivals = search.islands[1] if len(search.islands) > 1 else []
-        wins = first_wins and search.state.restarts == 1
+        wins = first_wins and search.restarts == 1
         search.step([10 + (number in rivals) * (10 if wins else -5) for number in range(4)], progress)
-    assert search.state.restarts > 2 if first_wins else search.state.restarts == 2
+    assert search.restarts > 2 if first_wins else search.restarts == 2
 
 
-@pytest.mark.parametrize("size", [2, 3, 5, 8])
-def test_whatever_the_fitness_only_related_actors_are_averaged(size):
-    """Nothing trains here, so the members of an island that are not on trial must always have one actor."""
-    search, rng = Search(population={"size": size}, evolution={"noise_gate": 0.5}), np.random.default_rng(size)
+@pytest.mark.parametrize(("size", "island_size"), [(2, 4), (3, 4), (5, 4), (9, 4), (6, 2), (3, 1)])
+def test_whatever_the_fitness_an_island_has_one_actor_and_stays_in_its_block(size, island_size):
+    """Nothing trains here, so the members of an island must always have exactly the same actor."""
+    population, evolution = {"size": size, "island_size": island_size}, {"noise_gate": 0.5, "restart_after": 0}
+    search, rng = Search(population=population, evolution=evolution), np.random.default_rng(size)
+    blocks = [block.members for block in search.state.blocks]
     for progress in np.linspace(0, 1, 40):
         means = 100 + 3 * rng.standard_normal(size)
         means[rng.permutation(size)[1:][rng.random(size - 1) < 0.08]] = math.nan
-        before = search.members
+        before = search.islands
         search.step(means, progress)
-        assert sorted(number for numbers in search.islands for number in numbers) == list(range(size))
-        for first, *others in search.plan.averages:
-            for number in others:
-                assert_same_tensors(actor_of(before[number]), actor_of(before[first]))
+        assert [block.members for block in search.state.blocks] == blocks
+        for island in search.state.islands:
+            assert island.leader in island.members
+            resets = search.plan.resets_envs & set(island.members)
+            assert resets == set(island.members) or (not resets and island.members in before)
+            for number in island.members:
+                assert search.members[number].specs == search.members[island.leader].specs
+                assert_same_tensors(actor_of(search.members[number]), actor_of(search.members[island.leader]))
         assert all(
             math.isfinite(means[birth.parent]) for birth in search.births if birth.generation > search.generation
         )
         assert all(number in search.plan.children for number in np.flatnonzero(np.isnan(means)))
-    assert search.state.restarts
+    assert bool(search.restarts) == (island_size > 1)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -307,7 +358,7 @@ def test_members_with_identical_genes_stay_one_agent(tmp_path, engine):
 
 def test_the_winners_config_is_one_agent_on_the_whole_batch(tmp_path):
     result, _ = train_small(tmp_path, evolution=FIXED_SHAPES)
-    assert load_config(result.run_dir / "best/config.yaml").env.num_envs == 16
+    assert load_settings(result.run_dir / "best/config.yaml").env.num_envs == 16
 
 
 def test_a_ruinous_learning_rate_costs_one_member_and_not_the_run(tmp_path):
