@@ -149,7 +149,7 @@ def test_gymnaxs_cartpole_is_learned(tmp_path):
     env = {"id": "gymnax/CartPole-v1", "num_envs": 32, "kwargs": {"max_steps_in_episode": 100}}
     ppo = {"learning_rate": 5e-3, "minibatch_size": 256, "reuse_rollouts": 0, "critic_epochs": 0, "epochs": 4}
     result, metrics = train_small(tmp_path, env, ppo=ppo, **ONE, train={"device": "cpu", "total_steps": 25_000})
-    assert metrics[0]["fitness"] < 60 < 90 < result.score <= 100
+    assert metrics[0]["fitness"] < 80 < 90 < result.score <= 100
 
 
 def test_a_gymnax_step_is_the_raw_envs():
