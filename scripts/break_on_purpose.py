@@ -25,40 +25,37 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "advantage: a time limit is taken for a termination": Fault(
-        "ppo/advantages.py", "= values[trajectory.kinds.size :]", "= 0", "ppo/test_ppo.py"
+        "learners/fused/samples.py", "= values[trajectory.kinds.size :]", "= 0", "ppo/test_ppo.py"
     ),
     "advantage: the trace runs on into the next episode": Fault(
-        "ppo/advantages.py", "td_error if ended[t, n] else", "td_error if False else", "ppo/test_ppo.py"
+        "learners/torch/samples.py", "(self._is_real & ~steps.ended)", "self._is_real", "ppo/test_ppo.py"
     ),
     "reuse: an earlier rollout keeps its old log-probabilities": Fault(
-        "ppo/off_policy.py", "._replace(log_probs=log_probs)", "", "ppo/test_off_policy.py"
+        "learners/fused/learner.py", "._replace(log_probs=log_probs)", "", "learners/test_updates.py"
     ),
     "reuse: an LSTM carries its state into the next episode": Fault(
-        "ppo/off_policy.py", "trajectory.ended[t - 1] | ", "", "learners/test_trunks.py"
+        "learners/torch/estimates.py", " * self._goes_on[at, None, None, None]", "", "learners/test_trunks.py"
     ),
     "critic: the actor learns from the advantages of before the fit": Fault(
-        "ppo/update.py", "source.update(with_present_values(policy, frames, stale))", "pass", "ppo/test_off_policy.py"
+        "learners/torch/learner.py", "experience.take_values(estimates)", "pass", "ppo/test_off_policy.py"
     ),
-    "lstm: the fused engine's gradient flows past a restart": Fault(
+    "lstm: the fused learner's gradient flows past a restart": Fault(
         "learners/fused/lstm.py", "if follows:", "if True:", "learners/test_trunks.py"
     ),
-    "sharing: on a device, a step counts in full whatever its ratio": Fault(
-        "ppo/device/samples.py",
-        "copy_(self._ratios.mT.flatten())",
-        "copy_(self._ratios.mT.flatten() > 0)",
-        "device/test_update.py",
+    "pooling: the torch learner keeps a step whatever its ratio": Fault(
+        "learners/torch/samples.py", "ratios.device) < self._ratios", "ratios.device) < 1", "learners/test_updates.py"
     ),
     "cost: the search maximizes it": Fault(
         "envs/episodes.py", "return self.sign * info_values", "return info_values", "report/test_own_metrics.py"
     ),
     "imitation: the actor moves before the critic is fitted": Fault(
-        "ppo/update.py", "fit_critics if freezes_actors else", "fit_critics if False else", "test_imitation.py"
+        "learners/fused/learner.py", "batch, options.freezes_actors)", "batch)", "test_imitation.py"
     ),
     "mask: ignored when acting": Fault(
         "ppo/policy.py", "is_legal = not masked or masks[row, i]", "is_legal = True", "envs/test_masks.py"
     ),
     "mask: ignored in the update": Fault(
-        "ppo/advantages.py",
+        "learners/fused/samples.py",
         "masks=trajectory.masks[:-1]",
         "masks=np.ones_like(trajectory.masks[:-1])",
         "envs/test_masks.py",
@@ -70,16 +67,19 @@ FAULTS = {
         "pbt/test_evolution.py",
     ),
     "clone: a child is a copy of the member that it replaces": Fault(
-        "pbt/strategy.py", "parents[child_plan.parent]", "parents[number]", "pbt/test_pooled.py"
+        "pbt/plan.py", "parents[child.parent]", "parents[number]", "pbt/test_search.py"
     ),
-    "pooling: a member's normalizers and reuse see only its own steps": Fault(
-        "ppo/update.py", "pooled[p] if pooled else rollout", "rollout", "ppo/test_off_policy.py"
+    "pooling: an island learns from only one member's steps": Fault(
+        "run/training.py",
+        "for source in island.sources]",
+        "for source in island.sources[:1]]",
+        "ppo/test_off_policy.py",
     ),
     "pooling: critics are averaged too": Fault(
-        "pbt/recombination.py", "in first.weights if not is_critics_own(name)", "in first.weights", "pbt/test_pooled.py"
+        "pbt/recombination.py", "in first.weights if not is_critics_own(name)", "in first.weights", "pbt/test_search.py"
     ),
     "selection: evidence is forgotten after each generation": Fault(
-        "pbt/pooled.py", "search.evidence[number] += (1", "search.evidence[number] = (1", "pbt/test_pooled.py"
+        "pbt/search.py", "evidence[number] += (1", "evidence[number] = (1", "pbt/test_search.py"
     ),
     "gate: it passes on the mean, and not on the bound": Fault(
         "curriculum.py", "and bound >= threshold", "and mean >= threshold", "test_curriculum.py"
