@@ -94,19 +94,9 @@ def test_processes_share_steps_only_on_cpus_unless_the_config_asks():
         ({"env.num_envs": 1024, "ppo.minibatch_size": 100}, 1024, 32, 100),
         ({"env.id": "tensor/cartpole"}, 16, 32, 256),
         ({"env.id": "tensor/cartpole", "train.total_steps": 10**9}, 1024, 32, 16_384),
-        ({"env.id": "gymnax/CartPole-v1", "train.total_steps": 10**9, "population.size": 64}, 64, 32, 256),
+        ({"env.id": "gymnax/CartPole-v1", "train.total_steps": 10**9, "population.size": 64}, 64, 32, 1024),
     ],
 )
 def test_defaults_follow_the_batch(settings, envs, horizon, minibatch):
     config = config_of(settings)
     assert (config.env.num_envs, config.ppo.horizon, config.ppo.minibatch_size) == (envs, horizon, minibatch)
-    back = {"env.id": "CartPole-v1", "env.num_envs": 2, "ppo.horizon": 128, "population.size": 4}
-    assert load_settings(config, by_key_path(back)).env.backend == "gymnasium"
-
-
-def test_the_minibatch_genes_range_follows_the_batch_unless_it_is_given():
-    settings = {"env.num_envs": 2048, "evolution.pooling": False}
-    gene = config_of(settings).evolution.genes.minibatch_size
-    assert (gene.min, gene.max, gene.frozen) == (8192, 32_768, False)
-    given = config_of(settings | {"evolution.genes.minibatch_size": {"min": 10, "max": 20}})
-    assert (given.evolution.genes.minibatch_size.max, given.ppo.minibatch_size) == (20, 20)

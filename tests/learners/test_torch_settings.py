@@ -59,6 +59,6 @@ def test_an_env_that_changes_torch_settings_trains_and_mutates_as_any_other_and_
         result, _ = train_small(tmp_path / str(changes_torch), env, **sections)
         policy = evopuffer.load_policy(result.run_dir, encoder=Projection)
         lineage = (result.run_dir / "lineage.jsonl").read_text()
-        outcomes.append((result.score, lineage, policy.act(policy.make_env().reset(seed=0)[0])))
+        outcomes.append((result.score, lineage, policy.act(policy.make_env().reset(seed=0)[0], deterministic=True)))
     assert '"architecture"' in lineage
     assert outcomes[0] == outcomes[1]

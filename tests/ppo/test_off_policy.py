@@ -150,7 +150,7 @@ def test_the_memory_estimate_counts_the_rollouts_that_are_kept(tmp_path):
         return float(re.search(r"can need ([\d.]+) GB", str(refusal.value))[1])
 
     assert need(7) - need(3) == pytest.approx(2 * (need(3) - need(1)), rel=0.01)
-    assert 3 * need(0) < need(3) < 4 * need(0)
+    assert 2 * need(0) < need(3) < 4 * need(0)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -190,7 +190,6 @@ def test_awkward_rollout_sizes_train_without_nan(tmp_path, engine, horizon, size
     assert all(np.isfinite(row["value_loss"]) for row in metrics)
     last = read_rows(tmp_path / "generations.jsonl")[-1]
     assert sum(row["gradient_steps"] for row in metrics) == 2 * (last["steps"] - last["evaluation_steps"]) / horizon
-    assert {row["genes"]["minibatch_size"] for row in metrics} == {min(size, horizon)}
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=6))

@@ -35,11 +35,10 @@ class Estimator:
     def steps(self, columns: int, reward_scale: float) -> Steps:
         """Return the first columns of the trajectory."""
         stored, rewards = self._trajectory, (self._rewards / reward_scale).float()
-        steps = Steps(stored.actions, stored.masks[:-1], self._kinds, stored.log_probs, rewards, self._ended)
-        return Steps._make(field[:, :columns] for field in steps)
-
-    def pixels_at(self, times: Tensor, columns: Tensor) -> Tensor:
-        return self._pixels(self._planes, times * self._columns + columns)
+        fields = stored.actions, stored.masks[:-1], self._kinds, stored.log_probs, rewards, self._ended
+        actions, masks, kinds, log_probs, rewards, ended = (field[:, :columns] for field in fields)
+        largest_reward = self._options.rules.rewards.limits.largest / reward_scale
+        return Steps(actions, masks, kinds, log_probs, rewards, ended, largest_reward, self._pixels_at)
 
     def estimate(self, is_on_policy: bool) -> list[Estimates]:
         """Return each member's estimates. A member that has just taken all of the steps need not run its actor."""
@@ -96,6 +95,9 @@ class Estimator:
             pixels = self._pixels(planes, at).expand(len(features), -1, -1)
         inputs = StackInputs(features[:, at].mT, pixels, states.movedim(1, -1) if spec.is_recurrent else None)
         return self._stack.forward(inputs, runs_actor)
+
+    def _pixels_at(self, times: Tensor, columns: Tensor) -> Tensor:
+        return self._pixels(self._planes, times * self._columns + columns)
 
     def _pixels(self, planes: Array, at: Tensor) -> Tensor:
         if isinstance(planes, Tensor):

@@ -1,6 +1,6 @@
 """The torch learner: PPO for any network, on any device. ppo/learner.py lists the steps of an update."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -13,7 +13,7 @@ from evopuffer.envs.buffers import Rows
 from evopuffer.learners.threads import Threads
 from evopuffer.learners.torch.estimates import Estimator
 from evopuffer.learners.torch.graphs import torch_settings
-from evopuffer.learners.torch.samples import Experience, explained_variance
+from evopuffer.learners.torch.samples import Experience
 from evopuffer.learners.torch.stack import Stack, StackOptions
 from evopuffer.networks.forward import Inputs
 from evopuffer.networks.member import Model
@@ -21,7 +21,7 @@ from evopuffer.networks.spec import Floats, NetworkSpec
 from evopuffer.ppo.frames import FrameStore
 from evopuffer.ppo.learner import Learner, UpdateOptions
 from evopuffer.ppo.normalizers import Normalizers, normalize_rows, observed_columns
-from evopuffer.ppo.objective import Array, Batch, Update, settings_at
+from evopuffer.ppo.objective import Array, Update
 from evopuffer.ppo.rollout import Trajectory, side_by_side, with_newest
 
 Result = TypeVar("Result")
@@ -89,41 +89,38 @@ class TorchLearner(Learner):
         return [update for updates in by_stack for update in updates]
 
     def _update_stack(self, options: UpdateOptions, is_on_policy: bool, members: slice, stack: Stack) -> list[Update]:
-        places, configs, is_mlp = range(members.start, members.stop), options.configs[members], self.spec.is_mlp
-        reused = [config.reused_rollouts(is_mlp) for config in configs]
-        trajectory = side_by_side(self.rollouts[: 1 + max(reused)], _concatenate)
+        configs, is_mlp, newest = options.configs[members], self.spec.is_mlp, self.rollouts[0]
+        most_reused = max(config.reused_rollouts(is_mlp) for config in configs)
+        trajectory = side_by_side(self.rollouts[: 1 + most_reused], _concatenate)
         estimator = Estimator(stack, trajectory, partial(self.normalize, members), options)
-        scales, experiences = [], []
-        for p, config, count, estimates in zip(places, configs, reused, estimator.estimate(is_on_policy), strict=True):
-            scales.append(self.normalizers.add_returns(p, self.rollouts[0], options.rules, config.gamma))
-            steps = estimator.steps((1 + count) * self.rollouts[0].kinds.shape[1], scales[-1])
-            experiences.append(Experience(steps, estimates, estimator.pixels_at, is_on_policy, config, options.rngs[p]))
-            self.diverged[p] |= experiences[-1].has_diverged
-        explained = [np.nan] * len(configs)
 
-        def train(epochs: Sequence[int], is_critic_only: bool) -> list[Update]:
-            batches: list[Batch | None] = [None] * len(configs)
-            for i, p in enumerate(places):
-                if epochs[i] and experiences[i].kept_fraction and not self.diverged[p]:
-                    largest_reward = options.rules.rewards.limits.largest / scales[i]
-                    batch = experiences[i].batch(epochs[i], settings_at(configs[i], options.progress), largest_reward)
-                    batches[i] = batch
-                    explained[i] = explained_variance(batch.samples) if np.isnan(explained[i]) else explained[i]
-            updates = stack.train(batches, is_critic_only)
-            for p, update in zip(places, updates, strict=True):
-                self.diverged[p] |= update.diverged
-            return updates
+        experiences = {}
+        for p, estimates in enumerate(estimator.estimate(is_on_policy), members.start):
+            config = options.configs[p]
+            reward_scale = self.normalizers.add_returns(p, newest, options.rules, config.gamma)
+            steps = estimator.steps((1 + config.reused_rollouts(is_mlp)) * newest.kinds.shape[1], reward_scale)
+            experiences[p] = Experience(steps, estimates, is_on_policy, config, options.progress, options.rngs[p])
+            self.diverged[p] |= experiences[p].has_diverged
 
         critic_epochs = [config.critic_epochs_for(is_mlp) for config in configs]
         if any(critic_epochs):
-            train(critic_epochs, is_critic_only=True)
-            for experience, estimates in zip(experiences, estimator.estimate_values(), strict=True):
+            self._train(stack, experiences, critic_epochs, is_critic_only=True)
+            for experience, estimates in zip(experiences.values(), estimator.estimate_values(), strict=True):
                 experience.take_values(estimates)
-        updates = train([config.epochs for config in configs], options.freezes_actors)
-        return [
-            replace(update, explained_variance=explained[i], kept_fraction=experiences[i].kept_fraction)
-            for i, update in enumerate(updates)
+        return self._train(stack, experiences, [config.epochs for config in configs], options.freezes_actors)
+
+    def _train(
+        self, stack: Stack, experiences: Mapping[int, Experience], epochs: Sequence[int], is_critic_only: bool
+    ) -> list[Update]:
+        batches = [
+            experience.batch(count) if count and experience.kept_fraction and not self.diverged[p] else None
+            for (p, experience), count in zip(experiences.items(), epochs, strict=True)
         ]
+        updates = []
+        for (p, own), update in zip(experiences.items(), stack.train(batches, is_critic_only), strict=True):
+            self.diverged[p] |= update.diverged
+            updates.append(replace(update, explained_variance=own.explained_variance, kept_fraction=own.kept_fraction))
+        return updates
 
     def _on_device(self, trajectory: Trajectory, frames: FrameStore) -> Trajectory:
         fields = {name: getattr(trajectory, name) for name in _TENSOR_FIELDS}

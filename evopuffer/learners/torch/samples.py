@@ -3,6 +3,7 @@
 Tensors are [T, N], for the steps of a rollout and the columns that the member learns from.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from evopuffer.config.ppo import PPOConfig
 from evopuffer.envs.buffers import CHOSEN, FORCED, IDLE
 from evopuffer.ppo.batches import advantage_scale, minibatch_bounds, shuffled_order
-from evopuffer.ppo.objective import Array, Batch, Samples, Sequences, Settings
+from evopuffer.ppo.objective import Array, Batch, Samples, Sequences, settings_at
 
 # Up to this many random numbers are drawn on the host, as in the fused learner. More would keep a GPU waiting.
 _MOST_HOST_DRAWS = 2**17
@@ -30,6 +31,10 @@ class Steps(NamedTuple):
     rewards: Tensor
     """These are centred, clipped and scaled."""
     ended: Tensor
+    largest_reward: float
+    """The size of the largest reward that the run has seen, on the same scale."""
+    pixels_at: Callable[[Tensor, Tensor], Tensor]
+    """This returns the images at some times and columns."""
 
 
 class Estimates(NamedTuple):
@@ -50,13 +55,13 @@ class Experience:
         self,
         steps: Steps,
         estimates: Estimates,
-        pixels_at: Callable[[Tensor, Tensor], Array],
         is_on_policy: bool,
         config: PPOConfig,
+        progress: float,
         rng: np.random.Generator,
     ) -> None:
-        """`steps` may have fewer columns than `estimates`. `pixels_at` takes times and columns."""
-        self._steps, self._pixels_at, self._config, self._rng = steps, pixels_at, config, rng
+        """`steps` may have fewer columns than `estimates`."""
+        self._steps, self._config, self._settings, self._rng = steps, config, settings_at(config, progress), rng
         self._is_real = steps.kinds < IDLE
         self._log_probs = estimates.log_probs[:, : steps.kinds.shape[1]]
         self.take_values(estimates)
@@ -68,6 +73,8 @@ class Experience:
             self._ratios = torch.where(steps.kinds == CHOSEN, ratios, steps.kinds == FORCED)
             self._accepted = _uniform(ratios.shape, rng, ratios.device) < self._ratios
         self.kept_fraction = (self._accepted.sum() / self._is_real.sum()).item()
+        self.explained_variance = math.nan
+        """This is of the values from before any gradient step."""
 
     @property
     def has_diverged(self) -> bool:
@@ -93,9 +100,10 @@ class Experience:
             advantages.append(torch.addcmul(td_error, decay, advantages[-1]))
         return torch.stack(advantages[:0:-1])
 
-    def batch(self, epochs: int, settings: Settings, largest_reward: float) -> Batch:
+    def batch(self, epochs: int) -> Batch:
         """Select the accepted steps, standardize their advantages, and shuffle them for each epoch."""
-        steps, estimates, sequences, length = self._steps, self._estimates, None, 1
+        steps, estimates, settings = self._steps, self._estimates, self._settings
+        sequences, length = None, 1
         if estimates.recurrent_state.numel():
             # An LSTM needs whole sequences, so a rejected step stays, with no policy loss and its value as the target.
             (columns, times), length = self._is_real.T.nonzero(as_tuple=True), self._config.sequence_length
@@ -121,23 +129,25 @@ class Experience:
         chosen = samples.advantages[samples.chosen]
         if len(chosen) > 1:
             deviation, mean = torch.std_mean(chosen, correction=0)
-            scale, settings = advantage_scale(deviation.item(), len(chosen), largest_reward, settings)
+            scale, settings = advantage_scale(deviation.item(), len(chosen), steps.largest_reward, settings)
             samples.advantages.sub_(mean).div_(scale)
 
+        if math.isnan(self.explained_variance):
+            self.explained_variance = _explained_variance(samples)
         order = _shuffled_order(len(times), epochs, self._rng, length, times.device)
         bounds = minibatch_bounds(len(times), epochs, self._config.minibatch_size, length)
-        return Batch(samples, order, bounds, settings, sequences, lambda at: self._pixels_at(times[at], columns[at]))
+        return Batch(samples, order, bounds, settings, sequences, lambda at: steps.pixels_at(times[at], columns[at]))
 
 
-def explained_variance(samples: Samples) -> float:
+def _explained_variance(samples: Samples) -> float:
     """Return the fraction of the variance of the returns that the values account for, or NaN if there is none."""
     # In an LSTM's batch, a rejected step has its own value as its return, and would count as a perfect prediction.
     is_counted = samples.chosen | (samples.returns != samples.values)
     if not is_counted.any():
-        return np.nan
+        return math.nan
     returns = samples.returns[is_counted]
     total, left = torch.stack([returns, returns - samples.values[is_counted]]).var(1, correction=0).tolist()
-    return 1 - left / total if total else np.nan
+    return 1 - left / total if total else math.nan
 
 
 def _uniform(shape: torch.Size, rng: np.random.Generator, device: torch.device) -> Tensor:

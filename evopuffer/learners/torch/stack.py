@@ -1,6 +1,6 @@
 """A stack: members of one shape, with their weights and optimizer state on the device, and their gradient steps."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from evopuffer.envs.buffers import round_up_to_multiple
-from evopuffer.learners.torch import graphs
 from evopuffer.learners.torch.extra_loss import ExtraLoss, extra_losses
 from evopuffer.learners.torch.graphs import Graphed, torch_settings
 from evopuffer.learners.torch.link import DeviceLink
+from evopuffer.learners.torch.minibatches import minibatches, unpack
 from evopuffer.learners.torch.network import StackedNetwork, StackInputs
 from evopuffer.learners.torch.ppo import StackedAdam, ppo_loss
 from evopuffer.networks.encoder import Encoder
@@ -118,7 +118,7 @@ class Stack:
             turn = [batch if batch and batch.sequence_length == length else None for batch in batches]
             self._begin(turn)
             gradient_step = self._gradient_step(is_critic_only, length)
-            for minibatch in self._minibatches(turn, length):
+            for minibatch in minibatches(turn, self.spec, self.link):
                 # Reading a tensor would make the host wait for a GPU, so a GPU goes on with every step masked.
                 if self._options.is_out_of_time() or (self._is_running.is_cpu and not self._is_running.any()):
                     break
@@ -147,58 +147,6 @@ class Stack:
         factors = torch.where(self._is_in_critics_mlp, self._settings["critic_lr_scale"], 1)
         torch.mul(factors, self._settings["learning_rate"], out=self._learning_rates)
         self._is_running.fill_(True)
-
-    def _minibatches(self, batches: Sequence[Batch | None], length: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Yield every member's i-th minibatch together: its rows of `_table`, the weights of those, and its pixels.
-
-        Padding has a weight of 0. It repeats a sample of its own minibatch, so it overflows only if a real sample does.
-        """
-        first = next(filter(None, batches))
-        filled = [batch or first for batch in batches]
-        tables = [self._table(batch) for batch in filled]
-        table, orders = torch.cat(tables), torch.cat([self.link.tensor(batch.order) for batch in filled])
-        shape = max(len(batch.bounds) for batch in filled) - 1, len(batches), 1
-        starts, sizes = np.zeros((2, *shape), np.int64)
-        order_starts = np.cumsum([0, *(len(batch.order) for batch in filled)])
-        starts += order_starts[:-1, None]
-        for p, batch in enumerate(batches):
-            if batch:
-                starts[: len(batch.bounds) - 1, p, 0] += batch.bounds[:-1]
-                sizes[: len(batch.bounds) - 1, p, 0] = np.diff(batch.bounds)
-        widths = sizes.max(axis=(1, 2))
-        if graphs.has_graphs(self.link.device):
-            # A graph needs a fixed width, and the last minibatch of an epoch has any size up to 1.5 times the others.
-            usual = round_up_to_multiple(int(np.median(widths)), 2 * length)
-            widths = np.where(widths <= usual, usual, np.maximum(widths.max(), usual * 3 // 2))
-        table_starts = np.cumsum([0, *map(len, tables[:-1])])[:, None]
-        starts_on_device, sizes_on_device, table_starts_on_device = self.link.to_device(starts, sizes, table_starts)
-        ranks = torch.arange(int(widths.max()), device=self.link.device)
-        all_indices = orders[starts_on_device + torch.where(ranks < sizes_on_device, ranks, 0)]
-        all_weights = (ranks < sizes_on_device) / sizes_on_device.clamp(min=1)
-        all_rows, pixels = all_indices + table_starts_on_device, table.new_zeros(0)
-        for step, width in enumerate(widths.tolist()):
-            if self.spec.images:
-                indices = all_indices[step, :, :width]
-                parts = [self.link.tensor(batch.pixels(indices[p])) for p, batch in enumerate(filled) if batch.pixels]
-                pixels = torch.stack(parts) if len(parts) > 1 else parts[0][None]
-            rows = table.index_select(0, all_rows[step, :, :width].flatten()).unflatten(0, (len(batches), width))
-            yield rows, all_weights[step, :, :width], pixels
-
-    def _table(self, batch: Batch) -> Tensor:
-        """Return a row for each sample, so that one call gathers a minibatch. `_fields` takes it apart."""
-        fields = [*batch.samples, *(batch.sequences[:2] if batch.sequences else ())]
-        return torch.cat([self.link.tensor(field)[..., None].flatten(1).float() for field in fields], 1)
-
-    def _fields(self, rows: Tensor, pixels: Tensor, length: int) -> tuple[StackInputs, Samples]:
-        spec, columns = self.spec, rows.mT.contiguous()
-        state_size, restart_size = int(np.prod(spec.recurrent_shape)), int(spec.is_recurrent)
-        sizes = [spec.row_size, spec.head.action_size, 0, 5, state_size, restart_size]
-        sizes[2] = columns.shape[1] - sum(sizes)
-        features, actions, masks, scalars, states, restarts = columns.split(sizes, 1)
-        inputs = StackInputs(features, pixels)
-        if spec.is_recurrent:
-            inputs = StackInputs(features, pixels, states.unflatten(1, spec.recurrent_shape), restarts[:, 0], length)
-        return inputs, Samples(features, actions, masks, *scalars.unbind(1))
 
     def _gradient_step(self, is_critic_only: bool, length: int) -> Callable[..., Tensor]:
         step = partial(self._step, is_critic_only, length)
@@ -231,7 +179,7 @@ class Stack:
         sums = []
         for start in range(0, rows.shape[1], at_once):
             part = slice(start, start + at_once)
-            inputs, samples = self._fields(rows[:, part], pixels[:, part] if self.spec.images else pixels, length)
+            inputs, samples = unpack(self.spec, rows[:, part], pixels[:, part] if self.spec.images else pixels, length)
             with torch.enable_grad():
                 losses, statistics = self._losses(inputs, samples, is_critic_only)
                 (losses * weights[:, part]).sum().backward(inputs=trained)
