@@ -2,31 +2,26 @@
 
 import importlib
 import json
-from contextlib import closing
 
 import numpy as np
 import pytest
-from evopuffer.ppo.update import update
 from gymnasium import spaces
 from pettingzoo.test import parallel_api_test
 
 import evopuffer
 from evopuffer.cli.main import main
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_settings
 from evopuffer.config.ppo import PLAIN_PPO
 from evopuffer.envs.buffers import IDLE
 from evopuffer.envs.check import _BRIEF
 from evopuffer.envs.lookup import find_adapters
 from evopuffer.envs.random_play import random_play
-from evopuffer.envs.vec_env import RankSlice, VecEnv
 from evopuffer.errors import ConfigError
-from evopuffer.multiagent.collect import MultiAgentCollector
 from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs
-from evopuffer.ppo.policy import load_policies
-from evopuffer.run.setup import open_engines
 
 from game_envs import Comings
 from helpers import ENGINES, first_generation, play_game, read_rows, small_config, train_small
+from learning import collect_and_update, recorded_batches, started_training
 
 COMINGS, SIGNAL = "game_envs:Comings", "game_envs:Signal"
 SPREAD = {"id": "mpe2.simple_spread_v4", "kwargs": {"max_cycles": 5}}
@@ -45,29 +40,22 @@ SHORT = {"total_steps": 3000}
 def learned_from(env, horizon, rollouts=1, **sections):
     """Train one member on one env. Return each group's samples by rollout, and a function for its critic's values."""
     ppo, env = BY_HAND | {"horizon": horizon} | sections.pop("ppo", {}), {"id": env, "num_envs": 1}
-    config = load_config(small_config(env=env, population={"size": 1}, ppo=ppo, **sections))
-    (member,), templates = first_generation(config)
-    found, rngs = {group: [] for group in templates}, [np.random.default_rng(0)]
-    with (
-        open_engines(config.train, 1, "cpu", templates) as engines,
-        closing(VecEnv(config, find_adapters(config), RankSlice(range(1), 1), 1)) as vec_env,
-    ):
-        policies, collector = load_policies(engines, [member]), MultiAgentCollector(vec_env, 1, config)
-        for group, engine in engines.items():
-            engine.update = lambda batches, seen=found[group], engine_update=engine.update: (
-                seen.extend(batches) or engine_update(batches)
-            )
-        collector.reset_envs({0: np.arange(collector.index_map.rows.size)})
-        for _ in range(rollouts):
-            collector.collect(policies, rngs)
-            for group, rollout in collector.latest(horizon).items():
-                update(policies[group], rollout, [config.ppo], 0, rngs)
+    with started_training(small_config(env=env, population={"size": 1}, ppo=ppo, **sections)) as training:
+        (member,) = training.members
+        found = {group: [None] * rollouts for group in member.models}
+        # The networks keep their weights, which therefore tell whose batch it is.
+        groups = {model.network.weights["actor.0.weight"].tobytes(): group for group, model in member.models.items()}
+        for rollout in range(rollouts):
+            with recorded_batches() as batches:
+                collect_and_update(training)
+            for batch, network in batches:
+                found[groups[network.weights["actor.0.weight"].tobytes()]][rollout] = batch.samples
 
     def value(group, *features):
         network = member.models[group].network
         return layer_outputs(network.spec, network.weights, "critic", np.float32([features]))[-1].item()
 
-    return {group: [batch and batch.samples for batch in batches] for group, batches in found.items()}, value
+    return found, value
 
 
 def assert_returns(samples, expected):
@@ -130,7 +118,7 @@ def test_a_central_critic_reads_the_state_of_each_step_and_of_a_truncation(engin
 def test_an_actor_never_reads_the_state_and_the_first_ratio_is_one(engine, network):
     sections = {"agents": {"central_critic": True}, "network": network, "train": {"engine": engine}}
     (samples,) = learned_from(COMINGS, 6, **sections)[0]["a"]
-    config = load_config(small_config(env=COMINGS, population={"size": 1}, **sections))
+    config = load_settings(small_config(env=COMINGS, population={"size": 1}, **sections))
     actor = first_generation(config)[0][0].models["a"].network
     first = samples.features[:, -1] == 0
     blind = samples.features[first] * np.float32([0, 0, 1])
@@ -197,7 +185,7 @@ def test_an_action_that_the_env_forces_for_one_agent_is_taken_and_not_learned(tm
     ],
 )
 def test_a_batch_gives_what_the_raw_env_gives(module, kwargs):
-    adapter = find_adapters(load_config({"env": {"id": module, "kwargs": kwargs}})).training
+    adapter = find_adapters(load_settings({"env": {"id": module, "kwargs": kwargs}})).training
     env, names, deaths = importlib.import_module(module).parallel_env(**kwargs), list(adapter.agent_spec.agents), 0
     with random_play(adapter, 1, 60) as play:
         buffers = play.buffers
@@ -226,7 +214,7 @@ def test_a_batch_gives_what_the_raw_env_gives(module, kwargs):
 def test_groups_are_inferred_from_names_and_split_where_spaces_differ():
     def groups(env_id, **agents):
         return list(
-            find_adapters(load_config({"env": {"id": env_id}, "agents": agents})).training.agent_spec.agents.values()
+            find_adapters(load_settings({"env": {"id": env_id}, "agents": agents})).training.agent_spec.agents.values()
         )
 
     assert groups("mpe2.simple_adversary_v3") == ["adversary", "agent", "agent"]

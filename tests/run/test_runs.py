@@ -76,7 +76,7 @@ def test_the_metrics_give_each_members_island(run):
 
 def test_the_logged_genes_are_the_ones_in_use(tmp_path):
     evolution = EAGER | {
-        "genes": {"horizon": {"min": 8, "max": 32}, "minibatch_size": {"min": 16}},
+        "genes": {"horizon": {"min": 8, "max": 32}, "minibatch_size": {"min": 16}, "reuse_rollouts": "frozen"},
     }
     result, metrics = train_small(tmp_path, evolution=evolution, ppo=PLAIN_PPO, train={"total_steps": 30_000})
     assert {row["genes"]["horizon"] for row in metrics} == {8, 16, 32}
