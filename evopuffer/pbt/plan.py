@@ -1,6 +1,6 @@
 """A plan for the next generation, which pbt/search.py decides on, and how it is carried out on the networks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -48,6 +48,8 @@ class Measured:
     is_stale: bool
     """Whether some of the fitness comes from episodes that ended before this generation."""
     calibration: Mapping[int, CalibrationBatches]
+    outdated: Collection[int] = ()
+    """The members whose fitness comes from such episodes alone."""
 
 
 @dataclass(frozen=True)

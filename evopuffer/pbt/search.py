@@ -138,16 +138,22 @@ class _Planner:
             # The earlier rollouts and the recurrent state of a member that has diverged are not finite.
             self._plan.resets_envs.update(island.members)
 
-    def _select_blocks(self) -> Mapping[int, int]:
+    def _select_blocks(self) -> list[int]:
         """Make each block that clearly trails a copy of a winner. A block that is split plays by its fittest island."""
         search = self._search
         fittest = [self._fittest(block.islands) for block in search.blocks]
         fitness = {position: self._fitness[island.number] for position, island in enumerate(fittest)}
         outcome = self._tournament(fitness, search.leading_block, search.last_copy, self._rng(Stream.BLOCK_SELECTION))
         search.leading_block = outcome.leader
-        for position, winner in outcome.parents.items():
-            self._copy(search.blocks[position], fittest[winner])
-        return outcome.parents
+        # An island that has ended no episode may be playing longer ones because it has improved.
+        copied = [
+            position
+            for position in outcome.parents
+            if not all(number in self._measured.outdated for number in fittest[position].members)
+        ]
+        for position in copied:
+            self._copy(search.blocks[position], fittest[outcome.parents[position]])
+        return copied
 
     def _copy(self, block: Block, source: Island) -> None:
         search, members, parents = self._search, block.members, self._parents(source)

@@ -266,6 +266,7 @@ class Loop:
             fitness=measurements.fitness | supplied,
             is_stale=measurements.is_stale and not supplied,
             calibration=calibration,
+            outdated=measurements.outdated - supplied.keys(),
         )
         population.members = members
         population.rank(self._measured)

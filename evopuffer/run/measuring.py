@@ -32,6 +32,17 @@ class Measurements(NamedTuple):
     """Each pair is the length of a longest episode that ended, and of one that was cut off or is still going."""
 
     @property
+    def outdated(self) -> set[int]:
+        """The members whose fitness is from earlier generations' episodes alone."""
+        return {
+            number
+            for number, measured in self.episodes.items()
+            if measured.scores
+            and not measured.evaluation_episodes
+            and math.isnan(self.training_means[number]["episode_length"])
+        }
+
+    @property
     def evaluation_steps(self) -> int:
         return sum(measurement.evaluation_steps for measurement in self.episodes.values())
 

@@ -151,7 +151,7 @@ def test_an_island_that_clearly_trails_becomes_a_copy_of_another_with_one_change
         assert child.genes != before[birth.parent].genes
 
 
-def test_members_that_are_alone_are_selected_even_on_older_episodes():
+def test_members_that_are_alone_are_selected_even_if_some_of_their_episodes_are_older():
     search = Search(evolution=FIXED_SHAPES | {"pooling": False})
     (birth,) = search.step([9, 9, 0, 9], is_stale=True)
     assert (birth.member, search.plan.resets_envs, search.plan.averages) == (2, {2}, [])

@@ -49,7 +49,7 @@ def test_a_winner_that_was_not_the_fittest_is_explained(tmp_path, capsys):
 def test_a_warm_start_says_that_it_is_one(tmp_path, capsys):
     train_small(tmp_path / "old", train={"total_steps": 1000}, **ALONE)
     evopuffer.train(small_config(tmp_path / "new", train={"total_steps": 1000, "warm_start": tmp_path / "old"}))
-    assert f"warm start from the winner of {tmp_path / 'old'}" in capsys.readouterr().out
+    assert f"warm start from {tmp_path / 'old'}" in capsys.readouterr().out
 
 
 def test_a_run_finishes_in_a_folder_with_a_tilde_when_its_output_is_ascii(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import evopuffer
 from evopuffer import clock
 from evopuffer.config.arguments import fresh_copy
-from evopuffer.config.loading import load_config
+from evopuffer.config.loading import load_config, load_settings
 from evopuffer.config.resolving import for_resumed_run
 from evopuffer.errors import ConfigError
 from evopuffer.storage.migrations import CHECKPOINT_FORMAT
@@ -87,7 +87,7 @@ def test_a_slow_import_is_left_off_the_clock(now):
 
 
 def test_another_env_in_the_same_file_gets_a_warning_and_a_moved_file_none(tmp_path, capsys):
-    saved = load_config({"env": {"id": f"{ROOT}/tests/hint_envs.py:Hint"}})
+    saved = load_settings({"env": {"id": f"{ROOT}/tests/hint_envs.py:Hint"}})
     for_resumed_run(saved, {("env", "id"): f"{tmp_path}/hint_envs.py:Hint"})
     assert not capsys.readouterr().err
     for_resumed_run(saved, {("env", "id"): f"{ROOT}/tests/hint_envs.py:Lottery"})
@@ -95,7 +95,7 @@ def test_another_env_in_the_same_file_gets_a_warning_and_a_moved_file_none(tmp_p
 
 
 def test_the_saved_part_of_an_argument_cannot_change_with_its_unsaved_part(capsys):
-    saved = load_config({"env": {"id": "x", "kwargs": {"tables": [np.eye(2), 0.1]}}})
+    saved = load_settings({"env": {"id": "x", "kwargs": {"tables": [np.eye(2), 0.1]}}})
     with pytest.raises(ConfigError, match=r"env\.kwargs\.tables cannot change"):
         for_resumed_run(saved, {("env", "kwargs", "tables"): [np.eye(2), 0.9]})
     for_resumed_run(saved, {("env", "kwargs", "tables"): [[1, 0], 0.1]})

@@ -105,8 +105,11 @@ def test_episodes_that_outlast_a_generation_still_select_and_give_a_best_generat
     """A generation may wait for 96 steps of each env, and an episode has 200."""
     sections = {"population": {"size": 4}, "evolution": FIXED_SHAPES | COPYING | {"generations": 20}}
     _, metrics = train_small(tmp_path, "native/pendulum", train={"total_steps": 12_000}, **sections)
-    assert any(row["episode_length"] is None and not row["evaluation_episodes"] for row in metrics)
-    assert len(read_rows(tmp_path / "lineage.jsonl")) > metrics[-1]["generation"] / 2
+    rows = {(row["generation"], row["member"]): row for row in metrics}
+    outdated = {key for key, row in rows.items() if row["episode_length"] is None and not row["evaluation_episodes"]}
+    replaced = {(birth["generation"] - 1, birth["member"]) for birth in read_rows(tmp_path / "lineage.jsonl")}
+    assert len(outdated) > 4 < len(replaced)
+    assert not outdated & replaced
     best = read_checkpoint(checkpoints(tmp_path)[-1]).run_state.best
     first = max(metrics, key=lambda row: row["fitness"])
     assert (best.generation, best.fitness) == (first["generation"], first["fitness"])
