@@ -80,6 +80,7 @@ def small_config(run_dir=None, env="native/cartpole", **sections):
     """The default search, in a run of a second or so. Each keyword is a section whose keys are merged in."""
     config = {
         "env": {"num_envs": 4, "workers": 0} | ({"id": env} if isinstance(env, str) else env),
+        "population": {"size": 4},
         "network": {"hidden": [16, 16]},
         "ppo": {"horizon": 32, "minibatch_size": 128, "target_kl": None},
         "evolution": {"generations": 5},

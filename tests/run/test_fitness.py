@@ -86,7 +86,7 @@ def test_evaluation_only_makes_up_the_difference(tmp_path):
 def test_a_copy_is_ranked_on_its_own_episodes_only(tmp_path):
     evolution = {"generations": 1000, "patience": 1, "architecture": {"rate": 0}, "pooling": False}
     env = probe("Timekeeper", length=40)
-    _, metrics = train_small(tmp_path, env, population={"size": 4}, evolution=evolution)
+    _, metrics = train_small(tmp_path, env, evolution=evolution)
     births = {(birth["generation"], birth["member"]) for birth in read_rows(tmp_path / "lineage.jsonl")}
     # An episode's return is how many episodes its env has played since it was last seeded.
     assert len(births) > 3
@@ -103,7 +103,7 @@ def test_a_generation_trains_on_until_episodes_end_instead_of_playing_evaluation
 
 def test_episodes_that_outlast_a_generation_still_select_and_give_a_best_generation(tmp_path):
     """A generation may wait for 96 steps of each env, and an episode has 200."""
-    sections = {"population": {"size": 4}, "evolution": FIXED_SHAPES | COPYING | {"generations": 20}}
+    sections = {"evolution": FIXED_SHAPES | COPYING | {"generations": 20}}
     _, metrics = train_small(tmp_path, "native/pendulum", train={"total_steps": 12_000}, **sections)
     rows = {(row["generation"], row["member"]): row for row in metrics}
     outdated = {key for key, row in rows.items() if row["episode_length"] is None and not row["evaluation_episodes"]}

@@ -102,7 +102,7 @@ def train_alone_and_on(processes, folder, **configs):
 
 def teams(env, **agents):
     evolution = EAGER | {"weights": {"dormant": 0.9}}
-    return small_config(env=env, agents=agents, evolution=evolution, population={"size": 4})
+    return small_config(env=env, agents=agents, evolution=evolution)
 
 
 def two_islands():

@@ -114,9 +114,7 @@ def test_resuming_twice_on_one_edge_skips_and_repeats_nothing(folder, unbroken):
 
 def test_a_checkpoint_in_mid_generation_loses_no_update(tmp_path, capsys):
     train = {"checkpoint_seconds": 1e-9, "keep_checkpoints": 1000}
-    _, unbroken = train_small(
-        tmp_path, population={"size": 4}, evolution={"strategy": "none"}, ppo=PLAIN_PPO, train=train
-    )
+    _, unbroken = train_small(tmp_path, evolution={"strategy": "none"}, ppo=PLAIN_PPO, train=train)
     saved = [read_checkpoint(path) for path in checkpoints(tmp_path)]
     rollouts = saved[0].run_state.unfinished.rollouts
     assert [checkpoint.run_state.trained_steps for checkpoint in saved[:-1]] == [512 * n for n in range(1, len(saved))]
@@ -150,7 +148,6 @@ def test_a_finished_run_says_so_and_a_larger_budget_extends_it(folder, capsys):
 def test_the_last_few_and_the_best_are_kept(tmp_path):
     # A rate that rises until it wrecks the policy puts the best generation early in the run.
     sections = {"ppo": {"learning_rate": [1e-9, 1]}, "evolution": {"generations": 20, "strategy": "none"}}
-    sections["population"] = {"size": 4}
     train_small(tmp_path, "native/pendulum", train={"total_steps": 40_000}, **sections)
     evopuffer.resume(tmp_path, {"train.total_steps": 50_000, "train.keep_checkpoints": 2}, quiet=True)
     metrics = read_rows(tmp_path / "metrics.jsonl")

@@ -145,7 +145,7 @@ def test_a_member_trains_the_same_whoever_else_is_there(tmp_path):
 
 def test_strategy_none_keeps_every_member_on_the_configs_values(tmp_path):
     ppo = {"gamma": 0.97, "epochs": 1, "entropy_coef": 0}
-    _, metrics = train_small(tmp_path, ppo=ppo, population={"size": 4}, evolution={"strategy": "none", "noise_gate": 0})
+    _, metrics = train_small(tmp_path, ppo=ppo, evolution={"strategy": "none", "noise_gate": 0})
     assert [row["member"] for row in metrics] == [0, 1, 2, 3] * metrics[-1]["generation"]
     assert {tuple(row["genes"][name] for name in ppo) for row in metrics} == {(0.97, 1, 0)}
     assert len({row["policy_loss"] for row in metrics}) == len(metrics)
@@ -158,8 +158,8 @@ def test_random_search_trains_the_same_initial_population_apart_and_unchanged(tm
     assert [row["genes"] for row in metrics] == [member.genes for member in initial] * metrics[-1]["generation"]
     assert read_rows(tmp_path / "lineage.jsonl") == []
     finalists = json.loads((tmp_path / "summary.json").read_text())["finalists"]
-    fittest = sorted(metrics[-8:], key=lambda row: -row["fitness"])
-    assert [finalist["member"] for finalist in finalists[:4]] == [row["member"] for row in fittest[:4]]
+    fittest = sorted(metrics[-4:], key=lambda row: -row["fitness"])
+    assert [finalist["member"] for finalist in finalists[:4]] == [row["member"] for row in fittest]
     assert "average" not in {finalist["origin"] for finalist in finalists}
 
 
@@ -178,7 +178,7 @@ def test_tiny_populations_learn(tmp_path, population, evolution):
 @pytest.mark.filterwarnings("error")
 def test_a_diverged_member_is_replaced_and_the_others_never_notice(tmp_path, engine, env_id):
     def run_with(rate):
-        sections = {"network": {"activation": "relu"}, "population": {"size": 4}, "train": {"engine": engine}}
+        sections = {"network": {"activation": "relu"}, "train": {"engine": engine}}
         sections["evolution"] = {"pooling": False, "genes": {"learning_rate": {"max": 3e-3}}}
         # Only member 0 starts on the `ppo` values. Rewards would be centred by the mean of all members' steps.
         return train_small(
