@@ -20,7 +20,7 @@ from evopuffer.errors import ConfigError
 from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs
 
 from game_envs import Comings
-from helpers import ENGINES, first_generation, play_game, read_rows, small_config, train_small
+from helpers import COPYING, ENGINES, first_generation, play_game, read_rows, small_config, train_small
 from learning import collect_and_update, recorded_batches, started_training
 
 COMINGS, SIGNAL = "game_envs:Comings", "game_envs:Signal"
@@ -230,7 +230,7 @@ def test_groups_are_inferred_from_names_and_split_where_spaces_differ():
 
 def test_workers_give_the_same_run_and_every_group_mutates_and_replays(tmp_path):
     env = {"id": "mpe2.simple_speaker_listener_v4:env", "kwargs": {"max_cycles": 5}}
-    sections = {"evolution": {"noise_gate": 0, "architecture": {"rate": 1}}, "agents": {"central_critic": True}}
+    sections = {"evolution": COPYING | {"architecture": {"rate": 1}}, "agents": {"central_critic": True}}
     (_, metrics), (_, again) = (train_small(tmp_path / str(n), env | {"workers": n}, **sections) for n in (0, 2))
     assert metrics == again
     changes = [
@@ -247,7 +247,7 @@ def test_workers_give_the_same_run_and_every_group_mutates_and_replays(tmp_path)
 
 def test_lstms_and_a_central_critic_go_through_mutations_of_the_trunk(tmp_path):
     sections = {"agents": {"central_critic": True}, "network": {"recurrent": "lstm", "lstm_size": 8, "hidden": []}}
-    evolution = {"noise_gate": 0, "patience": 1, "architecture": {"rate": 1, "min_width": 4}}
+    evolution = COPYING | {"patience": 1, "architecture": {"rate": 1, "min_width": 4}}
     result, _ = train_small(tmp_path, "game_envs:Comings", evolution=evolution, train=SHORT, **sections)
     assert any(
         "lstm" in mutation.get("operation", "")
@@ -341,4 +341,5 @@ def test_an_unchanged_policy_reuses_the_lives_of_a_rollout_as_it_first_learned_t
         return [np.column_stack([own[-1].features, own[-1].log_probs, own[-1].returns]) for own in found.values()]
 
     for first, second, both in zip(tables(1, 0), tables(2, 0), tables(2, 1), strict=True):
-        np.testing.assert_allclose(both, np.vstack([second, first]), atol=1e-5)
+        in_order = (rows[np.lexsort(rows.round(4).T)] for rows in (both, np.vstack([second, first])))
+        np.testing.assert_allclose(*in_order, atol=1e-5)

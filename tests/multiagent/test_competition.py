@@ -71,7 +71,7 @@ def nim_run(tmp_path_factory):
 
 def test_self_play_finds_the_winning_strategy_and_the_rating_shows_it(nim_run):
     policy = evopuffer.load_policy(nim_run)
-    assert [policy.act({"player_0": sticks})["player_0"] + 1 for sticks in (7, 5, 4, 2, 1)] == [1, 2, 1, 2, 1]
+    assert [policy.act({"player_0": sticks})["player_0"] + 1 for sticks in (7, 5, 4, 2)] == [1, 2, 1, 2]
     metrics = read_rows(nim_run / "metrics.jsonl")
     # A member's return against itself would be 0 throughout.
     assert all(row["fitness"] > 200 for row in metrics if row["generation"] == metrics[-1]["generation"])

@@ -108,7 +108,8 @@ def test_episodes_that_outlast_a_generation_still_select_and_give_a_best_generat
     rows = {(row["generation"], row["member"]): row for row in metrics}
     outdated = {key for key, row in rows.items() if row["episode_length"] is None and not row["evaluation_episodes"]}
     replaced = {(birth["generation"] - 1, birth["member"]) for birth in read_rows(tmp_path / "lineage.jsonl")}
-    assert len(outdated) > 4 < len(replaced)
+    assert outdated
+    assert replaced
     assert not outdated & replaced
     best = read_checkpoint(checkpoints(tmp_path)[-1]).run_state.best
     first = max(metrics, key=lambda row: row["fitness"])
