@@ -41,9 +41,10 @@ from evopuffer.report.terminal import LiveView, Terminal, text_console
 from evopuffer.report.trackers import Trackers, check_trackers, log_in
 from evopuffer.report.winner_history import write_history
 from evopuffer.run.budget import Budget
+from evopuffer.run.cluster import MAIN, Cluster
 from evopuffer.run.control import CallbackControl, CheckpointSchedule, stop_requests
 from evopuffer.run.devices import choose_device
-from evopuffer.run.distributed import MAIN, Cluster, join_cluster
+from evopuffer.run.distributed import join_cluster
 from evopuffer.run.env_facts import measure_env
 from evopuffer.run.events import Start
 from evopuffer.run.loop import Loop

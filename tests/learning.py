@@ -25,7 +25,7 @@ from evopuffer.networks.spec import templates_for
 from evopuffer.pbt.initial import initial_population
 from evopuffer.ppo.batches import minibatch_bounds, shuffled_order
 from evopuffer.ppo.objective import Batch, Samples, Update
-from evopuffer.run.distributed import Cluster
+from evopuffer.run.cluster import Cluster
 from evopuffer.run.setup import first_state
 from evopuffer.run.training import Training
 

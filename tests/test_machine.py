@@ -5,7 +5,7 @@ import os
 import pytest
 
 from evopuffer import machine
-from evopuffer.run.distributed import Cluster
+from evopuffer.run.cluster import Cluster
 
 MEGABYTE = 2**20
 

@@ -97,7 +97,7 @@ def _config(options: Namespace, overrides: Overrides) -> "evopuffer.Config":
 
 
 def _print_profile(result: "Result") -> None:
-    from evopuffer.run.distributed import is_main_process
+    from evopuffer.run.cluster import is_main_process
     from evopuffer.storage.run_folder import SUMMARY
 
     if is_main_process():

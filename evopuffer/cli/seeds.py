@@ -26,7 +26,7 @@ from evopuffer.errors import ConfigError, Stopped
 from evopuffer.estimates import Estimate, format_interval
 from evopuffer.report.record import RunRecord, grouped_for_scores
 from evopuffer.report.run_log import finite
-from evopuffer.run.distributed import is_alone
+from evopuffer.run.cluster import is_alone
 from evopuffer.run.env_facts import FEWEST_STEPS_IN_TIME
 from evopuffer.storage import run_folder, seed_folders
 from evopuffer.storage.stored_run import check_code, stored_config

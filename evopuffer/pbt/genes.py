@@ -62,6 +62,11 @@ def searched_genes(config: Config) -> dict[str, Gene]:
     return genes
 
 
+def varying_genes(config: Config) -> dict[str, Gene]:
+    """Return the genes in which some member may differ from the config."""
+    return searched_genes(config) if config.evolution.searches and config.population.size > 1 else {}
+
+
 def configured_genes(config: Config, is_mlp: bool = True) -> Genes:
     """Return the config's gene values. In a search, a limit that is switched off starts at its loosest value."""
     genes = {}

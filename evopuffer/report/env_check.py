@@ -22,8 +22,8 @@ from evopuffer.machine import usable_cores
 from evopuffer.networks.spec import PARTS, NetworkSpec, templates_for
 from evopuffer.report.formatting import agent_lines, listed
 from evopuffer.report.terminal import text_console
+from evopuffer.run.cluster import Cluster
 from evopuffer.run.devices import choose_device
-from evopuffer.run.distributed import Cluster
 from evopuffer.run.memory import MemoryPlanner
 from evopuffer.text import escape_controls
 

@@ -17,7 +17,7 @@ from evopuffer.errors import Stopped
 from evopuffer.networks.member import Member
 from evopuffer.pbt.fitness import Fitness
 from evopuffer.processes import signal_main_thread
-from evopuffer.run.distributed import MAIN, Cluster
+from evopuffer.run.cluster import MAIN, Cluster
 
 # Schedulers and launchers kill after 30 seconds; a run that has not saved by this time stops without saving.
 _SAVE_TIMEOUT_SECONDS = 20

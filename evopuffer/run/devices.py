@@ -6,7 +6,7 @@ from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 from evopuffer.learners.engine import check_device, preferred_device
 from evopuffer.networks.spec import Templates
-from evopuffer.run.distributed import Cluster
+from evopuffer.run.cluster import Cluster
 
 
 class Device(NamedTuple):

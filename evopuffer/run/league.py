@@ -12,7 +12,8 @@ from evopuffer.networks.member import Member
 from evopuffer.pbt.fitness import Fitness, Match, entry_rating, ranking, ratings
 from evopuffer.ppo.evaluate import EvaluationResult, Matchup
 from evopuffer.run.budget import EpisodeQuota
-from evopuffer.run.distributed import MAIN, Cluster, broadcast, exchange_by_member
+from evopuffer.run.cluster import MAIN, Cluster
+from evopuffer.run.distributed import broadcast, exchange_by_member
 from evopuffer.run.evaluation import Measurement
 from evopuffer.run.training import Training
 from evopuffer.seeding import Stream

@@ -31,8 +31,9 @@ from evopuffer.pbt.plan import Measured
 from evopuffer.ppo.objective import settings_at
 from evopuffer.run import events
 from evopuffer.run.budget import Budget
+from evopuffer.run.cluster import MAIN, Cluster
 from evopuffer.run.control import CallbackControl, CheckpointSchedule, Decision
-from evopuffer.run.distributed import MAIN, Cluster, exchange_by_member, gather, scatter
+from evopuffer.run.distributed import exchange_by_member, gather, scatter
 from evopuffer.run.final_evaluation import FinalEvaluation
 from evopuffer.run.league import League
 from evopuffer.run.measuring import FitnessMeter, Measurements

@@ -12,7 +12,8 @@ from evopuffer.config.schema import Config
 from evopuffer.networks.member import Member
 from evopuffer.pbt.fitness import Fitness
 from evopuffer.run.budget import Budget
-from evopuffer.run.distributed import Cluster, exchange_by_member
+from evopuffer.run.cluster import Cluster
+from evopuffer.run.distributed import exchange_by_member
 from evopuffer.run.evaluation import Measurement, measure_members
 from evopuffer.run.final_evaluation import TIME_FRACTION
 from evopuffer.run.league import League

@@ -18,11 +18,11 @@ from evopuffer.envs.spaces.observations import too_many_inputs
 from evopuffer.errors import ConfigError
 from evopuffer.machine import usable_memory
 from evopuffer.networks.spec import PARTS, NetworkSpec, Templates
-from evopuffer.pbt.genes import apply_shape_genes, searched_genes
+from evopuffer.pbt.genes import apply_shape_genes, varying_genes
 from evopuffer.pbt.search import largest_reachable_spec
 from evopuffer.ppo.frames import Compression, FrameStore
 from evopuffer.ppo.objective import samples_at_once
-from evopuffer.run.distributed import divided
+from evopuffer.run.cluster import divided
 
 # The interpreter takes this much with Numba, PyTorch and AgileRL loaded.
 _BASE_BYTES = 600e6
@@ -96,7 +96,7 @@ class MemoryPlanner:
 
     def _need_of(self, group: str, config: Config, on_cpu: bool, sampled: bool) -> MemoryNeed:
         size = config.population.size
-        genes = searched_genes(config) if config.evolution.searches and size > 1 else {}
+        genes = varying_genes(config)
         largest = {name: gene.largest for name, gene in genes.items()}
         candidates = self._specs[group], apply_shape_genes(largest, self._specs[group])
         spec = max(candidates, key=lambda candidate: candidate.parameter_count)

@@ -27,8 +27,8 @@ from evopuffer.learners.engine import Engine
 from evopuffer.networks.member import Member
 from evopuffer.ppo.evaluate import EvaluationResult
 from evopuffer.run.budget import EpisodeQuota, episode_cap
+from evopuffer.run.cluster import Cluster
 from evopuffer.run.devices import choose_device
-from evopuffer.run.distributed import Cluster
 from evopuffer.run.evaluation import play
 from evopuffer.run.setup import first_state
 from evopuffer.run.training import Training

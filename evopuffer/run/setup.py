@@ -17,8 +17,8 @@ from evopuffer.pbt.islands import SearchState
 from evopuffer.pbt.mutation import check_schedule
 from evopuffer.run import events
 from evopuffer.run.budget import Budget, critic_warm_up_steps
+from evopuffer.run.cluster import Cluster
 from evopuffer.run.devices import choose_device
-from evopuffer.run.distributed import Cluster
 from evopuffer.run.league import League
 from evopuffer.run.loop import Loop
 from evopuffer.run.memory import MemoryPlanner

@@ -19,7 +19,7 @@ from torch import distributed
 from evopuffer import processes
 from evopuffer.errors import EvopufferError
 from evopuffer.machine import allotted_cores, allowed_cores, cpu_quotas, shares_of_quotas
-from evopuffer.run.distributed import Cluster
+from evopuffer.run.cluster import Cluster
 
 # A process may wait for a slower one for any length of time. It is the heartbeat that notices a dead one.
 _MESSAGE_TIMEOUT = timedelta(days=365)

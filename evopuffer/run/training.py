@@ -12,15 +12,16 @@ from evopuffer.errors import warn
 from evopuffer.learners.engine import Engine
 from evopuffer.networks.forward import Inputs
 from evopuffer.networks.member import Member
-from evopuffer.pbt.genes import searched_genes
+from evopuffer.pbt.genes import varying_genes
 from evopuffer.pbt.mutation import CalibrationBatches
 from evopuffer.ppo.collect import Collector
 from evopuffer.ppo.env_statistics import EnvStatistics, RolloutSummary
 from evopuffer.ppo.learner import UpdateOptions
 from evopuffer.ppo.objective import STATISTICS
 from evopuffer.ppo.rollout import Trajectory
+from evopuffer.run.cluster import Cluster
 from evopuffer.run.devices import shares_across_processes
-from evopuffer.run.distributed import Cluster, exchange_trajectories
+from evopuffer.run.distributed import exchange_trajectories
 from evopuffer.run.island import TrainingIsland
 from evopuffer.seeding import Stream
 from evopuffer.storage.state import RunState
@@ -104,7 +105,7 @@ class Training:
         # Errors that an island's members do not share cancel when their actors are averaged. With no gene to search,
         # they shuffle alike and are exactly one agent, which is the control for pooling itself.
         shufflers = [member.number for member in self.members]
-        if not searched_genes(self._config):
+        if not varying_genes(self._config):
             shufflers = [self._state.numbers[self._places[p][0].sources[0]] for p in range(len(self.members))]
         self._update_rngs = [self.rng(Stream.POOLED_UPDATE, number) for number in shufflers]
         self._statistic_sums = np.zeros((len(self.members), 1 + len(STATISTICS)))

@@ -21,7 +21,7 @@ from evopuffer.pbt.fitness import Fitness
 from evopuffer.pbt.genes import configured_genes, searched_genes
 from evopuffer.pbt.initial import initial_population
 from evopuffer.run.budget import Budget, EpisodeQuota
-from evopuffer.run.distributed import Cluster
+from evopuffer.run.cluster import Cluster
 from evopuffer.run.evaluation import measure_members, play
 from evopuffer.run.measuring import FitnessMeter
 from evopuffer.run.setup import first_state

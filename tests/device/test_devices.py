@@ -9,8 +9,8 @@ from evopuffer.config.resolving import by_key_path
 from evopuffer.envs.lookup import find_adapters
 from evopuffer.errors import ConfigError
 from evopuffer.networks.spec import templates_for
+from evopuffer.run.cluster import Cluster
 from evopuffer.run.devices import choose_device, shares_across_processes
-from evopuffer.run.distributed import Cluster
 
 CNN = {"env.id": "pixel_envs:Catch"}
 

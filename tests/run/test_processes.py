@@ -13,7 +13,7 @@ import evopuffer
 from evopuffer.config.evolution import PopulationConfig
 from evopuffer.machine import allotted_cores, usable_cores
 from evopuffer.report.winner_history import is_restart
-from evopuffer.run.distributed import Cluster
+from evopuffer.run.cluster import Cluster
 from evopuffer.storage.store import read_checkpoint
 
 from helpers import (
