@@ -2,9 +2,10 @@
 
 import math
 import reprlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from mmap import mmap
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -25,10 +26,6 @@ _Env = TypeVar("_Env")
 CHOSEN, FORCED, IDLE, DROPPED = range(4)
 
 _CACHE_LINE = 64
-# Buffers has this many arrays, each of which is padded to whole cache lines.
-_ARRAY_COUNT = 22
-# Those of its arrays that have one entry per row take this many bytes a row, together.
-_SCALAR_BYTES_PER_ROW = 53
 
 
 @dataclass(frozen=True)
@@ -57,21 +54,18 @@ class BufferShape:
 class Buffers:
     """The arrays that the trainer and its envs share and write in place, with one row per agent per env copy.
 
-    `allocate` supplies one zeroed block of memory for all of them, which may be shared between processes.
+    To share them between processes, give `memory`: a zeroed block of as many bytes as `nbytes` counts without it.
     """
 
-    def __init__(self, shape: BufferShape, allocate: Callable[[int], Any] = bytearray) -> None:
+    def __init__(self, shape: BufferShape, memory: mmap | None = None) -> None:
         self.shape = shape
         floats = np.dtype(np.float64 if shape.is_precise else np.float32)
-        row_bytes = 2 * floats.itemsize * shape.observation_size
-        row_bytes += 4 * shape.action_size + shape.mask_size + 2 * shape.pixel_bytes + _SCALAR_BYTES_PER_ROW
-        memory = allocate(shape.rows * (row_bytes + 8 * len(shape.info_keys)) + _ARRAY_COUNT * _CACHE_LINE)
-        offset = 0
+        self.nbytes = 0
 
         def take(dtype: DTypeLike, *columns: int) -> NDArray[Any]:
-            nonlocal offset
-            array = np.ndarray((shape.rows, *columns), dtype, memory, offset)
-            offset += round_up_to_multiple(array.nbytes, _CACHE_LINE)
+            sizes = (shape.rows, *columns)
+            array = np.zeros(sizes, dtype) if memory is None else np.ndarray(sizes, dtype, memory, self.nbytes)
+            self.nbytes += round_up_to_multiple(array.nbytes, _CACHE_LINE)
             return array
 
         # The trainer writes these. Envs skip inactive rows. An env index is unique across all processes.
@@ -138,10 +132,10 @@ class EnvAdapter(Protocol):
 
     agent_spec: AgentSpec
     time_limit: int | None
-    compiled: bool
+    compiled: bool = False
     """Whether a batch steps in compiled code, where neither workers nor overlapping with inference help."""
-    has_info: bool
-    takes_index: bool
+    has_info: bool = True
+    takes_index: bool = False
     """Whether the user's factory has the argument `env_index`, as it does if each env has a server."""
     rows_per_instance: int
     """One env instance resets and steps this many adjacent rows together. They all belong to one member."""

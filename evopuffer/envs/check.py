@@ -4,8 +4,7 @@ It also detects zero-sum multi-agent envs, and tries out every curriculum stage 
 """
 
 import time
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -83,14 +82,20 @@ def refuse_zero_sum_cooperation(typed: Config, config: Config, adapter: EnvAdapt
         raise ConfigError(ZERO_SUM)
 
 
-def is_zero_sum(adapter: EnvAdapter, config: Config, index: int = 0) -> bool:
+def is_zero_sum(adapter: EnvAdapter, config: Config) -> bool:
     """Return whether the agents' returns sum to 0 in each of a few random games, without all being 0."""
-    has_reward = False
-    with closing(_random_games(adapter, config, index)) as games:
-        for returns in games:
-            if abs(returns.sum()) > 1e-6 * np.abs(returns).sum():
-                return False
-            has_reward |= bool(returns.any())
+    rows = np.arange(adapter.rows_per_instance)
+    returns, games, has_reward = np.zeros(len(rows)), 0, False
+    with random_play(adapter, 1, config.env.timeout) as play:
+        while play.steps < _MAX_ZERO_SUM_STEPS and games < _MAX_ZERO_SUM_GAMES:
+            check_outputs(rows, play.buffers, adapter.agent_spec)
+            play.run(1)
+            returns += play.buffers.raw_rewards
+            if play.buffers.raw_ended[0]:
+                if abs(returns.sum()) > 1e-6 * np.abs(returns).sum():
+                    return False
+                has_reward |= bool(returns.any())
+                returns, games = np.zeros(len(rows)), games + 1
     return has_reward
 
 
@@ -131,20 +136,6 @@ def _check(
                 trials, trial, steps, time.monotonic() + limits.give_up_seconds - 2 * elapsed[-1]
             )
     return trial, findings
-
-
-def _random_games(adapter: EnvAdapter, config: Config, index: int) -> Generator[np.ndarray, None, None]:
-    """Play games with random actions, and yield the agents' returns after each one."""
-    rows = np.arange(adapter.rows_per_instance)
-    returns, games = np.zeros(adapter.rows_per_instance), 0
-    with random_play(adapter, 1, config.env.timeout, first_index=index) as play:
-        while play.steps < _MAX_ZERO_SUM_STEPS and games < _MAX_ZERO_SUM_GAMES:
-            check_outputs(rows, play.buffers, adapter.agent_spec)
-            play.run(1)
-            returns = returns + play.buffers.raw_rewards
-            if play.buffers.raw_ended[0]:
-                yield returns
-                returns, games = np.zeros(adapter.rows_per_instance), games + 1
 
 
 def _stage_extremes(adapter: CurriculumAdapter) -> Iterator[tuple[int, StageEnv]]:

@@ -101,9 +101,10 @@ def module_and_attribute(env_id: str) -> tuple[str, str]:
     return (env_id, "") if _is_module(env_id) else names.split_name(env_id)
 
 
-def takes_index(make: EnvFactory) -> bool:
-    """Whether the user's factory has the argument `env_index`."""
-    return isinstance(make, _DistinctEnvMaker) and getattr(make._make, "takes_index", False)
+def is_native(env: Any) -> bool:
+    # The module is looked up rather than imported, because it loads Numba, which other envs do not need.
+    native = sys.modules.get("evopuffer.native")
+    return native is not None and isinstance(env, native.NativeEnv)
 
 
 def portable(spec: EnvSpec) -> EnvSpec:
@@ -149,6 +150,7 @@ class _DistinctEnvMaker:
     def __init__(self, env_id: str, make: EnvFactory, registrations: Registrations | None = None) -> None:
         self._env_id = env_id
         self._make = make
+        self.takes_index = isinstance(make, _FactoryMaker) and make.takes_index
         self._registrations = registrations or Registrations()
         self._built: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._owners: dict[int, tuple[int, int]] = {}
@@ -259,20 +261,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         # An AsyncVectorEnv's processes cannot be copied, and evopuffer's workers replace them anyway.
         if isinstance(value, AsyncVectorEnv):
-            return _sync_vector_env, (value.env_fns, value.observation_mode, value.autoreset_mode)
+            modes: dict[str, Any] = {"observation_mode": value.observation_mode, "autoreset_mode": value.autoreset_mode}
+            return partial(SyncVectorEnv, **modes), (value.env_fns,)
         return super().reducer_override(value)
 
 
 def _unwrapped_envs(env: Any) -> list[Any]:
-    # A native env only describes its copies, whose state is kept in arrays. Importing its module would load Numba.
-    if (native := sys.modules.get("evopuffer.native")) and isinstance(env, native.NativeEnv):
+    # A native env only describes its copies, whose state is kept in arrays.
+    if is_native(env):
         return []
     unwrapped = getattr(env, "unwrapped", env)
     return [part.unwrapped for part in unwrapped.envs] if isinstance(unwrapped, SyncVectorEnv) else [unwrapped]
-
-
-def _sync_vector_env(makers: Any, observation_mode: Any, autoreset_mode: Any) -> Any:
-    return SyncVectorEnv(makers, observation_mode=observation_mode, autoreset_mode=autoreset_mode)
 
 
 def _native_file(env_id: str) -> str:

@@ -1,7 +1,7 @@
 """Chooses the env adapter for the config's `env` section, by building one env and looking at its type."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,11 +18,11 @@ from evopuffer.envs.adapters.external import ExternalAdapter
 from evopuffer.envs.adapters.external_protocol import ExternalVecEnv
 from evopuffer.envs.adapters.gymnasium import GymnasiumAdapter
 from evopuffer.envs.adapters.gymnasium_vector import GymnasiumVecEnv
-from evopuffer.envs.adapters.pufferlib import PufferVecEnv, emulated_env, is_emulation, is_puffer_env
+from evopuffer.envs.adapters.pufferlib import PufferVecEnv, is_emulation, is_puffer_env
 from evopuffer.envs.adapters.stages import curriculum_adapter
 from evopuffer.envs.adapters.tuples import TupleAgents, holds_agents_as_tuples
 from evopuffer.envs.buffers import EnvAdapter, StageAdapter, Wrapping, closing_env
-from evopuffer.envs.factories import EnvFactory, find_maker, takes_index
+from evopuffer.envs.factories import EnvFactory, find_maker, is_native
 from evopuffer.envs.failures import cause_of
 from evopuffer.envs.stepping import EnvTimeout, Watchdog
 from evopuffer.errors import ConfigError, EnvError, EvopufferError
@@ -135,7 +135,7 @@ def _host_adapter(config: EnvConfig, agents: AgentsConfig, index: int, wrapping:
         make = find_maker(config.id, _with_atari_defaults(config))
     with _starting(config, index):
         adapter = _adapter_of(config, agents, make, index, wrapping)
-    adapter.takes_index = takes_index(make) and not adapter.compiled
+    adapter.takes_index = getattr(make, "takes_index", False) and not adapter.compiled
     return adapter
 
 
@@ -144,25 +144,23 @@ def _adapter_of(
 ) -> StageAdapter:
     sample = _build_sample(config, make, index)
     if is_emulation(sample):
-        sample, make = sample.env, partial(emulated_env, make)
+        # The emulation hides the spaces, time limit and action masks of the env inside it.
+        sample, make = sample.env, _converting(make, lambda emulation: emulation.env)
     # A wrapper may make one agent of several, by summing their rewards.
     if not config.wrappers and holds_agents_as_tuples(sample):
-        sample, make = TupleAgents(sample), partial(_make_tuple_agents, make)
+        sample, make = TupleAgents(sample), _converting(make, TupleAgents)
     if _is_multi_agent(sample):
         # This import is deferred because it loads PettingZoo.
         from evopuffer.envs.adapters.pettingzoo import PettingZooAdapter
 
         with closing_env(sample):
             return PettingZooAdapter(config, agents, make, sample, index, wrapping.scored_wrappers)
-    # The module is looked up rather than imported, because it loads Numba, which other envs do not need.
-    native = sys.modules.get("evopuffer.native")
     adapter: StageAdapter
     needs_single_envs = wrapping.needs_single_envs or bool(config.wrappers)
-    is_native = bool(native and isinstance(sample, native.NativeEnv))
-    has_several_agents = is_native and sample.agents != 1
+    has_several_agents = is_native(sample) and sample.agents != 1
     if not has_several_agents and (settings := list(agents.model_dump(exclude_defaults=True))):
         raise ConfigError(f"agents.{settings[0]} is only for PettingZoo envs and native envs with several agents")
-    if is_native:
+    if is_native(sample):
         from evopuffer.envs.adapters.native_adapter import NativeAdapter
 
         adapter = NativeAdapter(config, agents, make, sample)
@@ -177,7 +175,7 @@ def _adapter_of(
                 raise ConfigError(
                     f"env.wrappers wrap single envs, and '{config.id}' is a batch; wrap it in its own code"
                 )
-            return ExternalAdapter(config, partial(_make_external_env, make), external_env, index)
+            return ExternalAdapter(config, _converting(make, _as_external_env), external_env, index)
     elif isinstance(sample, gymnasium.Env):
         with closing_env(sample):
             return GymnasiumAdapter(config, make, sample, index, wrapping.scored_wrappers)
@@ -229,12 +227,8 @@ def _as_external_env(env: Any) -> ExternalVecEnv | None:
     return PufferVecEnv(env) if is_puffer_env(env) else None
 
 
-def _make_external_env(make: EnvFactory, index: int) -> Any:
-    return _as_external_env(make(index))
-
-
-def _make_tuple_agents(make: EnvFactory, index: int) -> TupleAgents:
-    return TupleAgents(make(index))
+def _converting(make: EnvFactory, convert: Callable[[Any], Any]) -> EnvFactory:
+    return lambda index: convert(make(index))
 
 
 def _make_envpool(config: EnvConfig, size: int, index: int) -> EnvpoolVecEnv:

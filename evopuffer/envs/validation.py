@@ -18,9 +18,12 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def check_outputs(rows: Rows, buffers: Buffers, agent_spec: AgentSpec) -> None:
-    # The kernel would have to be compiled a second time for the env checker's float64 observations.
-    find = _first_unusable if buffers.shape.is_precise else first_not_finite
-    row, fault = find(rows, float_outputs(buffers))
+    numbers = float_outputs(buffers)
+    if buffers.shape.is_precise:
+        # The env checker's float64 observations are checked as training would see them.
+        with np.errstate(over="ignore"):
+            numbers = (*(observations.astype(np.float32) for observations in numbers[:2]), *numbers[2:])
+    row, fault = first_not_finite(rows, numbers)
     for group, codecs in agent_spec.codecs.items() if buffers.shape.mask_size else ():
         if row < 0 and codecs.mask_size:
             group_rows = agent_spec.rows_of(group, rows) if len(agent_spec.codecs) > 1 else rows
@@ -84,12 +87,3 @@ def _describe_fault(fault: int, row: int, buffers: Buffers, agent_spec: AgentSpe
     # In float32 buffers, a value that was too large has already become inf.
     may_have_overflowed = math.isinf(value) and not buffers.shape.is_precise
     return f"{'inf, or a value too large for float32,' if may_have_overflowed else 'NaN or inf'} {where}"
-
-
-def _first_unusable(rows: Rows, numbers: tuple[NDArray[Any], ...]) -> tuple[int, int]:
-    limits = (_LARGEST_FLOAT32, _LARGEST_FLOAT32, np.finfo(np.float64).max, np.finfo(np.float64).max)
-    for fault, (values, limit) in enumerate(zip(numbers, limits, strict=True)):
-        is_usable = np.abs(values[rows]) <= limit
-        if not is_usable.all():
-            return int(rows[np.argwhere(~is_usable)[0, 0]]), min(fault, _REWARD)
-    return -1, 0

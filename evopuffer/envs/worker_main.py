@@ -119,7 +119,7 @@ def _serve(channel: Channel, memory: IO[bytes], setup: IO[bytes]) -> None:
     sys.path[:] = pickle.load(setup)
     shape, plans = pickle.load(setup)
     # The trainer enforces env.timeout, so the worker has no time limit of its own.
-    stepper = SerialStepper(Buffers(shape, lambda size: mmap.mmap(memory.fileno(), size)), plans, math.inf)
+    stepper = SerialStepper(Buffers(shape, mmap.mmap(memory.fileno(), 0)), plans, math.inf)
     with contextlib.closing(stepper):
         while channel.is_readable(None) and (message := channel.receive(MESSAGE.size)):
             stepper.send(*MESSAGE.unpack(message))

@@ -114,7 +114,9 @@ class WorkerPool:
         self._lost = np.zeros(shape.rows, np.bool_)
         self._memory = processes.nameless_file()
         try:
-            self.buffers = Buffers(shape, self._allocate_shared)
+            size = Buffers(shape).nbytes
+            self._memory.truncate(size)
+            self.buffers = Buffers(shape, mmap.mmap(self._memory.fileno(), size))
             if local_rows:
                 local_plans = [replace(plan, rows=np.intersect1d(plan.rows, local_rows)) for plan in plans]
                 self._local = SerialStepper(self.buffers, local_plans, timeout)
@@ -236,15 +238,11 @@ class WorkerPool:
     def _culprit(self, failed: _Worker) -> str:
         return self.buffers.running_env(np.concatenate(failed.rows_by_group)) or f"worker {self._workers.index(failed)}"
 
-    def _allocate_shared(self, size: int) -> mmap.mmap:
-        self._memory.truncate(size)
-        return mmap.mmap(self._memory.fileno(), size)
-
 
 def _rows_of_worker(plan: BufferGroupPlan, index: int, workers: int) -> Rows:
     if plan.worker is not None:
         return plan.rows if plan.worker == index else plan.rows[:0]
-    # Instances are assigned round-robin, so that the load stays even as successive halving shrinks the population.
+    # Instances are assigned round-robin, so that the load stays even when only the first members are evaluated.
     return plan.rows.reshape(-1, plan.adapter.rows_per_instance)[index::workers].flatten()
 
 

@@ -139,12 +139,9 @@ def _features(graph: Graph, model: Model, codecs: Codecs, inputs: dict[LeafPath,
     def columns(field: Field) -> str:
         if not field.one_hot:
             return graph.cast(graph.reshape(inputs[field.path], [field.size]), np.float32)
-        counts, firsts = field.one_hot
-        entries = graph.op(
-            "Gather", graph.reshape(inputs[field.path], [len(counts)]), np.arange(len(counts)).repeat(counts), axis=1
-        )
-        categories = np.concatenate([first + np.arange(count) for count, first in zip(counts, firsts, strict=True)])
-        return graph.cast(graph.op("Equal", entries, categories), np.float32)
+        entries, categories = field.one_hot.one_hot_columns()
+        values = graph.op("Gather", graph.reshape(inputs[field.path], [len(field.one_hot.counts)]), entries, axis=1)
+        return graph.cast(graph.op("Equal", values, categories), np.float32)
 
     scaler = model.scaler
     for_actor = slice(codecs.critic_size, None)

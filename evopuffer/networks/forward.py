@@ -77,7 +77,7 @@ def trunk_activations(network: Network, copy: int, inputs: Inputs, encoder: "Enc
 
 
 def resized_recurrent_state(recurrent_state: NDArray[np.float32], shape: tuple[int, ...]) -> NDArray[np.float32]:
-    """Pad or crop each row's state, since selection may have changed which LSTM is the widest."""
+    """Pad or crop each row's state, since a mutation may have changed the width of the LSTM."""
     if recurrent_state.shape[1:] == shape:
         return recurrent_state
     resized = np.zeros((len(recurrent_state), *shape), np.float32)

@@ -54,59 +54,33 @@ def decode_shape(description: Mapping[str, Any], inputs: int, head: Head, critic
     return NetworkSpec(inputs, head, actor, critic, mlps.activation, trunk, critic_only_inputs)
 
 
-def encode_members(members: Sequence[Member]) -> tuple[list[dict[str, Any]], Arrays]:
-    descriptions = []
-    tensors: Arrays = {}
-    for member in members:
-        groups = {}
-        for group, model in member.models.items():
-            prefix = f"{member.number}/{group}"
-            spec = model.network.spec
-            groups[group] = {
-                **encode_shape(spec),
-                "inputs": spec.inputs,
-                "state": spec.critic_only_inputs,
-                "head": asdict(spec.head),
-            }
-            for field, tensor_set in model.network.tensor_sets.items():
-                tensors |= {f"{prefix}/{field}/{name}": tensor for name, tensor in tensor_set.items()}
-            for field in _NORMALIZERS:
-                moments = getattr(model, field)
-                groups[group][field] = moments and {
-                    "count": moments.count,
-                    "compresses": moments.compresses,
-                    "reward_scale": moments.reward_scale,
-                    "value_offset": moments.value_offset,
-                }
-                if moments:
-                    tensors |= {f"{prefix}/{field}/mean": moments.mean, f"{prefix}/{field}/variance": moments.variance}
-        descriptions.append(
-            {"number": member.number, "genes": dict(member.genes), "diverged": member.diverged, "groups": groups}
-        )
-    return descriptions, tensors
+def encode_member(member: Member, tensors: Arrays, prefix: str = "") -> dict[str, Any]:
+    """Describe a member as JSON, and add its arrays to `tensors`, under names that start with `prefix`."""
+    groups = {
+        group: _encode_model(model, tensors, f"{prefix}{member.number}/{group}")
+        for group, model in member.models.items()
+    }
+    return {"number": member.number, "genes": dict(member.genes), "diverged": member.diverged, "groups": groups}
 
 
-def decode_members(descriptions: Sequence[Mapping[str, Any]], tensors: Arrays) -> list[Member]:
-    members = []
-    for description in descriptions:
-        number, groups = description["number"], description["groups"]
-        genes = {name: description["genes"][name] for name in HYPERPARAMETERS if name in description["genes"]}
-        models = {group: _decode_model(model, tensors, f"{number}/{group}") for group, model in groups.items()}
-        members.append(Member(number, genes, models, description["diverged"]))
-    return members
+def decode_member(description: Mapping[str, Any], tensors: Arrays, prefix: str = "") -> Member:
+    number, groups = description["number"], description["groups"]
+    genes = {name: description["genes"][name] for name in HYPERPARAMETERS if name in description["genes"]}
+    models = {group: _decode_model(model, tensors, f"{prefix}{number}/{group}") for group, model in groups.items()}
+    return Member(number, genes, models, description["diverged"])
 
 
 def pack_members(members: Sequence[Member], extras: Arrays | None = None) -> bytes:
     """Encode members, and any `extras` arrays, as one message for another process."""
-    descriptions, tensors = encode_members(members)
-    header = np.frombuffer(json.dumps(descriptions).encode(), np.uint8)
-    extra_tensors = {f"extra/{name}": array for name, array in (extras or {}).items()}
-    return tensor_bytes(tensors | extra_tensors | {"header": header})
+    tensors = {f"extra/{name}": array for name, array in (extras or {}).items()}
+    descriptions = [encode_member(member, tensors) for member in members]
+    return tensor_bytes(tensors | {"header": np.frombuffer(json.dumps(descriptions).encode(), np.uint8)})
 
 
 def unpack_members(message: bytes) -> tuple[list[Member], Arrays]:
     tensors = safetensors.numpy.load(message)
-    return decode_members(json.loads(tensors["header"].tobytes()), tensors), strip_prefix(tensors, "extra/")
+    members = [decode_member(description, tensors) for description in json.loads(tensors["header"].tobytes())]
+    return members, strip_prefix(tensors, "extra/")
 
 
 def encode_codecs(codecs: Codecs) -> tuple[dict[str, Any], Arrays]:
@@ -140,18 +114,32 @@ def decode_codecs(description: Mapping[str, Any], tensors: Arrays) -> Codecs:
     return codecs
 
 
-def encode_agent_spec(agent_spec: AgentSpec) -> tuple[dict[str, Any], Arrays]:
-    groups, tensors = {}, Arrays()
+def encode_agent_spec(agent_spec: AgentSpec, tensors: Arrays) -> dict[str, Any]:
+    groups = {}
     for group, codecs in agent_spec.codecs.items():
         groups[group], group_tensors = encode_codecs(codecs)
         tensors |= {f"spaces/{group}/{name}": tensor for name, tensor in group_tensors.items()}
-    return {"groups": groups, "agents": dict(agent_spec.agents)}, tensors
+    return {"groups": groups, "agents": dict(agent_spec.agents)}
 
 
 def decode_agent_spec(description: Mapping[str, Any], tensors: Arrays) -> AgentSpec:
     groups = description["groups"].items()
     codecs = {group: decode_codecs(stored, strip_prefix(tensors, f"spaces/{group}/")) for group, stored in groups}
     return AgentSpec(codecs, description["agents"])
+
+
+def _encode_model(model: Model, tensors: Arrays, prefix: str) -> dict[str, Any]:
+    spec = model.network.spec
+    description = encode_shape(spec)
+    description |= {"inputs": spec.inputs, "state": spec.critic_only_inputs, "head": asdict(spec.head)}
+    for field, tensor_set in model.network.tensor_sets.items():
+        tensors |= {f"{prefix}/{field}/{name}": tensor for name, tensor in tensor_set.items()}
+    for field in _NORMALIZERS:
+        moments = getattr(model, field)
+        description[field] = moments and asdict(moments)
+        if moments:
+            tensors |= {f"{prefix}/{field}/{name}": description[field].pop(name) for name in ("mean", "variance")}
+    return description
 
 
 def _decode_model(description: Mapping[str, Any], tensors: Arrays, prefix: str) -> Model:

@@ -90,12 +90,12 @@ def needs_checksum(kind: Literal["policy", "checkpoint", "run"], version: int | 
 
 
 def upgraded_policy(header: Record, tensors: Arrays) -> tuple[Record, Arrays]:
-    return _upgraded(header, tensors, [_policy_1, _policy_2, _policy_3, _policy_4, _policy_5])
+    return _upgraded(header, tensors, [_policy_1, _add_box_bounds, _policy_3, _policy_4, _policy_5])
 
 
 def upgraded_checkpoint(state: Record, tensors: Arrays) -> tuple[Record, Arrays]:
     """`tensors` may be empty, for a reader of the state alone."""
-    steps = [_checkpoint_1, _checkpoint_2, _unchanged, _checkpoint_4, _checkpoint_5, _checkpoint_6]
+    steps = [_checkpoint_1, _add_box_bounds, _unchanged, _checkpoint_4, _checkpoint_5, _checkpoint_6]
     return _upgraded(state, tensors, steps)
 
 
@@ -175,11 +175,6 @@ def _policy_1(header: Record, tensors: Arrays) -> None:
         _fill(group, _FORMAT_1_CODECS | {"trunk": None, "encoder_kwargs": {}})
 
 
-def _policy_2(header: Record, tensors: Arrays) -> None:
-    """Format 3 says which sides of a Box are bounded."""
-    _add_box_bounds(tensors)
-
-
 def _policy_3(header: Record, tensors: Arrays) -> None:
     """Format 4 has agents, a central critic and genes, and lets the normalizer's epsilon shrink with the variance."""
     _fill(header, {"agents": {}, "genes": {}})
@@ -210,11 +205,6 @@ def _checkpoint_1(state: Record, tensors: Arrays) -> None:
         model["head"] = {"choices": [size] if is_discrete else [], "dimensions": 0 if is_discrete else size}
         model["head"]["squashed"] = []
         model["trunk"] = None
-
-
-def _checkpoint_2(state: Record, tensors: Arrays) -> None:
-    """Format 3 says which sides of a Box are bounded."""
-    _add_box_bounds(tensors)
 
 
 def _checkpoint_4(state: Record, tensors: Arrays) -> None:
@@ -323,7 +313,8 @@ def _fold_fixed_epsilon(description: Record, tensors: Arrays, name: str) -> None
         tensors[name] = np.where(variance >= 1e-6, variance, (variance + 1e-8) / 1.01)
 
 
-def _add_box_bounds(tensors: Arrays) -> None:
+def _add_box_bounds(record: Record, tensors: Arrays) -> None:
+    """Format 3, of policies and of checkpoints, says which sides of a Box are bounded."""
     for box in [name.removesuffix(".low") for name in tensors if name.endswith(".low")]:
         tensors.setdefault(f"{box}.bounded_below", np.asarray(tensors[f"{box}.low"] > -np.inf))
         tensors.setdefault(f"{box}.bounded_above", np.asarray(tensors[f"{box}.high"] < np.inf))

@@ -24,10 +24,9 @@ from evopuffer.storage import migrations
 from evopuffer.storage.encoding import (
     Arrays,
     decode_agent_spec,
-    decode_members,
+    decode_member,
     encode_agent_spec,
-    encode_members,
-    strip_prefix,
+    encode_member,
     tensor_bytes,
 )
 from evopuffer.storage.files import DAMAGE, PARTIAL, check_version, sync_folder, write_atomically, writing
@@ -74,28 +73,21 @@ class Checkpoint:
 
 
 def checkpoint_files(checkpoint: Checkpoint) -> dict[str, bytes]:
-    members, member_tensors = encode_members(checkpoint.members)
-    spaces, space_tensors = encode_agent_spec(checkpoint.agent_spec)
-    pool, pool_tensors = encode_members([replace(member, number=i) for i, member in enumerate(checkpoint.pool)])
-    pool_tensors = {f"pool/{name}": tensor for name, tensor in pool_tensors.items()}
-    kept, kept_tensors = {}, Arrays()
-    for role, member in checkpoint.kept.items():
-        (kept[role],), own_tensors = encode_members([member])
-        kept_tensors |= {f"kept/{role}/{name}": tensor for name, tensor in own_tensors.items()}
-    tensors = tensor_bytes(member_tensors | space_tensors | pool_tensors | kept_tensors)
+    tensors = Arrays()
     state = {
         "checksum": checksums.PLACEHOLDER,
         "format_version": migrations.CHECKPOINT_FORMAT,
         "progress": checkpoint.run_state.to_json(),
         "config": checkpoint.config,
-        "spaces": spaces,
-        "members": members,
-        "pool": pool,
-        "kept": kept,
-        "tensors_crc32": zlib.crc32(tensors),
+        "spaces": encode_agent_spec(checkpoint.agent_spec, tensors),
+        "members": [encode_member(member, tensors) for member in checkpoint.members],
+        "pool": [encode_member(replace(past, number=i), tensors, "pool/") for i, past in enumerate(checkpoint.pool)],
+        "kept": {role: encode_member(member, tensors, f"kept/{role}/") for role, member in checkpoint.kept.items()},
         "logs": {name: mark.to_json() for name, mark in checkpoint.logs.items()},
     }
-    return {TENSORS: tensors, STATE: checksums.with_checksum(json.dumps(state).encode())}
+    content = tensor_bytes(tensors)
+    state["tensors_crc32"] = zlib.crc32(content)
+    return {TENSORS: content, STATE: checksums.with_checksum(json.dumps(state).encode())}
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -115,12 +107,9 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             raise ValueError(f"{TENSORS} does not match its checksum")
         state, tensors = migrations.upgraded_checkpoint(state, safetensors.numpy.load(content))
         run_state = RunState.model_validate(state["progress"])
-        members = decode_members(state["members"], tensors)
-        pool = decode_members(state["pool"], strip_prefix(tensors, "pool/"))
-        kept = {
-            role: decode_members([description], strip_prefix(tensors, f"kept/{role}/"))[0]
-            for role, description in state["kept"].items()
-        }
+        members = [decode_member(member, tensors) for member in state["members"]]
+        pool = [decode_member(member, tensors, "pool/") for member in state["pool"]]
+        kept = {role: decode_member(member, tensors, f"kept/{role}/") for role, member in state["kept"].items()}
         agent_spec = decode_agent_spec(state["spaces"], tensors)
         logs = {name: LogMark(**state["logs"][name]) for name in LOGS}
         checkpoint = Checkpoint(state["config"], run_state, members, agent_spec, logs, pool, kept)

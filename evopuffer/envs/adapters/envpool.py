@@ -9,7 +9,7 @@ import numpy as np
 
 from evopuffer.config.arguments import fresh_copy
 from evopuffer.config.sections import EnvConfig
-from evopuffer.envs.adapters.external_protocol import ExternalStep, Info
+from evopuffer.envs.adapters.external_protocol import ExternalStep, ExternalVecEnv, Info
 from evopuffer.envs.importing import load_installed, underscored
 from evopuffer.envs.spaces.structure import index_batch, leaves, pick
 from evopuffer.errors import ConfigError, StageError, suggestion
@@ -31,10 +31,8 @@ def check_envpool_settings(config: EnvConfig) -> None:
         raise ConfigError(f"under env.wrappers, envpool's {hiding[0]} would hide the raw return; use one or the other")
 
 
-class EnvpoolVecEnv:
+class EnvpoolVecEnv(ExternalVecEnv):
     """A pool takes its seed only when it is built, so every seeded reset builds a new one."""
-
-    has_mask_method = False
 
     def __init__(self, task: str, kwargs: Mapping[str, Any], size: int) -> None:
         self._task, self.size = task, size
@@ -82,9 +80,6 @@ class EnvpoolVecEnv:
                 if isinstance(values, np.ndarray) and key not in ("reward", "terminated"):
                     values[ended] = reset_info[key]
         return step
-
-    def action_masks(self) -> Any:
-        return None
 
     def render(self) -> Any:
         frames = self._pool.render()

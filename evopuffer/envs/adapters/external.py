@@ -16,7 +16,18 @@ from evopuffer.envs.adapters.external_protocol import ExternalStep, ExternalVecE
 from evopuffer.envs.adapters.gymnasium_vector import GymnasiumVecEnv
 from evopuffer.envs.adapters.masks import MaskReader, find_codecs, read_mask
 from evopuffer.envs.adapters.pufferlib import PufferVecEnv, Reports, preview_reports
-from evopuffer.envs.buffers import CHOSEN, IDLE, Buffers, Flags, Rows, StageEnv, close_env, failure, reported_value
+from evopuffer.envs.buffers import (
+    CHOSEN,
+    IDLE,
+    Buffers,
+    Flags,
+    Rows,
+    StageAdapter,
+    StageEnv,
+    close_env,
+    failure,
+    reported_value,
+)
 from evopuffer.envs.spaces.actions import forced_action
 from evopuffer.envs.spaces.agents import AgentSpec, Codecs
 from evopuffer.envs.spaces.structure import batch_of, index_batch, leaves, pick
@@ -27,23 +38,16 @@ class ExternalBatch:
     """Each instance is built at its first reset on a stage, and is stepped whole if any of its rows is active."""
 
     def __init__(
-        self,
-        make: Callable[[int, int], ExternalVecEnv],
-        codecs: Codecs,
-        mask_reader: MaskReader,
-        buffers: Buffers,
-        rows: Rows,
-        has_curriculum: bool,
+        self, adapter: "ExternalAdapter", buffers: Buffers, rows: Rows, stage_envs: Sequence[StageEnv]
     ) -> None:
-        """`make` builds an instance from an env index and a stage number. `rows[i]` holds the rows of instance i."""
-        self._make = make
-        self._codecs, self._mask_reader = codecs, mask_reader
-        self._buffers, self._rows = buffers, rows
+        self._adapter, self._buffers, self._stage_envs = adapter, buffers, stage_envs
+        self._codecs, self._mask_reader = adapter.codecs, MaskReader(adapter.codecs, adapter.detects_masks, buffers)
+        self._rows = rows.reshape(-1, adapter.rows_per_instance)
         self._instances: dict[int, ExternalVecEnv] = {}
         self._stages: dict[int, int] = {}
         self._reports: dict[int, Reports] = {}
         # Under a curriculum the fitness may still be the return, which must not run on into the next episode.
-        self._waits_for_reports = not has_curriculum
+        self._waits_for_reports = not stage_envs
 
     def reset(self) -> None:
         buffers = self._buffers
@@ -52,7 +56,7 @@ class ExternalBatch:
                 with self._running(rows, "its constructor"):
                     if rows.start in self._instances:
                         close_env(self._instances.pop(rows.start))
-                    self._instances[rows.start] = self._make(int(buffers.indices[rows.start]), stage)
+                    self._instances[rows.start] = self._build(int(buffers.indices[rows.start]), stage)
                 self._stages[rows.start] = stage
             for row in range(rows.start, rows.stop):
                 self._mask_reader.forced.pop(row, None)
@@ -75,6 +79,11 @@ class ExternalBatch:
     def close(self) -> None:
         while self._instances:
             close_env(self._instances.popitem()[1])
+
+    def _build(self, index: int, stage_number: int) -> ExternalVecEnv:
+        stage, adapter = self._stage_envs[stage_number] if self._stage_envs else (None, self._adapter)
+        assert isinstance(adapter, ExternalAdapter)
+        return _with_stage_parameters(adapter.make(index), stage)
 
     def _active_instances(self) -> list[slice]:
         first_rows = self._rows[self._buffers.active[self._rows].any(axis=1), 0]
@@ -134,17 +143,15 @@ class ExternalBatch:
         self._codecs.observations.write(observations, self._buffers.observations, self._buffers.pixels, rows)
         self._buffers.kinds[rows] = CHOSEN if idle is None else IDLE * idle
         if self._mask_reader.needs_reading(info):
-            masks = cache(self._instances[rows.start].action_masks)
+            instance = self._instances[rows.start]
+            masks: Any = instance.action_masks and cache(instance.action_masks)
             for index in range(rows.stop - rows.start):
                 if idle is None or not idle[index]:
                     outputs = index_batch(observations, index), info_of(info, index)
                     self._mask_reader.read(rows.start + index, *outputs, partial(lambda index: masks()[index], index))
 
 
-class ExternalAdapter:
-    takes_index = False
-    has_info = True
-
+class ExternalAdapter(StageAdapter):
     def __init__(
         self,
         config: EnvConfig,
@@ -154,8 +161,8 @@ class ExternalAdapter:
         make_single: Callable[[int], ExternalVecEnv] | None = None,
     ) -> None:
         """`sample` is an instance that `make` built, for inspection. `make_single` builds an instance of one env."""
-        self._make, self._make_single = make, make_single or make
-        self._detects_masks = config.action_mask == "auto"
+        self.make, self._make_single = make, make_single or make
+        self.detects_masks = config.action_mask == "auto"
         self.rows_per_instance, self.time_limit = sample.size, sample.time_limit
         self.compiled = config.backend == "envpool"
         if self.rows_per_instance < 1:
@@ -166,7 +173,8 @@ class ExternalAdapter:
             _, info = sample.reset(0)
         except (Exception, SystemExit) as error:
             raise failure(f"env {index}", "reset", error) from error
-        self.codecs = find_codecs(config, sample.observation_space, sample.action_space, info, sample.has_mask_method)
+        has_method = sample.action_masks is not None
+        self.codecs = find_codecs(config, sample.observation_space, sample.action_space, info, has_method)
         self.agent_spec = AgentSpec.single_agent(self.codecs)
         try:
             self._preview = preview_reports(sample) if isinstance(sample, PufferVecEnv) else None
@@ -178,15 +186,7 @@ class ExternalAdapter:
             warn(warning)
 
     def open_batch(self, buffers: Buffers, rows: Rows, stage_envs: Sequence[StageEnv] = ()) -> ExternalBatch:
-        def make(index: int, stage_number: int) -> ExternalVecEnv:
-            stage, adapter = stage_envs[stage_number] if stage_envs else (None, self)
-            assert isinstance(adapter, ExternalAdapter)
-            return _with_stage_parameters(adapter._make(index), stage)
-
-        mask_reader = MaskReader(self.codecs, self._detects_masks, buffers)
-        return ExternalBatch(
-            make, self.codecs, mask_reader, buffers, rows.reshape(-1, self.rows_per_instance), bool(stage_envs)
-        )
+        return ExternalBatch(self, buffers, rows, stage_envs)
 
     def make_env(self, index: int = 0, stage: Stage | None = None) -> gymnasium.Env[Any, Any]:
         return SingleEnvView(_with_stage_parameters(self._make_single(index), stage), self.codecs)
@@ -203,8 +203,9 @@ class SingleEnvView(gymnasium.Env[Any, Any]):
         self._instance, self._codecs = instance, codecs
         self.observation_space, self.action_space = instance.observation_space, instance.action_space
         self._has_reset_itself = False
-        if instance.has_mask_method:
-            self.action_masks = lambda: instance.action_masks()[0]
+        self._all_masks: Any = instance.action_masks
+        if self._all_masks:
+            self.action_masks = lambda: self._all_masks()[0]
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -237,9 +238,7 @@ class SingleEnvView(gymnasium.Env[Any, Any]):
         if (forced := forced_action(info)) is not None:
             return forced
         if codecs.mask_size:
-            mask = read_mask(
-                codecs, index_batch(self._observations, index), info, lambda: self._instance.action_masks()[index]
-            )
+            mask = read_mask(codecs, index_batch(self._observations, index), info, lambda: self._all_masks()[index])
         return codecs.actions.for_env(codecs.head.most_likely(np.zeros((1, codecs.head.size)), mask))[0]
 
 

@@ -1,6 +1,6 @@
 """The protocol for external vector envs: third-party objects whose envs can only be reset and stepped together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,6 +14,11 @@ from evopuffer.errors import ConfigError
 
 Info = Mapping[str, Any]
 """Info has Gymnasium's vector layout: an array for each key, and under `_key` flags for the envs that set it."""
+
+_PARTS = {
+    "reset": ("observations", "infos"),
+    "step": ("observations", "rewards", "terminations", "truncations", "infos"),
+}
 
 
 @dataclass
@@ -44,7 +49,8 @@ class ExternalVecEnv(Protocol):
     observation_space: Space[Any]
     action_space: Space[Any]
     time_limit: int | None
-    has_mask_method: bool
+    action_masks: Callable[[], Any] | None = None
+    """This returns every env's action mask, if the envs have a method for it."""
 
     def set_parameter(self, name: str, value: Any) -> None:
         """Set a curriculum parameter on every env of the instance."""
@@ -55,9 +61,6 @@ class ExternalVecEnv(Protocol):
         """Begin a step. A simulator with threads of its own works on it until `receive`."""
 
     def receive(self) -> ExternalStep: ...
-
-    def action_masks(self) -> Any:
-        """Return every env's action mask. This is called only if `has_mask_method` is true."""
 
     def close(self) -> None: ...
 
@@ -70,25 +73,16 @@ def check_synchronous(stepped: int, held: int) -> None:
         )
 
 
-def reset_parts(outcome: Any) -> tuple[Any, Any]:
-    if not isinstance(outcome, tuple | list) or len(outcome) != 2:
-        raise ValueError(f"reset should return (observations, infos), but it returned {described(outcome)}")
-    return outcome[0], outcome[1]
-
-
-def five_parts(outcome: Any) -> tuple[Any, Any, Any, Any, Any]:
-    """Check that a step returned five values, whatever they hold."""
-    if not isinstance(outcome, tuple | list) or len(outcome) != 5:
-        raise ValueError(
-            "step should return (observations, rewards, terminations, truncations, infos), "
-            f"but it returned {described(outcome)}"
-        )
+def checked_parts(outcome: Any, call: str) -> tuple[Any, ...]:
+    """Check that a reset or a step returned the right number of values, whatever they hold."""
+    if not isinstance(outcome, tuple | list) or len(outcome) != len(_PARTS[call]):
+        raise ValueError(f"{call} should return ({', '.join(_PARTS[call])}), but it returned {described(outcome)}")
     return tuple(outcome)
 
 
 def step_parts(outcome: Any, size: int) -> tuple[Any, NDArray[Any], Flags, Flags, Any]:
     """Check what a step of `size` envs returned. The rewards and flags are copies."""
-    observations, *per_env, infos = five_parts(outcome)
+    observations, *per_env, infos = checked_parts(outcome, "step")
     arrays = [np.asarray(values) for values in per_env]
     for name, values, array in zip(("rewards", "terminations", "truncations"), per_env, arrays, strict=True):
         if array.shape != (size,) or array.dtype.kind not in "biufO":

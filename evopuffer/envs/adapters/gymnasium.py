@@ -16,7 +16,7 @@ from evopuffer.envs.adapters.gymnasium_vector import NORMALIZE_OBSERVATION_ERROR
 from evopuffer.envs.adapters.instance import Built, EnvCopy, StagedCopy
 from evopuffer.envs.adapters.masks import MaskReader, find_codecs
 from evopuffer.envs.adapters.stages import StageSetter
-from evopuffer.envs.buffers import CHOSEN, Buffers, Rows, StageEnv, failure, reported_value
+from evopuffer.envs.buffers import CHOSEN, Buffers, Rows, StageAdapter, StageEnv, failure, reported_value
 from evopuffer.envs.factories import EnvFactory
 from evopuffer.envs.failures import (
     is_flag,
@@ -41,10 +41,10 @@ _SWAPPED_ORDER_WARNING = (
 
 class GymnasiumBatch:
     def __init__(
-        self, make: Callable[[int], EnvCopy], codecs: Codecs, mask_reader: MaskReader, buffers: Buffers, rows: Rows
+        self, make: Callable[[int], EnvCopy], codecs: Codecs, detects_masks: bool, buffers: Buffers, rows: Rows
     ) -> None:
         self._make = make
-        self._codecs, self._mask_reader = codecs, mask_reader
+        self._codecs, self._mask_reader = codecs, MaskReader(codecs, detects_masks, buffers)
         self._buffers, self._rows = buffers, rows
         self._copies: dict[int, EnvCopy] = {}
         self._observation_rows = {row: buffers.observations[row] for row in rows.tolist()}
@@ -126,10 +126,7 @@ class GymnasiumBatch:
         return failure(env_name, call, error, None if is_user_error(error) else _step_problem(copy, outcome, error))
 
 
-class GymnasiumAdapter:
-    compiled = False
-    takes_index = False
-    has_info = True
+class GymnasiumAdapter(StageAdapter):
     takes_options = True
     rows_per_instance = 1
 
@@ -184,7 +181,7 @@ class GymnasiumAdapter:
 
     def open_batch(self, buffers: Buffers, rows: Rows, stage_envs: Sequence[StageEnv] = ()) -> GymnasiumBatch:
         make = partial(StagedCopy, stage_envs) if stage_envs else partial(EnvCopy, self)
-        return GymnasiumBatch(make, self.codecs, MaskReader(self.codecs, self._detects_masks, buffers), buffers, rows)
+        return GymnasiumBatch(make, self.codecs, self._detects_masks, buffers, rows)
 
     def check_stage(self, stage: Stage, reviews: bool) -> int | None:
         if stage.options and not self.takes_options:

@@ -11,10 +11,11 @@ from gymnasium.wrappers.vector import ClipReward, NormalizeReward
 
 from evopuffer.envs.adapters.external_protocol import (
     ExternalStep,
+    ExternalVecEnv,
     Info,
     check_synchronous,
+    checked_parts,
     info_of,
-    reset_parts,
     step_parts,
 )
 from evopuffer.envs.adapters.stages import set_parameter, unknown_parameter
@@ -29,7 +30,7 @@ NORMALIZE_OBSERVATION_ERROR = (
 )
 
 
-class GymnasiumVecEnv:
+class GymnasiumVecEnv(ExternalVecEnv):
     def __init__(self, vector: Any) -> None:
         self._vector, core = vector, vector.unwrapped
         self.size = int(vector.num_envs)
@@ -39,9 +40,9 @@ class GymnasiumVecEnv:
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         # Sync and async vector envs can forward a call to their sub-envs.
         self._calls_sub_envs = hasattr(core, "call") and not hasattr(core, MASK_METHOD)
-        self.has_mask_method = (
-            core.call("has_wrapper_attr", MASK_METHOD)[0] if self._calls_sub_envs else hasattr(core, MASK_METHOD)
-        )
+        self.action_masks = getattr(core, MASK_METHOD, None)
+        if self._calls_sub_envs and core.call("has_wrapper_attr", MASK_METHOD)[0]:
+            self.action_masks = lambda: core.call(MASK_METHOD)
         spec = core.call("spec")[0] if self._calls_sub_envs else core.spec
         self.time_limit = getattr(core, "max_episode_steps", None) or (spec.max_episode_steps if spec else None)
         self._raw_rewards = tap_raw_rewards(vector)
@@ -69,7 +70,7 @@ class GymnasiumVecEnv:
             core.set_attr(name, [value] * self.size)
 
     def reset(self, seed: int) -> tuple[Any, Info]:
-        observations, info = reset_parts(self._vector.reset(seed=seed))
+        observations, info = checked_parts(self._vector.reset(seed=seed), "reset")
         return observations, self._info_by_key(info)
 
     def send(self, actions: Any) -> None:
@@ -99,10 +100,6 @@ class GymnasiumVecEnv:
             step.info = {**info, **_merged_masks(info, self._info_by_key(reset_info), ended)}
             step.final_info = info
         return step
-
-    def action_masks(self) -> Any:
-        core = self._vector.unwrapped
-        return core.call(MASK_METHOD) if self._calls_sub_envs else getattr(core, MASK_METHOD)()
 
     def close(self) -> None:
         self._vector.close()

@@ -10,7 +10,7 @@ from evopuffer.config.curriculum import Stage
 from evopuffer.config.sections import AgentsConfig, EnvConfig
 from evopuffer.envs.adapters.native import NativeBatch, NativeCopy, ranges_of
 from evopuffer.envs.adapters.stages import StageDraws, StageSetter
-from evopuffer.envs.buffers import Buffers, Rows, StageEnv
+from evopuffer.envs.buffers import Buffers, Rows, StageAdapter, StageEnv
 from evopuffer.envs.factories import EnvFactory
 from evopuffer.envs.spaces.agents import AgentSpec, Codecs, MaskOrigin, agent_spec_of
 from evopuffer.envs.spaces.structure import children
@@ -37,9 +37,8 @@ class NativeGymEnv(gymnasium.Env[Any, Any]):
         return observation, reward, terminated, truncated, self._copy.infos()[0]
 
 
-class NativeAdapter:
+class NativeAdapter(StageAdapter):
     compiled = True
-    takes_index = False
     has_info = False
 
     def __init__(self, config: EnvConfig, agents: AgentsConfig, make: EnvFactory, sample: NativeEnv) -> None:

@@ -28,7 +28,18 @@ from evopuffer.envs.adapters.turns import (
     on_stage,
     pettingzoo_layers,
 )
-from evopuffer.envs.buffers import CHOSEN, FORCED, IDLE, Buffers, Rows, StageEnv, closing_env, failure, reported_value
+from evopuffer.envs.buffers import (
+    CHOSEN,
+    FORCED,
+    IDLE,
+    Buffers,
+    Rows,
+    StageAdapter,
+    StageEnv,
+    closing_env,
+    failure,
+    reported_value,
+)
 from evopuffer.envs.factories import EnvFactory
 from evopuffer.envs.failures import cause_of
 from evopuffer.envs.rules import Rule
@@ -205,10 +216,7 @@ class PettingZooBatch:
         return first + slot[0]
 
 
-class PettingZooAdapter:
-    compiled = False
-    takes_index = False
-    has_info = True
+class PettingZooAdapter(StageAdapter):
     takes_options = True
 
     def __init__(

@@ -5,7 +5,7 @@ PufferLib's `infos` is a list of reports, such as averages over recent episodes,
 
 import copy
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from evopuffer.envs.adapters.external_protocol import (
     ExternalVecEnv,
     Info,
     check_synchronous,
-    reset_parts,
+    checked_parts,
     step_parts,
 )
 from evopuffer.envs.adapters.gymnasium_vector import sub_env_warnings
@@ -31,7 +31,7 @@ _PREVIEW_STEPS = 1000
 _PREVIEW_SECONDS = 0.5
 
 
-class PufferVecEnv:
+class PufferVecEnv(ExternalVecEnv):
     """Presents a PufferLib env as an ExternalVecEnv, in which each agent counts as one env.
 
     A native PufferEnv resets an agent within the step that ends its episode, and overwrites its last observation.
@@ -39,7 +39,6 @@ class PufferVecEnv:
     """
 
     time_limit: int | None = None
-    has_mask_method = False
 
     def __init__(self, env: Any) -> None:
         self._env = env
@@ -66,7 +65,7 @@ class PufferVecEnv:
         set_parameter([self._env], name, value)
 
     def reset(self, seed: int) -> tuple[Any, Info]:
-        observations, _ = reset_parts(self._env.reset(seed=seed))
+        observations, _ = checked_parts(self._env.reset(seed=seed), "reset")
         self.idle = self._absent()
         return observations, {}
 
@@ -89,9 +88,6 @@ class PufferVecEnv:
         return ExternalStep(
             observations, {}, np.where(acted, rewards, 0), terminated, truncated, finals, self.idle, reports=reports
         )
-
-    def action_masks(self) -> Any:
-        return None
 
     def close(self) -> None:
         try:
@@ -184,11 +180,6 @@ def is_puffer_env(env: Any) -> bool:
 def is_emulation(env: Any) -> bool:
     """Return whether this is a GymnasiumPufferEnv or a PettingZooPufferEnv, which only repacks the env inside it."""
     return type(env).__module__ == "pufferlib.emulation" and hasattr(env, "is_obs_emulated")
-
-
-def emulated_env(make: Callable[[int], Any], index: int) -> Any:
-    """Return the env inside an emulation, since the emulation hides its spaces, time limit and action masks."""
-    return make(index).env
 
 
 def _flatten(report: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

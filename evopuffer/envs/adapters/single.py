@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from evopuffer.config.curriculum import Stage
 from evopuffer.envs.adapters.gymnasium import GymnasiumBatch
 from evopuffer.envs.adapters.instance import Built, EnvCopy
-from evopuffer.envs.adapters.masks import MaskReader
 from evopuffer.envs.buffers import CHOSEN, BatchEnv, Buffers, EnvAdapter, Rows
 from evopuffer.envs.failures import explain
 from evopuffer.envs.rules import Rule, RuleError, encode_action
@@ -52,9 +51,7 @@ class CallLog(NamedTuple):
         return calls
 
 
-class SingleEnvAdapter:
-    compiled = False
-
+class SingleEnvAdapter(EnvAdapter):
     def __init__(self, adapter: EnvAdapter, rule: Rule | None, log: CallLog | None) -> None:
         """With several agents, `rule` is the fixed opponent, and has to be given."""
         self._adapter, self._rule, self._log = adapter, rule, log
@@ -77,7 +74,7 @@ class SingleEnvAdapter:
     def open_batch(self, buffers: Buffers, rows: Rows) -> BatchEnv:
         make, codecs = partial(EnvCopy, self), self.agent_spec.first_codecs
         if self._rule is None:
-            return GymnasiumBatch(make, codecs, MaskReader(codecs, False, buffers), buffers, rows)
+            return GymnasiumBatch(make, codecs, False, buffers, rows)
         if not self.agent_spec.is_multi_agent:
             return _RuleBatch(self, self._rule, codecs, buffers, rows)
         from evopuffer.envs.adapters.pettingzoo import PettingZooBatch
@@ -122,7 +119,7 @@ class _RuleBatch(GymnasiumBatch):
     """
 
     def __init__(self, adapter: SingleEnvAdapter, rule: Rule, codecs: Codecs, buffers: Buffers, rows: Rows) -> None:
-        super().__init__(partial(EnvCopy, adapter), codecs, MaskReader(codecs, False, buffers), buffers, rows)
+        super().__init__(partial(EnvCopy, adapter), codecs, False, buffers, rows)
         self._rule, self._row = rule, rows.item()
 
     def reset(self) -> None:

@@ -13,9 +13,9 @@ from evopuffer.config.curriculum import Stage
 from evopuffer.config.names import short_name
 from evopuffer.config.sections import EnvConfig
 from evopuffer.envs.adapters.external import SingleEnvView, check_batched_stage
-from evopuffer.envs.adapters.external_protocol import ExternalStep, Info, reset_parts
-from evopuffer.envs.buffers import Buffers, Rows, StageEnv, close_env, round_up_to_multiple
-from evopuffer.envs.device.env import DeviceBuffers, DeviceEnv, device_step_parts, final_observations
+from evopuffer.envs.adapters.external_protocol import ExternalStep, Info
+from evopuffer.envs.buffers import Buffers, Rows, StageAdapter, StageEnv, close_env, round_up_to_multiple
+from evopuffer.envs.device.env import DeviceBuffers, DeviceEnv, device_parts, final_observations
 from evopuffer.envs.device.simulators import build_simulator
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.envs.spaces.structure import assemble, index_batch, pick
@@ -63,9 +63,7 @@ class SharedInstance:
             self._env = None
 
 
-class DeviceAdapter:
-    takes_index = False
-    has_info = True
+class DeviceAdapter(StageAdapter):
     compiled = True
 
     def __init__(self, config: EnvConfig, instance: SharedInstance) -> None:
@@ -138,17 +136,17 @@ class _HostView:
     def __init__(self, env: DeviceEnv) -> None:
         self._env, self.size, self.close = env, env.size, env.close
         self.observation_space, self.action_space = env.observation_space, env.action_space
-        self.has_mask_method = env.action_masks is not None
+        self.action_masks = (lambda: _to_host(env.action_masks())) if env.action_masks else None
 
     @torch.no_grad()
     def reset(self, seed: int) -> tuple[Any, Info]:
-        return _to_host(reset_parts(self._env.simulator.reset(seed=seed)))
+        return _to_host(device_parts(self._env.simulator.reset(seed=seed), "reset"))
 
     @torch.no_grad()
     def send(self, actions: Any) -> None:
         to_device = partial(torch.tensor, device=self._env.device)
         on_device = assemble(self.action_space, lambda path: to_device(pick(actions, path, "action")))
-        self._outcome = _to_host(device_step_parts(self._env.simulator.step(on_device)))
+        self._outcome = _to_host(device_parts(self._env.simulator.step(on_device), "step"))
 
     def receive(self) -> ExternalStep:
         observations, rewards, terminated, truncated, info = self._outcome
@@ -158,9 +156,6 @@ class _HostView:
         idle = ended if self._env.is_next_step_autoreset else None
         final_info = info.get("final_info")
         return ExternalStep(observations, info, rewards, terminated, truncated, finals, idle, final_info=final_info)
-
-    def action_masks(self) -> Any:
-        return _to_host(self._env.action_masks())
 
 
 def _build(config: EnvConfig, size: int, device: torch.device) -> DeviceEnv:

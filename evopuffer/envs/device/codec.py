@@ -4,14 +4,12 @@ import math
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from evopuffer.envs.failures import described
 from evopuffer.envs.spaces.actions import BoxDecoder
 from evopuffer.envs.spaces.agents import Codecs
-from evopuffer.envs.spaces.observations import Field
 from evopuffer.envs.spaces.structure import LeafPath, assemble, pick
 
 
@@ -20,7 +18,11 @@ class TensorCodec:
 
     def __init__(self, codecs: Codecs, size: int, device: torch.device) -> None:
         self._codecs, self._size, self._device = codecs, size, device
-        self._one_hot = {field: self._one_hot_columns(field) for field in codecs.observations.fields if field.one_hot}
+        self._one_hot = {
+            field: [torch.tensor(array, device=device) for array in field.one_hot.one_hot_columns()]
+            for field in codecs.observations.fields
+            if field.one_hot
+        }
         self._mappings = {
             path: torch.tensor(part.mapping().T, dtype=torch.float32, device=device)
             for path, part in codecs.actions.parts.items()
@@ -88,11 +90,3 @@ class TensorCodec:
             return values.reshape(self._size, *(part.space.shape or ()))
 
         return assemble(self._codecs.actions.space, decoded)
-
-    def _one_hot_columns(self, field: Field) -> tuple[Tensor, Tensor]:
-        """Return, for each column, which entry of the observation it reads and the value that turns it on."""
-        assert field.one_hot
-        counts, firsts = field.one_hot
-        categories = np.concatenate([first + np.arange(count) for count, first in zip(counts, firsts, strict=True)])
-        entries = np.repeat(np.arange(len(counts)), counts)
-        return torch.tensor(entries, device=self._device), torch.tensor(categories, device=self._device)

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from evopuffer.config.sections import EnvConfig
-from evopuffer.envs.adapters.external_protocol import five_parts, reset_parts
+from evopuffer.envs.adapters.external_protocol import checked_parts
 from evopuffer.envs.adapters.masks import find_codecs
 from evopuffer.envs.adapters.stages import set_parameter
 from evopuffer.envs.buffers import IDLE, BufferShape, failure
@@ -91,7 +91,7 @@ class DeviceEnv:
 
     def find_codecs(self, config: EnvConfig) -> Codecs:
         with self.running("reset"):
-            _, info = reset_parts(self.simulator.reset(seed=0))
+            _, info = device_parts(self.simulator.reset(seed=0), "reset")
         return find_codecs(config, self.observation_space, self.action_space, info, self.action_masks is not None)
 
     def set_parameters(self, parameters: Mapping[str, Any]) -> None:
@@ -106,7 +106,8 @@ class DeviceEnv:
             self._codecs, self._codec = codecs, TensorCodec(codecs, self.size, self.device)
         self.user = user
         with self.running("reset"):
-            self._observe(*reset_parts(self.simulator.reset(seed=seed)), buffers)
+            observations, info = device_parts(self.simulator.reset(seed=seed), "reset")
+            self._observe(observations, info, buffers)
             buffers.kinds.zero_()
 
     def step(self, buffers: DeviceBuffers, info_keys: Sequence[str]) -> None:
@@ -114,7 +115,7 @@ class DeviceEnv:
         with self.running("step"):
             actions = codec.legal(buffers.actions, buffers.masks) if buffers.masks.shape[1] else buffers.actions
             outcome = self.simulator.step(codec.decode(actions))
-            observations, rewards, terminated, truncated, info = device_step_parts(outcome)
+            observations, rewards, terminated, truncated, info = device_parts(outcome, "step")
             buffers.rewards.copy_(codec.checked(rewards, "rewards"))
             buffers.terminated.copy_(codec.checked(terminated, "terminations"))
             torch.logical_or(buffers.terminated, codec.checked(truncated, "truncations"), out=buffers.ended)
@@ -152,7 +153,6 @@ class DeviceEnv:
 
     def _observe(self, observations: Any, info: Any, buffers: DeviceBuffers) -> None:
         assert self._codecs
-        _check_infos(info)
         if FORCED_ACTION_KEY in info:
             raise ValueError(f"a device env cannot force actions with info['{FORCED_ACTION_KEY}']; mask the others")
         self._codec.write(observations, buffers.observations, buffers.pixels)
@@ -173,18 +173,14 @@ class DeviceEnv:
         return torch.where(self._codec.checked(info[f"_{key}"], f"info['_{key}']"), values, math.nan)
 
 
-def device_step_parts(outcome: Any) -> tuple[Any, Any, Any, Any, Mapping[str, Any]]:
-    """Check the form of a step's result. Its tensors stay on the device, unread."""
-    parts = five_parts(outcome)
-    _check_infos(parts[-1])
+def device_parts(outcome: Any, call: str) -> tuple[Any, ...]:
+    """Check the form of what a reset or a step returned. Its tensors stay on the device, unread."""
+    parts = checked_parts(outcome, call)
+    if not isinstance(parts[-1], Mapping):
+        raise ValueError(f"infos should be a dict with a tensor for each key, not {described(parts[-1])}")
     return parts
 
 
 def final_observations(info: Mapping[str, Any]) -> Any:
     """Return every env's observation from before its reset, under Gymnasium's name or ManiSkill's, or else None."""
     return info.get("final_obs", info.get("final_observation"))
-
-
-def _check_infos(infos: Any) -> None:
-    if not isinstance(infos, Mapping):
-        raise ValueError(f"infos should be a dict with a tensor for each key, not {described(infos)}")

@@ -105,6 +105,11 @@ class Categories(NamedTuple):
     firsts: NDArray[np.int64]
     """Index 0 of each categorical stands for this value in the env."""
 
+    def one_hot_columns(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return, for each column of a one-hot encoding, which entry it reads and the value that turns it on."""
+        values = [first + np.arange(count) for count, first in zip(self.counts, self.firsts, strict=True)]
+        return np.repeat(np.arange(len(self.counts)), self.counts), np.concatenate(values)
+
 
 def categories_of(space: Space[Any]) -> Categories | None:
     if isinstance(space, spaces.Discrete):
