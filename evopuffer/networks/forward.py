@@ -21,7 +21,7 @@ class Inputs(NamedTuple):
     features: Floats
     pixels: Pixels
     recurrent_state: Floats
-    """[..., trunks, 2, units]. If it has more units than the network's LSTM, the network reads the first ones."""
+    """[..., trunks, 2, units]. It may be from before a mutation that changed the width of the LSTM."""
 
 
 def layer_outputs(spec: NetworkSpec, weights: Tensors, part: Part, features: Floats) -> list[Floats]:
@@ -67,7 +67,7 @@ def trunk_activations(network: Network, copy: int, inputs: Inputs, encoder: "Enc
     if not trunk.lstm:
         return by_layer | {"outputs": encoded}
 
-    hidden, cell = np.moveaxis(inputs.recurrent_state[:, copy, :, : trunk.lstm], 1, 0)
+    hidden, cell = np.moveaxis(resized_recurrent_state(inputs.recurrent_state[:, copy], (2, trunk.lstm)), 1, 0)
     input_weight, hidden_weight = weights["lstm.input.weight"], weights["lstm.hidden.weight"]
     gates = input_weight @ encoded.T + hidden_weight @ hidden.T + weights["lstm.bias"][..., None]
     input_gate, forget_gate, _, output_gate = 0.5 + 0.5 * np.tanh(gates.mT / 2)

@@ -95,6 +95,14 @@ def test_shrinking_finds_and_drops_what_has_no_effect(shared, operation):
             assert_same_tensors(child.optimizer["first_moments"], network.optimizer["first_moments"])
 
 
+def test_states_from_before_an_lstm_grew_still_serve_to_change_it():
+    network, rng = traceable_network(shared=True)
+    inputs = inputs_for(network, rng)
+    context = MutationContext(inputs._replace(recurrent_state=inputs.recurrent_state[..., :8]), LIMITS, rng)
+    child = change_trunk(change_trunk(network, "wider_lstm", "lstm", context), "narrower_lstm", "lstm", context)
+    assert_same_tensors(child.weights, network.weights, atol=1e-4)
+
+
 @pytest.mark.parametrize("operation", UNDOING.values())
 def test_no_shrinking_is_exact_in_general_but_each_keeps_most_of_the_function(operation):
     network, rng = traceable_network(shared=True)
