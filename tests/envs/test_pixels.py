@@ -176,12 +176,13 @@ def test_through_mutations_the_ratio_starts_at_one_and_a_resume_repeats_the_run(
     genes = {"epochs": one, "minibatch_size": {"min": 128, "max": 128}, "clip_range": {"min": 1e-3, "max": 1e-3}}
     evolution = {
         "generations": 8,
+        "pooling": False,
         "noise_gate": 0,
         "genes": genes,
         "architecture": {"rate": 1, "min_width": 4, "min_channels": 2},
     }
     sections = {"network": network, "evolution": evolution, "train": {"total_steps": 4000, "keep_checkpoints": 99}}
-    _, metrics = train_small(tmp_path, env, population={"size": 3, "final_size": 3}, **sections)
+    _, metrics = train_small(tmp_path, env, population={"size": 3}, **sections)
     assert len({json.dumps(row["network"]) for row in metrics}) > 2
     assert {row["clip_fraction"] for row in metrics} == {0}
 
@@ -205,7 +206,7 @@ def test_a_run_that_cannot_fit_is_refused_with_settings_that_do_fit(tmp_path):
         ConfigError, match=r"can need \d+\.\d GB of memory, and has 0\.8 GB; it would fit with"
     ) as refusal:
         evopuffer.train(config)
-    assert str(refusal.value).endswith("--evolution.architecture.rate 0")
+    assert "it would fit with --evolution.architecture.rate 0" in str(refusal.value)
     config["evolution"]["architecture"]["rate"] = 0
     assert evopuffer.train(config, quiet=True).steps > 2000
 
