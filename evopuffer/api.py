@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from evopuffer.callbacks import Callback
+from evopuffer.config.changes import by_key_path
 from evopuffer.config.loading import ConfigSource
 from evopuffer.config.names import name_of, user_path
-from evopuffer.config.resolving import by_key_path
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError, EvopufferError, warn
 from evopuffer.estimates import Estimate

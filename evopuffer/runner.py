@@ -12,10 +12,7 @@ from typing import NamedTuple
 from threadpoolctl import threadpool_limits
 
 from evopuffer.config.arguments import receive_secrets, secrets_to_share
-from evopuffer.config.loading import load_config
-from evopuffer.config.names import note_passed, user_path
-from evopuffer.config.resolver import resolve
-from evopuffer.config.resolving import (
+from evopuffer.config.changes import (
     Changes,
     for_resumed_run,
     keys_to_give_again,
@@ -23,6 +20,9 @@ from evopuffer.config.resolving import (
     unused_settings,
     with_absolute_paths,
 )
+from evopuffer.config.loading import load_config
+from evopuffer.config.names import note_passed, user_path
+from evopuffer.config.resolver import resolve
 from evopuffer.config.schema import Config
 from evopuffer.config.secrets import redacting_errors
 from evopuffer.envs.check import refuse_zero_sum_cooperation, warn_of_faults

@@ -13,10 +13,10 @@ from typing import Any, Self
 import numpy as np
 
 from evopuffer.callbacks import Callback, Episode, Generation, MemberState, StageChange, Update
+from evopuffer.config.changes import by_key_path
 from evopuffer.config.genes import valid_genes
 from evopuffer.config.loading import ConfigSource
 from evopuffer.config.names import user_path
-from evopuffer.config.resolving import by_key_path
 from evopuffer.errors import ConfigError, EvopufferError
 from evopuffer.networks.member import Member
 from evopuffer.networks.policy import Policy

@@ -23,8 +23,8 @@ from gymnasium.spaces import Box
 
 import evopuffer.runner
 from evopuffer.cli.main import main
+from evopuffer.config.changes import by_key_path, with_absolute_paths
 from evopuffer.config.loading import load_config, load_settings
-from evopuffer.config.resolving import by_key_path, with_absolute_paths
 from evopuffer.config.yaml_reader import read_text
 from evopuffer.native import Parameter
 from evopuffer.storage.stored_run import stored_config

@@ -10,8 +10,8 @@ from dataclasses import asdict
 from typing import Any
 
 from evopuffer.api import Evaluation, evaluate
+from evopuffer.config.changes import by_key_path
 from evopuffer.config.names import user_path
-from evopuffer.config.resolving import by_key_path
 from evopuffer.errors import ConfigError
 from evopuffer.estimates import format_estimate, format_interval
 from evopuffer.report.formatting import stage_title, team_lines

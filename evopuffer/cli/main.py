@@ -54,7 +54,7 @@ def _run(arguments: list[str]) -> int:
 
 def _resume_command(folder: Path) -> str:
     # These imports are late so that `--help` starts fast.
-    from evopuffer.config.resolving import keys_to_give_again
+    from evopuffer.config.changes import keys_to_give_again
     from evopuffer.storage.seed_folders import runs_in
     from evopuffer.storage.stored_run import stored_config
 

@@ -8,10 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import evopuffer
-from evopuffer.config.loading import load_config
-from evopuffer.config.names import user_path
-from evopuffer.config.resolver import EnvFacts, resolve
-from evopuffer.config.resolving import (
+from evopuffer.config.changes import (
     by_key_path,
     changed_keys,
     for_resumed_run,
@@ -19,6 +16,9 @@ from evopuffer.config.resolving import (
     with_absolute_paths,
     with_changes,
 )
+from evopuffer.config.loading import load_config
+from evopuffer.config.names import user_path
+from evopuffer.config.resolver import EnvFacts, resolve
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import MOST_STEPS
 from evopuffer.config.yaml_reader import KeyPath

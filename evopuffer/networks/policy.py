@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from evopuffer.config import names
 from evopuffer.config.arguments import note_secrets
+from evopuffer.config.changes import Changes, by_key_path, is_changed, named_env_code, named_stage_code
 from evopuffer.config.curriculum import Stage
 from evopuffer.config.loading import load_config, with_value
-from evopuffer.config.resolving import Changes, by_key_path, is_changed, named_env_code, named_stage_code
 from evopuffer.config.secrets import redacting_errors
 from evopuffer.config.sections import AgentsConfig, EnvConfig
 from evopuffer.envs.buffers import Flags

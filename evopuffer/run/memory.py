@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+from evopuffer.config.changes import by_key_path
 from evopuffer.config.genes import FROZEN, Gene
 from evopuffer.config.loading import load_settings
-from evopuffer.config.resolving import by_key_path
 from evopuffer.config.schema import Config
 from evopuffer.envs.buffers import EnvAdapter
 from evopuffer.envs.random_play import random_play

@@ -10,8 +10,8 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from evopuffer.clock import Clock
+from evopuffer.config.changes import Changes, with_changes
 from evopuffer.config.loading import load_settings
-from evopuffer.config.resolving import Changes, with_changes
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import MOST_STEPS, EvaluationConfig
 from evopuffer.envs.buffers import EnvAdapter

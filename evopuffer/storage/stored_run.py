@@ -9,7 +9,7 @@ from typing import Any
 
 from evopuffer import checksums
 from evopuffer.config import yaml_reader
-from evopuffer.config.resolving import Changes, changed_keys, may_change, named_code, with_changes
+from evopuffer.config.changes import Changes, changed_keys, may_change, named_code, with_changes
 from evopuffer.config.schema import Config
 from evopuffer.config.secrets import redacting_errors
 from evopuffer.envs.stored_names import Origin, StoredEnv, check_stored_names

@@ -16,8 +16,8 @@ import pixels
 from workload import CONFIG, in_a_fresh_process, steady_rate
 
 import evopuffer
+from evopuffer.config.changes import by_key_path
 from evopuffer.config.loading import load_config, load_settings
-from evopuffer.config.resolving import by_key_path
 from evopuffer.config.schema import Config
 from evopuffer.learners.torch import graphs
 from evopuffer.machine import usable_cores

@@ -16,9 +16,9 @@ from workload import CONFIG, CORES, flops_per_step, in_a_fresh_process, steady_r
 
 import evopuffer
 from evopuffer.callbacks import Generation
+from evopuffer.config.changes import by_key_path
 from evopuffer.config.loading import load_settings
 from evopuffer.config.ppo import PLAIN_PPO
-from evopuffer.config.resolving import by_key_path
 from evopuffer.envs.lookup import find_adapters
 from evopuffer.networks.spec import templates_for
 

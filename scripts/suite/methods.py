@@ -11,10 +11,10 @@ import gymnasium
 
 import evopuffer
 from evopuffer.callbacks import Callback, Control, Generation, Update
+from evopuffer.config.changes import by_key_path
 from evopuffer.config.loading import load_config
 from evopuffer.config.ppo import PLAIN_DEFAULTS, PLAIN_NETWORK
 from evopuffer.config.resolver import resolve
-from evopuffer.config.resolving import by_key_path
 from evopuffer.config.schema import Config
 from evopuffer.config.values import schedule_ends
 

@@ -12,8 +12,8 @@ import pytest
 
 import evopuffer
 from evopuffer.cli.main import main
+from evopuffer.config.changes import by_key_path
 from evopuffer.config.loading import load_config, load_settings
-from evopuffer.config.resolving import by_key_path
 from evopuffer.storage.stored_run import stored_config
 
 from helpers import ROOT, play, play_game, read_rows, run_command, with_path

@@ -3,8 +3,8 @@ import runpy
 import pytest
 
 from evopuffer.cli.arguments import parse_overrides, split_overrides
+from evopuffer.config.changes import unused_settings
 from evopuffer.config.loading import dump_config, load_config, load_settings
-from evopuffer.config.resolving import unused_settings
 from evopuffer.errors import ConfigError
 
 from helpers import ROOT, first_generation, small_config

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from evopuffer import Config
+from evopuffer.config.changes import by_key_path
 from evopuffer.config.loading import load_config, load_settings, settings
 from evopuffer.config.resolver import EnvFacts, resolve
-from evopuffer.config.resolving import by_key_path
 from evopuffer.config.yaml_reader import read_text
 from evopuffer.errors import ConfigError
 

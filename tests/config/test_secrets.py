@@ -10,8 +10,8 @@ import evopuffer
 from evopuffer.cli.main import main
 from evopuffer.config import arguments
 from evopuffer.config.arguments import fresh_copy
+from evopuffer.config.changes import changed_keys
 from evopuffer.config.loading import dump_config, load_config
-from evopuffer.config.resolving import changed_keys
 from evopuffer.errors import ConfigError
 
 from helpers import FIXED_SHAPES, small_config, train_small, write_config

@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
+from evopuffer.config.changes import by_key_path
 from evopuffer.config.loading import load_settings
-from evopuffer.config.resolving import by_key_path
 from evopuffer.envs.lookup import find_adapters
 from evopuffer.errors import ConfigError
 from evopuffer.networks.spec import templates_for

@@ -214,7 +214,7 @@ def test_two_workers_at_their_own_pace_give_the_run_that_lockstep_gives(tmp_path
         return train_small(tmp_path / str(workers), env, **sections)[1]
 
     in_lockstep = metrics(0)
-    monkeypatch.setattr("evopuffer.run.distributed.usable_cores", lambda: {0, 1})
+    monkeypatch.setattr("evopuffer.run.cluster.usable_cores", lambda: {0, 1})
     monkeypatch.delattr("evopuffer.ppo.collect.Collector._step_in_lockstep")
     assert metrics(2) == in_lockstep
 
@@ -237,7 +237,7 @@ def test_a_trainer_that_steps_half_of_the_envs_gives_the_run_of_one_that_steps_a
     # The checks at the start step copies of their own.
     for check in ("runner.warn_of_faults", "runner.refuse_zero_sum_cooperation"):
         monkeypatch.setattr(f"evopuffer.{check}", lambda *arguments: None)
-    monkeypatch.setattr("evopuffer.run.distributed.usable_cores", lambda: {0, 1})
+    monkeypatch.setattr("evopuffer.run.cluster.usable_cores", lambda: {0, 1})
     monkeypatch.setattr("evopuffer.envs.vec_env.measure_step_seconds", lambda *arguments: 1.0)
     monkeypatch.setattr("evopuffer.envs.vec_env.best_worker_count", lambda *arguments: 1)
     (alone, all_rows), (shared, own_rows) = run(0), run("auto")

@@ -9,8 +9,8 @@ import pytest
 import evopuffer
 from evopuffer import clock
 from evopuffer.config.arguments import fresh_copy
+from evopuffer.config.changes import for_resumed_run
 from evopuffer.config.loading import load_config, load_settings
-from evopuffer.config.resolving import for_resumed_run
 from evopuffer.errors import ConfigError
 from evopuffer.storage.migrations import CHECKPOINT_FORMAT
 
