@@ -28,6 +28,8 @@ class Challenge(BaseModel):
     """How a challenger is doing against the oldest island of its block."""
 
     kind: Literal["restart", "shape"]
+    began: float = 0
+    """The schedule progress at which it split off."""
     generations: int = 0
     wins: int = 0
     """For how many generations in a row it has been clearly better."""
@@ -68,10 +70,6 @@ class Island(BaseModel):
         return mean_fitness([by_member[number] for number in self.members])
 
     def record(self, progress: float, fitness: float) -> None:
-        # A resume with a larger budget lowers the progress, so the recorded points are rescaled to the new budget.
-        if self.curve and progress < self.curve[-1][0]:
-            factor = progress / self.curve[-1][0]
-            self.began, self.curve = self.began * factor, [(at * factor, value) for at, value in self.curve]
         self.curve.append((progress, fitness))
         if len(self.curve) == _MOST_POINTS:
             # The two closest points are merged, so that the curve keeps its whole span in bounded space.
@@ -111,6 +109,8 @@ class SearchState(BaseModel):
     """How many times a block has become a copy of another's island."""
     last_copy: int = 0
     """The last generation after which one did."""
+    progress: float = 0
+    """The schedule progress of the latest plan."""
     changes_made: int = 0
     """How many changes of `evolution.schedule` have been made."""
 
@@ -133,13 +133,25 @@ class SearchState(BaseModel):
     def island_of(self, member: int) -> Island:
         return next(island for island in self.islands if member in island.members)
 
+    def advance_to(self, progress: float) -> None:
+        """A resume with a larger budget lowers the progress, so all that was recorded is rescaled to the new budget."""
+        factor, self.progress = progress / self.progress if progress < self.progress else 1, progress
+        for block in self.blocks:
+            block.last_merge *= factor
+        for island in self.islands:
+            island.began *= factor
+            island.curve = [(at * factor, fitness) for at, fitness in island.curve]
+            if island.challenge:
+                island.challenge.began *= factor
+
     def split(self, block: Block, island: Island, members: Sequence[int], kind: Literal["restart", "shape"]) -> Island:
         """Give some of an island's members to a new challenger, which the first of them leads."""
         island.members = [number for number in island.members if number not in members]
         if island.leader in members:
             island.leader = island.members[0]
         own = {"number": self.islands_made, "members": sorted(members), "leader": members[0]}
-        challenger = island.model_copy(update=own | {"challenge": Challenge(kind=kind)}, deep=True)
+        challenger = island.model_copy(update=own, deep=True)
+        challenger.challenge = Challenge(kind=kind, began=self.progress)
         block.islands.append(challenger)
         self.islands_made += 1
         return challenger

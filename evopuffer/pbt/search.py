@@ -49,7 +49,8 @@ _MOST_RESTARTS = 2
 # No restart begins after the first of these points of the schedule, and none goes on past the second.
 _LAST_RESTART, _END_OF_RESTARTS = 0.6, 0.8
 
-_SHAPE_GENERATIONS = 4
+# A shape is tried for this many generations, or for this much of the schedule if long episodes prolong them.
+_SHAPE_GENERATIONS, _LONGEST_SHAPE = 4, 0.1
 # A split halves each side's data. So a block stays whole for this much of the schedule, over `architecture.rate`,
 # before it tries a shape, and tries none after the second point.
 _SHAPE_INTERVAL, _LAST_SHAPE = 0.1, 0.7
@@ -81,6 +82,7 @@ class _Planner:
         self._measured, self._config, self._templates = measured, config, templates
         self._progress = measured.schedule_progress
         self._search = search.model_copy(deep=True)
+        self._search.advance_to(self._progress)
         self._plan = Plan(self._search)
         # This is taken now, since an island's members change while the plan is made.
         self._fitness = {island.number: island.fitness(measured.fitness) for island in search.islands}
@@ -225,7 +227,8 @@ class _Planner:
             if challenge.kind == "restart":
                 has_ended = self._progress >= _END_OF_RESTARTS or island.has_stalled(self._progress)
             else:
-                has_ended = challenge.generations >= _SHAPE_GENERATIONS or self._is_due_to_restart(block)
+                is_overdue = self._progress - challenge.began >= _LONGEST_SHAPE or self._is_due_to_restart(block)
+                has_ended = challenge.generations >= _SHAPE_GENERATIONS or is_overdue
             has_won = challenge.wins >= _WINS_TO_TAKE_OVER or (has_ended and challenge.leads_clearly(gate))
             if fitness.known and (has_won or not defending.known):
                 winners.append(island)

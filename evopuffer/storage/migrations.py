@@ -286,6 +286,7 @@ def _search_state(progress: Record, is_pooled: bool) -> Record:
         _rename(island, numbers="members")
         challenge = {"kind": "restart", "wins": island.pop("wins", 0), "leads": island.pop("leads", [])}
         island.update(number=number, last_birth=last_birth, challenge=challenge if number else None)
+    search["progress"] = max((at for island in islands for at, _ in island.get("curve", ())), default=0)
     return search | {"blocks": [{"islands": islands, "restarts": old["restarts"]}], "islands_made": len(islands)}
 
 

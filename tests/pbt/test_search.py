@@ -219,10 +219,10 @@ def test_a_new_shape_spreads_only_if_its_half_of_the_island_clearly_leads(leads,
     assert [member.specs for member in search.members.values()] == [tried if wins else first] * 4
 
 
-def challenges(search):
+def challenges(search, start=1):
     """Return the kind and the progress of each challenge in a run of a hundred generations whose fitness is flat."""
     begun = []
-    for percent in range(1, 100):
+    for percent in range(start, 100):
         search.step([10] * 4, percent / 100)
         challenge = search.state.islands[-1].challenge
         if challenge and not challenge.generations:
@@ -234,6 +234,21 @@ def test_shapes_are_tried_seldom_and_not_late():
     begun = challenges(Search(evolution=NO_RESTARTS))
     assert [kind for kind, _ in begun] == ["shape"] * 3
     assert [percent for _, percent in begun] == pytest.approx([20, 44, 68], abs=1)
+
+
+def test_a_shape_is_tried_for_a_tenth_of_the_run_if_generations_are_long():
+    search = Search(evolution=NO_RESTARTS)
+    search.stall(at=0.3)
+    search.step([10] * 4, 0.36)
+    assert len(search.islands) == 2
+    search.step([10] * 4, 0.42)
+    assert len(search.islands) == 1
+
+
+def test_a_run_whose_budget_is_doubled_tries_shapes_again():
+    search = Search(evolution=NO_RESTARTS)
+    assert challenges(search)[-1][1] > 60
+    assert [percent for _, percent in challenges(search, start=50)] == pytest.approx([56], abs=1)
 
 
 def test_a_shape_gives_way_to_a_restart_that_is_due():
