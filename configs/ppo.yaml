@@ -15,11 +15,8 @@ network:
 
 evolution:
   strategy: tournament
-  patience: 3           # on Acrobot few members clearly trail, so the worst is replaced at least this often
-  restart_after: null   # a restart escapes a poor optimum, and Acrobot has none
   genes:
     learning_rate: {min: 1e-4, max: 4e-3}
-    gamma: {min: 0.95, max: 0.9999}
 
 train:
   total_steps: 6e5      # summed over the population

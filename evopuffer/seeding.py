@@ -26,6 +26,7 @@ class Stream(IntEnum):
     BLOCK_SELECTION = 17
     SHAPE = 18
     WEIGHT_MUTATION = 19
+    DIAGNOSTICS = 20
 
 
 class EnvStream(IntEnum):

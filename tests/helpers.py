@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import evopuffer
+from evopuffer.config.genes import RECIPE_GENES
 from evopuffer.config.sections import NetworkConfig
 from evopuffer.envs.lookup import find_adapters
 from evopuffer.envs.spaces.actions import Head
@@ -72,6 +73,8 @@ FEW_PASSES = {"critic_epochs": 0, "minibatch_size": 512}
 """PPO settings for a test that needs no learning. On the stacked engine, time goes with the number of minibatches."""
 FIXED_SHAPES = {"architecture": {"rate": 0}}
 """Evolution settings for a test that needs no change of shape. They spare a new process the import of AgileRL."""
+NO_RECIPES = {"genes": dict.fromkeys(RECIPE_GENES, "frozen")}
+"""Evolution settings under which the only challengers are shapes."""
 COPYING = {"pooling": False, "noise_gate": 0}
 """Evolution settings for a test that needs many children. In every generation a member becomes a copy of another."""
 

@@ -9,6 +9,7 @@ from evopuffer.pbt.fitness import Fitness
 from evopuffer.pbt.islands import SearchState
 from evopuffer.pbt.plan import Measured, next_population
 from evopuffer.pbt.search import next_plan
+from evopuffer.ppo.rollout import Trajectory
 
 from helpers import first_generation, small_config
 
@@ -29,6 +30,46 @@ def random_inputs(spec, count, rng):
     )
 
 
+def trajectory_of(observations, actions=None, rewards=None, ended=None):
+    """`observations` is [T + 1, N, features], and every episode that has ended has terminated."""
+    shape = len(observations) - 1, observations.shape[1]
+    ended = np.zeros(shape, bool) if ended is None else ended
+    nothing = np.zeros((*observations.shape[:2], 0))
+    return Trajectory(
+        observations=np.float32(observations),
+        masks=nothing,
+        kinds=np.zeros(observations.shape[:2], np.uint8),
+        actions=np.zeros((*shape, 1), np.float32) if actions is None else np.float32(actions).reshape(*shape, -1),
+        log_probs=np.zeros(shape, np.float32),
+        rewards=np.zeros(shape) if rewards is None else rewards,
+        terminated=ended,
+        ended=ended,
+        values=np.zeros(observations.shape[:2], np.float32),
+        recurrent_state=nothing.reshape(*observations.shape[:2], 0, 2, 0),
+        planes=nothing,
+        truncation_times=np.zeros(0, np.int64),
+        truncation_columns=np.zeros(0, np.int64),
+        final_observations=np.zeros((0, observations.shape[2]), np.float32),
+        final_planes=np.zeros((0, 0)),
+    )
+
+
+def random_play(env, steps=1024, seed=0):
+    """Return a trajectory of a plain Gymnasium env whose actions are one Discrete or a flat Box."""
+    env.action_space.seed(seed)
+    rows, observation = [], env.reset(seed=seed)[0]
+    for _ in range(steps):
+        action = env.action_space.sample()
+        after, reward, terminated, truncated, _ = env.step(action)
+        rows.append((observation, action, reward, terminated, terminated or truncated))
+        observation = env.reset()[0] if terminated or truncated else after
+    observations, actions, rewards, terminated, ended = (
+        np.array(column)[:, None] for column in zip(*rows, strict=True)
+    )
+    observations = np.concatenate([observations, observation[None, None]])
+    return trajectory_of(observations, actions, np.float64(rewards), ended)._replace(terminated=terminated)
+
+
 class Search:
     def __init__(self, **sections):
         self.config = load_settings(small_config(**sections))
@@ -37,6 +78,10 @@ class Search:
         self.state.split_by_shape(members)
         self.generation, self.births, rng = 0, [], np.random.default_rng(0)
         self.calibration = {group: random_inputs(spec, 256, rng) for group, spec in members[0].specs.items()}
+        # These are too few to diagnose. A test may put others in their place.
+        self.recent_steps = {
+            group: trajectory_of(np.zeros((3, 1, spec.observation_size))) for group, spec in members[0].specs.items()
+        }
 
     def step(self, means, progress=0.1, is_stale=False, error=1, overrides=None):
         """End a generation with these means, or Fitness records, and return the births. The budget is a million."""
@@ -50,7 +95,9 @@ class Search:
             members_at_start=self.members,
             fitness=dict(enumerate(fitness)),
             is_stale=is_stale,
-            calibration=dict.fromkeys(self.members, self.calibration),
+            calibration={number: self._calibration_for(member) for number, member in self.members.items()},
+            recent_steps=dict.fromkeys(self.members, self.recent_steps),
+            episode_length=100,
         )
         self.plan = next_plan(self.state, measured, self.config, self.templates)
         members, births = next_population(self.plan, measured, overrides or {}, self.config, self.templates)
@@ -58,13 +105,19 @@ class Search:
         self.births += births
         return births
 
+    def _calibration_for(self, member):
+        if all(inputs.features.shape[1] == member.specs[group].row_size for group, inputs in self.calibration.items()):
+            return self.calibration
+        return {group: random_inputs(spec, 256, np.random.default_rng(0)) for group, spec in member.specs.items()}
+
     @property
     def islands(self):
         return [island.members for island in self.state.islands]
 
     @property
     def restarts(self):
-        return sum(block.restarts for block in self.state.blocks)
+        running = [island.challenge for island in self.state.islands if island.challenge]
+        return sum(challenge.is_restart for challenge in (*self.state.results, *running))
 
     def stall(self, at=0.18):
         """Take the fewest generations that can count as a stall, up to that progress. Return the last one's births."""

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 
 from evopuffer.activations import ACTIVATION_BY_CLASS_NAME
-from evopuffer.config.genes import GenesConfig
+from evopuffer.config.genes import RECIPE_GENES, GenesConfig
 from evopuffer.config.ppo import PLAIN_PPO
 from evopuffer.config.values import Integer
 from evopuffer.errors import ConfigError
@@ -235,7 +235,7 @@ def _flat_network(given: Settings, is_cnn: bool) -> Section:
 
 def _evolution(given: Settings, steps: int) -> Section:
     """Only the hyperparameters that AgileRL's config lists for mutation are searched."""
-    genes: Section = dict.fromkeys(GenesConfig().searched(), "frozen")
+    genes: Section = dict.fromkeys([*GenesConfig().searched(), *RECIPE_GENES], "frozen")
     listed = given.take("mutation.rl_hp_selection")
     for theirs, (ours, _) in _PPO.items():
         bounds = _without_none({end: given.take(f"mutation.rl_hp_selection.{theirs}.{end}") for end in ("min", "max")})

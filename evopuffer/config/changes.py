@@ -53,8 +53,10 @@ _FIXED_BY_WEIGHTS = ("network.", "agents.", "imitation.", "ppo.normalize_", "tra
 
 def unused_settings(config: Config) -> Iterator[str]:
     """Yield a warning for each setting of a new run that has no effect beside the others."""
+    evolution = config.evolution
+    may_try_lstm = evolution.searches and evolution.pooling is not False and not evolution.genes.memory.frozen
     needs = {
-        "network.lstm_size": ("network.recurrent: lstm", config.network.recurrent != "none"),
+        "network.lstm_size": ("network.recurrent: lstm", config.network.recurrent != "none" or may_try_lstm),
         "network.encoder_kwargs": ("network.encoder", config.network.encoder),
         "fitness.info_reduce": ("fitness.info_key", config.fitness.info_key),
         "imitation.steps": ("imitation.expert or imitation.dataset", config.imitation.source),

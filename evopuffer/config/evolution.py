@@ -102,8 +102,8 @@ class EvolutionConfig(Section):
     """After this many generations without a replacement, rank by mean and replace the worst. `null` never does."""
     gene_rate: Fraction = 0.4
     """Chance that each of a child's genes mutates. Above 0, at least one does."""
-    restart_after: Annotated[Annotated[Integer, Field(ge=0)] | None, Nullable] = 125_000
-    """An island that stalls may [restart](evolution.md#challengers) after this many of its steps. `null` never does."""
+    restart_after: Annotated[Annotated[Integer, Field(ge=0)] | None, Nullable] = 0
+    """A [challenger](evolution.md#challengers) may start on new weights after this many steps. `null` never does."""
     share_across_processes: AutoOrBool = "auto"
     """Whether members learn from other processes' steps too. With `auto` they [do not on GPUs](gpu.md#several-gpus)."""
     max_cost: Annotated[Annotated[Number, Field(ge=1)] | None, Nullable] = 3

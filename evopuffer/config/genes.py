@@ -18,7 +18,9 @@ from pydantic import (
 from evopuffer.activations import ACTIVATIONS
 from evopuffer.config.ppo import HYPERPARAMETERS, Hyperparameter
 from evopuffer.config.values import (
+    DERIVED,
     ActivationName,
+    Count,
     Depth,
     Fraction,
     Number,
@@ -34,6 +36,17 @@ FROZEN = "frozen"
 
 SHAPE_GENES = ("width", "depth", "activation")
 """These genes shape only the initial networks. After that, architecture mutation changes them."""
+
+RETURN_HORIZONS: dict[str, dict[str, float]] = {
+    "immediate": {"gamma": 0.0},
+    "short": {"gamma": 0.8},
+    "long": {"gamma": 0.9995, "gae_lambda": 0.99},
+    "episode": {"gamma": 0.9999, "gae_lambda": 1.0},
+}
+# A recipe may set these beyond their default ranges, so leaving one out is not the same as typing that range.
+_SET_BY_RECIPES = ("gamma", "gae_lambda", "horizon", "novelty_coef")
+RECIPE_GENES = ("return_horizon", "memory", "action_repeat", "exploration")
+"""These genes are searched between islands, by challengers. They take only choices."""
 
 
 def _scale_name(value: Any) -> Any:
@@ -116,12 +129,22 @@ def _horizon_choices(gene: Gene) -> Gene:
     return Gene(choices=choices, frozen=gene.frozen)
 
 
+def _choices_of(setting: Any) -> list[Any]:
+    def has_choices(gene: Gene) -> Gene:
+        if not gene.choices:
+            raise ValueError(f"should be {{choices: [...]}} or {FROZEN}")
+        return gene
+
+    return [AfterValidator(has_choices), _validated_as(setting)]
+
+
 def _range(low: float, high: float, scale: Literal["linear", "log", "1-x"] = "log", frozen: bool = False) -> Any:
     return Field(Gene(min=low, max=high, scale=scale, frozen=frozen))
 
 
 def _field_for(name: str, row: Hyperparameter) -> Any:
-    checks = [_validated_as(row.values), *([AfterValidator(_horizon_choices)] if name == "horizon" else [])]
+    checks: list[Any] = [_validated_as(row.values), *([AfterValidator(_horizon_choices)] if name == "horizon" else [])]
+    checks += [DERIVED] * (name in _SET_BY_RECIPES)
     default = Gene(min=row.low, max=row.high, scale=row.scale, frozen=row.frozen)
     return Annotated[Gene, *checks], Field(default, description=row.note or f"The search space of `ppo.{name}`.")
 
@@ -131,8 +154,14 @@ _PPOGenes: Any = create_model(
 )
 
 
+_HORIZON_CHOICES = _choices_of(Literal["immediate", "short", "long", "episode"])
+_MEMORY_CHOICES = _choices_of(Literal["frames", "lstm"])
+_REPEAT_CHOICES = _choices_of(Annotated[Count, Field(ge=2, le=256)])
+_EXPLORATION_CHOICES = _choices_of(Literal["noise", "novelty"])
+
+
 class GenesConfig(_PPOGenes):  # type: ignore[misc]
-    """A gene for each of HYPERPARAMETERS, and three for the shape of the initial networks."""
+    """A gene for each of HYPERPARAMETERS, three for the shape of the initial networks, and the RECIPE_GENES."""
 
     model_config = Section.model_config | {"validate_default": True}
 
@@ -143,8 +172,18 @@ class GenesConfig(_PPOGenes):  # type: ignore[misc]
     activation: Annotated[Gene, _validated_as(ActivationName)] = Gene(choices=sorted(ACTIVATIONS), frozen=True)
     """The activation in the initial population. This gene takes only choices."""
 
+    return_horizon: Annotated[Gene, *_HORIZON_CHOICES, DERIVED] = Gene(choices=sorted(RETURN_HORIZONS))
+    """The [horizons](evolution.md#recipes) that a challenger may try. `auto` is all that your other genes allow."""
+    memory: Annotated[Gene, *_MEMORY_CHOICES] = Gene(choices=["frames", "lstm"])
+    """The kinds of [memory](evolution.md#recipes) that a challenger may try."""
+    action_repeat: Annotated[Gene, *_REPEAT_CHOICES] = Gene(choices=[4, 8, 16])
+    """For how many steps a challenger may [hold its actions](evolution.md#recipes)."""
+    exploration: Annotated[Gene, *_EXPLORATION_CHOICES, DERIVED] = Gene(choices=["noise", "novelty"])
+    """The ways to [explore more](evolution.md#recipes) that a challenger may try. `auto` is noise and novelty."""
+
     def searched(self) -> dict[str, Gene]:
-        return {name: gene for name, gene in self if not gene.frozen}
+        """Return the genes that are searched among members, which are all but the frozen ones and RECIPE_GENES."""
+        return {name: gene for name, gene in self if not gene.frozen and name not in RECIPE_GENES}
 
     @model_validator(mode="before")
     @classmethod
@@ -182,6 +221,8 @@ def valid_genes(genes: dict[str, Any]) -> dict[str, Any]:
     for name in genes.keys() - set(HYPERPARAMETERS):
         if name in SHAPE_GENES:
             raise ValueError(f"{name} shapes only the initial population; a schedule changes a network under `shape`")
+        if name in RECIPE_GENES:
+            raise ValueError(f"{name} is chosen for a whole island, by the search or by the config")
         raise ValueError(f"'{name[:40]}' is not a gene.{suggestion(name, HYPERPARAMETERS)}")
     try:
         checked = GenesConfig.model_validate({name: {"choices": [value]} for name, value in genes.items()})

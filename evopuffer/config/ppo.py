@@ -79,6 +79,8 @@ class PPOConfig(Section):
     """Weight of the entropy bonus."""
     noise_correlation: Correlation = 0.95
     """While rewards are sparse, the [correlation in time](ppo.md#exploration) of some envs' continuous action noise."""
+    novelty_coef: NonNegative = 0
+    """The largest [bonus for a novel state](ppo.md#exploration), as a fraction of the best reward. It falls to 0."""
     value_coef: NonNegative = 0.5
     """Weight of the value loss, which is half the squared error."""
     bound_coef: NonNegative = 0.02
@@ -146,9 +148,15 @@ HYPERPARAMETERS = {
         Positive, 1e-4, 4e-3, "rate", ".1e", note="With a schedule, the gene sets its start and scales its end."
     ),
     "gamma": Hyperparameter(
-        Fraction, 0.95, 0.9999, "gamma", ".4g", "1-x", note="See [genes.md](genes.md) for a gene's forms."
+        Fraction,
+        0.95,
+        0.9999,
+        "gamma",
+        ".4g",
+        "1-x",
+        note="`auto` is the range in [genes.md](genes.md), or a recipe's value.",
     ),
-    "gae_lambda": Hyperparameter(Fraction, 0.8, 0.99, "lambda", ".2f", "1-x"),
+    "gae_lambda": Hyperparameter(Fraction, 0.8, 0.99, "lambda", ".2f", "1-x", note="`auto` is as for `gamma`."),
     "entropy_coef": Hyperparameter(NonNegative, 1e-3, 3e-2, "entropy", ".1e"),
     # Plain PPO needs the upper half of this range. With reuse, `evolution.max_cost` ends it sooner.
     "epochs": Hyperparameter(Epochs, 1, 10, "ep", "d"),
@@ -162,7 +170,7 @@ HYPERPARAMETERS = {
         "horizon",
         "d",
         frozen=True,
-        note="The values are `max` and its halves down to `min`, or choices that each divide the next.",
+        note="`max` and its halves, or choices that each divide the next. With `auto`, only a recipe sets it.",
     ),
     "minibatch_size": Hyperparameter(
         Count, 64, 512, "batch", "d", frozen=True, note="A minibatch is at most a whole rollout."
@@ -171,6 +179,15 @@ HYPERPARAMETERS = {
     "clip_range": Hyperparameter(Positive, 0.1, 0.4, "clip", ".2f", frozen=True),
     "value_clip_range": Hyperparameter(Positive, 0.1, 10.0, "vclip", ".2g", frozen=True),
     "noise_correlation": Hyperparameter(Correlation, 0.5, 0.99, "corr", ".2f", "1-x", frozen=True),
+    "novelty_coef": Hyperparameter(
+        NonNegative,
+        0.01,
+        0.3,
+        "novelty",
+        ".2g",
+        frozen=True,
+        note="With `auto` the `exploration` gene may set this, and with `frozen` nothing does.",
+    ),
     "value_coef": Hyperparameter(NonNegative, 0.25, 1.0, "value", ".2f", frozen=True),
     "max_grad_norm": Hyperparameter(Positive, 0.25, 5.0, "norm", ".2g", frozen=True),
     "target_kl": Hyperparameter(Positive, 0.01, 0.2, "kl", ".2g", frozen=True),

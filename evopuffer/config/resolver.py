@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal
 
-from evopuffer.config.genes import Gene
+from evopuffer.config.genes import RETURN_HORIZONS, Gene
 from evopuffer.config.ppo import HYPERPARAMETERS, PLAIN_DEFAULTS, PLAIN_NETWORK
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import MOST_STEPS
@@ -99,6 +99,9 @@ def resolve(typed: Config, facts: EnvFacts = _UNMEASURED) -> Config:
     if config.train.starts_from_sb3:
         config = with_defaults(config, {"ppo.normalize_observations": False})
     config = with_defaults(config, _within_gene_ranges(config))
+    config = with_defaults(config, {"evolution.genes.return_horizon": _return_horizons(typed)})
+    if typed.has_typed("evolution.genes.novelty_coef"):
+        config = with_defaults(config, {"evolution.genes.exploration": Gene(choices=["noise"])})
     config = with_defaults(config, {"evolution.generations": _generations(config)})
     if facts.steps_in_time:
         # The estimate has only chosen the defaults. It is the time that ends the run.
@@ -207,6 +210,20 @@ def _within_gene_ranges(config: Config) -> Values:
     return {f"ppo.{name}": getattr(moved, name) for name in starts}
 
 
+def _return_horizons(typed: Config) -> Gene:
+    """A horizon may lie beyond the default ranges of the genes that it sets, but not beyond those that were typed."""
+
+    def allows(name: str, value: float | None) -> bool:
+        gene = getattr(typed.evolution.genes, name)
+        is_within = not gene.frozen and value is not None and gene.nearest(value) == value
+        return is_within or not typed.has_typed(f"evolution.genes.{name}")
+
+    choices = [name for name, genes in RETURN_HORIZONS.items() if allows("gamma", genes["gamma"])]
+    if "episode" in choices and not (allows("gae_lambda", 1.0) and allows("horizon", None)):
+        choices.remove("episode")
+    return Gene(choices=sorted(choices)) if choices else Gene(frozen=True)
+
+
 def _generations(config: Config) -> int:
     curriculum = config.curriculum
     generations = max(_GENERATIONS, _GATE_CHANCES * curriculum.patience * len(curriculum.resolved_stages()))
@@ -245,6 +262,9 @@ def _check_device_env(config: Config) -> None:
         "env.restarts": (env.restarts, in_process),
         "env.wrappers": (env.wrappers or env.evaluation.wrappers, "has to be wrapped in its own code"),
         "a stage's wrappers": (any(stage.wrappers for stage in stages), "has to be wrapped in its own code"),
+        "network.frame_stack": (config.network.frame_stack > 1, "has to be wrapped in its own code"),
+        "network.action_repeat": (config.network.action_repeat > 1, "has to be wrapped in its own code"),
+        "ppo.novelty_coef": (config.ppo.novelty_coef, "keeps its observations on the device"),
         "a horizon gene": (len(config.horizons) > 1, "has rollouts of one length"),
         "train.engine: fused": (config.train.engine == "fused", "needs the stacked engine"),
         "train.compression": (config.train.compression != "none", "keeps its images on the device"),

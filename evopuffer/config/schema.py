@@ -62,6 +62,11 @@ class Config(Section):
     def starts_trained(self) -> bool:
         return bool(self.train.warm_start or self.imitation.source)
 
+    @property
+    def is_taught(self) -> bool:
+        """Whether the members learn something that new weights could not learn again."""
+        return self.starts_trained or bool(self.curriculum.resolved_stages())
+
     @field_validator("log", mode="before")
     @classmethod
     def _trackers_take_json(cls, data: Any) -> Any:
@@ -91,7 +96,12 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _can_clone(self) -> Self:
-        conflicts = {"train.warm_start": self.train.warm_start, "network.recurrent": self.network.recurrent != "none"}
+        conflicts = {
+            "train.warm_start": self.train.warm_start,
+            "network.recurrent": self.network.recurrent != "none",
+            "network.frame_stack": self.network.frame_stack > 1,
+            "network.action_repeat": self.network.action_repeat > 1,
+        }
         setting = next(filter(conflicts.get, conflicts), None)
         if setting and self.imitation.source:
             raise ValueError(f"imitation does not work with {setting}; remove one of them")
@@ -102,6 +112,8 @@ class Config(Section):
         genes = self.evolution.genes
         if not genes.sequence_length.frozen and self.network.recurrent == "none":
             raise ValueError("evolution.genes.sequence_length does nothing unless network.recurrent is lstm")
+        if not genes.novelty_coef.frozen:
+            raise ValueError("an island has one novelty bonus, so it is searched by evolution.genes.exploration")
         if not self.network.hidden and genes.width.frozen != genes.depth.frozen:
             raise ValueError("network.hidden is empty, so evolution.genes.width and depth are searched both or neither")
         return self

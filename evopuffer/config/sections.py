@@ -200,6 +200,10 @@ class NetworkConfig(Section):
     """`lstm` puts an LSTM before the hidden layers."""
     lstm_size: Width = 64
     """Initial number of units in the LSTM."""
+    frame_stack: Annotated[Count, Field(le=64)] = 1
+    """The policy [reads this many observations](networks.md#frame-stacks-and-held-actions), and the actions between."""
+    action_repeat: Annotated[Count, Field(le=256)] = 1
+    """The policy holds each action for this many env steps. `ppo.gamma` then discounts each of its decisions."""
     shared: AutoOrBool = "auto"
     """Whether actor and critic share the trunk before their hidden layers. `auto` shares it for images."""
     encoder: Annotated[CodeName | None, Nullable] = None

@@ -61,6 +61,7 @@ def _unsupported_feature(model: Model, codecs: Codecs) -> str | None:
     part = next(iter(codecs.actions.parts.values()))
     problems = {
         "a CNN, an LSTM, an encoder or a shared trunk": spec.trunk,
+        "a frame stack or held actions": spec.history,
         "a critic with inputs of its own": spec.critic_only_inputs,
         "Dict or Tuple spaces": children(obs_space) is not None or children(action_space) is not None,
         "a space of several axes": len(obs_space.shape or ()) > 1 or len(action_space.shape or ()) > 1,

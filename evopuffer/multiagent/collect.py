@@ -43,8 +43,7 @@ class Players:
     def load(self, policies: Mapping[str, BatchedPolicy]) -> None:
         self._policies = policies
         for group, policy in policies.items():
-            shape = policy.spec.recurrent_shape
-            self.recurrent_state[group] = resized_recurrent_state(self.recurrent_state[group], shape)
+            self.recurrent_state[group] = resized_recurrent_state(self.recurrent_state[group], policy.state_shape)
 
     def due(self, rows: Rows) -> Iterator[tuple[str, Rows]]:
         """Yield each group with those of `rows` in which these members act in the coming step."""
@@ -57,7 +56,8 @@ class Players:
         buffers, policy, codecs = self._buffers, self._policies[group], self._agent_spec.codecs[group]
         row_map, places = _padded_row_map(rows, self.positions[rows], len(policy))
         pixels, state = buffers.pixels[:, : codecs.observations.pixel_bytes], self.recurrent_state[group]
-        outputs, values, next_state = policy.infer(row_map, Inputs(buffers.observations, pixels, state))
+        inputs = Inputs(buffers.observations, pixels, state)
+        outputs, values, next_state = policy.infer(row_map, inputs)
         if values is not None and next_state is not None:
             self.values[rows], state[rows] = values[places], next_state[places]
         masks = buffers.masks if codecs.mask_size else _NO_MASKS
@@ -65,6 +65,8 @@ class Players:
         sample_actions(
             rows[None], outputs[places][None], *layout, masks, noise, greedy, buffers.actions, self.log_probs
         )
+        if policy.has_history:
+            policy.follow_history(rows, self.positions[rows], inputs, buffers)
 
     def forget(self, rows: Rows) -> None:
         for state in self.recurrent_state.values():

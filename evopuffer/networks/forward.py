@@ -21,7 +21,7 @@ class Inputs(NamedTuple):
     features: Floats
     pixels: Pixels
     recurrent_state: Floats
-    """[..., trunks, 2, units]. It may be from before a mutation that changed the width of the LSTM."""
+    """[..., trunks, 2, units]. It may be padded for another island's LSTM, and holds a history in [..., 0, 0, :]."""
 
 
 def layer_outputs(spec: NetworkSpec, weights: Tensors, part: Part, features: Floats) -> list[Floats]:
@@ -77,12 +77,12 @@ def trunk_activations(network: Network, copy: int, inputs: Inputs, encoder: "Enc
 
 
 def resized_recurrent_state(recurrent_state: NDArray[np.float32], shape: tuple[int, ...]) -> NDArray[np.float32]:
-    """Pad or crop each row's state, since a mutation may have changed the width of the LSTM."""
+    """Pad or crop each row's state. An array of states has the largest shape of any island, which may change."""
     if recurrent_state.shape[1:] == shape:
         return recurrent_state
     resized = np.zeros((len(recurrent_state), *shape), np.float32)
-    if units := min(recurrent_state.shape[-1], shape[-1]):
-        resized[..., :units] = recurrent_state[..., :units]
+    common = tuple(map(slice, np.minimum(resized.shape, recurrent_state.shape)))
+    resized[common] = recurrent_state[common]
     return resized
 
 

@@ -1,5 +1,6 @@
 """The trained policy that `load_policy` gives to users. It runs in NumPy."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -43,31 +44,39 @@ class Actor:
     def __init__(self, model: Model, codecs: Codecs, encoder: "Encoder | None") -> None:
         self._network, self._scaler = model.network, model.scaler
         self._value_units = model.return_moments or Moments.empty(1)
-        self._codecs = codecs
+        self._codecs, self._history = codecs, model.network.spec.history
         self._encoder = encoder
         self.reset()
 
     def reset(self) -> None:
         # `act` runs only the actor's trunk, so there is one copy of its state.
-        self._recurrent_state = np.zeros((1, 1, *self._network.spec.recurrent_shape[1:]), np.float32)
+        self._recurrent_state = np.zeros((1, 1, *self._network.spec.state_shape[1:]), np.float32)
         self._batch_state: Floats | None = None
 
     def act(self, observation: Any, mask: Any, info: Mapping[str, Any] | None, rng: np.random.Generator | None) -> Any:
         """Sample an action with `rng`, or take the most likely action if it is None."""
         # The network runs first, since an LSTM has to see every observation, even when the action is forced.
-        outputs, next_state = self._outputs(Inputs(*self._encoded(observation, None), self._recurrent_state))
+        raw = Inputs(*self._encoded(observation, None), self._recurrent_state)
+        outputs, next_state = self._outputs(self._scaled(raw))
         if next_state is not None:
             self._recurrent_state = next_state[:, None]
-        if info and (forced := forced_action(info)) is not None:
+        forced = forced_action(info) if info else None
+        if forced is not None and not self._history:
             return forced
         if mask is None and self._codecs.mask_origin == "info" and info is not None:
             mask = info.get(MASK_KEY)
         else:
             mask = self._given_mask(observation, mask, _MASK_HINTS)
-        return self._codecs.actions.for_env(self._choose(outputs, None if mask is None else self._legal(mask), rng))[0]
+        actions = self._choose(outputs, None if mask is None or forced is not None else self._legal(mask), rng)
+        if self._history:
+            actions, self._recurrent_state[:, 0, 0] = self._history.step(
+                raw.features, actions, raw.recurrent_state[:, 0, 0]
+            )
+        return self._codecs.actions.for_env(actions)[0] if forced is None else forced
 
     def act_batch(self, observations: Any, masks: Any, starts: Any, rng: np.random.Generator | None) -> Any:
-        inputs = self._batch_inputs(observations, starts)
+        raw = self._batch_inputs(observations, starts)
+        inputs = self._scaled(raw)
         outputs, next_state = self._outputs(inputs)
         if next_state is not None:
             # `values` needs the state of the critic's trunk, if it has its own.
@@ -75,10 +84,14 @@ class Actor:
             states = [trunk_activations(self._network, i, inputs, self._encoder)["recurrent_state"] for i in others]
             self._batch_state = np.stack([next_state, *states], axis=1)
         legal = self._legal_batch(self._given_mask(observations, masks, _BATCH_MASK_HINTS), len(outputs))
-        return self._codecs.actions.decode(self._choose(outputs, legal, rng))
+        actions = self._choose(outputs, legal, rng)
+        if self._history:
+            actions, state = self._history.step(raw.features, actions, raw.recurrent_state[:, 0, 0])
+            self._batch_state = state[:, None, None].copy()
+        return self._codecs.actions.decode(actions)
 
     def probabilities(self, observations: Any, actions: Any, masks: Any, starts: Any) -> NDArray[np.float64]:
-        head, outputs = self._codecs.head, self._outputs(self._batch_inputs(observations, starts))[0]
+        head, outputs = self._codecs.head, self._outputs(self._scaled(self._batch_inputs(observations, starts)))[0]
         legal = self._legal_batch(self._given_mask(observations, masks, _BATCH_MASK_HINTS), len(outputs))
         if actions is None and head.dimensions:
             raise ValueError("a Box has no list of actions to give probabilities of; pass `actions` for their density")
@@ -98,20 +111,24 @@ class Actor:
     def values(self, observations: Any, starts: Any) -> NDArray[np.float64]:
         if self._codecs.state_size:
             raise ValueError("a central critic reads the env's state(), so a policy cannot give its values")
-        network, inputs = self._network, self._batch_inputs(observations, starts, for_critic=True)
+        network, inputs = self._network, self._scaled(self._batch_inputs(observations, starts, for_critic=True))
         features = mlp_inputs(network, "critic", inputs, self._encoder)
         values = layer_outputs(network.spec, network.weights, "critic", features)[-1][:, 0]
         return self._value_units.reward_scale * values.astype(np.float64) + self._value_units.value_offset
 
     def _encoded(self, observations: Any, count: int | None, for_critic: bool = False) -> tuple[Floats, Pixels]:
-        """Return the features and the pixels of `count` observations, or of one that has no batch axis."""
+        """Return the raw features and the pixels of `count` observations, or of one that has no batch axis."""
         codec = self._codecs.observations if for_critic else self._codecs.actor_observations
         floats = np.zeros((count or 1, self._codecs.row_size), np.float32)
         pixels = np.empty((len(floats), codec.pixel_bytes), np.uint8)
         codec.write(observations, floats[:, floats.shape[1] - codec.size :], pixels, slice(None) if count else 0)
         if not np.isfinite(floats).all():
             raise ValueError("the observation holds NaN or inf")
-        return self._scaler(floats), pixels
+        return floats, pixels
+
+    def _scaled(self, raw: Inputs) -> Inputs:
+        features = self._history.features(raw.features, raw.recurrent_state[:, 0, 0]) if self._history else raw.features
+        return raw._replace(features=self._scaler(features))
 
     def _batch_inputs(self, observations: Any, starts: Any, for_critic: bool = False) -> Inputs:
         codec, spec = self._codecs.actor_observations, self._network.spec
@@ -119,10 +136,12 @@ class Actor:
         shape = np.shape(pick(observations, path, "observation"))
         if len(shape) != len(leaf.shape or ()) + 1 or not shape[0]:
             raise ValueError(f"{path_name('observation', path)} of shape {shape} is no batch of {leaf}")
-        state = np.zeros((shape[0], *spec.recurrent_shape), np.float32)
+        state = np.zeros((shape[0], *spec.state_shape), np.float32)
         if self._batch_state is not None:
             if len(self._batch_state) != len(state):
-                raise ValueError(f"the LSTM follows {len(self._batch_state)} envs; call reset() before another batch")
+                raise ValueError(
+                    f"the policy's state follows {len(self._batch_state)} envs; call reset() before another batch"
+                )
             goes_on = np.ones(len(state), bool) if starts is None else ~np.asarray(starts, bool)
             state[goes_on] = self._batch_state[goes_on]
         return Inputs(*self._encoded(observations, shape[0], for_critic), state)
@@ -193,6 +212,8 @@ class Policy:
             for agent, group in (agent_spec.agents or {SINGLE_AGENT_GROUP: SINGLE_AGENT_GROUP}).items()
         }
         self._rng = np.random.default_rng()
+        self.has_state = any(math.prod(model.network.spec.state_shape) for model in models.values())
+        """Whether its actions depend on earlier steps of the episode, so that it has to be reset before each."""
 
     @redacting_errors()
     def make_env(self, env_id: Any = None, /, **kwargs: Any) -> Any:
@@ -217,9 +238,10 @@ class Policy:
         return adapter.make_env()
 
     def reset(self, seed: int | None = None, *, agents: Iterable[Any] | None = None) -> None:
-        """Clear an LSTM's state. Call this at the start of each episode. `seed` makes sampled actions repeatable.
+        """Clear the state of an LSTM, a frame stack or a held action. Call this at the start of each episode.
 
-        With `agents`, only those agents are reset, which suits an agent that rejoins in mid-episode.
+        `seed` makes sampled actions repeatable. With `agents`, only those agents are reset, which suits an agent that
+        rejoins in mid-episode.
         """
         for agent in self._actors if agents is None else agents:
             self._actor(agent).reset()
@@ -250,7 +272,7 @@ class Policy:
     ) -> Any:
         """Return a batch of actions. Arguments and result have a leading batch axis, as in a Gymnasium vector env.
 
-        An LSTM keeps a state for each row, and clears it where `episode_starts` is true.
+        A policy with state keeps it for each row, and clears it where `episode_starts` is true.
         """
         rng = self._rng_for(deterministic)
         return self._for_each_agent(partial(Actor.act_batch, rng=rng), observations, masks, episode_starts)
@@ -260,7 +282,7 @@ class Policy:
     ) -> Any:
         """Return the probability of every discrete choice, as [batch, logits], or else that of each of `actions`.
 
-        For a Box it is a density, in the env's units. An LSTM's state is read, and only `act_batch` advances it.
+        For a Box it is a density, in the env's units. The policy's state is read, and only `act_batch` advances it.
         """
         return self._for_each_agent(Actor.probabilities, observations, actions, masks, episode_starts)
 

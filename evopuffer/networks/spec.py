@@ -11,9 +11,10 @@ latent layer alone. Convolutions and the latent layer use ReLU.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,7 @@ from evopuffer.envs.spaces.agents import AgentSpec, Codecs
 from evopuffer.envs.spaces.observations import Image, ImageField
 from evopuffer.errors import ConfigError
 from evopuffer.networks.encoder_spec import EncoderSpec
+from evopuffer.networks.history import History
 
 if TYPE_CHECKING:
     from evopuffer.networks.encoder import Encoder
@@ -135,7 +137,7 @@ def is_critics_own(name: str) -> bool:
 @dataclass(frozen=True)
 class NetworkSpec:
     inputs: int
-    """The number of floats that the actor reads of an observation, not counting its images."""
+    """The number of floats that the actor reads of an observation and of a frame stack, not counting images."""
     head: Head
     actor: tuple[int, ...]
     critic: tuple[int, ...]
@@ -144,6 +146,29 @@ class NetworkSpec:
     trunk: TrunkSpec | None = None
     critic_only_inputs: int = 0
     """How many floats precede the observation, for the critic's MLP alone: a global state, and privileged keys."""
+    frame_stack: int = 1
+    action_repeat: int = 1
+
+    @cached_property
+    def history(self) -> History | None:
+        """What the policy keeps of earlier steps, if it has a frame stack or holds its actions."""
+        if self.frame_stack == self.action_repeat == 1:
+            return None
+        return History(self.head, self.observation_size, self.critic_only_inputs, self.frame_stack, self.action_repeat)
+
+    @property
+    def observation_size(self) -> int:
+        """How many of `inputs` are the present observation."""
+        return (self.inputs + self.head.size) // self.frame_stack - self.head.size
+
+    def with_history(self, frame_stack: int, action_repeat: int) -> Self:
+        inputs = frame_stack * (self.observation_size + self.head.size) - self.head.size
+        return replace(self, inputs=inputs, frame_stack=frame_stack, action_repeat=action_repeat)
+
+    @property
+    def state_shape(self) -> Shape:
+        """The shape of what the policy carries from step to step: an LSTM's state, or else its history."""
+        return (1, 1, self.history.state_size) if self.history else self.recurrent_shape
 
     @property
     def row_size(self) -> int:
@@ -200,7 +225,8 @@ class NetworkSpec:
     def describe(self) -> dict[str, object]:
         """Return the shape under the config's key names."""
         mlps = {"hidden": list(self.actor), "critic_hidden": list(self.critic), "activation": self.activation}
-        return {**mlps, **(self.trunk.describe() if self.trunk else {})}
+        history = {"frame_stack": self.frame_stack, "action_repeat": self.action_repeat} if self.history else {}
+        return {**mlps, **history, **(self.trunk.describe() if self.trunk else {})}
 
 
 # The default convolutions are keyed by the shortest image side that they suit. The first are from Mnih et al. (2015).
@@ -217,6 +243,7 @@ class NetworkTemplate:
     spec: NetworkSpec
     encoder: "Encoder | None" = None
     """The code behind `spec.trunk.encoder`, which is never stored."""
+    has_masks: bool = False
 
 
 Templates = Mapping[str, NetworkTemplate]
@@ -251,7 +278,17 @@ def _template(config: NetworkConfig, codecs: Codecs) -> NetworkTemplate:
         raise ConfigError("network.hidden needs a layer, unless a CNN, an LSTM or an encoder comes before it")
     used_trunk = trunk if has_trunk else None
     spec = NetworkSpec(observations.size, codecs.head, actor, critic, config.activation, used_trunk, codecs.critic_size)
-    return NetworkTemplate(spec, encoder)
+    template = NetworkTemplate(
+        spec.with_history(config.frame_stack, config.action_repeat), encoder, bool(codecs.mask_size)
+    )
+    if template.spec.history and has_trunk:
+        raise ConfigError(
+            "network.frame_stack and network.action_repeat are for a network with no CNN, LSTM, encoder or shared "
+            "trunk; use the wrappers of the same names"
+        )
+    if config.action_repeat > 1 and template.has_masks:
+        raise ConfigError("network.action_repeat would hold an action after the env's mask has ruled it out")
+    return template
 
 
 def _convolutions(configured: Sequence[Sequence[int]] | None, field: ImageField) -> tuple[Conv, ...]:

@@ -45,7 +45,8 @@ def initial_population(config: Config, agent_spec: AgentSpec, templates: Templat
             models = {}
             for group, network in _new_networks(specs, number, island, 0, config, templates).items():
                 standardized = agent_spec.codecs[group].normalized_size if config.ppo.normalize_observations else 0
-                observations = Moments.empty(standardized) if standardized else None
+                added = network.spec.inputs - network.spec.observation_size
+                observations = Moments.empty(standardized + added) if standardized else None
                 models[group] = Model(network, observations, Moments.empty(1) if config.ppo.normalize_rewards else None)
             # A gene whose own value would cost too much keeps the config's.
             member = Member(number, values[0], models)
@@ -55,12 +56,20 @@ def initial_population(config: Config, agent_spec: AgentSpec, templates: Templat
     return members
 
 
-def restarted(member: Member, island: Sequence[int], generation: int, config: Config, templates: Templates) -> Member:
-    """Return a member of a restarted island with new weights and normalizers, in the shape that it has."""
+def restarted(
+    member: Member,
+    specs: Mapping[str, NetworkSpec],
+    island: Sequence[int],
+    generation: int,
+    config: Config,
+    templates: Templates,
+) -> Member:
+    """Return a member of a restarted island, with new normalizers and new networks of the shapes `specs`."""
     models = {}
-    for group, network in _new_networks(member.specs, member.number, island, generation, config, templates).items():
+    for group, network in _new_networks(specs, member.number, island, generation, config, templates).items():
         old = member.models[group]
-        observations = old.observation_moments and Moments.empty(len(old.observation_moments.mean))
+        added = network.spec.inputs - old.network.spec.inputs
+        observations = old.observation_moments and Moments.empty(len(old.observation_moments.mean) + added)
         models[group] = Model(network, observations, old.return_moments and Moments.empty(1))
     return replace(member, models=models)
 

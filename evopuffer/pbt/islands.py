@@ -1,25 +1,36 @@
 """What the search remembers between generations: the population as a list of islands.
 
-An island is members with one network shape that learn from one batch and average their actors. A block is the members
-that one of the run's first islands had. It is one island, or is split between that and its challengers. No member ever
-leaves its block, so blocks are what processes divide.
+An island is members with one network shape and one recipe that learn from one batch and average their actors. A block
+is the members that one of the run's first islands had. It is one island, or is split between that and its challengers.
+No member ever leaves its block, so blocks are what processes divide.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 from pydantic import BaseModel, Field
 
+from evopuffer.estimates import student_quantile
 from evopuffer.networks.member import Member
+from evopuffer.pbt.diagnostics import Diagnostics
 from evopuffer.pbt.fitness import Fitness, mean_fitness
-from evopuffer.pbt.selection import clearly_better
+from evopuffer.pbt.recipes import Recipe
+
+EVIDENCE_DECAY = 0.85
+EVIDENCE_ERROR = math.sqrt((1 - EVIDENCE_DECAY) / (1 + EVIDENCE_DECAY))
+"""The standard error of a member's evidence, if its normal scores are pure noise."""
 
 # An island gets this much schedule progress, and this many generations, before it can count as stalled.
 _YOUNGEST_STALL, _FEWEST_POINTS = 0.15, 6
 # It has stalled if the later part of its life raised its fitness by less than this fraction of the gain before.
 _STALL_GAIN = 0.2
+# It has also stalled if the last third of its curve stays within this fraction of its gain.
+_LEVEL_RANGE = 0.1
+# It is flat if it has gained less than this many times the mean change between two generations.
+_FLAT_GAIN = 2
+_MOST_OF_GAIN = 0.75
 _MOST_POINTS = 64
 _RECENT_GENERATIONS = 3
 
@@ -27,25 +38,51 @@ _RECENT_GENERATIONS = 3
 class Challenge(BaseModel):
     """How a challenger is doing against the oldest island of its block."""
 
-    kind: Literal["restart", "shape"]
+    changes: Recipe = Field(default_factory=dict)
+    """What is new in its recipe. If nothing is, it has another shape."""
+    is_restart: bool = False
+    reason: str = ""
     began: float = 0
     """The schedule progress at which it split off."""
+    first_step: int = 0
     generations: int = 0
     wins: int = 0
     """For how many generations in a row it has been clearly better."""
     leads: list[tuple[float, float]] = Field(default_factory=list)
     """Its latest leads, each with its standard error."""
 
-    def record_lead(self, own: Fitness, other: Fitness, threshold: float) -> None:
-        self.wins = self.wins + 1 if clearly_better(own, other, threshold) else 0
-        error = math.hypot(own.standard_error, other.standard_error)
+    def record_lead(self, own: Fitness, other: Fitness, least_lead: float, threshold: float) -> None:
+        """Only the lead beyond `least_lead` counts. An error from few episodes is widened by Student's t."""
+        lead, error = own.mean - other.mean - least_lead, math.hypot(own.standard_error, other.standard_error)
         # An error that is unknown, from a single episode, is infinite, and a checkpoint's JSON could not hold that.
-        if math.isfinite(error):
-            self.leads = [*self.leads, (own.mean - other.mean, error)][-_RECENT_GENERATIONS:]
+        if not math.isfinite(error):
+            self.wins = self.wins + 1 if lead > 0 and not threshold else 0
+            return
+        if threshold:
+            error *= student_quantile(threshold, min(own.episodes, other.episodes) + 1) / threshold
+        self.wins = self.wins + 1 if lead > threshold * error else 0
+        self.leads = [*self.leads, (lead, error)][-_MOST_POINTS:]
 
     def leads_clearly(self, threshold: float) -> bool:
-        """Return whether its latest leads, taken together, exceed `threshold` standard errors."""
-        return sum(lead for lead, _ in self.leads) > threshold * math.hypot(*(error for _, error in self.leads))
+        """Return whether the later half of its leads, taken together, exceed `threshold` standard errors."""
+        leads = self.leads[-max(len(self.leads) // 2, _RECENT_GENERATIONS) :]
+        return sum(lead for lead, _ in leads) > threshold * math.hypot(*(error for _, error in leads))
+
+
+class ChallengeResult(BaseModel):
+    island: int
+    """The challenger's number."""
+    changes: Recipe
+    is_restart: bool
+    reason: str
+    recipe: Recipe
+    """The recipe of the island that it challenged."""
+    first_step: int
+    last_step: int
+    fitness: float | None
+    """Its mean fitness in its last generation. It is None if it diverged."""
+    older_fitness: float | None
+    won: bool
 
 
 class Island(BaseModel):
@@ -61,10 +98,30 @@ class Island(BaseModel):
     last_birth: int = 0
     """The last generation after which one of its members was replaced."""
     challenge: Challenge | None = None
+    recipe: Recipe = Field(default_factory=dict)
+    pinned: dict[str, int | float] = Field(default_factory=dict)
+    """The genes that its recipe sets. They are not mutated."""
 
     @property
-    def is_restarted(self) -> bool:
-        return self.began > 0
+    def gain(self) -> float:
+        """How far its latest fitness lies above its first."""
+        return max(self.curve[-1][1] - self.curve[0][1], 0) if self.curve else 0.0
+
+    @property
+    def learning_time(self) -> float:
+        """How much of the schedule it took to make most of its gain."""
+        if not self.curve:
+            return 0.0
+        first, best = self.curve[0][1], max(fitness for _, fitness in self.curve)
+        return next(at for at, fitness in self.curve if fitness - first >= _MOST_OF_GAIN * (best - first)) - self.began
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether its fitness has gained no more than it varies from one generation to the next."""
+        fitness = np.array([value for _, value in self.curve])
+        return len(fitness) > 1 and bool(
+            fitness[len(fitness) // 2 :].mean() - fitness[0] <= _FLAT_GAIN * np.abs(np.diff(fitness)).mean()
+        )
 
     def fitness(self, by_member: Mapping[int, Fitness]) -> Fitness:
         return mean_fitness([by_member[number] for number in self.members])
@@ -77,21 +134,32 @@ class Island(BaseModel):
             self.curve[i : i + 2] = [tuple(np.mean(self.curve[i : i + 2], axis=0).tolist())]
 
     def has_stalled(self, progress: float) -> bool:
-        """Compare the last quarter of the curve with the quarter before its middle."""
+        """Compare the last quarter of the curve with the quarter before its middle. A smooth curve shows it sooner."""
         if progress - self.began < _YOUNGEST_STALL or len(self.curve) < _FEWEST_POINTS:
             return False
         # Fitness has neither a unit nor a zero, so a gain can be measured only against the gain so far.
-        gains = [fitness - self.curve[0][1] for _, fitness in self.curve]
+        gains = np.array([fitness - self.curve[0][1] for _, fitness in self.curve])
         first, second, _, last = (part.mean() for part in np.array_split(gains, 4))
-        return bool(last - second <= _STALL_GAIN * max(second - min(first, 0), 0))
+        latest = gains[-max(len(gains) // 3, _FEWEST_POINTS) :]
+        is_level = np.ptp(latest) < _LEVEL_RANGE * latest.mean()
+        return bool(self.is_flat or is_level or last - second <= _STALL_GAIN * max(second - min(first, 0), 0))
+
+    def extrapolated(self, since: float, until: float) -> float:
+        """Return the fitness at `until` on a line through the curve from `since` on, or through its last points."""
+        count = max(sum(at >= since for at, _ in self.curve), _RECENT_GENERATIONS)
+        progress, fitness = np.array(self.curve[-count:] or [(0, math.nan)]).T
+        times, gains = progress - progress.mean(), fitness - fitness[0]
+        slope = times @ gains / (times @ times) if times.any() else 0
+        return float(fitness[0] + gains.mean() + slope * (until - progress.mean()))
 
 
 class Block(BaseModel):
     islands: list[Island]
     """The oldest island, and then its challengers."""
-    restarts: int = 0
-    last_merge: float = 0
-    """The schedule progress at which its latest challenge ended."""
+    last_shape: float = 0
+    """The schedule progress at which its latest trial of a shape ended."""
+    diagnostics: list[Diagnostics] = Field(default_factory=list)
+    """What the steps of its latest generations as one island have shown."""
 
     @property
     def members(self) -> list[int]:
@@ -109,6 +177,9 @@ class SearchState(BaseModel):
     """How many times a block has become a copy of another's island."""
     last_copy: int = 0
     """The last generation after which one did."""
+    results: list[ChallengeResult] = Field(default_factory=list)
+    results_before_stage: int = 0
+    """How many of those are from earlier stages of the curriculum."""
     progress: float = 0
     """The schedule progress of the latest plan."""
     changes_made: int = 0
@@ -137,21 +208,21 @@ class SearchState(BaseModel):
         """A resume with a larger budget lowers the progress, so all that was recorded is rescaled to the new budget."""
         factor, self.progress = progress / self.progress if progress < self.progress else 1, progress
         for block in self.blocks:
-            block.last_merge *= factor
+            block.last_shape *= factor
         for island in self.islands:
             island.began *= factor
             island.curve = [(at * factor, fitness) for at, fitness in island.curve]
             if island.challenge:
                 island.challenge.began *= factor
 
-    def split(self, block: Block, island: Island, members: Sequence[int], kind: Literal["restart", "shape"]) -> Island:
+    def split(self, block: Block, island: Island, members: Sequence[int], challenge: Challenge) -> Island:
         """Give some of an island's members to a new challenger, which the first of them leads."""
         island.members = [number for number in island.members if number not in members]
         if island.leader in members:
             island.leader = island.members[0]
         own = {"number": self.islands_made, "members": sorted(members), "leader": members[0]}
         challenger = island.model_copy(update=own, deep=True)
-        challenger.challenge = Challenge(kind=kind, began=self.progress)
+        challenger.challenge = challenge
         block.islands.append(challenger)
         self.islands_made += 1
         return challenger
@@ -165,11 +236,14 @@ class SearchState(BaseModel):
                 for number in island.members:
                     shapes.setdefault(tuple(specs[number].values()), []).append(number)
                 for numbers in sorted(shapes.values(), key=len, reverse=True)[1:]:
-                    self.split(block, island, numbers, "shape")
+                    self.split(block, island, numbers, Challenge(began=self.progress))
 
     def forget_fitness(self) -> None:
         """Nothing that was measured on one stage of a curriculum says anything of another."""
         self.evidence = dict.fromkeys(self.evidence, 0.0)
+        self.results_before_stage = len(self.results)
+        for block in self.blocks:
+            block.diagnostics = []
         for island in self.islands:
             island.curve = []
             if island.challenge:

@@ -179,16 +179,22 @@ def reset_dormant(
 
 
 def relative_cost(member: Member, config: PPOConfig, templates: Templates) -> float:
-    """Return the arithmetic of a member's update, where 1 is that of the config's own settings.
+    return update_cost(config.with_genes(member.genes), member.specs.values(), config, templates)
+
+
+def update_cost(ppo: PPOConfig, specs: Iterable[NetworkSpec], config: PPOConfig, templates: Templates) -> float:
+    """Return the arithmetic of an update under `ppo`, where 1 is that of the config's own settings and networks.
 
     It is counted and not timed, because a clock would make runs unrepeatable.
     """
 
     def cost(ppo: PPOConfig, specs: Iterable[NetworkSpec]) -> float:
-        return sum(ppo.passes(spec.is_mlp) * (_MULTIPLICATIONS_PER_SAMPLE + _multiplications(spec)) for spec in specs)
+        return sum(
+            ppo.passes(spec.is_mlp) * (_MULTIPLICATIONS_PER_SAMPLE + _multiplications(spec)) / spec.action_repeat
+            for spec in specs
+        )
 
-    baseline = cost(config, (template.spec for template in templates.values()))
-    return cost(config.with_genes(member.genes), member.specs.values()) / baseline
+    return cost(ppo, specs) / cost(config, (template.spec for template in templates.values()))
 
 
 def _contexts(

@@ -28,7 +28,9 @@ from evopuffer.pbt.mutation import (
     with_mutated_weights,
     with_scheduled_shape,
 )
+from evopuffer.pbt.recipes import Recipe, spec_with, with_history
 from evopuffer.pbt.recombination import recombined
+from evopuffer.ppo.rollout import Trajectory
 from evopuffer.seeding import Stream
 
 RESTART = "restart"
@@ -50,6 +52,12 @@ class Measured:
     calibration: Mapping[int, CalibrationBatches]
     outdated: Collection[int] = ()
     """The members whose fitness comes from such episodes alone."""
+    recent_steps: Mapping[int, Mapping[str, Trajectory]] = field(default_factory=dict)
+    """Some of each member's latest steps, by agent group, unless they hold images or are on a device."""
+    episode_length: int = 0
+    """The longest of this generation."""
+    lengths_vary: bool = True
+    """Whether the episodes on this stage have differed in length."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,8 @@ class Child:
     is_restart: bool = False
     """Whether it takes only its parent's shape, and starts on new weights and normalizers."""
     mutates_weights: bool = False
+    changes: Recipe = field(default_factory=dict)
+    """What is new in its island's recipe."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +106,10 @@ class Birth(NamedTuple):
     member: int
     parent: int
     mutations: list[Record]
+
+
+def recipe_changes(mutations: Sequence[Record]) -> Recipe:
+    return {mutation["gene"]: mutation["to"] for mutation in mutations if mutation["kind"] == "recipe"}
 
 
 def averaged_members(plan: Plan, measured: Measured, templates: Templates) -> dict[int, Member]:
@@ -150,13 +164,17 @@ def _child(
     if child.keeps_values:
         member = with_networks_of(parents[number], member, calibration, templates)
     member = replace(with_genes(member, child.genes, config), number=number)
+    specs = {group: spec_with(spec, child.changes, config) for group, spec in member.specs.items()}
+    mutations += [{"kind": "recipe", "gene": gene, "to": value} for gene, value in child.changes.items()]
     if child.is_restart:
-        member = restarted(member, plan.search.island_of(number).members, measured.generation, config, templates)
-        mutations.append({"kind": "weights", "operation": RESTART})
+        member = restarted(member, specs, plan.search.island_of(number).members, measured.generation, config, templates)
+        return member, [*mutations, {"kind": "weights", "operation": RESTART}]
     if child.mutates_weights:
         rng = seeding.generator(config.train.seed, Stream.WEIGHT_MUTATION, measured.generation, number)
         member, changes = with_mutated_weights(member, calibration, rng, config, templates)
         mutations += changes
+    if specs != member.specs:
+        member = with_history(member, specs, measured.recent_steps[child.parent])
     return member, mutations
 
 

@@ -3,15 +3,15 @@
 1. Within each island, fitness adds to the evidence on each member's genes, and the members average their actors. A
    tournament on the evidence replaces a member that clearly trails by a child with mutated genes.
 2. Between blocks, a tournament on mean fitness makes one that clearly trails a mutated copy of a winner.
-3. An island that has stalled gives half of its members to a challenger, on new weights or with another shape. When one
-   of the two has proved the better, the other's members join it.
+3. An island gives half of its members to a challenger with another recipe or shape, when pbt/proposals.py has
+   one. When one of the two has proved the better, the other's members join it.
 
 Islands of one have only the second step, which is then population-based training (Jaderberg et al., 2017). A plan is a
 pure function of what it is given, so a resumed run decides as an unbroken one would.
 """
 
-import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,40 +22,21 @@ from evopuffer.networks.spec import NetworkSpec, Templates
 from evopuffer.pbt.architecture import largest_spec
 from evopuffer.pbt.fitness import Fitness, ranking
 from evopuffer.pbt.genes import clamp_minibatch_size, varied_genes, with_discounts_halfway
-from evopuffer.pbt.islands import Block, Island, SearchState
+from evopuffer.pbt.islands import EVIDENCE_DECAY, EVIDENCE_ERROR, Block, Challenge, ChallengeResult, Island, SearchState
 from evopuffer.pbt.mutation import mutate_genes
 from evopuffer.pbt.plan import Child, Measured, Plan, Reshape
+from evopuffer.pbt.proposals import Proposal, Proposer
+from evopuffer.pbt.recipes import FRAME_STACK, pinned_genes, restarts, spec_with, starting_factors
 from evopuffer.pbt.recombination import MAX_Z_SCORE, averaging_weights, normal_scores, outliers, z_scores
 from evopuffer.pbt.selection import Outcome, SelectionState, run_tournament
+from evopuffer.pbt.verdicts import least_lead, verdict
 from evopuffer.seeding import Stream
 
-_EVIDENCE_DECAY = 0.85
-# This is the standard error of that moving average, if the normal scores are pure noise.
-_EVIDENCE_ERROR = math.sqrt((1 - _EVIDENCE_DECAY) / (1 + _EVIDENCE_DECAY))
-# That error is known, not estimated, so the tournament's t-test is given as many episodes as make it a z-test.
+# The error of the evidence is known, so the tournament's t-test is given as many episodes as make it a z-test.
 _EVIDENCE_EPISODES = 1000
 
-# A restarted island's members take turns at these factors. The learning rate makes up for the annealing so far.
-_HIGH_GAMMA_RESTART: Sequence[Mapping[str, float]] = (
-    {"gamma": 0.1, "gae_lambda": 0.2, "learning_rate": 2},
-    {"gamma": 0.1, "gae_lambda": 0.2, "learning_rate": 3, "entropy_coef": 2},
-)
-_EXPLORING_RESTART: Sequence[Mapping[str, float]] = (
-    {"learning_rate": 2, "entropy_coef": 6},
-    {"gamma": 3, "gae_lambda": 2, "learning_rate": 2, "entropy_coef": 3},
-)
-# This limit is lifted once a restart has won, since that shows the task to have poor optima.
-_MOST_RESTARTS = 2
-# No restart begins after the first of these points of the schedule, and none goes on past the second.
-_LAST_RESTART, _END_OF_RESTARTS = 0.6, 0.8
-
-# A shape is tried for this many generations, or for this much of the schedule if long episodes prolong them.
-_SHAPE_GENERATIONS, _LONGEST_SHAPE = 4, 0.1
-# A split halves each side's data. So a block stays whole for this much of the schedule, over `architecture.rate`,
-# before it tries a shape, and tries none after the second point.
-_SHAPE_INTERVAL, _LAST_SHAPE = 0.1, 0.7
-
-_WINS_TO_TAKE_OVER = 2
+# A restarted island's members take turns at these factors of the learning rate, once its annealing is made up for.
+_RESTART_RATES = (1, 1.5)
 
 
 def next_plan(search: SearchState, measured: Measured, config: Config, templates: Templates) -> Plan:
@@ -67,12 +48,19 @@ def selects(config: Config) -> bool:
     return config.evolution.strategy == "tournament" and config.population.size > 1
 
 
+def tries_recipes(config: Config) -> bool:
+    """A challenger needs an island of several members to split off from."""
+    return selects(config) and config.population.island_size > 1 and config.evolution.gene_rate > 0
+
+
 def mutates_shapes(config: Config) -> bool:
     return selects(config) and config.evolution.architecture.rate > 0
 
 
 def largest_reachable_spec(config: Config, spec: NetworkSpec) -> NetworkSpec:
     """Return the largest network that a member can grow from `spec`, for the estimate of memory."""
+    if tries_recipes(config) and spec.is_mlp and not (config.evolution.genes.memory.frozen or config.env.is_on_device):
+        spec = spec.with_history(max(spec.frame_stack, FRAME_STACK), spec.action_repeat)
     may_grow = mutates_shapes(config) or any(change.shape for change in config.evolution.schedule)
     return largest_spec(spec, config.evolution.architecture) if may_grow else spec
 
@@ -105,10 +93,10 @@ class _Planner:
                 continue
             if len(block.islands) > 1:
                 self._judge_challengers(block)
-            elif self._is_due_to_restart(block):
-                self._restart(block)
-            elif self._is_due_to_try_shape(block):
-                self._try_shape(block)
+            elif len(block.members) > 1:
+                proposal = Proposer(block, self._search, self._measured, self._config, self._templates).propose()
+                if proposal:
+                    self._begin_challenge(block, proposal)
         return self._plan
 
     def _evolve(self, island: Island) -> None:
@@ -124,17 +112,19 @@ class _Planner:
         self._plan.averages.append(averaging_weights(no_scores if measured.is_stale else z_scores(fitness), outlying))
         scores = (no_scores if measured.is_stale else normal_scores(fitness)) | dict.fromkeys(outlying, -MAX_Z_SCORE)
         for number, score in scores.items():
-            evidence[number] += (1 - _EVIDENCE_DECAY) * (score - evidence[number])
+            evidence[number] += (1 - EVIDENCE_DECAY) * (score - evidence[number])
         if not selects(self._config):
             return
 
         contestants = {number: measured.fitness[number] for number in island.members}
-        contestants |= {number: Fitness(evidence[number], _EVIDENCE_ERROR, _EVIDENCE_EPISODES) for number in fitness}
+        contestants |= {number: Fitness(evidence[number], EVIDENCE_ERROR, _EVIDENCE_EPISODES) for number in fitness}
         rng = self._rng(Stream.SELECTION, island.members[0])
         outcome = self._tournament(contestants, island.leader, island.last_birth, rng)
         island.leader = outcome.leader
         for number, parent in outcome.parents.items():
-            self._add_child(number, Child(parent, self._halfway_genes(number, parent), mutates_weights=True))
+            self._add_child(
+                number, Child(parent, self._halfway_genes(number, parent) | island.pinned, mutates_weights=True)
+            )
             island.last_birth = measured.generation
         if len(fitness) < len(island.members):
             # The earlier rollouts and the recurrent state of a member that has diverged are not finite.
@@ -161,9 +151,11 @@ class _Planner:
         search, members, parents = self._search, block.members, self._parents(source)
         for place, number in enumerate(members):
             parent = parents[place % len(parents)]
-            self._add_child(number, Child(parent, self._mutated_genes(number, parent), mutates_weights=True))
+            self._add_child(
+                number, Child(parent, {**self._mutated_genes(number, parent), **source.pinned}, mutates_weights=True)
+            )
         own = {"number": block.islands[0].number, "members": members, "leader": members[0], "challenge": None}
-        block.islands = [source.model_copy(update=own, deep=True)]
+        block.islands, block.diagnostics = [source.model_copy(update=own, deep=True)], []
         self._plan.resets_envs.update(members)
         # Changes of shape are spaced evenly. A run has so few copies that by chance it might never try one.
         rate = self._config.evolution.architecture.rate
@@ -172,49 +164,49 @@ class _Planner:
         search.copies += 1
         search.last_copy = self._measured.generation
 
-    def _is_due_to_restart(self, block: Block) -> bool:
-        config, island, after = self._config, block.islands[0], self._config.evolution.restart_after
-        # New weights would lose what a curriculum, a warm start or an expert has taught.
-        has_been_taught = config.curriculum.resolved_stages() or config.starts_trained
-        if after is None or not config.evolution.gene_rate or has_been_taught:
-            return False
-        own_steps = self._measured.steps * len(block.members) / len(self._measured.members)
-        has_time = own_steps >= after and self._progress <= _LAST_RESTART
-        has_tries = block.restarts < _MOST_RESTARTS or island.is_restarted
-        return len(block.members) > 1 and has_time and has_tries and island.has_stalled(self._progress)
-
-    def _restart(self, block: Block) -> None:
-        """The worse half of the members start on new weights."""
-        island, evidence = block.islands[0], self._search.evidence
-        rivals = [number for number in island.members if number != island.leader]
-        rivals.sort(key=lambda number: (number not in self._plan.children, evidence[number]))
-        members = sorted(rivals[: len(island.members) // 2])
-        # Early selection is biased toward a low gamma, so a high one is tried for as long as it wins.
-        variations = _HIGH_GAMMA_RESTART if not block.restarts or island.is_restarted else _EXPLORING_RESTART
-        leader = self._measured.members[island.leader]
-        for place, number in enumerate(members):
-            varied = varied_genes(self._config, leader.first_spec.is_mlp, variations[place % len(variations)])
-            self._add_child(number, Child(island.leader, {**leader.genes, **varied}, is_restart=True))
-        challenger = self._search.split(block, island, members, "restart")
-        challenger.began, challenger.curve = self._progress, []
-        block.restarts += 1
-        self._plan.resets_envs.update(block.members)
-
-    def _is_due_to_try_shape(self, block: Block) -> bool:
-        has_waited = (self._progress - block.last_merge) * self._config.evolution.architecture.rate >= _SHAPE_INTERVAL
-        has_time = has_waited and self._progress < _LAST_SHAPE
-        return len(block.members) > 1 and has_time and block.islands[0].has_stalled(self._progress)
-
-    def _try_shape(self, block: Block) -> None:
-        """Every second member by its evidence changes shape, so that neither half has the better genes."""
-        island, evidence = block.islands[0], self._search.evidence
+    def _begin_challenge(self, block: Block, proposal: Proposal) -> None:
+        """The worse half of the members restart. For other changes, the two halves get equally good genes."""
+        (island,), changes, evidence = block.islands, proposal.changes, self._search.evidence
+        is_restart = restarts(changes, self._config)
         ranked = sorted(island.members, key=lambda number: (number != island.leader, -evidence[number]))
-        self._search.split(block, island, ranked[1::2], "shape")
-        self._plan.reshapes.append(Reshape(ranked[1::2]))
+        members = ranked[1::2]
+        if is_restart:
+            worst_first = sorted(ranked[1:], key=lambda number: (number not in self._plan.children, evidence[number]))
+            members = sorted(worst_first[: len(members)])
+        challenge = Challenge(
+            changes=changes,
+            is_restart=is_restart,
+            reason=proposal.reason,
+            began=self._progress,
+            first_step=self._measured.steps,
+        )
+        challenger = self._search.split(block, island, members, challenge)
         self._plan.resets_envs.update(block.members)
+        if is_restart:
+            challenger.began, challenger.curve = self._progress, []
+        if changes:
+            self._change_recipe(challenger, challenge, island.leader)
+        else:
+            self._plan.reshapes.append(Reshape(members))
+
+    def _change_recipe(self, challenger: Island, challenge: Challenge, older_leader: int) -> None:
+        config, changes, leader = self._config, challenge.changes, self._measured.members[older_leader]
+        spec = spec_with(leader.first_spec, changes, config)
+        challenger.recipe |= changes
+        challenger.pinned |= pinned_genes(changes, spec, self._measured.episode_length, config)
+        factors = starting_factors(changes)
+        for place, number in enumerate(challenger.members):
+            if challenge.is_restart:
+                factors["learning_rate"] = _RESTART_RATES[place % len(_RESTART_RATES)] / (1 - self._progress)
+                child = Child(older_leader, leader.genes, is_restart=True)
+            else:
+                child = self._plan.children.get(number) or Child(number, self._measured.members[number].genes)
+            varied = varied_genes(config, spec.is_mlp, factors)
+            changed = {name: value for name, value in varied.items() if challenge.is_restart or name in factors}
+            genes = {**child.genes, **changed, **challenger.pinned}
+            self._add_child(number, replace(child, genes=genes, changes=changes))
 
     def _judge_challengers(self, block: Block) -> None:
-        """The older island has had more training, so it stays unless a challenger has clearly beaten it."""
         older, *challengers = block.islands
         gate, defending = self._config.evolution.noise_gate, self._fitness[older.number]
         winners, losers = [], []
@@ -223,16 +215,11 @@ class _Planner:
             assert challenge is not None
             challenge.generations += 1
             if fitness.known and defending.known and not self._measured.is_stale:
-                challenge.record_lead(fitness, defending, gate)
-            if challenge.kind == "restart":
-                has_ended = self._progress >= _END_OF_RESTARTS or island.has_stalled(self._progress)
-            else:
-                is_overdue = self._progress - challenge.began >= _LONGEST_SHAPE or self._is_due_to_restart(block)
-                has_ended = challenge.generations >= _SHAPE_GENERATIONS or is_overdue
-            has_won = challenge.wins >= _WINS_TO_TAKE_OVER or (has_ended and challenge.leads_clearly(gate))
-            if fitness.known and (has_won or not defending.known):
+                challenge.record_lead(fitness, defending, least_lead(island, older), gate)
+            outcome = verdict(island, older, self._progress, gate)
+            if fitness.known and (outcome == "won" or not defending.known):
                 winners.append(island)
-            elif has_ended or not fitness.known:
+            elif outcome == "lost" or not fitness.known:
                 losers.append(island)
         if winners:
             winner = self._fittest(winners)
@@ -243,23 +230,46 @@ class _Planner:
     def _merge(self, block: Block, winner: Island, losers: Sequence[Island]) -> None:
         """The losers' members take the winner's actor.
 
-        After a contest of shapes, each keeps the genes that it is being judged on, and its values. After a restart, its
-        genes and its values are those of a policy that has lost, so it becomes a child of the winner's leader.
+        A member keeps the genes that it is being judged on, unless they are what has lost. It then becomes a child of
+        the winner's leader. After a contest of shapes it also keeps its values.
         """
-        is_restart = any(island.challenge and island.challenge.kind == "restart" for island in (winner, *losers))
-        peers = self._parents(winner)
+        older, peers = block.islands[0], self._parents(winner)
+        challenges = [island.challenge for island in (winner, *losers) if island.challenge]
+        is_shape = not any(challenge.changes for challenge in challenges)
+        keeps_genes = all(
+            not challenge.is_restart and challenge.changes.keys() <= {"memory", "action_repeat"}
+            for challenge in challenges
+        )
+        for island in (winner, *losers):
+            if island.challenge:
+                self._search.results.append(self._result(island, older, won=island is winner))
         for island in losers:
             for number in island.members:
-                if is_restart or number in self._plan.children or number not in self._scored[island.number]:
-                    genes = self._halfway_genes(number, winner.leader)
-                    self._add_child(number, Child(winner.leader, genes, critics=peers, mutates_weights=True))
-                else:
+                if keeps_genes and number not in self._plan.children and number in self._scored[island.number]:
                     genes = self._measured.members[number].genes
-                    self._plan.children[number] = Child(winner.leader, genes, critics=peers, keeps_values=True)
+                    self._plan.children[number] = Child(winner.leader, genes, critics=peers, keeps_values=is_shape)
+                else:
+                    genes = self._halfway_genes(number, winner.leader) | winner.pinned
+                    self._add_child(number, Child(winner.leader, genes, critics=peers, mutates_weights=True))
             winner.members = sorted(winner.members + island.members)
             block.islands.remove(island)
-        winner.challenge, block.last_merge = None, self._progress
+        winner.challenge = None
+        if is_shape:
+            block.last_shape = self._progress
         self._plan.resets_envs.update(winner.members)
+
+    def _result(self, challenger: Island, older: Island, won: bool) -> ChallengeResult:
+        assert challenger.challenge is not None
+        own, defending = self._fitness[challenger.number], self._fitness[older.number]
+        return ChallengeResult(
+            **challenger.challenge.model_dump(include={"changes", "is_restart", "reason", "first_step"}),
+            island=challenger.number,
+            recipe=older.recipe,
+            last_step=self._measured.steps,
+            fitness=own.mean if own.known else None,
+            older_fitness=defending.mean if defending.known else None,
+            won=won,
+        )
 
     def _follow_schedule(self) -> None:
         search, schedule = self._search, self._config.evolution.schedule
@@ -300,10 +310,10 @@ class _Planner:
         rng = self._rng(Stream.MUTATION, number)
         return mutate_genes(self._measured.members[parent], self._config, self._templates, rng)
 
-    def _halfway_genes(self, number: int, parent: int) -> Genes:
+    def _halfway_genes(self, number: int, parent: int) -> dict[str, float]:
         genes = self._mutated_genes(number, parent)
         if not self._config.evolution.gene_rate:
-            return genes
+            return dict(genes)
         return with_discounts_halfway(genes, self._measured.members[number].genes, self._config)
 
     def _rng(self, stream: Stream, member: int = 0) -> np.random.Generator:

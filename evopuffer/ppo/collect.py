@@ -148,7 +148,7 @@ class SingleAgentCollector(Collector):
         start = self._time % rollout.horizon
         self._time = stop = start + self._stride
         if start == 0:
-            self._recurrent_state = resized_recurrent_state(self._recurrent_state, policy.spec.recurrent_shape)
+            self._recurrent_state = resized_recurrent_state(self._recurrent_state, policy.state_shape)
             rollout.begin(vec_env.buffers, self._recurrent_state)
 
         # The clock may have cut this rollout short already.

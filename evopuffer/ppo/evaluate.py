@@ -194,7 +194,7 @@ class Evaluator:
     def _load(self, policies: Mapping[str, BatchedPolicy]) -> None:
         self._policy, rows = policies[SINGLE_AGENT_GROUP], self._buffers.shape.rows
         self._index_map = self._index_map.first(len(self._policy))
-        self._recurrent_state = np.zeros((rows, *self._policy.spec.recurrent_shape), np.float32)
+        self._recurrent_state = np.zeros((rows, *self._policy.state_shape), np.float32)
         self._log_probs = np.zeros(rows, np.float32)
 
     def _rounds(

@@ -27,9 +27,11 @@ class BatchedPolicy:
         """`positions[i]` are those of the members of `learners[i]`. `run_each` may run the learners on threads."""
         self.learners, self.positions, self._run_each = learners, [np.array(own) for own in positions], run_each
         self._order = np.argsort(np.concatenate(self.positions))
-        self.spec = max((learner.spec for learner in learners), key=lambda spec: spec.recurrent_shape)
-        """The spec with the largest recurrent state. All members have the same inputs, head and kinds of layers."""
-        self.head = self.spec.head
+        self.head = learners[0].spec.head
+        self.state_shape = tuple(map(max, zip(*(learner.spec.state_shape for learner in learners), strict=True)))
+        """The shape that fits the state of every member."""
+        self.has_history = any(learner.spec.history for learner in learners)
+        self._are_mlps = all(learner.spec.is_mlp for learner in learners)
 
     def __len__(self) -> int:
         return len(self._order)
@@ -43,29 +45,55 @@ class BatchedPolicy:
         log_probs: Floats,
         greedy: bool = False,
     ) -> Floats | None:
-        """Write the actions, log-probabilities and next recurrent state of the rows. Only an MLP returns no values."""
+        """Write the actions, log-probabilities and next state of the rows. Only MLPs return no values."""
         inputs = Inputs(buffers.observations, buffers.pixels, recurrent_state)
         outputs, values, next_state = self.infer(row_map, inputs)
-        if self.spec.is_recurrent:
+        if next_state is not None and next_state.size:
             recurrent_state[row_map] = next_state
         layout = self.head.starts, self.head.is_squashed
         sample_actions(row_map, outputs, *layout, buffers.masks, noise, greedy, buffers.actions, log_probs)
+        if self.has_history:
+            self.follow_history(row_map.ravel(), np.arange(len(row_map)).repeat(row_map.shape[1]), inputs, buffers)
         return values
 
     def infer(self, row_map: Rows, raw: Inputs) -> tuple[Floats, Floats | None, Floats | None]:
-        """Return the actors' outputs. A network with a trunk also returns its values and its next recurrent state."""
+        """Return the actors' outputs. If any network has a trunk, also return values and the next recurrent state."""
         if len(self.learners) == 1:
-            outputs = self.learners[0].infer(row_map, raw)
+            outputs = self._infer_island(0, row_map, raw)
         else:
             parts = self._run_each(
-                lambda i: self.learners[i].infer(row_map[self.positions[i]], raw), range(len(self.learners))
+                lambda i: self._infer_island(i, row_map[self.positions[i]], raw), range(len(self.learners))
             )
             outputs = np.concatenate(list(parts))[self._order]
-        if self.spec.is_mlp:
+        if self._are_mlps:
             return outputs, None, None
         width, state_shape = self.head.output_size, (*row_map.shape, *raw.recurrent_state.shape[1:])
         # `sample_actions` reads only the actors' columns, and would be compiled again for a slice of them.
         return outputs, outputs[..., width], outputs[..., width + 1 :].reshape(state_shape)
+
+    def follow_history(self, rows: Rows, positions: Rows, raw: Inputs, buffers: Buffers) -> None:
+        """Once the members at `positions` have chosen in `rows`, restore held actions and advance the histories."""
+        for learner, own in zip(self.learners, self.positions, strict=True):
+            if history := learner.spec.history:
+                at, state = rows[(positions[:, None] == own).any(axis=1)], raw.recurrent_state[:, 0, 0]
+                actions, state[at, : history.state_size] = history.step(
+                    raw.features[at], buffers.actions[at], state[at]
+                )
+                buffers.actions[at, : self.head.action_size] = actions
+
+    def _infer_island(self, island: int, row_map: Rows, raw: Inputs) -> Floats:
+        learner = self.learners[island]
+        if history := learner.spec.history:
+            rows = row_map.ravel()
+            features = history.features(raw.features[rows], raw.recurrent_state[rows, 0, 0])
+            outputs = learner.infer(np.arange(len(rows)).reshape(row_map.shape), raw._replace(features=features))
+        else:
+            outputs = learner.infer(row_map, raw)
+        if self._are_mlps or not learner.spec.is_mlp:
+            return outputs
+        # Beside an island with an LSTM, an MLP gives a value that is not read, and its state as it was.
+        state = raw.recurrent_state[row_map].reshape(*row_map.shape, -1)
+        return np.concatenate([outputs, np.zeros_like(outputs[..., :1]), state], axis=2)
 
 
 @kernel

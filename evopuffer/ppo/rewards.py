@@ -51,17 +51,24 @@ class RewardTransform(NamedTuple):
     limits: Limits = Limits()
     episode_length: int = 0
     """The length of every episode, if they all end in a terminal state after that many steps."""
+    is_applied: bool = False
+    """Whether the rewards are transformed already, as they have to be before they are summed or get a bonus."""
+    action_repeat: int = 1
+    """A reward is the sum over this many env steps."""
 
     def __call__(self, rewards: NDArray[np.float64], ended: NDArray[np.bool_]) -> NDArray[np.float64]:
+        if self.is_applied:
+            return rewards
         step_offset, end_offset = self.offsets
         return self.limits(rewards - np.where(ended, end_offset, step_offset) if any(self.offsets) else rewards)
 
     def value_offset(self, gamma: float) -> float:
         """Return the discounted sum of what is subtracted, on average over the steps of an episode."""
-        step_offset, end_offset = self.offsets
+        step_offset = self.offsets[0] * self.action_repeat
+        end_offset = self.offsets[1] + step_offset - self.offsets[0]
         if not self.episode_length:
             return step_offset / (1 - gamma) if gamma < 1 else 0.0
-        discounts = gamma ** np.arange(self.episode_length)
+        discounts = gamma ** np.arange(-(-self.episode_length // self.action_repeat))
         return float(np.mean(step_offset * (discounts.cumsum() - discounts) + end_offset * discounts))
 
 

@@ -70,7 +70,7 @@ class Trajectory(NamedTuple):
         return self.ended | ~self.is_real
 
 
-_STEP_FIELDS = Trajectory._fields[: Trajectory._fields.index("planes") + 1]
+STEP_FIELDS = Trajectory._fields[: Trajectory._fields.index("planes") + 1]
 
 
 def side_by_side(trajectories: Sequence[Trajectory], concatenate: Callable[..., Array] = np.concatenate) -> Trajectory:
@@ -141,7 +141,7 @@ class Rollout:
     def trajectory(self, position: int, start: int = 0, stop: int | None = None) -> Trajectory:
         """Return a view of a member's steps, or of some of them. The next rollout overwrites it."""
         stop = stop or self.horizon
-        arrays = [getattr(self, name) for name in _STEP_FIELDS]
+        arrays = [getattr(self, name) for name in STEP_FIELDS]
         *steps, planes = (
             array[start : stop + len(array) - self.horizon, self.columns_of(position)] for array in arrays
         )

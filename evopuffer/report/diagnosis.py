@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from evopuffer.config.schema import Config
 from evopuffer.pbt.fitness import Fitness
 from evopuffer.pbt.search import selects
+from evopuffer.report.findings import tried_names
 from evopuffer.run.events import Finish
 from evopuffer.storage.state import FinalistResult
 from evopuffer.text import counted, format_number
@@ -69,9 +70,11 @@ def reason_for_winner(finish: Finish, sign: int) -> str:
 
 def _learning_problems(finish: Finish, config: Config) -> Iterator[str]:
     run_state, score, sign = finish.run_state, finish.score, config.fitness.sign
+    tried = tried_names(run_state)
+    searched = f"the search also tried {', '.join(tried)}; " if tried else ""
     if not run_state.has_seen_reward:
         yield (
-            "every reward in training was 0, so nothing was learned and the winner is arbitrary; "
+            f"every reward in training was 0, so nothing was learned and the winner is arbitrary; {searched}"
             "add a reward that random play can find, or a curriculum"
         )
         return
@@ -83,15 +86,14 @@ def _learning_problems(finish: Finish, config: Config) -> Iterator[str]:
     if config.env.for_evaluation() != config.env:
         yield from _evaluation_gap(finish, sign)
         return
-    starts_afresh = not (config.starts_trained or config.curriculum.resolved_stages())
-    if starts_afresh and run_state.first_episodes and finish.ending != "target":
+    if not config.is_taught and run_state.first_episodes and finish.ending != "target":
         first = Fitness(*run_state.first_episodes)
         upper_bound = 2 * first.mean - first.lower_bound(_LEARNING_ERRORS)
         is_measured = first.episodes >= _FEWEST_FIRST_EPISODES and math.isfinite(score.standard_error)
         if is_measured and score.mean - score.standard_error <= upper_bound:
             yield (
                 f"the winner is not clearly better than the run's first episodes, "
-                f"at {format_number(sign * first.mean)}, so it may have learned nothing; "
+                f"at {format_number(sign * first.mean)}, so it may have learned nothing; {searched}"
                 "try `evopuffer check` on the env, and a larger budget"
             )
 

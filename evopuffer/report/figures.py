@@ -4,6 +4,7 @@ They are bare matplotlib Figures, which need no display and leave the user's pyp
 """
 
 import math
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -18,6 +19,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from evopuffer.config.ppo import HYPERPARAMETERS
+from evopuffer.pbt.plan import recipe_changes
+from evopuffer.pbt.recipes import describe
 from evopuffer.report.effects import GeneEffect
 from evopuffer.report.formatting import measure_name
 from evopuffer.report.record import RunRecord, best_of, grouped
@@ -33,8 +36,10 @@ _DIGIT_WIDTH = 0.012
 _MOST_NAMED = 10
 _MOST_DOTS = 1000
 _MOST_BIRTHS = 300
-_BIRTH_MARKERS = {"new genes": "o", "new shape": "s", "restart": "v", "copy": "x"}
+_BIRTH_MARKERS = {"new genes": "o", "new shape": "s", "new recipe": "D", "restart": "v", "copy": "x"}
 _PANELS_ACROSS = 3
+# A generation is left off the plot if it lies this many times the range of all others away from them.
+_WILD_DISTANCE, _FEWEST_TO_CLIP = 5, 6
 _TRAINING_METRICS = {
     "episode_length": "episode length",
     "explained_variance": "explained variance",
@@ -64,6 +69,7 @@ def fitness_figure(run: RunRecord) -> Figure:
         label = f"winner ({summary['winner']}), {mode}{env}: {format_number(summary['score'])}"
         axes.plot(summary["steps"], summary["score"], "*", color="gold", mec="black", markersize=15, label=label)
     axes.set(ylabel=run.fitness_label)
+    _limit_to_usual_values(axes, run)
     if gated:
         _draw_gate(panels[1], gated)
         _mark_stages(panels, gated)
@@ -259,17 +265,52 @@ def _style_axes(axes: Axes, grid: bool = True) -> None:
 
 
 def _draw_members(axes: Axes, run: RunRecord) -> None:
-    """A child's line branches from its parent's."""
+    """A child's line branches from its parent's. If any island has several members, a line has its island's colour."""
+    first = [row for row in run.metrics if row["generation"] == 1]
+    by_island = len({row["island"] for row in first}) < len(first)
     lines: dict[int, list[tuple[float, float | None]]] = defaultdict(list)
     for history in run.member_histories():
-        for _, rows in groupby(history, lambda row: row["stage"]):
-            lines[history[-1]["member"]] += [*((row["steps"], row["fitness"]) for row in rows), (np.nan, None)]
+        for _, group in groupby(history, lambda row: row["stage"]):
+            rows = list(group)
+            for earlier, row in zip([rows[0], *rows], rows, strict=False):
+                line = lines[row["island"] if by_island else history[-1]["member"]]
+                start = [(earlier["steps"], earlier["fitness"])]
+                if not line or line[-1] != start[0] or earlier is row:
+                    line += [(np.nan, None), *start]
+                line.append((row["steps"], row["fitness"]))
+    names = _island_names(run) if by_island else {number: f"member {number}" for number in lines}
     named = len(lines) <= _MOST_NAMED
     has_dots = len(run.metrics) <= _MOST_DOTS
     for index, (number, line) in enumerate(sorted(lines.items())):
-        color, label = (f"C{index}", f"member {number}") if named else ("tab:blue", "_" * bool(index) + "members")
+        color, label = (f"C{index}", names[number]) if named else ("tab:blue", "_" * bool(index) + "members")
         style: Row = {"alpha": 0.9, "linewidth": 1.1} if named else {"alpha": 0.3, "linewidth": 0.6}
         axes.plot(*np.array(line, float).T, ".-" if has_dots else "-", color=color, markersize=4, label=label, **style)
+
+
+def _island_names(run: RunRecord) -> dict[int, str]:
+    """Name each challenger by what it was the first to try."""
+    births = {(birth["member"], birth["generation"]): birth for birth in run.births}
+    names: dict[int, str] = {}
+    for row in run.metrics:
+        if row["island"] not in names:
+            birth = births.get((row["member"], row["generation"]))
+            change = birth and (describe(recipe_changes(birth["mutations"])) or _birth_kind(birth))
+            names[row["island"]] = textwrap.fill(f"island {row['island']}" + f": {change}" * bool(change), 30)
+    return names
+
+
+def _limit_to_usual_values(axes: Axes, run: RunRecord) -> None:
+    """Leave the worst generation off the plot, if it is so far from all others that it would flatten them."""
+    sign = run.config.fitness.sign
+    known = [row for row in run.metrics if row["fitness"] is not None]
+    if len({row["generation"] for row in known}) < _FEWEST_TO_CLIP:
+        return
+    worst = min(known, key=lambda row: sign * row["fitness"])
+    others = [sign * row["fitness"] for row in known if row["generation"] != worst["generation"]]
+    low, span, score = min(others), np.ptp(others), (run.summary or {}).get("score")
+    if 0 < _WILD_DISTANCE * span < low - sign * worst["fitness"]:
+        top = max(low + span, -math.inf if score is None else sign * score)
+        axes.set_ylim(*sorted(sign * np.array([low - span / 2, top + span / 10])))
 
 
 def _draw_births(axes: Axes, run: RunRecord) -> None:
@@ -289,6 +330,8 @@ def _birth_kind(birth: Row) -> str:
     if is_restart(birth):
         return "restart"
     kinds = {mutation["kind"] for mutation in birth["mutations"]}
+    if "recipe" in kinds:
+        return "new recipe"
     return "new shape" if "architecture" in kinds else "new genes" if "hyperparameter" in kinds else "copy"
 
 

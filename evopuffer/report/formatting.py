@@ -22,6 +22,8 @@ from evopuffer.curriculum import GateResult
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.estimates import format_estimate
 from evopuffer.networks.spec import NetworkSpec
+from evopuffer.pbt.plan import recipe_changes
+from evopuffer.pbt.recipes import describe
 from evopuffer.run.events import MemberReport
 from evopuffer.text import format_number
 
@@ -55,7 +57,8 @@ def member_table(reports: Sequence[MemberReport], config: Config) -> Table:
 
 
 def changes_of(mutations: Sequence[dict[str, Any]]) -> str:
-    return ", ".join(dict.fromkeys(map(_change, mutations))) or "unchanged"
+    # A new recipe says more than the genes that it sets.
+    return describe(recipe_changes(mutations)) or ", ".join(dict.fromkeys(map(_change, mutations))) or "unchanged"
 
 
 def stage_title(stages: Sequence[Stage], number: int) -> str:
@@ -124,8 +127,9 @@ def _short(value: float, style: str) -> str:
 
 
 def _network(spec: NetworkSpec) -> str:
-    """Summarize a network: its channels, then the latent layer, the LSTM and the hidden layers."""
+    """Summarize a network: its frames and held steps, or its channels, latent layer and LSTM, and then its layers."""
     parts = []
+    parts += [f"F{spec.frame_stack}"] * (spec.frame_stack > 1) + [f"H{spec.action_repeat}"] * (spec.action_repeat > 1)
     if trunk := spec.trunk:
         parts += [f"c{_shape(tuple(conv.channels for conv in trunk.convs[0]))}"] if trunk.convs else []
         parts += [str(trunk.latent)] * bool(trunk.latent) + [f"L{trunk.lstm}"] * bool(trunk.lstm)

@@ -7,12 +7,10 @@ from html import escape
 
 from evopuffer.config.loading import dump_config
 from evopuffer.estimates import Estimate, format_estimate, format_interval
-from evopuffer.pbt.search import selects
 from evopuffer.report.diagnosis import finalist_name
 from evopuffer.report.effects import NETWORK_SIZE, GeneEffect
 from evopuffer.report.formatting import listed, measure_name
 from evopuffer.report.record import RunRecord, flat_settings, grouped_for_scores
-from evopuffer.report.winner_history import ancestry, is_restart
 from evopuffer.storage.logs import Row
 from evopuffer.text import counted, format_number
 
@@ -50,11 +48,13 @@ def report_page(runs: Sequence[RunRecord], effects: Sequence[GeneEffect], images
         summary = run.summary or {}
         for warning in filter(None, [summary.get("warning"), *summary.get("diagnosis", [])]):
             parts.append(f'<p class="warning">{escape(run.folder.name)}: {escape(warning)}</p>')
+    if len(runs) == 1:
+        parts += _findings(runs[0])
     parts += shown("comparison", "seconds", "fitness", "info")
     if len(runs) == 1:
         parts += _winner(runs[0])
     if effects:
-        parts += ["<h2>What the search learned</h2>", *_effects(runs, effects), *shown("effects")]
+        parts += ["<h2>What the genes did</h2>", *_effects(runs, effects), *shown("effects")]
     if len(runs) == 1:
         config = f"<details><summary>config.yaml</summary><pre>{escape(dump_config(runs[0].config))}</pre></details>"
         parts += ["<h2>Training</h2>", *shown("training", "family", "genes", "size"), "<h2>Config</h2>", config]
@@ -86,18 +86,17 @@ def _across_seeds(runs: Sequence[RunRecord]) -> Iterator[str]:
         yield _table(("runs", "measure", "seeds", "mean across seeds (95% interval)"), rows)
 
 
+def _findings(run: RunRecord) -> Iterator[str]:
+    if lines := (run.summary or {}).get("findings"):
+        yield "<h2>What the search found</h2>"
+        yield "<ul>" + "".join(f"<li>It {escape(line)}.</li>" for line in lines) + "</ul>"
+
+
 def _winner(run: RunRecord) -> Iterator[str]:
     summary, last = run.summary or {}, run.best_lineage()[-1]
     yield f"<h2>{'The winner' if summary else 'The fittest so far'}: member {run.best_member}</h2>"
-    sentences = [f"Why it won: {summary['reason']}."] if summary.get("reason") else []
-    births = ancestry(run.best_member, [birth for birth in run.births if birth["generation"] <= last["generation"]])[1]
-    for birth in list(filter(is_restart, births))[-1:]:
-        steps = run.generations[birth["generation"] - 2]["steps"]
-        sentences.append(
-            f"It descends from a restart on new weights at {steps:,} steps, which beat the island before it."
-        )
-    if sentences:
-        yield f"<p>{escape(' '.join(sentences))}</p>"
+    if summary.get("reason"):
+        yield f"<p>Why it won: {escape(summary['reason'])}.</p>"
     yield from _finalists(run)
     yield from _last_members(run)
     shape = {"groups": last["groups"]} if "groups" in last else {"network": last["network"]}
@@ -166,11 +165,6 @@ def _effects(runs: Sequence[RunRecord], effects: Sequence[GeneEffect]) -> Iterat
         return gene.name, verdict if gene.is_significant else "no evidence", effect, worked, tried
 
     yield _table(("gene", "finding", "effect (99% interval)", "range that worked", "range tried"), map(cells, effects))
-    if selects(run.config) and not any(gene.is_significant for gene in effects):
-        yield (
-            "<p>A search spends its steps on the policy, and seldom tells genes apart. To measure them, train again "
-            "with <code>--evolution.strategy random_search --population.size 16</code>.</p>"
-        )
 
 
 def _range(gene: str, low: float, high: float) -> str:

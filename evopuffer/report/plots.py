@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from evopuffer.errors import EvopufferError
+from evopuffer.pbt.search import selects
 from evopuffer.report.effects import GeneEffect, gene_effects
 from evopuffer.report.page import report_page
 from evopuffer.report.record import RunRecord, grouped
@@ -23,8 +24,12 @@ REPORT = "report.html"
 
 
 def effects_of(runs: Sequence[RunRecord]) -> list[GeneEffect]:
-    """Runs that differ only in their seeds add to one another's evidence."""
-    return gene_effects(runs) if len(grouped(runs)) == 1 else []
+    """Runs that differ only in their seeds add to one another's evidence.
+
+    A tournament spends its steps on the policy and seldom tells genes apart, so only what it does show is kept.
+    """
+    effects = gene_effects(runs) if len(grouped(runs)) == 1 else []
+    return [effect for effect in effects if effect.is_significant or not selects(runs[0].config)]
 
 
 def figures_of(

@@ -18,8 +18,10 @@ from evopuffer.envs.episodes import known_means
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.networks.member import Member
 from evopuffer.networks.spec import LOG_STD
+from evopuffer.pbt.islands import ChallengeResult
 from evopuffer.pbt.plan import Birth
 from evopuffer.report.diagnosis import diagnose, reason_for_winner
+from evopuffer.report.findings import findings
 from evopuffer.report.formatting import unfinished_curriculum_warning
 from evopuffer.report.winner_history import write_history
 from evopuffer.run import events
@@ -121,6 +123,8 @@ class RunLog(events.Observer):
             "final_stage": len(self._stages) - 1 if self._stages else None,
             "warning": unfinished_curriculum_warning(self._stages, self._stage),
             "diagnosis": diagnose(event, self._config),
+            "findings": list(findings(event, self._config)),
+            "challengers": [_challenger_row(result, sign) for result in event.run_state.search.results],
             "info_key": self._config.fitness.info_key,
             "minimize": self._config.fitness.minimize,
             "score": sign * event.score.mean,
@@ -199,6 +203,11 @@ def metrics_row(
         "action_std": float(np.exp(np.concatenate(log_stds), dtype=float).mean()) if log_stds else None,
         "info": {key: report.info.get(key, math.nan) for key in config.log.info_keys},
     }
+
+
+def _challenger_row(result: ChallengeResult, sign: int) -> dict[str, Any]:
+    means = {name: getattr(result, name) for name in ("fitness", "older_fitness")}
+    return result.model_dump() | {name: mean and sign * mean for name, mean in means.items()}
 
 
 def finite(value: Any) -> Any:

@@ -32,6 +32,7 @@ from evopuffer.errors import warn
 from evopuffer.estimates import format_estimate
 from evopuffer.pbt.plan import Birth
 from evopuffer.report.diagnosis import diagnose, reason_for_winner
+from evopuffer.report.findings import beginning_line, findings, result_line
 from evopuffer.report.formatting import (
     agent_lines,
     changes_of,
@@ -66,6 +67,7 @@ class Terminal(events.Observer):
         self._status = StatusLines(clock, self._print, _STATUS_DELAY_SECONDS)
         self._polling = ExitStack()
         self._announced: dict[str, bool] = {}
+        self._known_islands = self._known_results = 0
         self._stages = config.curriculum.resolved_stages()
 
     def introduce(self, agent_spec: AgentSpec, start: events.Start, run_state: RunState, resumed: bool) -> None:
@@ -89,7 +91,10 @@ class Terminal(events.Observer):
         self._print(
             f"memory: at most about {start.memory_gb:g} GB{' a process' * (start.processes > 1)}, besides the envs' own"
         )
+        for gene, reason in start.ruled_out.items():
+            self._print(f"the search leaves out {gene}, since {reason}")
         self._print(f"writing to {folder}")
+        self._known_islands, self._known_results = run_state.search.islands_made, len(run_state.search.results)
         if resumed:
             self._print(_resume_notice(run_state))
         elif config.imitation.source:
@@ -110,6 +115,7 @@ class Terminal(events.Observer):
     def on_generation(self, event: events.Generation) -> None:
         self._status.note_output()
         self._announce_truncation(event.run_state)
+        self._announce_challenges(event.run_state)
         number, steps, seconds = event.run_state.generation, event.run_state.steps, event.run_state.seconds
         self._print("")
         self._print(f"generation {number}: {steps:,} steps, {seconds:.1f} s, {steps / seconds:,.0f} steps/s")
@@ -144,6 +150,8 @@ class Terminal(events.Observer):
         measure += " on the evaluation env" * (self._config.env.for_evaluation() != self._config.env)
         self._print(f"member {event.winner.member.number} wins and scores {score}{measure}")
         self._console.print(reason_for_winner(event, sign))
+        for line in findings(event, self._config):
+            self._console.print(line, style="bold" if line.startswith(("needs", "gains")) else "", soft_wrap=True)
         for line in info_lines(known_means(event.played.info)):
             self._print(line)
         against = f"against {short_name(self._config.agents.yardstick or RANDOM)}, " * self._config.agents.competes
@@ -159,6 +167,8 @@ class Terminal(events.Observer):
         self._print(f"config: {self._folder / run_folder.WINNER_CONFIG}")
         self._print(f"replay: {self._folder / run_folder.WINNER_REPLAY}")
         self._print(f"policy: evopuffer.load_policy({str(self._folder)!r})")
+        if any(spec.history or spec.is_recurrent for spec in event.winner.member.specs.values()):
+            self._print("        it has state, so call its reset() before each episode")
         for sentence in diagnose(event, self._config):
             warn(sentence)
 
@@ -178,6 +188,15 @@ class Terminal(events.Observer):
                 if is_visible
                 else f"the observation{whose} does not show a truncation coming, so values bootstrap past it"
             )
+
+    def _announce_challenges(self, run_state: RunState) -> None:
+        search = run_state.search
+        for result in search.results[self._known_results :]:
+            self._print(result_line(result, run_state, self._config.fitness.sign))
+        for island in search.islands:
+            if island.challenge and island.number >= self._known_islands:
+                self._print(beginning_line(island.number, island.challenge))
+        self._known_islands, self._known_results = search.islands_made, len(search.results)
 
     def _print(self, line: str) -> None:
         self._console.print(escape_controls(line), soft_wrap=True)
@@ -218,6 +237,7 @@ class LiveView(Terminal):
 
     def on_generation(self, event: events.Generation) -> None:
         self._announce_truncation(event.run_state)
+        self._announce_challenges(event.run_state)
         config = self._config.fitness
         known = [config.sign * report.fitness.mean for report in event.members if report.fitness.known]
         with self._lock:

@@ -9,7 +9,7 @@ import numpy as np
 from evopuffer.config.schema import Config
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.networks.member import Member
-from evopuffer.pbt.plan import RESTART
+from evopuffer.pbt.plan import RESTART, recipe_changes
 from evopuffer.storage import run_folder
 from evopuffer.storage.logs import Row, parse_rows
 
@@ -25,8 +25,8 @@ def write_history(
     root, births = ancestry(winner.number, [birth for birth in lineage if birth["generation"] <= len(generations)])
     first = next(row for row in metrics if row["member"] == root)
     progress = _schedule_progress(generations)
-    # The winner owes nothing to its ancestors before a restart.
-    if restarts := list(filter(is_restart, births)):
+    # The winner owes nothing to its ancestors before a restart, and a schedule cannot change a recipe.
+    if restarts := [birth for birth in births if is_restart(birth) or recipe_changes(birth["mutations"])]:
         birth = restarts[-1]
         first = next(row for row in metrics if all(row[key] == birth[key] for key in ("member", "generation")))
         births, began = births[births.index(birth) + 1 :], progress[birth["generation"] - 2]
@@ -79,6 +79,8 @@ def _single_agent_config(config: Config, genes: Mapping[str, float], shape: Mapp
     settings = config.model_dump(mode="json")
     settings["ppo"] = config.ppo.with_genes(genes).model_dump(mode="json")
     # `network.convolutions` applies to all images, while a member's description gives only the first image's.
+    # A description leaves these out if the network has none, whatever the run began with.
+    settings["network"] |= {"frame_stack": 1, "action_repeat": 1}
     settings["network"] |= {key: value for key, value in shape.items() if key != "convolutions" or images == 1}
     settings["env"]["num_envs"] = config.batch_envs
     settings["population"] = {"size": 1}

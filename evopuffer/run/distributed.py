@@ -3,7 +3,7 @@
 Every message goes to or from the main process, which holds the whole population between generations.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -83,6 +83,21 @@ def gather(
                 for group in member.models
             }
     return members, all_calibration
+
+
+def gather_steps(
+    cluster: Cluster, own: Mapping[int, Mapping[str, Trajectory]], groups: Iterable[str]
+) -> dict[int, dict[str, Trajectory]]:
+    """Return every member's trajectory of each agent group on the main process. The others get only their own."""
+    everyone = {number: dict(steps) for number, steps in own.items()}
+    for group in groups:
+        if not cluster.is_main:
+            cluster.send(MAIN, _pack_trajectories({number: steps[group] for number, steps in own.items()}))
+            continue
+        for rank in cluster.others:
+            for number, steps in _unpack_trajectories(cluster.receive(rank)).items():
+                everyone.setdefault(number, {})[group] = steps
+    return everyone
 
 
 def exchange_by_member(cluster: Cluster, own_values: Mapping[int, Any]) -> dict[int, Any]:

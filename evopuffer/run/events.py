@@ -29,6 +29,8 @@ class Start:
     workers: int
     memory_gb: float
     """The estimate of the most memory that the run can need."""
+    ruled_out: Mapping[str, str]
+    """The genes of the recipe that this run cannot search, each with the reason."""
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,19 @@ from evopuffer.config.ppo import PPOConfig
 from evopuffer.learners.engine import Engine
 from evopuffer.networks.member import Member
 from evopuffer.networks.normalizer import RunningMean
+from evopuffer.networks.spec import Shape
+from evopuffer.ppo.decisions import decisions_of, end_to_end, padded, with_features
 from evopuffer.ppo.exploration import explores_in_turn, next_noise_correlation
 from evopuffer.ppo.learner import UpdateOptions
+from evopuffer.ppo.novelty import Novelty
 from evopuffer.ppo.objective import STATISTICS
-from evopuffer.ppo.rollout import Trajectory
+from evopuffer.ppo.rollout import Trajectory, side_by_side
 
 _MEANS = ("explained_variance", "kept_fraction")
+# With held actions, an update waits until each env has had this many decisions, or `ppo.horizon` if that is fewer.
+_FEWEST_DECISIONS = 32
+# The novelty bonus has fallen to 0 at this schedule progress, so that the policy ends on the env's own rewards.
+_LAST_NOVELTY = 0.85
 
 
 class TrainingIsland:
@@ -27,6 +34,7 @@ class TrainingIsland:
             group: engine.learner(group, [member.models[group] for member in members], neighbours)
             for group in members[0].models
         }
+        self.forget_episodes()
 
     def begin_generation(self, members: Sequence[Member], config: PPOConfig) -> None:
         self._members, self.configs = members, [config.with_genes(member.genes) for member in members]
@@ -40,20 +48,38 @@ class TrainingIsland:
         for learner in self.learners.values():
             learner.rollouts = []
             learner.normalizers.forget_episodes()
+        self._waiting: dict[str, list[list[Trajectory]]] = {group: [] for group in self.learners}
+        """The members' trajectories since the last update, while they are too few to make up the horizon."""
+        self._novelty = {group: Novelty() for group in self.learners}
+        self._lengths = dict.fromkeys(self.learners, 0)
 
-    def update(self, group: str, trajectories: Sequence[Trajectory], options: UpdateOptions) -> np.ndarray:
-        """Train one agent group. Return each member's gradient steps, followed by its sums of STATISTICS over them."""
-        learner = self.learners[group]
-        # The rollout's recurrent states are padded to the widest LSTM of any island.
-        units = learner.spec.recurrent_shape[-1]
-        own = [steps._replace(recurrent_state=steps.recurrent_state[..., :units]) for steps in trajectories]
+    def update(
+        self, group: str, trajectories: Sequence[Trajectory], options: UpdateOptions, may_wait: bool
+    ) -> np.ndarray:
+        """Train one agent group. Return each member's gradient steps, followed by its sums of STATISTICS over them.
+
+        If the steps since the last update are fewer than the horizon, they wait for more, unless `may_wait` is false.
+        """
+        learner, waiting = self.learners[group], self._waiting[group]
+        spec, no_statistics = learner.spec, np.zeros((len(self.configs), 1 + len(STATISTICS)))
+        own = [_with_own_state(steps, spec.state_shape) for steps in trajectories]
+        horizon = self.configs[0].horizon
+        horizon = max(horizon, min(horizon, _FEWEST_DECISIONS) * spec.action_repeat)
+        if may_wait and (len(waiting) + 1) * len(own[0].rewards) < horizon:
+            # The next rollout overwrites these views.
+            waiting.append([side_by_side([steps]) for steps in own])
+            return no_statistics
+        if waiting or spec.history or self.configs[0].novelty_coef:
+            joined = [end_to_end(parts) for parts in zip(*waiting, own, strict=True)]
+            own, options = self._as_decisions(group, joined, options)
+            waiting.clear()
         updates = learner.update(own, options)
         for means, update in zip(self._means, updates, strict=True):
             for name, mean in means.items():
                 mean.add(getattr(update, name))
         if options.freezes_actors:
             # The actors were not run, so their entropy and KL would be logged as 0.
-            return np.zeros((len(updates), 1 + len(STATISTICS)))
+            return no_statistics
         return np.array([[update.steps, *update.totals] for update in updates])
 
     def noise_correlations(self, trajectories: Sequence[Trajectory], progress: float, turn: int) -> list[float]:
@@ -82,3 +108,34 @@ class TrainingIsland:
             is_finite = all(np.isfinite(tensor).all() for tensor in tensors)
             members.append(replace(member, models=models, diverged=self.has_diverged(place) or not is_finite))
         return members
+
+    def _as_decisions(
+        self, group: str, trajectories: list[Trajectory], options: UpdateOptions
+    ) -> tuple[list[Trajectory], UpdateOptions]:
+        spec, transform = self.learners[group].spec, options.rules.rewards
+        novelty_coef = self.configs[0].novelty_coef * max(1 - options.progress / _LAST_NOVELTY, 0)
+        if spec.action_repeat > 1 or self.configs[0].novelty_coef:
+            trajectories = [steps._replace(rewards=transform(steps.rewards, steps.ended)) for steps in trajectories]
+            applied = transform._replace(is_applied=True, action_repeat=spec.action_repeat)
+            options = replace(options, rules=options.rules._replace(rewards=applied))
+        if novelty_coef:
+            novelty = self._novelty[group]
+            size, bonuses = novelty_coef * novelty.unit(trajectories), novelty.bonuses(trajectories)
+            trajectories = [
+                steps._replace(rewards=steps.rewards + size * bonus)
+                for steps, bonus in zip(trajectories, bonuses, strict=True)
+            ]
+        if spec.history:
+            trajectories = [with_features(steps, spec.history) for steps in trajectories]
+        decisions = [_with_own_state(decisions_of(steps, spec.history), spec.recurrent_shape) for steps in trajectories]
+        # Only rollouts of one length are reused together, so the length is seldom changed.
+        longest = max(len(steps.rewards) for steps in decisions)
+        if longest > self._lengths[group]:
+            self._lengths[group] = longest + longest // 8 * (spec.action_repeat > 1)
+        return [padded(steps, self._lengths[group]) for steps in decisions], options
+
+
+def _with_own_state(steps: Trajectory, shape: Shape) -> Trajectory:
+    """Crop the stored states, which have the largest shape of any island."""
+    cropped = steps.recurrent_state[(..., *map(slice, shape))]
+    return steps._replace(recurrent_state=cropped.reshape(*steps.kinds.shape, *shape))

@@ -29,11 +29,12 @@ from evopuffer.pbt.fitness import Fitness, ranking
 from evopuffer.pbt.mutation import CalibrationBatches, relative_cost
 from evopuffer.pbt.plan import Measured
 from evopuffer.ppo.objective import settings_at
+from evopuffer.ppo.rollout import Trajectory
 from evopuffer.run import events
 from evopuffer.run.budget import Budget
 from evopuffer.run.cluster import MAIN, Cluster
 from evopuffer.run.control import CallbackControl, CheckpointSchedule, Decision
-from evopuffer.run.distributed import exchange_by_member, gather, scatter
+from evopuffer.run.distributed import exchange_by_member, gather, gather_steps, scatter
 from evopuffer.run.final_evaluation import FinalEvaluation
 from evopuffer.run.league import League
 from evopuffer.run.measuring import FitnessMeter, Measurements
@@ -142,6 +143,9 @@ class Loop:
         generation = self._open_generation
         with self.clock.timing("evolution"):
             own_members, members, calibration = self._gather()
+            recent_steps = {}
+            if self._training.keeps_recent_steps:
+                recent_steps = gather_steps(self._cluster, self._training.recent_steps(), self.templates)
         with self.clock.timing("evaluation"):
             measurements = self._meter.measure(members, own_members)
         if signal := self._interruption():
@@ -149,7 +153,7 @@ class Loop:
         self._meter.close_generation(measurements)
         event = events.Generation(self.state, self._budget.schedule_progress, [], None)
         if self._cluster.is_main:
-            event = self._judge(members, calibration, measurements, generation)
+            event = self._judge(members, calibration, recent_steps, measurements, generation)
         self._share_state()
         # A member that has been evaluated without getting a score ran out of time, and has not diverged.
         if not self.state.fitness and not measurements.evaluation_steps:
@@ -250,6 +254,7 @@ class Loop:
         self,
         members: list[Member],
         calibration: Mapping[int, CalibrationBatches],
+        recent_steps: Mapping[int, Mapping[str, Trajectory]],
         measurements: Measurements,
         generation: OpenGeneration,
     ) -> events.Generation:
@@ -268,6 +273,9 @@ class Loop:
             is_stale=measurements.is_stale and not supplied,
             calibration=calibration,
             outdated=measurements.outdated - supplied.keys(),
+            recent_steps=recent_steps,
+            episode_length=state.recent_episode,
+            lengths_vary=not all(own.rewards.has_one_length for own in state.env_statistics.values()),
         )
         population.members = members
         population.rank(self._measured)

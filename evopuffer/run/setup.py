@@ -15,6 +15,8 @@ from evopuffer.learners.engine import Engine
 from evopuffer.networks.spec import templates_for
 from evopuffer.pbt.islands import SearchState
 from evopuffer.pbt.mutation import check_schedule
+from evopuffer.pbt.recipes import ruled_out
+from evopuffer.pbt.search import tries_recipes
 from evopuffer.run import events
 from evopuffer.run.budget import Budget, critic_warm_up_steps
 from evopuffer.run.cluster import Cluster
@@ -92,6 +94,7 @@ def open_loop(
             league = League(config.agents, state, training, cluster, pool)
         kept = checkpoint.kept if checkpoint else {"start": members[0]} if members and config.starts_trained else {}
         memory_gb = round(need.host / 1e9, 1)
-        start = events.Start(engine.name, *device, cluster.size, threads, vec_env.workers, memory_gb)
+        unsearched = ruled_out(config, templates) if tries_recipes(config) else {}
+        start = events.Start(engine.name, *device, cluster.size, threads, vec_env.workers, memory_gb, unsearched)
         population = Population(config, templates, state, members, kept)
         yield Loop(config, templates, cluster, budget, population, training, league), start

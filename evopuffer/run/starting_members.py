@@ -130,7 +130,13 @@ def _check_fits(checkpoint: Checkpoint, config: Config, agent_spec: AgentSpec, t
 
 
 def _check_model(model: Model, config: Config, codecs: Codecs, spec: NetworkSpec, holder: str) -> None:
-    stored, wanted = _fixed_settings(model.network.spec.trunk), _fixed_settings(spec.trunk)
+    trunk = model.network.spec.trunk
+    if spec.is_mlp and trunk and trunk == TrunkSpec(shared=False, lstm=trunk.lstm) and not config.env.is_on_device:
+        # A search may have given an MLP this LSTM.
+        trunk = None
+    if model.network.spec.history and config.env.is_on_device:
+        raise ConfigError(f"the {holder} has a frame stack or holds its actions, which a device env cannot take")
+    stored, wanted = _fixed_settings(trunk), _fixed_settings(spec.trunk)
     for name in stored:
         if stored[name] != wanted[name]:
             raise ConfigError(f"network.{name} is not as it was when the {holder} was saved")

@@ -10,10 +10,10 @@ from evopuffer.config.schema import Config
 from evopuffer.envs.vec_env import VecEnv
 from evopuffer.errors import warn
 from evopuffer.learners.engine import Engine
-from evopuffer.networks.forward import Inputs
 from evopuffer.networks.member import Member
 from evopuffer.pbt.genes import varying_genes
 from evopuffer.pbt.mutation import CalibrationBatches
+from evopuffer.pbt.search import tries_recipes
 from evopuffer.ppo.collect import Collector
 from evopuffer.ppo.env_statistics import EnvStatistics, RolloutSummary
 from evopuffer.ppo.learner import UpdateOptions
@@ -23,15 +23,9 @@ from evopuffer.run.cluster import Cluster
 from evopuffer.run.devices import shares_across_processes
 from evopuffer.run.distributed import exchange_trajectories
 from evopuffer.run.island import TrainingIsland
+from evopuffer.run.samples import CalibrationBuffer, RecentSteps
 from evopuffer.seeding import Stream
 from evopuffer.storage.state import RunState
-
-# These many inputs are kept for refitting a child's layers. They span the generation, because envs whose episodes are
-# equally long stay in step, and one rollout then shows only one phase of an episode.
-_CALIBRATION_SAMPLES = 2048
-_CALIBRATION_IMAGES = 256
-# Beyond this many rollouts every other one is dropped, so that memory does not grow with a generation's length.
-_CALIBRATION_ROLLOUTS = 128
 
 
 class Training:
@@ -49,6 +43,8 @@ class Training:
         """The members as they were when the generation began. `snapshot` returns them as they are now."""
         self._islands: list[tuple[TrainingIsland, list[int]]] = []
         """Each island, with the positions of its members."""
+        has_images = any(codecs.observations.images for codecs in vec_env.agent_spec.codecs.values())
+        self.keeps_recent_steps = tries_recipes(config) and not (has_images or config.env.is_on_device)
         self._unchecked_info = bool(config.log.info_keys)
 
     @cached_property
@@ -82,7 +78,8 @@ class Training:
             group: self.engine.policy([island.learners[group] for island, _ in self._islands], by_island)
             for group in self.vec_env.agent_spec.codecs
         }
-        self._calibration, self.has_reward = _CalibrationBuffer(), False
+        self._calibration, self.has_reward = CalibrationBuffer(), False
+        self._recent_steps = RecentSteps(self._config.horizons[-1])
         self.collector.episodes.begin_generation()
         self.vec_env.set_stage(self._state.stage)
 
@@ -126,6 +123,9 @@ class Training:
         with self._clock.timing("learning"):
             self.has_reward = self.has_reward or self.collector.has_reward
             self._calibration.add(self.collector, planned_rollouts)
+            if self.keeps_recent_steps:
+                for position, member in enumerate(self.members):
+                    self._recent_steps.add(self.collector, position, member.specs)
         return {
             member.number: (self._statistic_sums[p].tolist(), self.collector.steps_taken(p))
             for p, member in enumerate(self.members)
@@ -145,7 +145,10 @@ class Training:
     def snapshot(self) -> tuple[list[Member], dict[int, CalibrationBatches]]:
         """Return the members as they now are, and inputs that each has seen in this generation."""
         members = sorted((member for island, _ in self._islands for member in island.members()), key=lambda m: m.number)
-        return members, {member.number: self._calibration.batches(p) for p, member in enumerate(members)}
+        return members, {member.number: self._calibration.batches(p, member.specs) for p, member in enumerate(members)}
+
+    def recent_steps(self) -> dict[int, dict[str, Trajectory]]:
+        return {member.number: self._recent_steps.joined(p) for p, member in enumerate(self.members)}
 
     def has_diverged(self, position: int) -> bool:
         island, place = self._places[position]
@@ -166,14 +169,14 @@ class Training:
             for group in self.policies:
                 trajectories = {}
                 for position, source in enumerate(self._cluster.positions(self._cluster.rank)):
-                    horizon = self._places[position][0].configs[0].horizon
+                    horizon = min(self._places[position][0].configs[0].horizon, self._config.horizons[-1])
                     if time % horizon == 0:
                         trajectories[source] = self.collector.trajectory(group, position, time - horizon, time)
                 if shares_across_processes(self._config, self.engine.device != "cpu"):
                     trajectories |= exchange_trajectories(self._cluster, trajectories, self._sources)
                 due = [(island, positions) for island, positions in self._islands if island.sources[0] in trajectories]
                 costs = [
-                    sum(config.passes(self.policies[group].spec.is_mlp) for config in island.configs)
+                    sum(config.passes(island.learners[group].spec.is_mlp) for config in island.configs)
                     for island, _ in due
                 ]
                 self.engine.map(partial(self._update_island, group, trajectories, progress), due, costs)
@@ -191,9 +194,16 @@ class Training:
             frames=self.collector.frames[group],
             freezes_actors=state.trained_steps < self.critic_warm_up_steps,
         )
-        self._statistic_sums[positions] += island.update(group, trajectories, options)
+        self._statistic_sums[positions] += island.update(group, trajectories, options, self._may_wait)
         turn = state.generation + (state.unfinished.done if state.unfinished else 0)
         self.collector.noise_correlations[group][positions] = island.noise_correlations(trajectories, progress, turn)
+
+    @property
+    def _may_wait(self) -> bool:
+        """Whether steps may be kept for a later update. They would be lost if the envs were reset before that."""
+        env, generation = self._config.env, self._state.unfinished
+        is_last = generation is not None and (generation.done + 1) % generation.rollouts == 0
+        return not (is_last and (env.reset_each_generation or env.evaluates_on_training_envs))
 
     def _check_info_keys(self) -> None:
         """A key that the first episodes lack may be misspelled, or may appear only on a success."""
@@ -202,33 +212,3 @@ class Training:
         self._unchecked_info = False
         for episodes in (recent for recent in self.collector.episodes.by_info_key.values() if recent.has_no_values):
             warn(f"{episodes.scoring.description}, which no step's info has had yet; it is logged once it appears")
-
-
-class _CalibrationBuffer:
-    """Keeps a sample of each member's raw inputs, spread over a generation's rollouts."""
-
-    def __init__(self) -> None:
-        self._samples: list[dict[str, list[Inputs]]] = []
-        self._rollouts, self._stride = 0, 1
-
-    def add(self, collector: Collector, planned_rollouts: int) -> None:
-        is_due = self._rollouts % self._stride == 0
-        self._rollouts += 1
-        if not is_due:
-            return
-        # A limit on time may end the generation long before its planned rollouts.
-        spread = min(planned_rollouts, 4 * self._rollouts, 4 * _CALIBRATION_ROLLOUTS)
-        self._samples.append(
-            collector.sample_inputs(-(-_CALIBRATION_SAMPLES // spread), -(-_CALIBRATION_IMAGES // spread))
-        )
-        if len(self._samples) > _CALIBRATION_ROLLOUTS:
-            self._samples = self._samples[::2]
-            self._stride *= 2
-
-    def batches(self, position: int) -> CalibrationBatches:
-        return {
-            group: Inputs._make(
-                map(np.concatenate, zip(*(sample[group][position] for sample in self._samples), strict=True))
-            )
-            for group in (self._samples[0] if self._samples else ())
-        }

@@ -47,11 +47,16 @@ def encode_shape(spec: NetworkSpec) -> dict[str, Any]:
     return {"network": replace(spec, trunk=None).describe(), "trunk": spec.trunk and asdict(spec.trunk)}
 
 
-def decode_shape(description: Mapping[str, Any], inputs: int, head: Head, critic_only_inputs: int) -> NetworkSpec:
+def decode_shape(
+    description: Mapping[str, Any], observation_size: int, head: Head, critic_only_inputs: int
+) -> NetworkSpec:
     mlps = NetworkConfig.model_validate(description["network"])
     trunk = _TRUNK.validate_python(description["trunk"]) if description["trunk"] else None
     actor, critic = tuple(mlps.hidden), tuple(mlps.critic_hidden or ())
-    return NetworkSpec(inputs, head, actor, critic, mlps.activation, trunk, critic_only_inputs)
+    spec = NetworkSpec(observation_size, head, actor, critic, mlps.activation, trunk, critic_only_inputs)
+    if trunk and mlps.frame_stack * mlps.action_repeat > 1:
+        raise ValueError("it has both a trunk and a history")
+    return spec.with_history(mlps.frame_stack, mlps.action_repeat)
 
 
 def encode_member(member: Member, tensors: Arrays, prefix: str = "") -> dict[str, Any]:
@@ -131,7 +136,7 @@ def decode_agent_spec(description: Mapping[str, Any], tensors: Arrays) -> AgentS
 def _encode_model(model: Model, tensors: Arrays, prefix: str) -> dict[str, Any]:
     spec = model.network.spec
     description = encode_shape(spec)
-    description |= {"inputs": spec.inputs, "state": spec.critic_only_inputs, "head": asdict(spec.head)}
+    description |= {"inputs": spec.observation_size, "state": spec.critic_only_inputs, "head": asdict(spec.head)}
     for field, tensor_set in model.network.tensor_sets.items():
         tensors |= {f"{prefix}/{field}/{name}": tensor for name, tensor in tensor_set.items()}
     for field in _NORMALIZERS:

@@ -17,9 +17,9 @@ from xxhash import xxh64_hexdigest
 from evopuffer.config.secrets import holds_secret
 from evopuffer.errors import warn_once
 
-POLICY_FORMAT = 6
-CHECKPOINT_FORMAT = 7
-RUN_FORMAT = 3
+POLICY_FORMAT = 7
+CHECKPOINT_FORMAT = 8
+RUN_FORMAT = 4
 """The format of a run folder is also that of its configs and its summary."""
 
 Record = dict[str, Any]
@@ -79,6 +79,8 @@ _LATER_SUMMARY_FIELDS: Record = {
     "reason": None,
     "score_info": {},
     "finalists": [],
+    "challengers": [],
+    "findings": [],
     "profile": {},
     "logs": {},
 }
@@ -90,12 +92,12 @@ def needs_checksum(kind: Literal["policy", "checkpoint", "run"], version: int | 
 
 
 def upgraded_policy(header: Record, tensors: Arrays) -> tuple[Record, Arrays]:
-    return _upgraded(header, tensors, [_policy_1, _add_box_bounds, _policy_3, _policy_4, _policy_5])
+    return _upgraded(header, tensors, [_policy_1, _add_box_bounds, _policy_3, _policy_4, _policy_5, _unchanged])
 
 
 def upgraded_checkpoint(state: Record, tensors: Arrays) -> tuple[Record, Arrays]:
     """`tensors` may be empty, for a reader of the state alone."""
-    steps = [_checkpoint_1, _add_box_bounds, _unchanged, _checkpoint_4, _checkpoint_5, _checkpoint_6]
+    steps = [_checkpoint_1, _add_box_bounds, _unchanged, _checkpoint_4, _checkpoint_5, _checkpoint_6, _checkpoint_7]
     return _upgraded(state, tensors, steps)
 
 
@@ -103,6 +105,20 @@ def upgraded_run_config(settings: Record, version: int | None) -> Record:
     """Upgrade a run's config.yaml, or the config in a checkpoint. This warns of any secret that it leaves out."""
     if version is not None and version >= RUN_FORMAT:
         return settings
+    return _with_earlier_challengers(settings if version == 3 else _run_config_2(settings))
+
+
+def _with_earlier_challengers(settings: Record) -> Record:
+    """Before run format 4, a challenger could try only a long horizon or more noise, and only in a long run."""
+    settings = deepcopy(settings)
+    evolution = _section(settings, "evolution")
+    _fill(evolution, {"restart_after": 125_000})
+    restarts = {"return_horizon": {"choices": ["long"]}, "exploration": {"choices": ["noise"]}}
+    _fill(_section(evolution, "genes"), restarts | {"memory": "frozen", "action_repeat": "frozen"})
+    return settings
+
+
+def _run_config_2(settings: Record) -> Record:
     settings = _upgraded_winner_config(settings)
     population, evolution = _section(settings, "population"), _section(settings, "evolution")
     # Successive halving and shared rollouts are gone. A pooled population was one island, whatever its size.
@@ -118,7 +134,7 @@ def upgraded_run_config(settings: Record, version: int | None) -> Record:
 def upgraded_config_file(settings: Record, first_line: str) -> Record:
     """Upgrade a file that is to start a new run, if its first line shows that an earlier release wrote it."""
     if first_line.startswith(("# evopuffer run format 1", "# evopuffer run format 2")):
-        settings = upgraded_run_config(settings, None)
+        settings = _run_config_2(settings)
         population = _section(settings, "population")
         # Fewer than 8 members are one island by default. Without the key, an override can still switch pooling.
         if population.get("island_size") in range(8):
@@ -248,7 +264,7 @@ def _checkpoint_5(state: Record, tensors: Arrays) -> None:
 
 def _checkpoint_6(state: Record, tensors: Arrays) -> None:
     """Format 7 has one search for every kind of population, and one rule for the epsilon."""
-    state["config"] = upgraded_run_config(state["config"], None)
+    state["config"] = _run_config_2(state["config"])
     for prefix, moments in _moments(state):
         _fold_fixed_epsilon(moments, tensors, f"{prefix}/variance")
     progress = state["progress"]
@@ -259,6 +275,20 @@ def _checkpoint_6(state: Record, tensors: Arrays) -> None:
     _rename(progress, wished_genes="gene_overrides")
     if progress["unfinished"]:
         _rename(progress["unfinished"], tallies="statistic_sums", unspent="idle_steps")
+
+
+def _checkpoint_7(state: Record, tensors: Arrays) -> None:
+    """Format 8 has recipes. A restart that is under way goes on as the choice that it stood for."""
+    state["config"] = _with_earlier_challengers(state["config"])
+    for block in state["progress"]["search"]["blocks"]:
+        _rename(block, last_merge="last_shape")
+        restarts = block.pop("restarts", 0)
+        for island in block["islands"]:
+            if (challenge := island.get("challenge")) and challenge.pop("kind") == "restart":
+                is_long = restarts == 1 or block["islands"][0].get("began")
+                gene, value = ("return_horizon", "long") if is_long else ("exploration", "noise")
+                challenge.update(changes={gene: value}, is_restart=True, began=island.get("began", 0))
+                island["recipe"] = {gene: value}
 
 
 def _search_state(progress: Record, is_pooled: bool) -> Record:

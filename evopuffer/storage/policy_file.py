@@ -199,7 +199,7 @@ def _decode_model(group: Mapping[str, Any], tensors: Arrays, codecs: Codecs) -> 
     weights = {name: checked_tensor(tensors, name, shape) for name, shape in spec.shapes().items()}
     moments = None
     if group["observation_count"] is not None:
-        shape = (codecs.normalized_size,)
+        shape = (codecs.normalized_size + spec.inputs - spec.observation_size,)
         mean, variance = (checked_tensor(tensors, f"observations.{name}", shape) for name in ("mean", "variance"))
         moments = Moments(mean, variance, group["observation_count"], compresses=group["compresses"])
     scale, offset = group["reward_scale"], float(group["value_offset"])

@@ -222,7 +222,9 @@ def _check_consistent(checkpoint: Checkpoint) -> None:
         for group, codecs in checkpoint.agent_spec.codecs.items()
     }
     for member in (*checkpoint.members, *checkpoint.pool, *checkpoint.kept.values()):
-        found = {group: (spec.critic_only_inputs, spec.inputs, spec.head) for group, spec in member.specs.items()}
+        found = {
+            group: (spec.critic_only_inputs, spec.observation_size, spec.head) for group, spec in member.specs.items()
+        }
         if found != expected:
             raise ValueError("its networks do not fit its spaces")
 

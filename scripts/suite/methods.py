@@ -31,6 +31,7 @@ class Method:
     budget_by_env: Mapping[str, float] = field(default_factory=dict)
     rate_factor: float = 1
     """The config's learning rate is this many times the default."""
+    knows_recipe: bool = False
 
 
 ONE_AGENT: dict[str, Any] = {"population.size": 1}
@@ -57,6 +58,7 @@ SINGLE = "single"
 METHODS = {
     SINGLE: Method("one agent", ONE_AGENT),
     "timed": Method("one agent, for the population's seconds", ONE_AGENT, budget=2, budget_by_env=_POPULATION_SECONDS),
+    "known": Method("one agent on the task's recipe, for half the steps", ONE_AGENT, budget=0.5, knows_recipe=True),
     "plain": Method("one agent on plain PPO", ONE_AGENT | _PLAIN),
     "population": Method("the default population"),
     "copies": Method("copies, but no mutation", {"evolution.gene_rate": 0, "evolution.architecture.rate": 0}),
@@ -82,6 +84,7 @@ def config_for(task: Task, method: Method, seed: int) -> Config:
         "train.checkpoint_every": 1000,
         "fitness.score_episodes": 1 if task.scored_on else task.episodes,
         **task.settings,
+        **(task.recipe if method.knows_recipe else {}),
         **method.settings,
     }
     config = load_config({}, by_key_path(settings))

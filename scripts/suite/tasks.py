@@ -21,6 +21,8 @@ class Task:
     seeds: int = 5
     scored_on: str | None = None
     """The Gymnasium id of the env that gives the score, if that is not the env that was trained on."""
+    recipe: Mapping[str, Any] = field(default_factory=dict)
+    """The settings that someone who knows the task would give one agent."""
 
     def normalized(self, score: float) -> float:
         return (score - self.floor) / (self.ceiling - self.floor)
@@ -54,6 +56,33 @@ REPORTED = {
 }
 """No default is chosen on these tasks, except that restarts were tuned on longer runs of Swimmer."""
 
+UNSUITED_TUNING = {
+    "HiddenPendulum": Task("popgym:popgym-PositionOnlyPendulumEasy-v0", 100_000, 0.25, 0.9),
+    "RepeatPrevious": Task("popgym:popgym-RepeatPreviousEasy-v0", 100_000, -0.5, 1),
+    "LatePendulum": Task(f"{_ENVS / 'altered.py'}:late_pendulum", 100_000, -1200, -200),
+    "FastMountainCar": Task(f"{_ENVS / 'altered.py'}:fast_mountain_car", 300_000, -200, -100, episodes=16),
+    "Newsvendor": Task(f"{_ENVS / 'credit.py'}:Newsvendor", 60_000, -33, -4),
+    "DeepSea": Task(f"{_ENVS / 'credit.py'}:DeepSea", 100_000, 0, 0.99, episodes=8),
+    "PendulumSwingup": Task("PendulumSwingup-v1", 200_000, 0, 830, _ENVPOOL, 16),
+}
+"""The default settings of one agent do not suit these tasks. The search's rules are chosen on them."""
+
+_FRAMES = {"network.frame_stack": 4}
+_HELD = {"network.action_repeat": 8, "ppo.epochs": 6, "ppo.critic_epochs": 4, "ppo.reuse_rollouts": 5}
+_WHOLE_EPISODE = {"ppo.gamma": 0.9999, "ppo.gae_lambda": 1, "ppo.horizon": 128}
+
+UNSUITED_REPORTED = {
+    "NoisyCartPole": Task("popgym:popgym-NoisyPositionOnlyCartPoleEasy-v0", 100_000, 0.1, 1, recipe=_FRAMES),
+    "RepeatFirst": Task("popgym:popgym-RepeatFirstEasy-v0", 150_000, -0.5, 1, recipe={"network.recurrent": "lstm"}),
+    "HiddenLander": Task(
+        f"{_ENVS / 'altered.py'}:lander_without_velocities", 200_000, -200, 250, episodes=32, recipe=_FRAMES
+    ),
+    "FastAcrobot": Task(f"{_ENVS / 'altered.py'}:fast_acrobot", 200_000, -250, -75, episodes=8, recipe=_HELD),
+    "Umbrella": Task(f"{_ENVS / 'credit.py'}:Umbrella", 100_000, 0.5, 1, episodes=200, recipe=_WHOLE_EPISODE),
+    "SparseSwingup": Task("CartpoleSwingupSparse-v1", 300_000, 0, 800, _ENVPOOL, 8, recipe={"ppo.novelty_coef": 0.1}),
+}
+"""No rule is chosen on these."""
+
 PUBLISHED = {
     "HalfCheetah-v5": _published("HalfCheetah-v5", 500_000, -300, 5800, 8),
     "Hopper-v5": _published("Hopper-v5", 500_000, 0, 2600, 16),
@@ -72,6 +101,13 @@ FAILURES = {
 }
 """Usual PPO settings fail on these tasks. A normalized score of 1 is about that of RL Zoo's tuned PPO."""
 
-GROUPS = {"tuning": TUNING, "reported": REPORTED, "published": PUBLISHED, "failures": FAILURES}
-TASKS = TUNING | REPORTED | PUBLISHED | FAILURES
+GROUPS = {
+    "tuning": TUNING,
+    "reported": REPORTED,
+    "unsuited_tuning": UNSUITED_TUNING,
+    "unsuited_reported": UNSUITED_REPORTED,
+    "published": PUBLISHED,
+    "failures": FAILURES,
+}
+TASKS = TUNING | REPORTED | UNSUITED_TUNING | UNSUITED_REPORTED | PUBLISHED | FAILURES
 FIRST_REPORTED_SEED = 200

@@ -26,7 +26,7 @@ def test_the_main_job_on_part_of_its_budget_evolves_and_leaves_a_good_policy_and
     assert play(evopuffer.load_policy(folder), 100).mean() >= -90
     assert {row["members"] for row in read_rows(folder / "generations.jsonl")} == {4}
     kinds = {change["kind"] for birth in read_rows(folder / "lineage.jsonl") for change in birth["mutations"]}
-    assert kinds == {"hyperparameter", "architecture"}
+    assert kinds >= {"hyperparameter", "architecture"}
     assert (folder / "fitness.png").read_bytes().startswith(b"\x89PNG")
 
     assert printed.stderr == ""

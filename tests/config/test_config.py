@@ -266,7 +266,10 @@ def test_an_impossible_setting_of_the_learner_is_refused_by_name(load, key, valu
 @pytest.mark.parametrize(
     ("sections", "expected"),
     [
-        ({"network": {"lstm_size": 32}}, "network.lstm_size has no effect without network.recurrent"),
+        (
+            {"network": {"lstm_size": 32}, "evolution": {"pooling": False}},
+            "network.lstm_size has no effect without network.recurrent",
+        ),
         ({"fitness": {"info_reduce": "sum"}}, "fitness.info_reduce has no effect"),
         ({"log": {"options": {"wandb": {"group": "a"}}}}, "wandb is not in log.trackers"),
     ],

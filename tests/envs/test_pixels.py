@@ -194,9 +194,9 @@ def test_through_mutations_the_ratio_starts_at_one_and_a_resume_repeats_the_run(
 
 
 def test_a_warm_start_needs_the_same_kind_of_network(tmp_path):
-    train_small(tmp_path / "old", network={"recurrent": "lstm", "lstm_size": 4}, train={"total_steps": 500}, **ALONE)
+    train_small(tmp_path / "old", train={"total_steps": 500}, **ALONE)
     with pytest.raises(ConfigError, match=r"network\.recurrent is not as it was"):
-        train_small(tmp_path / "new", train={"warm_start": tmp_path / "old"})
+        train_small(tmp_path / "new", network={"recurrent": "lstm"}, train={"warm_start": tmp_path / "old"})
 
 
 def test_a_run_that_cannot_fit_is_refused_with_settings_that_do_fit(tmp_path):

@@ -11,9 +11,9 @@ from evopuffer.networks.normalizer import Moments
 from evopuffer.pbt.initial import warm_started
 from evopuffer.pbt.recombination import recombined
 
-from helpers import FIXED_SHAPES, assert_same_tensors
+from helpers import FIXED_SHAPES, NO_RECIPES, assert_same_tensors
 
-SHAPES_ONLY = {"restart_after": None, "architecture": {"rate": 1}}
+SHAPES_ONLY = NO_RECIPES | {"architecture": {"rate": 1}}
 
 
 def values_of(member, inputs):

@@ -21,6 +21,7 @@ from evopuffer.storage.store import read_checkpoint
 from helpers import (
     ENGINES,
     FIXED_SHAPES,
+    NO_RECIPES,
     assert_same_tensors,
     checkpoints,
     first_generation,
@@ -31,7 +32,6 @@ from helpers import (
 )
 
 IDENTICAL = {"genes": dict.fromkeys(HYPERPARAMETERS, "frozen"), "gene_rate": 0} | FIXED_SHAPES
-NO_RESTARTS = {"restart_after": None}
 
 
 def test_z_scores_share_one_estimate_of_the_noise():
@@ -168,10 +168,13 @@ def test_each_stalled_island_gets_a_challenger_of_its_own_and_no_other_starts_ne
     search = Search(population={"size": 12}, evolution=FIXED_SHAPES | {"restart_after": 0})
     for generation in range(1, 7):
         search.step([10] * 4 + [9.4 + generation / 10] * 4 + [10] * 4, generation * 0.03)
-    assert search.islands == [[0, 3], [1, 2], [4, 5, 6, 7], [8, 11], [9, 10]]
+    assert search.islands == [[0, 3], [1, 2], [4, 5, 6, 7], [8, 10], [9, 11]]
+    assert [search.state.island_of(number).challenge.changes for number in (1, 9)] == [
+        {"return_horizon": "long"},
+        {"memory": "frames"},
+    ]
     assert len({island.number for island in search.state.islands}) == 5
     assert search.plan.resets_envs == {0, 1, 2, 3, 8, 9, 10, 11}
-    assert not np.allclose(*(actor_of(search.members[number])["actor.0.weight"] for number in (1, 9)))
 
 
 @pytest.mark.parametrize("pooling", [True, False])
@@ -204,7 +207,7 @@ def test_an_offset_or_a_scale_of_the_fitness_changes_no_decision(pooling, seed, 
 @pytest.mark.parametrize("patience", [None, 1])
 def test_a_new_shape_spreads_only_if_its_half_of_the_island_clearly_leads(leads, wins, patience):
     """The difference of two means of two has a standard error of 1."""
-    search = Search(evolution=NO_RESTARTS | {"patience": patience, "architecture": {"rate": 1}})
+    search = Search(evolution=NO_RECIPES | {"patience": patience, "architecture": {"rate": 1}})
     first = search.members[0].specs
     search.stall()
     older, challengers = search.islands
@@ -226,18 +229,18 @@ def challenges(search, start=1):
         search.step([10] * 4, percent / 100)
         challenge = search.state.islands[-1].challenge
         if challenge and not challenge.generations:
-            begun.append((challenge.kind, percent))
+            begun.append((challenge.changes or "shape", percent))
     return begun
 
 
 def test_shapes_are_tried_seldom_and_not_late():
-    begun = challenges(Search(evolution=NO_RESTARTS))
-    assert [kind for kind, _ in begun] == ["shape"] * 3
-    assert [percent for _, percent in begun] == pytest.approx([20, 44, 68], abs=1)
+    begun = challenges(Search(evolution=NO_RECIPES))
+    assert [kind for kind, _ in begun] == ["shape"] * 2
+    assert [percent for _, percent in begun] == pytest.approx([20, 44], abs=1)
 
 
 def test_a_shape_is_tried_for_a_tenth_of_the_run_if_generations_are_long():
-    search = Search(evolution=NO_RESTARTS)
+    search = Search(evolution=NO_RECIPES)
     search.stall(at=0.3)
     search.step([10] * 4, 0.36)
     assert len(search.islands) == 2
@@ -246,13 +249,9 @@ def test_a_shape_is_tried_for_a_tenth_of_the_run_if_generations_are_long():
 
 
 def test_a_run_whose_budget_is_doubled_tries_shapes_again():
-    search = Search(evolution=NO_RESTARTS)
-    assert challenges(search)[-1][1] > 60
-    assert [percent for _, percent in challenges(search, start=50)] == pytest.approx([56], abs=1)
-
-
-def test_a_shape_gives_way_to_a_restart_that_is_due():
-    assert challenges(Search(evolution={"restart_after": 210_000}))[:2] == [("shape", 20), ("restart", 22)]
+    search = Search(evolution=NO_RECIPES)
+    assert challenges(search)[-1][1] > 40
+    assert [percent for _, percent in challenges(search, start=50)] == pytest.approx([50], abs=1)
 
 
 def test_initial_members_of_several_shapes_merge_into_the_one_that_wins():
@@ -301,7 +300,7 @@ def test_a_long_curve_stays_short_and_keeps_its_span():
 
 @pytest.mark.parametrize(("restart_after", "restarts"), [(180_000, 1), (180_001, 0), (None, 0)])
 def test_no_island_restarts_before_its_steps(restart_after, restarts):
-    search = Search(evolution=FIXED_SHAPES | {"restart_after": restart_after})
+    search = Search(evolution=FIXED_SHAPES | {"restart_after": restart_after, "genes": {"memory": "frozen"}})
     search.stall()
     assert search.restarts == restarts
 
@@ -313,7 +312,7 @@ def test_a_restarted_island_takes_over_only_if_it_does_better(restarted_fitness)
     assert [birth.mutations[-1]["operation"] for birth in search.stall()] == ["restart"] * 2
     assert search.islands == [[0, 3], [1, 2]]
     assert search.plan.resets_envs == {0, 1, 2, 3}
-    assert [search.members[n].genes["gamma"] for n in (1, 2)] == pytest.approx([0.999, 0.999])
+    assert [search.members[n].genes["gamma"] for n in (1, 2)] == pytest.approx([0.9995, 0.9995])
     new_actor = actor_of(search.members[1])
     assert_same_tensors(actor_of(search.members[2]), new_actor)
     assert not np.allclose(new_actor["actor.0.weight"], old_actor["actor.0.weight"])
@@ -324,16 +323,6 @@ def test_a_restarted_island_takes_over_only_if_it_does_better(restarted_fitness)
     assert search.islands == [[0, 1, 2, 3]]
     for member in search.members.values():
         assert_same_tensors(actor_of(member), new_actor if restarted_fitness == 20 else old_actor)
-
-
-@pytest.mark.parametrize("first_wins", [False, True])
-def test_restarts_go_on_past_their_limit_once_one_has_won(first_wins):
-    search = Search(evolution=FIXED_SHAPES)
-    for progress in np.arange(0.01, 1, 0.01):
-        rivals = search.islands[1] if len(search.islands) > 1 else []
-        wins = first_wins and search.restarts == 1
-        search.step([10 + (number in rivals) * (10 if wins else -5) for number in range(4)], progress)
-    assert search.restarts > 2 if first_wins else search.restarts == 2
 
 
 @pytest.mark.parametrize(("size", "island_size"), [(2, 4), (3, 4), (5, 4), (9, 4), (6, 2), (3, 1)])

@@ -12,7 +12,7 @@ from evopuffer.errors import ConfigError
 from evopuffer.report.winner_history import ancestry
 
 import pixel_envs
-from helpers import FEW_PASSES, read_rows, small_config, train_small
+from helpers import FEW_PASSES, NO_RECIPES, read_rows, small_config, train_small
 
 
 def test_ancestry_follows_parents_and_not_those_who_took_their_numbers():
@@ -72,7 +72,7 @@ def test_one_agent_replays_the_genes_and_shapes_of_the_winners_ancestors(tmp_pat
 
 
 def test_the_history_of_an_extended_run_spans_the_whole_of_it(tmp_path):
-    evolution = {"patience": 1, "generations": 12, "architecture": {"rate": 0}}
+    evolution = {"patience": 1, "generations": 12, "architecture": {"rate": 0}} | NO_RECIPES
     # Returns on this env are pure luck, so the lead changes often, and in the same way on any processor.
     train_small(
         tmp_path, "probe_envs:Lucky-v0", evolution=evolution, population={"size": 2}, train={"total_steps": 8000}

@@ -46,7 +46,7 @@ def test_the_winners_line_follows_its_ancestors_and_a_childs_life_starts_on_its_
 
 def test_a_run_gets_every_figure_and_a_report_in_which_names_stay_text(runs):
     plots = evopuffer.plot(runs[0])
-    assert list(plots.figures) == ["fitness", "family", "genes", "size", "effects", "training"]
+    assert list(plots.figures) == ["fitness", "family", "genes", "size", "training"]
     for name in plots.figures:
         assert (runs[0] / f"plots/{name}.png").read_bytes().startswith(b"\x89PNG")
         assert b"<svg" in (runs[0] / f"plots/{name}.svg").read_bytes()
@@ -62,7 +62,7 @@ def test_a_run_gets_every_figure_and_a_report_in_which_names_stay_text(runs):
     parser.feed(plots.report.read_text())
     assert NASTY in texts
     assert not {"script", "link"} & {tag for tag, _ in tags}
-    assert [attributes["src"][:15] for _, attributes in tags if "src" in attributes] == ["data:image/png;"] * 6
+    assert [attributes["src"][:15] for _, attributes in tags if "src" in attributes] == ["data:image/png;"] * 5
 
 
 @pytest.mark.parametrize("by", ["steps", "seconds"])
@@ -107,7 +107,7 @@ def test_a_browser_shows_the_report_with_no_script_in_it(runs, tmp_path):
     )
     command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path}", *["--no-sandbox"] * (os.geteuid() == 0)]
     page = subprocess.check_output([*command, evopuffer.plot(runs[0]).report.as_uri()], text=True, timeout=120)
-    assert (page.count("<img "), page.count("<script")) == (6, 0)
+    assert (page.count("<img "), page.count("<script")) == (5, 0)
     assert "&lt;script&gt;alert(1)" in page
 
 

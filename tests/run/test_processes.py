@@ -107,7 +107,7 @@ def teams(env, **agents):
 
 def two_islands():
     """Each of two processes holds one island. Three processes have to divide them."""
-    evolution = {"generations": 30, "restart_after": 0, "noise_gate": 1}
+    evolution = {"generations": 30, "noise_gate": 1}
     return small_config(
         env="probe_envs:Lucky-v0", population={"size": 8}, evolution=evolution, train={"total_steps": 32_000}
     )
@@ -120,12 +120,19 @@ def test_three_processes_agree_with_one_on_a_target_on_restarts_and_on_ratings(t
         train={"total_steps": 100_000, "target_fitness": 150},
     )
     restarts = small_config(
-        env="hint_envs:Hint", evolution={"generations": 30, "restart_after": 0}, train={"total_steps": 20_000}
+        env={"id": "hint_envs:Hint", "kwargs": {"reward": 0}},
+        evolution={"generations": 30},
+        train={"total_steps": 20_000},
     )
     nim = teams("game_envs:Nim", mode="competitive", pool_size=3)
-    one, three = train_alone_and_on(3, tmp_path, horizons=horizons, restarts=restarts, nim=nim, islands=two_islands())
+    memory = small_config(
+        env="recipe_envs:hidden_cartpole", evolution={"generations": 15}, train={"total_steps": 20_000}
+    )
+    runs = {"horizons": horizons, "restarts": restarts, "memory": memory, "nim": nim, "islands": two_islands()}
+    one, three = train_alone_and_on(3, tmp_path, **runs)
 
-    for name in ("horizons", "restarts", "nim", "islands"):
+    assert '"frames"' in (three / "memory/lineage.jsonl").read_text()
+    for name in runs:
         assert_same_run(three / name, one / name)
     assert summary(three / "horizons")["ending"] == "target"
     assert '"restart"' in (three / "restarts/lineage.jsonl").read_text()

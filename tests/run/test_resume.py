@@ -23,6 +23,7 @@ from evopuffer.storage.store import CheckpointStore, read_checkpoint
 from helpers import (
     ENGINES,
     FEW_PASSES,
+    NO_RECIPES,
     assert_same_tensors,
     background,
     checkpoints,
@@ -351,11 +352,18 @@ def test_a_warm_start_that_does_not_fit_is_refused(tmp_path, unbroken, env, ppo,
     assert not (tmp_path / "new").exists()
 
 
-@pytest.mark.parametrize("challenger", [{"restart_after": 0}, {"restart_after": None}], ids=["restart", "shape"])
+RECIPES = [{"memory": {"choices": ["frames"]}}, {"memory": {"choices": ["lstm"]}}, {"action_repeat": {"choices": [4]}}]
+
+
+@pytest.mark.parametrize(
+    "challenger",
+    [{}, NO_RECIPES, *({"genes": NO_RECIPES["genes"] | own} for own in RECIPES)],
+    ids=["restart", "shape", "frames", "lstm", "held"],
+)
 def test_a_run_with_a_challenger_resumes_exactly(tmp_path, challenger):
     env = {"id": "hint_envs:Hint", "reset_each_generation": True, "kwargs": {"reward": 0}}
     sections = {
-        "evolution": {"generations": 30} | challenger,
+        "evolution": {"generations": 30, "max_cost": None} | challenger,
         "train": {"total_steps": 20_000, "keep_checkpoints": 1000},
     }
     unbroken = evopuffer.train(small_config(tmp_path / "unbroken", env, **sections), quiet=True).run_dir

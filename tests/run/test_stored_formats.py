@@ -44,6 +44,7 @@ STOPPED = {
     "format-5-warm-start": [[0, 1, 2, 3]],
     "format-5-six-members": [[0, 1, 2, 3, 4, 5]],
     "format-7": [[0, 2], [1, 3]],
+    "format-8": [[0, 3], [1, 2]],
 }
 # These had finished. Each has a budget that lets it go on, and a score that only a policy that has learned reaches.
 FINISHED = {
@@ -133,7 +134,9 @@ def test_an_export_gives_the_recorded_actions(name, tmp_path):
     options = ["--format", "onnx", "--greedy", "--out", str(tmp_path / "p.onnx")]
     assert main(["export", str(STORED / name), *options, *member]) == 0
     session = onnxruntime.InferenceSession(tmp_path / "p.onnx")
-    actions = session.run(None, {session.get_inputs()[0].name: np.float32(recorded["observations"])})[0]
+    observation, *states = session.get_inputs()
+    inputs = {state.name: np.zeros((len(recorded["observations"]), *state.shape[1:]), np.float32) for state in states}
+    actions = session.run(None, inputs | {observation.name: np.float32(recorded["observations"])})[0]
     np.testing.assert_allclose(actions, recorded["policies"][key]["actions"], atol=1e-4)
 
 
@@ -161,6 +164,13 @@ def test_a_finished_run_goes_on_with_a_larger_budget(copy, name):
     assert resumed(folder, {"train.total_steps": steps})[0].score > least_score
 
 
+def test_a_policy_with_a_frame_stack_and_held_actions_acts_through_an_episode_as_it_did():
+    recorded = json.loads((STORED / "format-8/actions.json").read_text())
+    policy = evopuffer.load_policy(STORED / "format-8")
+    actions = [policy.act(np.float32(observation), deterministic=True) for observation in recorded["observations"]]
+    np.testing.assert_allclose(actions, recorded["actions_in_turn"], atol=1e-5)
+
+
 def test_a_restarted_island_keeps_its_record():
     (path,) = checkpoints(STORED / "format-5-two-islands")
     old, new = (
@@ -168,8 +178,11 @@ def test_a_restarted_island_keeps_its_record():
         read_checkpoint(path).run_state.search,
     )
     assert [island.curve for island in new.islands] == [list(map(tuple, old["curve"])) for old in old["lineages"]]
-    assert [island.challenge and island.challenge.kind for island in new.islands] == [None, "restart"]
-    assert (new.blocks[0].restarts, new.evidence[2]) == (1, old["evidence"]["2"])
+    assert [island.challenge and island.challenge.changes for island in new.islands] == [
+        None,
+        {"return_horizon": "long"},
+    ]
+    assert new.evidence[2] == old["evidence"]["2"]
 
 
 def test_the_newest_stored_run_has_the_newest_formats():

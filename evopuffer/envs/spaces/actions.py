@@ -93,6 +93,14 @@ class Head:
         uniform = rng.random((*shape, len(self.choices)), dtype=np.float32)
         return np.concatenate([uniform, rng.standard_normal((*shape, self.dimensions), dtype=np.float32)], axis=-1)
 
+    def encoded(self, actions: NDArray[np.floating]) -> NDArray[np.float32]:
+        """Return raw actions as a network's inputs: a one-hot for each categorical, and then the clipped samples."""
+        inputs = np.zeros((len(actions), self.size), np.float32)
+        choices, samples = np.split(actions, [len(self.choices)], axis=1)
+        np.put_along_axis(inputs, self.starts[:-1] + choices.astype(np.int64), 1, axis=1)
+        inputs[:, self.logits :] = np.clip(samples, *self.limits)
+        return inputs
+
     def most_likely(self, outputs: NDArray[np.floating], masks: NDArray[np.bool_] | None) -> NDArray[np.float32]:
         """Return the most likely raw action for each row of outputs. With noise added to the outputs, this samples."""
         logits = outputs[:, : self.logits] if masks is None else np.where(masks, outputs[:, : self.logits], -np.inf)

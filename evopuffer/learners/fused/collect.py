@@ -1,6 +1,7 @@
 """The rollout loop for native envs, in which each member takes all of its steps in one kernel, on a thread.
 
-That kernel calls the same kernels as the lockstep loop, in the same order, so the rollout is the same bit for bit.
+That kernel calls the same kernels as the lockstep loop, in the same order, so the rollout is the same bit for bit. A
+policy with a frame stack or held actions takes the lockstep loop.
 """
 
 from typing import Any, cast
@@ -32,6 +33,9 @@ class NativeCollector(SingleAgentCollector):
         self._envs, self._threads = envs, threads
 
     def _take_steps(self, start: int, stop: int) -> None:
+        if self._policy.has_history:
+            super()._take_steps(start, stop)
+            return
         if self._clock.must_stop():
             return
         policy, rollout, buffers = self._policy, self._rollout, self._vec_env.buffers
@@ -49,7 +53,7 @@ class NativeCollector(SingleAgentCollector):
             learner, member, row_map = members[index]
             scaling = tuple(array[member] for array in learner.normalizers.scaling)
             # Numba compiles only the branches of the one that is not None.
-            actor = learner.networks.mlps("actor", member) if policy.spec.is_mlp else None
+            actor = learner.networks.mlps("actor", member) if learner.spec.is_mlp else None
             trunks = None if actor else (learner.networks.whole(member), rollout.recurrent_state)
             acting = scaling, actor, trunks, head, self._recurrent_state
             return _take_steps(

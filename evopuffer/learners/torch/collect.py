@@ -163,7 +163,7 @@ class DeviceCollector(Collector):
             for members, stack in learner.stacks
         ]
         # Selection may have changed which LSTM is the widest.
-        state = self._recurrent_state.new_zeros((*shape, *policy.spec.recurrent_shape))
+        state = self._recurrent_state.new_zeros((*shape, *policy.state_shape))
         if units := min(state.shape[-1], self._recurrent_state.shape[-1]):
             state[..., :units] = self._recurrent_state[..., :units]
         self._recurrent_state, self._stored["recurrent_state"] = (

@@ -1,0 +1,115 @@
+"""Measures, on steps that an island has already taken, what its task may need. Real returns then decide.
+
+Two of the measures ask what helps to predict the change of the observation. They use ridge regression on random
+features, and are scored on steps that it was not fitted to.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evopuffer.envs.spaces.actions import Head
+from evopuffer.ppo.rollout import Trajectory
+
+Values = NDArray[np.floating]
+
+_FEWEST_STEPS = 300
+_MOST_COLUMNS = 32
+_RANDOM_FEATURES = 64
+_RIDGE = 1e-3
+_ROUNDING = 1e-5
+# This keeps a gain small in a feature that is already predicted almost exactly.
+_LEAST_ERROR = 0.02
+# Standardized values are clipped here, so that a few outliers do not decide a regression.
+_CLIP = 5.0
+# Neighbouring steps are much alike, so they are held out in runs of this many.
+_RUN_LENGTH = 8
+
+
+class Diagnostics(NamedTuple):
+    memory_gain: float
+    """The fraction of the variance of an observation's change that only the step before predicts."""
+    action_gain: float
+    """The most that the action predicts of one feature's change, as a fraction of what the observation leaves open."""
+    step_size: float
+    """The root mean square change in one step of the fastest feature, in its standard deviations."""
+    reward_density: float
+    """The fraction of the steps whose reward is not the commonest one."""
+    positive_rate: float
+    """The fraction of the steps whose reward is above 0."""
+    ending_rate: float
+    """The fraction of the steps that end in a terminal state, if the other steps' mean reward is negative."""
+
+
+def diagnose(trajectories: Sequence[Trajectory], head: Head, rng: np.random.Generator) -> Diagnostics | None:
+    """Return None if there are too few steps. The trajectories hold only what the actor reads of an observation."""
+    parts = zip(*map(_consecutive_steps, trajectories), strict=True)
+    before, present, after, last_actions, actions = (np.concatenate(part).astype(np.float64) for part in parts)
+    varying = np.flatnonzero((after != present).any(axis=0))
+    if len(present) < _FEWEST_STEPS or not len(varying):
+        return None
+    targets = rng.permutation(varying)[:_MOST_COLUMNS]
+    change, last_change = (after - present)[:, targets], (present - before)[:, targets]
+    deviations = np.vstack([present, after])[:, targets].std(axis=0)
+    step_size = np.sqrt(np.square(change).mean(axis=0)) / deviations
+    # A clock's change varies only by rounding, whose pattern the step before would predict.
+    change = change * (change.std(axis=0) > _ROUNDING * deviations)
+
+    observed, acted = _standardized(present), _projected(_standardized(head.encoded(actions)), rng)
+    # The features that are predicted are always among the inputs.
+    observed = np.hstack([observed[:, targets], _projected(np.delete(observed, targets, axis=1), rng)])
+    earlier = np.hstack([_standardized(last_change), _projected(_standardized(head.encoded(last_actions)), rng)])
+    without_action = _with_random_features(observed, rng)
+    with_action = np.hstack([without_action, acted, _with_random_features(np.hstack([observed, acted]), rng)])
+    errors = [
+        _held_out_errors(inputs, _standardized(change))
+        for inputs in (without_action, with_action, np.hstack([with_action, earlier]))
+    ]
+
+    rewards = np.concatenate([steps.rewards[steps.is_real] for steps in trajectories])
+    terminated = np.concatenate([steps.terminated[steps.is_real] for steps in trajectories])
+    return Diagnostics(
+        memory_gain=float(np.mean(errors[1] - errors[2])),
+        action_gain=float(np.max((errors[0] - errors[1]) / (errors[0] + _LEAST_ERROR))),
+        step_size=float(step_size.max()),
+        reward_density=float(1 - np.unique(rewards, return_counts=True)[1].max() / len(rewards)),
+        positive_rate=float(np.mean(rewards > 0)),
+        ending_rate=float(terminated.mean() * (rewards[~terminated].sum() < 0)),
+    )
+
+
+def _consecutive_steps(steps: Trajectory) -> list[NDArray[np.float32]]:
+    """Return three observations in a row from one episode, and the two actions between them."""
+    goes_on = ~steps.is_boundary
+    columns, times = np.nonzero((goes_on[:-1] & goes_on[1:]).T)
+    observations = [steps.observations[times + offset, columns] for offset in range(3)]
+    return [*observations, steps.actions[times, columns], steps.actions[times + 1, columns]]
+
+
+def _standardized(values: Values) -> Values:
+    deviation = values.std(axis=0)
+    return np.clip((values - values.mean(axis=0)) / np.where(deviation > 0, deviation, 1), -_CLIP, _CLIP)
+
+
+def _projected(values: Values, rng: np.random.Generator) -> Values:
+    if values.shape[1] <= _MOST_COLUMNS:
+        return values
+    return _standardized(values @ rng.standard_normal((values.shape[1], _MOST_COLUMNS)))
+
+
+def _with_random_features(values: Values, rng: np.random.Generator) -> Values:
+    weights = rng.standard_normal((values.shape[1], _RANDOM_FEATURES)) / np.sqrt(values.shape[1])
+    return np.hstack([values, np.maximum(values @ weights + rng.standard_normal(_RANDOM_FEATURES), 0)])
+
+
+def _held_out_errors(inputs: Values, targets: Values) -> Values:
+    """Return each target's mean squared error on a quarter of the steps, but at most that of predicting its mean."""
+    is_held_out = np.arange(len(inputs)) // _RUN_LENGTH % 4 == 0
+    inputs = inputs - inputs[~is_held_out].mean(axis=0)
+    fitted = inputs[~is_held_out]
+    covariance = fitted.T @ fitted / len(fitted) + _RIDGE * np.eye(inputs.shape[1])
+    weights = np.linalg.solve(covariance, fitted.T @ targets[~is_held_out] / len(fitted))
+    errors = np.square(inputs[is_held_out] @ weights - targets[is_held_out]).mean(axis=0)
+    return np.minimum(errors / np.maximum(np.square(targets[is_held_out]).mean(axis=0), 1e-12), 1)

@@ -1,0 +1,180 @@
+"""Which challenger an island gets next. pbt/verdicts.py says when it has won or lost.
+
+A challenger takes half of its block's envs. So one begins early only if the island's own training points clearly to it,
+and otherwise waits until the island has stalled. The diagnostics only set the order, and real returns decide.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from evopuffer import seeding
+from evopuffer.config.schema import Config
+from evopuffer.networks.spec import Templates
+from evopuffer.pbt.diagnostics import Diagnostics, diagnose
+from evopuffer.pbt.islands import EVIDENCE_ERROR, Block, SearchState
+from evopuffer.pbt.mutation import update_cost
+from evopuffer.pbt.plan import Measured
+from evopuffer.pbt.recipes import Recipe, allowed_choices, restarts, spec_with
+from evopuffer.pbt.verdicts import GUESS, LAST_END
+from evopuffer.seeding import Stream
+
+# No challenge begins after this point of the schedule.
+_LAST_BEGINNING = 0.65
+# A block stays whole for this much of the schedule, over `architecture.rate`, before it tries a shape.
+_SHAPE_INTERVAL = 0.1
+
+# A diagnostic has to pass its threshold in this many generations in a row.
+_GENERATIONS = 2
+_CLEAR_MEMORY_GAIN, _SOME_MEMORY_GAIN = 0.3, 0.1
+_NO_ACTION_GAIN = 0.05
+_DENSE_REWARDS, _SPARSE_REWARDS = 0.2, 0.1
+# An action is held for about as long as the fastest feature takes to move this many of its standard deviations.
+_HELD_DISTANCE = 0.2
+_CLEAR_HOLD, _SOME_HOLD = 5, 2
+# The evidence on the member that discounts least has to be this many standard errors.
+_CLEAR_EVIDENCE = 3.0
+# In episodes this long, a long horizon is first tried with held actions, so that it spans fewer decisions.
+_LONG_EPISODE = 1000
+
+
+class Proposal(NamedTuple):
+    changes: Recipe
+    """With no change to the recipe, the challenger has another shape."""
+    reason: str
+    is_clear: bool = False
+    """Whether it is worth trying on an island that is still learning."""
+
+
+class Proposer:
+    """It proposes for a block that is one island, and adds this generation's diagnostics to the block's."""
+
+    def __init__(
+        self, block: Block, search: SearchState, measured: Measured, config: Config, templates: Templates
+    ) -> None:
+        self._block, (self._island,), self._search = block, block.islands, search
+        self._measured, self._config, self._templates = measured, config, templates
+        self._leader = measured.members[self._island.leader]
+        self._allowed = allowed_choices(config, templates, self._leader.first_spec)
+        results = search.results[search.results_before_stage :]
+        self._results = [result for result in results if result.recipe == self._island.recipe]
+        """The results of the challenges to the island's present recipe. After a win, a choice may be tried again."""
+
+    def propose(self) -> Proposal | None:
+        island, progress = self._island, self._measured.schedule_progress
+        if progress > _LAST_BEGINNING:
+            return None
+        self._add_diagnostics()
+        indicated = [proposal for proposal in self._indicated() if self._can_try(proposal.changes)]
+        if not island.has_stalled(progress):
+            return next((proposal for proposal in indicated if proposal.is_clear), None)
+        if indicated:
+            return indicated[0]
+        guess = next((Proposal(changes, GUESS) for changes in self._guesses() if self._can_try(changes)), None)
+        has_guessed = any(result.changes and result.reason == GUESS for result in self._results)
+        has_waited = (progress - self._block.last_shape) * self._config.evolution.architecture.rate >= _SHAPE_INTERVAL
+        # A shape is the cheaper trial, but seldom decides a task. So it comes second, and last if nothing is learned.
+        if has_waited and (guess is None or (has_guessed and not island.is_flat)):
+            return Proposal({}, GUESS)
+        return guess
+
+    def _indicated(self) -> Iterator[Proposal]:
+        """Yield the changes that the island's training points to, the likeliest first."""
+        island, measured = self._island, self._measured
+        gammas = {number: measured.members[number].genes.get("gamma", 0) for number in island.members}
+        far_sighted = max(gammas, key=gammas.__getitem__)
+        if len(set(gammas.values())) > 1 and self._search.evidence[far_sighted] > _CLEAR_EVIDENCE * EVIDENCE_ERROR:
+            for changes in self._long_horizons():
+                yield Proposal(changes, "the member that discounts least was clearly the fittest", is_clear=True)
+        if len(self._block.diagnostics) < _GENERATIONS:
+            return
+        least, most = (Diagnostics._make(map(extreme, *self._block.diagnostics)) for extreme in (min, max))
+        memory = Proposal({"memory": "frames"}, "earlier observations helped to predict the next")
+        if least.memory_gain > _CLEAR_MEMORY_GAIN:
+            yield memory._replace(is_clear=True)
+        # A critic can pass credit back to an action only through what the action does to the observation.
+        hides_actions, is_dense = most.action_gain < _NO_ACTION_GAIN, least.reward_density > _DENSE_REWARDS
+        # Dense rewards look sparse once nearly every step earns the same.
+        was_dense = any(result.changes == {"return_horizon": "immediate"} for result in self._results)
+        if hides_actions and (is_dense or (0 < most.reward_density < _SPARSE_REWARDS and not was_dense)):
+            changes = {"return_horizon": "immediate" if is_dense else "episode"}
+            yield Proposal(changes, "actions did not change the next observation", is_clear=True)
+        steps = _HELD_DISTANCE / most.step_size
+        has_held = any(result.changes.keys() == {"action_repeat"} for result in self._results)
+        # An observation that actions do not change, such as a clock, says nothing of how long they take to act.
+        if steps >= _SOME_HOLD and not (hides_actions or has_held):
+            for changes in self._hold_of(steps):
+                yield Proposal(changes, "the observation hardly changed in a step", is_clear=steps >= _CLEAR_HOLD)
+        has_found_nothing = island.is_flat or not (most.positive_rate or measured.lengths_vary)
+        if most.reward_density < _SPARSE_REWARDS and has_found_nothing:
+            yield Proposal({"exploration": "novelty"}, "the reward hardly ever varied")
+        if measured.lengths_vary and least.ending_rate and is_dense:
+            yield Proposal({"return_horizon": "short"}, "ending an episode escaped its negative rewards")
+        if least.memory_gain > _SOME_MEMORY_GAIN:
+            yield memory
+        if hides_actions:
+            for kind in ("frames", "lstm"):
+                yield Proposal({"memory": kind}, "the observation did not show what the agent had done")
+
+    def _guesses(self) -> Iterator[Recipe]:
+        """Yield what to try when nothing points to a change. If it has learned, an island may be in a poor optimum."""
+        island = self._island
+        if island.is_flat:
+            yield from self._long_horizons()
+            yield {"memory": "frames"}
+            yield {"exploration": "noise"}
+            yield {"return_horizon": "short"}
+            yield {"memory": "lstm"}
+            yield from self._hold_of(1)
+        # With half of the envs, new weights take about twice as long as the island did to get as far.
+        elif self._config.is_taught or self._measured.schedule_progress + 2 * island.learning_time < LAST_END:
+            yield from self._long_horizons()
+            yield {"exploration": "noise"}
+
+    def _long_horizons(self) -> Iterator[Recipe]:
+        if self._measured.episode_length >= _LONG_EPISODE:
+            for hold in self._hold_of(1):
+                yield {"return_horizon": "long", **hold}
+        yield {"return_horizon": "long"}
+
+    def _hold_of(self, steps: float) -> list[Recipe]:
+        """Return the allowed hold that is nearest to `steps`, if there is one."""
+        holds = sorted(self._allowed.get("action_repeat", ()), key=lambda hold: abs(math.log(int(hold) / steps)))
+        return [{"action_repeat": hold} for hold in holds[:1]]
+
+    def _can_try(self, changes: Recipe) -> bool:
+        config, measured, recipe = self._config, self._measured, self._island.recipe
+        # A choice that has won stays, except that an LSTM may replace a frame stack.
+        is_open = all(
+            value in self._allowed.get(gene, ()) and (gene not in recipe or value == "lstm")
+            for gene, value in changes.items()
+        )
+        # Blocks do not repeat what another is trying, so a larger population tries more.
+        running = [island.challenge.changes for island in self._search.islands if island.challenge]
+        if not is_open or changes in running or any(changes == result.changes for result in self._results):
+            return False
+        own_steps, after = (
+            measured.steps * len(self._block.members) / len(measured.members),
+            config.evolution.restart_after,
+        )
+        if restarts(changes, config) and (after is None or own_steps < after):
+            return False
+        specs = [spec_with(spec, changes, config) for spec in self._leader.specs.values()]
+        cost = update_cost(config.ppo, specs, config.ppo, self._templates)
+        return "memory" not in changes or cost <= (config.evolution.max_cost or math.inf)
+
+    def _add_diagnostics(self) -> None:
+        """With several agent groups, each diagnostic is the largest of any group."""
+        measured, block = self._measured, self._block
+        steps = [measured.recent_steps[number] for number in block.members if number in measured.recent_steps]
+        if not (steps and self._allowed):
+            return
+        rng = seeding.generator(self._config.train.seed, Stream.DIAGNOSTICS, measured.generation, block.members[0])
+        found = [diagnose([own[group] for own in steps], spec.head, rng) for group, spec in self._leader.specs.items()]
+        if any(found):
+            newest = Diagnostics._make(np.max([own for own in found if own], axis=0).tolist())
+            # A policy that has become sure of its actions no longer shows what they do.
+            newest = newest._replace(action_gain=max(own.action_gain for own in (newest, *block.diagnostics)))
+            block.diagnostics = [*block.diagnostics, newest][-_GENERATIONS:]

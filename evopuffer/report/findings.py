@@ -1,0 +1,50 @@
+"""Says what the search has tried, what each challenger scored, and what the task needs."""
+
+from collections.abc import Iterator
+
+from evopuffer.config.schema import Config
+from evopuffer.pbt.islands import Challenge, ChallengeResult
+from evopuffer.pbt.recipes import describe
+from evopuffer.run.events import Finish
+from evopuffer.storage.state import RunState
+from evopuffer.text import format_number
+
+
+def challenger_name(challenge: Challenge | ChallengeResult) -> str:
+    name = describe(challenge.changes) or "another shape"
+    return name + " from new weights" * challenge.is_restart
+
+
+def beginning_line(island: int, challenge: Challenge) -> str:
+    return f"island {island} tries {challenger_name(challenge)}, since {challenge.reason}"
+
+
+def result_line(result: ChallengeResult, state: RunState, sign: int) -> str:
+    """The two fitness values are from the same generation, so they are a fair comparison."""
+    name = challenger_name(result)
+    if result.fitness is None or result.older_fitness is None:
+        return f"took {name}, since the older island diverged" if result.won else f"tried {name}, which diverged"
+    own, older = (format_number(sign * fitness, 3) for fitness in (result.fitness, result.older_fitness))
+    scores = f"{older} without, {own} with, at {result.last_step:,} steps"
+    if not result.won:
+        return f"tried {name}, with no clear gain: {scores}"
+    # A choice is needed if it has more than doubled what training had gained without it.
+    untrained = state.first_episodes[0] if state.first_episodes else result.older_fitness
+    is_needed = result.changes and result.fitness - result.older_fitness > result.older_fitness - untrained
+    return f"{'needs' if is_needed else 'gains from'} {name}: {scores}"
+
+
+def findings(finish: Finish, config: Config) -> Iterator[str]:
+    """Yield a line for each challenger, those that won first."""
+    state = finish.run_state
+    # Members that began with several shapes were never proposed as challengers.
+    results = [result for result in state.search.results if result.reason]
+    for result in sorted(results, key=lambda result: not result.won):
+        yield result_line(result, state, config.fitness.sign)
+    for island in state.search.islands:
+        if island.challenge and island.challenge.reason:
+            yield f"was still trying {challenger_name(island.challenge)} when the run ended"
+
+
+def tried_names(state: RunState) -> list[str]:
+    return list(dict.fromkeys(challenger_name(result) for result in state.search.results))
