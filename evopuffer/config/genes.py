@@ -218,6 +218,8 @@ class ShapeChange(Section):
 
 
 def valid_genes(genes: dict[str, Any]) -> dict[str, Any]:
+    if "novelty_coef" in genes:
+        raise ValueError("novelty_coef is the same for a whole island, so only the config or the search sets it")
     for name in genes.keys() - set(HYPERPARAMETERS):
         if name in SHAPE_GENES:
             raise ValueError(f"{name} shapes only the initial population; a schedule changes a network under `shape`")

@@ -134,11 +134,11 @@ def spec_with(spec: NetworkSpec, changes: Recipe, config: Config) -> NetworkSpec
 
 
 def with_history(member: Member, specs: Mapping[str, NetworkSpec], recent_steps: Mapping[str, Trajectory]) -> Member:
-    """Return the member with the frame stacks and the held actions of `specs`. Its networks compute what they did."""
+    """Return the member with the frame stacks and the held actions of `specs`. The policy starts as it was."""
     models = {}
     for group, model in member.models.items():
         spec, returns = specs[group], model.return_moments
-        if spec.frame_stack != model.network.spec.frame_stack:
+        if spec.frame_stack > 1 and spec != model.network.spec:
             model = _with_frame_stack(model, spec, recent_steps[group])
         if returns and spec.action_repeat != model.network.spec.action_repeat:
             returns = replace(returns, count=min(returns.count, _RECENT_STEPS))
@@ -147,19 +147,22 @@ def with_history(member: Member, specs: Mapping[str, NetworkSpec], recent_steps:
 
 
 def _with_frame_stack(model: Model, spec: NetworkSpec, steps: Trajectory) -> Model:
-    """The new inputs get weights of 0."""
-    added, start = spec.inputs - spec.observation_size, spec.critic_only_inputs
+    """New inputs get weights of 0. The changes between frames are measured anew, since a hold makes them larger."""
+    added, start = spec.inputs - model.network.spec.inputs, spec.critic_only_inputs
     sets = {key: dict(tensors) for key, tensors in model.network.tensor_sets.items()}
     for tensors in sets.values():
         for part in PARTS:
-            name = weight_name(part, 0)
-            tensors[name] = np.insert(tensors[name], [start * (part == "critic")] * added, 0, axis=1)
+            name, places = weight_name(part, 0), np.full(added, start * (part == "critic"))
+            tensors[name] = np.insert(tensors[name], places, 0, axis=1)
     moments = model.observation_moments
     if moments:
-        lags = [spec.action_repeat * frames for frames in range(1, spec.frame_stack)]
-        variances = [part for lag in lags for part in (_mean_square_change(steps, lag), np.ones(spec.head.size))]
-        variance = np.insert(moments.variance, start, np.concatenate(variances))
-        moments = replace(moments, mean=np.insert(moments.mean, start, np.zeros(added)), variance=variance)
+        places = np.full(added, start)
+        mean, variance = np.insert(moments.mean, places, 0), np.insert(moments.variance, places, 1)
+        for frame in range(spec.frame_stack - 1):
+            first = start + frame * (spec.observation_size + spec.head.size)
+            lag = spec.action_repeat * (frame + 1)
+            variance[first : first + spec.observation_size] = _mean_square_change(steps, lag)
+        moments = replace(moments, mean=mean, variance=variance)
     return Model(Network.from_tensor_sets(spec, sets), moments, model.return_moments)
 
 

@@ -237,8 +237,7 @@ class _Planner:
         challenges = [island.challenge for island in (winner, *losers) if island.challenge]
         is_shape = not any(challenge.changes for challenge in challenges)
         keeps_genes = all(
-            not challenge.is_restart and challenge.changes.keys() <= {"memory", "action_repeat"}
-            for challenge in challenges
+            not challenge.is_restart and challenge.changes.keys() <= {"memory"} for challenge in challenges
         )
         for island in (winner, *losers):
             if island.challenge:

@@ -269,7 +269,11 @@ def _draw_members(axes: Axes, run: RunRecord) -> None:
     first = [row for row in run.metrics if row["generation"] == 1]
     by_island = len({row["island"] for row in first}) < len(first)
     lines: dict[int, list[tuple[float, float | None]]] = defaultdict(list)
+    restarts = {(birth["member"], birth["generation"]) for birth in run.births if is_restart(birth)}
     for history in run.member_histories():
+        # New weights owe nothing to the parent, and a line from it would look like a collapse.
+        if len(history) > 1 and (history[1]["member"], history[1]["generation"]) in restarts:
+            del history[0]
         for _, group in groupby(history, lambda row: row["stage"]):
             rows = list(group)
             for earlier, row in zip([rows[0], *rows], rows, strict=False):

@@ -89,7 +89,7 @@ def _across_seeds(runs: Sequence[RunRecord]) -> Iterator[str]:
 def _findings(run: RunRecord) -> Iterator[str]:
     if lines := (run.summary or {}).get("findings"):
         yield "<h2>What the search found</h2>"
-        yield "<ul>" + "".join(f"<li>It {escape(line)}.</li>" for line in lines) + "</ul>"
+        yield "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in lines) + "</ul>"
 
 
 def _winner(run: RunRecord) -> Iterator[str]:

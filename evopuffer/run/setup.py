@@ -74,9 +74,12 @@ def open_loop(
         planner = MemoryPlanner(templates, adapters.training, cluster.size, threads, rank_slice.first_index(config.env))
         cloned_steps = steps_to_clone(config.imitation) if cluster.is_main and not checkpoint else 0
         need = planner.check(config, cluster.local_world_size, engine.device_bytes, cloned_steps)
-        members, warm_start = StartingMembers([])
+        members, warm_start, horizons = StartingMembers([])
         if cluster.is_main:
-            members, warm_start = starting_members(config, adapters.training, templates, checkpoint, engine)
+            members, warm_start, horizons = starting_members(config, adapters.training, templates, checkpoint, engine)
+        for position, old in horizons.items():
+            island = state.search.islands[position]
+            island.recipe, island.pinned = old.recipe, old.pinned
         if members and not checkpoint:
             check_schedule(members[0], config, templates)
         vec_env = VecEnv(

@@ -1,11 +1,12 @@
 """Makes the members that a run starts with: new, resumed, warm-started or cloned from an expert."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from evopuffer.config.ppo import PPOConfig
 from evopuffer.config.schema import Config
 from evopuffer.envs.buffers import EnvAdapter
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP, AgentSpec, Codecs
@@ -14,7 +15,11 @@ from evopuffer.learners.engine import Engine
 from evopuffer.networks.member import Member, Model
 from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import NetworkSpec, Templates, TrunkSpec, bias_name, is_critics_own, weight_name
+from evopuffer.pbt.critics import with_genes
 from evopuffer.pbt.initial import initial_population, warm_started
+from evopuffer.pbt.islands import Island
+from evopuffer.pbt.recipes import allowed_choices
+from evopuffer.pbt.search import tries_recipes
 from evopuffer.run.warm_start_check import WarmStart
 from evopuffer.storage import run_folder
 from evopuffer.storage.configs import saved_config
@@ -26,6 +31,8 @@ class StartingMembers(NamedTuple):
     members: list[Member]
     warm_start: WarmStart | None = None
     """A warm start has yet to be played, once the envs are open."""
+    horizons: Mapping[int, Island] = {}
+    """By the position of a new island, the earlier run's island whose return horizon it keeps."""
 
 
 def starting_members(
@@ -33,7 +40,7 @@ def starting_members(
 ) -> StartingMembers:
     agent_spec = adapter.agent_spec
     if resumed:
-        _check_fits(resumed, config, agent_spec, templates)
+        _check_fits(resumed, resumed.members, config, agent_spec, templates)
         return StartingMembers(list(resumed.members))
     initial = initial_population(config, agent_spec, templates)
     if config.imitation.source:
@@ -113,20 +120,44 @@ def _from_checkpoint(
     initial: list[Member], path: Path, config: Config, agent_spec: AgentSpec, templates: Templates
 ) -> StartingMembers:
     checkpoint = _find_checkpoint(path)
-    _check_fits(checkpoint, config, agent_spec, templates)
     ranked, numbers = _best_first(checkpoint, path), checkpoint.run_state.numbers
     donors = []
     for donor in ranked[:1] if config.train.warm_start_from == "winner" else ranked:
         island = checkpoint.run_state.search.island_of(donor.number).members if donor.number in numbers else []
         donors.append([donor, *(peer for peer in ranked if peer.number in island and peer.specs == donor.specs)])
-    members = warm_started(initial, donors, saved_config(checkpoint.config).ppo, config)
-    return StartingMembers(members, WarmStart(members[0], initial[0], checkpoint.config["env"]))
+    islands, old_settings = config.population.islands(), saved_config(checkpoint.config).ppo
+    used = [donors[position % len(donors)][0] for position in range(len(islands))]
+    _check_fits(checkpoint, used, config, agent_spec, templates)
+    members, horizons = warm_started(initial, donors, old_settings, config), {}
+    for position, (island, donor) in enumerate(zip(islands, used, strict=True)):
+        if old := _horizon_to_keep(donor, checkpoint, old_settings, config, templates):
+            horizons[position] = old
+            for number in island:
+                members[number] = with_genes(members[number], {**members[number].genes, **old.pinned}, config)
+    return StartingMembers(members, WarmStart(members[0], initial[0], checkpoint.config["env"]), horizons)
 
 
-def _check_fits(checkpoint: Checkpoint, config: Config, agent_spec: AgentSpec, templates: Templates) -> None:
+def _horizon_to_keep(
+    donor: Member, checkpoint: Checkpoint, old_settings: PPOConfig, config: Config, templates: Templates
+) -> Island | None:
+    """Return the donor's island with only its return horizon as a recipe, if it has one that the new run allows."""
+    allowed = allowed_choices(config, templates, donor.first_spec).get("return_horizon", [])
+    is_unchanged = (config.ppo.gamma, config.ppo.gae_lambda) == (old_settings.gamma, old_settings.gae_lambda)
+    for island in checkpoint.run_state.search.islands:
+        horizon = island.recipe.get("return_horizon")
+        pinned = {name: value for name, value in island.pinned.items() if name != "novelty_coef"}
+        if horizon in allowed and is_unchanged and tries_recipes(config) and pinned.items() <= donor.genes.items():
+            return island.model_copy(update={"recipe": {"return_horizon": horizon}, "pinned": pinned})
+    return None
+
+
+def _check_fits(
+    checkpoint: Checkpoint, members: Sequence[Member], config: Config, agent_spec: AgentSpec, templates: Templates
+) -> None:
     checkpoint.agent_spec.check_fits(agent_spec, "the checkpoint", config.env.id)
-    for group, model in checkpoint.members[0].models.items():
-        _check_model(model, config, agent_spec.codecs[group], templates[group].spec, "checkpoint")
+    for member in members:
+        for group, model in member.models.items():
+            _check_model(model, config, agent_spec.codecs[group], templates[group].spec, "checkpoint")
 
 
 def _check_model(model: Model, config: Config, codecs: Codecs, spec: NetworkSpec, holder: str) -> None:

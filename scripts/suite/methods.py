@@ -125,6 +125,7 @@ def _score_on(env_id: str, policy: evopuffer.Policy, episodes: int) -> float:
     with gymnasium.make(env_id) as env:
         for seed in range(episodes):
             observation, ended = env.reset(seed=seed)[0], False
+            policy.reset()
             while not ended:
                 observation, reward, terminated, truncated, _ = env.step(policy.act(observation))
                 total, ended = total + float(reward), terminated or truncated

@@ -15,7 +15,7 @@ from evopuffer.pbt.fitness import Fitness
 from evopuffer.pbt.islands import Challenge, Island
 from evopuffer.pbt.verdicts import least_lead, verdict
 
-from helpers import FIXED_SHAPES, NO_RECIPES, play, small_config, train_small
+from helpers import FIXED_SHAPES, NO_RECIPES, play, read_rows, small_config, train_small
 from hint_envs import Hint
 from recipe_envs import Drift, LatePayment, hidden_cartpole, slow_pendulum
 
@@ -70,6 +70,21 @@ def test_a_frame_stack_starts_as_the_same_function_with_inputs_of_unit_size():
     np.testing.assert_allclose(*outputs, atol=1e-6)
     # The point moves by 0.02 in every step but an episode's first.
     assert stacked.observation_moments.deviation[0] == pytest.approx(0.02 * (19 / 20) ** 0.5, rel=0.02)
+
+
+def test_a_hold_rescales_a_frame_stack_and_its_genes_go_with_it_if_it_loses():
+    evolution = FIXED_SHAPES | {"genes": NO_RECIPES["genes"] | {"action_repeat": {"choices": [16]}}}
+    search = search_on("recipe_envs:slow_pendulum", slow_pendulum(), network={"frame_stack": 2}, evolution=evolution)
+    rise(search, 2)
+    held = search.members[search.islands[1][0]]
+    steps = search.recent_steps["agent"].observations[:200, 0]
+    # The angle's cosine moves far further in 16 steps than in one.
+    assert held.models["agent"].observation_moments.deviation[0] > 5 * np.diff(steps[:, 0]).std()
+    assert held.genes["epochs"] == 8
+    for progress in np.arange(0.06, 0.3, 0.02):
+        search.step([20 - 9 * (member.first_spec.action_repeat > 1) for member in search.members.values()], progress)
+    assert search.islands == [[0, 1, 2, 3]]
+    assert max(member.genes["epochs"] for member in search.members.values()) <= 4
 
 
 def test_a_flat_run_keeps_trying_and_one_that_has_learned_stops_guessing():
@@ -172,6 +187,11 @@ def test_a_default_run_finds_memory_says_so_and_hands_on_the_recipe(tmp_path, ca
 def test_a_default_run_finds_that_a_reward_is_for_the_first_action(tmp_path):
     assert default_run(tmp_path, "recipe_envs:LatePayment", 100_000, length=80).score == 1
     assert load_settings(tmp_path / "best/config.yaml").ppo.horizon >= 160
+
+    train = {"warm_start": str(tmp_path), "warm_start_from": "winner", "run_dir": str(tmp_path / "warm")}
+    env = {"id": "recipe_envs:LatePayment", "workers": 0, "kwargs": {"length": 80}}
+    evopuffer.train({"env": env, "evolution": {"patience": 1}, "train": train | {"total_steps": 8000}}, quiet=True)
+    assert {row["genes"]["gae_lambda"] for row in read_rows(tmp_path / "warm/metrics.jsonl")} == {1}
 
 
 def test_a_warm_start_keeps_its_weights_through_every_challenge(tmp_path):
