@@ -38,6 +38,8 @@ _CLEAR_HOLD, _SOME_HOLD = 5, 2
 _CLEAR_EVIDENCE = 3.0
 # In episodes this long, a long horizon is first tried with held actions, so that it spans fewer decisions.
 _LONG_EPISODE = 1000
+# Before this many steps, a plateau after a first gain is mostly slow learning, which a challenger would only delay.
+_STEPS_BEFORE_GUESSING = 100_000
 
 
 class Proposal(NamedTuple):
@@ -57,6 +59,7 @@ class Proposer:
         self._block, (self._island,), self._search = block, block.islands, search
         self._measured, self._config, self._templates = measured, config, templates
         self._leader = measured.members[self._island.leader]
+        self._own_steps = measured.steps * len(block.members) / len(measured.members)
         self._allowed = allowed_choices(config, templates, self._leader.first_spec)
         results = search.results[search.results_before_stage :]
         self._results = [result for result in results if result.recipe == self._island.recipe]
@@ -128,8 +131,10 @@ class Proposer:
             yield {"return_horizon": "short"}
             yield {"memory": "lstm"}
             yield from self._hold_of(1)
+            return
         # With half of the envs, new weights take about twice as long as the island did to get as far.
-        elif self._config.is_taught or self._measured.schedule_progress + 2 * island.learning_time < LAST_END:
+        has_time = self._config.is_taught or self._measured.schedule_progress + 2 * island.learning_time < LAST_END
+        if has_time and self._own_steps >= _STEPS_BEFORE_GUESSING:
             yield from self._long_horizons()
             yield {"exploration": "noise"}
 
@@ -145,7 +150,7 @@ class Proposer:
         return [{"action_repeat": hold} for hold in holds[:1]]
 
     def _can_try(self, changes: Recipe) -> bool:
-        config, measured, recipe = self._config, self._measured, self._island.recipe
+        config, recipe = self._config, self._island.recipe
         # A choice that has won stays, except that an LSTM may replace a frame stack.
         is_open = all(
             value in self._allowed.get(gene, ()) and (gene not in recipe or value == "lstm")
@@ -155,11 +160,8 @@ class Proposer:
         running = [island.challenge.changes for island in self._search.islands if island.challenge]
         if not is_open or changes in running or any(changes == result.changes for result in self._results):
             return False
-        own_steps, after = (
-            measured.steps * len(self._block.members) / len(measured.members),
-            config.evolution.restart_after,
-        )
-        if restarts(changes, config) and (after is None or own_steps < after):
+        after = config.evolution.restart_after
+        if restarts(changes, config) and (after is None or self._own_steps < after):
             return False
         specs = [spec_with(spec, changes, config) for spec in self._leader.specs.values()]
         cost = update_cost(config.ppo, specs, config.ppo, self._templates)

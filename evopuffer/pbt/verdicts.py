@@ -26,7 +26,9 @@ def verdict(challenger: Island, older: Island, progress: float, gate: float) -> 
         has_ended = challenge.generations >= _SHAPE_GENERATIONS or age >= _SHORTEST
     else:
         has_had_time = age >= _time_to_show(challenge, older) and challenge.generations >= _FEWEST_GENERATIONS
-        may_yet_win = challenge.leads_clearly(gate / 2) or _is_catching_up(challenger, older, progress)
+        # A guess was made because the older island had stalled. If that is rising again, it gets its envs back.
+        is_wanted = challenge.reason != GUESS or older.has_stalled(progress)
+        may_yet_win = challenge.leads_clearly(gate / 2) or (is_wanted and _is_catching_up(challenger, older, progress))
         has_ended = progress >= LAST_END or age >= _LONGEST or (has_had_time and not may_yet_win)
         # What learns faster at first often ends lower.
         is_ahead &= age >= _SHORTEST or older.has_stalled(progress)
