@@ -92,7 +92,7 @@ class Terminal(events.Observer):
             f"memory: at most about {start.memory_gb:g} GB{' a process' * (start.processes > 1)}, besides the envs' own"
         )
         for gene, reason in start.ruled_out.items():
-            self._print(f"the search leaves out {gene}, since {reason}")
+            self._console.print(f"the search leaves out {gene}, since {reason}")
         self._print(f"writing to {folder}")
         self._known_islands, self._known_results = run_state.search.islands_made, len(run_state.search.results)
         if resumed:
@@ -151,7 +151,7 @@ class Terminal(events.Observer):
         self._print(f"member {event.winner.member.number} wins and scores {score}{measure}")
         self._console.print(reason_for_winner(event, sign))
         for line in findings(event, self._config):
-            self._console.print(line, style="bold" if line.startswith(("needs", "gains")) else "", soft_wrap=True)
+            self._console.print(line, style="bold" if line.startswith(("needs", "gains")) else "")
         for line in info_lines(known_means(event.played.info)):
             self._print(line)
         against = f"against {short_name(self._config.agents.yardstick or RANDOM)}, " * self._config.agents.competes
@@ -192,10 +192,10 @@ class Terminal(events.Observer):
     def _announce_challenges(self, run_state: RunState) -> None:
         search = run_state.search
         for result in search.results[self._known_results :]:
-            self._print(result_line(result, run_state, self._config.fitness.sign))
+            self._console.print(result_line(result, run_state, self._config.fitness.sign))
         for island in search.islands:
             if island.challenge and island.number >= self._known_islands:
-                self._print(beginning_line(island.number, island.challenge))
+                self._console.print(beginning_line(island.number, island.challenge))
         self._known_islands, self._known_results = search.islands_made, len(search.results)
 
     def _print(self, line: str) -> None:

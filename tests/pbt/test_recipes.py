@@ -169,7 +169,7 @@ def default_run(folder, env, steps, **kwargs):
 def test_a_default_run_finds_memory_says_so_and_hands_on_the_recipe(tmp_path, capsys):
     default_run(tmp_path / "run", "recipe_envs:Drift", 30_000)
     assert play(evopuffer.load_policy(tmp_path / "run"), 50).mean() > 19
-    shown = capsys.readouterr().out
+    shown = " ".join(capsys.readouterr().out.split())
     assert "tries memory (4 frames), since earlier observations helped to predict the next" in shown
     (finding, *_) = json.loads((tmp_path / "run/summary.json").read_text())["findings"]
     assert finding.startswith("needs memory (4 frames): ")

@@ -51,8 +51,6 @@ def test_the_lineage_accounts_for_every_change_in_the_metrics(run):
     assert {mutation["kind"] for birth in lineage for mutation in birth["mutations"]} == {
         "hyperparameter",
         "architecture",
-        "recipe",
-        "weights",
     }
     for (generation, member), row in rows.items():
         if generation == 1:
@@ -61,8 +59,6 @@ def test_the_lineage_accounts_for_every_change_in_the_metrics(run):
         before = rows[generation - 1, birth["parent"]]
         genes, network = dict(before["genes"]), dict(before["network"])
         for mutation in birth["mutations"]:
-            if mutation["kind"] in ("recipe", "weights"):
-                continue
             shape_key = {"actor": "hidden", "critic": "critic_hidden"}.get(mutation.get("network"))
             values, key = (genes, mutation["gene"]) if mutation["kind"] == "hyperparameter" else (network, shape_key)
             assert values[key] == mutation["from"] != mutation["to"]
@@ -101,7 +97,7 @@ def test_the_plot_shows_the_logged_fitness(run):
         line.get_label(): line.get_xydata() for line in fitness_figure(RunRecord.read(result.run_dir)).axes[0].lines
     }
     by_island = {int(label.split()[1].strip(":")): line for label, line in lines.items() if label.startswith("island")}
-    assert "island 1: a long horizon" in lines
+    assert "island 1: new shape" in lines
     by_steps = defaultdict(list)
     for row in metrics:
         by_steps[row["steps"]].append(row["fitness"])
@@ -109,9 +105,7 @@ def test_the_plot_shows_the_logged_fitness(run):
     assert lines["best"].tolist() == [[steps, max(values)] for steps, values in by_steps.items()]
     reshaped = [birth for birth in lineage if any(change["kind"] == "architecture" for change in birth["mutations"])]
     assert len(lines["child: new shape"]) == len(reshaped)
-    assert len(lines["child: new genes"]) + len(lines["child: restart"]) + len(lines.get("child: copy", ())) == len(
-        lineage
-    ) - len(reshaped)
+    assert len(lines["child: new genes"]) + len(lines.get("child: copy", ())) == len(lineage) - len(reshaped)
 
 
 def test_training_from_the_saved_config_repeats_the_run(run, tmp_path):
