@@ -129,10 +129,10 @@ def _from_checkpoint(
     used = [donors[position % len(donors)][0] for position in range(len(islands))]
     _check_fits(checkpoint, used, config, agent_spec, templates)
     members, horizons = warm_started(initial, donors, old_settings, config), {}
-    for position, (island, donor) in enumerate(zip(islands, used, strict=True)):
+    for position, (places, donor) in enumerate(zip(islands, used, strict=True)):
         if old := _horizon_to_keep(donor, checkpoint, old_settings, config, templates):
             horizons[position] = old
-            for number in island:
+            for number in places:
                 members[number] = with_genes(members[number], {**members[number].genes, **old.pinned}, config)
     return StartingMembers(members, WarmStart(members[0], initial[0], checkpoint.config["env"]), horizons)
 
