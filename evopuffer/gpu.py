@@ -1,7 +1,7 @@
 """What all work on a GPU has in common: repeatable arithmetic, and a clear error when its memory runs out."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ _REPEATABLE: list[tuple[Any, str, Any]] = [
     (torch.backends.cuda.matmul, "fp32_precision", "ieee"),
     (torch.backends.cudnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
     (torch.backends.cudnn.rnn, "fp32_precision", "ieee"),
+    (torch.backends.mkldnn.matmul, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
 ]
 
 
@@ -27,13 +28,22 @@ _REPEATABLE: list[tuple[Any, str, Any]] = [
 def repeatable_arithmetic() -> Iterator[None]:
     """Use deterministic kernels in full float32 until the block ends. An env in this process keeps its own settings."""
     before = [getattr(backend, name) for backend, name, _ in _REPEATABLE]
-    for backend, name, value in _REPEATABLE:
-        setattr(backend, name, value)
+    # PyTorch has an older interface to TF32 too, which raises when it is read and disagrees with the newer one.
+    older = "highest", True
+    with suppress(RuntimeError):
+        older = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    _set_arithmetic("highest", False, [value for _, _, value in _REPEATABLE])
     try:
         yield
     finally:
-        for (backend, name, _), value in zip(_REPEATABLE, before, strict=True):
-            setattr(backend, name, value)
+        _set_arithmetic(*older, before)
+
+
+def _set_arithmetic(matmul_precision: str, cudnn_uses_tf32: bool, values: list[Any]) -> None:
+    torch.set_float32_matmul_precision(matmul_precision)
+    torch.backends.cudnn.allow_tf32 = cudnn_uses_tf32
+    for (backend, name, _), value in zip(_REPEATABLE, values, strict=True):
+        setattr(backend, name, value)
 
 
 @contextmanager

@@ -1,7 +1,9 @@
-"""The CPU cores and memory that this process may use, within the cgroup limits of its container or job."""
+"""The CPU cores, GPUs and memory that this process may use, within the cgroup limits of its container or job."""
 
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -19,6 +21,15 @@ def allowed_cores() -> set[int]:
 def usable_cores() -> set[int]:
     """Return as many of the allowed cores as the tightest CPU quota can keep busy."""
     return set(sorted(allowed_cores())[: min(cpu_quotas().values(), default=None)])
+
+
+def has_gpu_driver() -> bool:
+    """Return whether NVIDIA's or AMD's driver is there. Asking PyTorch would take seconds."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return Path("/dev/kfd").exists()
+    return True
 
 
 def cpu_quotas() -> dict[str, int]:

@@ -1,7 +1,6 @@
 """Opens a new or resumed run on every process that takes part, and attaches its observers."""
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, chdir, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -32,8 +31,6 @@ from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.envs.vec_env import RankSlice
 from evopuffer.errors import ConfigError, EvopufferError, Stopped, warn
 from evopuffer.jit import announcing_compilation
-from evopuffer.networks import evolvable_process
-from evopuffer.pbt.search import mutates_shapes
 from evopuffer.report.plots import plot_on_exit
 from evopuffer.report.run_log import RunLog
 from evopuffer.report.status import reporting
@@ -43,7 +40,7 @@ from evopuffer.report.winner_history import write_history
 from evopuffer.run.budget import Budget
 from evopuffer.run.cluster import MAIN, Cluster
 from evopuffer.run.control import CallbackControl, CheckpointSchedule, stop_requests
-from evopuffer.run.devices import choose_device
+from evopuffer.run.devices import choose_device, gpus_in_use
 from evopuffer.run.distributed import join_cluster
 from evopuffer.run.env_facts import measure_env
 from evopuffer.run.events import Start
@@ -53,6 +50,7 @@ from evopuffer.storage import run_folder
 from evopuffer.storage.files import write_atomically
 from evopuffer.storage.policy_file import read_policy, write_policy
 from evopuffer.storage.state import RunState
+from evopuffer.storage.store import Checkpoint
 from evopuffer.storage.stored_run import (
     SUMMARY_REMEDY,
     StoredRun,
@@ -65,8 +63,6 @@ from evopuffer.storage.stored_run import (
 from evopuffer.text import escape_controls
 
 _SILENT_START_SECONDS = 5
-# A shorter run often ends without a change of shape.
-_FEWEST_STEPS_TO_IMPORT_AHEAD = 20_000
 
 
 class Resume(NamedTuple):
@@ -131,13 +127,11 @@ def open_run(source: Config | Resume, quiet: bool, watched: bool) -> Iterator[Ru
             naming_working_directory(resumed) if resumed else nullcontext(),
             reporting("starting", partial(print, flush=True), _SILENT_START_SECONDS) if verbose else nullcontext(),
         ):
-            config = _broadcast_config(cluster, resolve(typed) if typed else None)
-            state = _broadcast_state(cluster, checkpoint.run_state if checkpoint else first_state(config))
-            if cluster.is_main and _will_import_agilerl(config, state):
-                stack.enter_context(evolvable_process.started_ahead())
-            cluster.divide(config.population.islands(len(state.numbers)))
-            rank_slice = rank_slice_of(cluster, len(state.numbers))
+            config = _broadcast_config(cluster, resolve(typed, gpus=gpus_in_use(typed, cluster)) if typed else None)
+            _, rank_slice = _divide_population(cluster, config, checkpoint)
             config, adapters = _open_env(stack, cluster, rank_slice, config, typed)
+            # The population's default size depends on the env.
+            state, rank_slice = _divide_population(cluster, config, checkpoint)
             budget = budget_for(config, adapters, state, cluster)
             if typed and not stored:
                 refuse_zero_sum_cooperation(typed, config, adapters.training)
@@ -214,9 +208,10 @@ def _open_env(
 
     measured = None
     if typed:
-        facts = measure_env(typed, adapters.training, find, cluster.size)
-        measured = resolve(typed, facts)
-        envs, asked = measured.env.num_envs, resolve(typed, replace(facts, envs_per_instance=1)).env.num_envs
+        facts = measure_env(typed, adapters.training, find, cluster.size, device != "cpu")
+        resolve_with = partial(resolve, typed, gpus=gpus_in_use(typed, cluster))
+        measured = resolve_with(facts)
+        envs, asked = measured.env.num_envs, resolve_with(replace(facts, envs_per_instance=1)).env.num_envs
         if envs != asked:
             warn(f"these envs come {facts.envs_per_instance} at a time, so env.num_envs is {envs} and not {asked}")
     config = _broadcast_config(cluster, measured)
@@ -226,11 +221,6 @@ def _open_env(
         # PyTorch's idle threads would spin on cores that the workers need. It reads this when it is imported.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     return config, adapters
-
-
-def _will_import_agilerl(config: Config, state: RunState) -> bool:
-    is_worth_it = config.train.total_steps - state.steps >= _FEWEST_STEPS_TO_IMPORT_AHEAD
-    return mutates_shapes(config) and is_worth_it and "agilerl.modules" not in sys.modules
 
 
 def _limit_reached(budget: Budget) -> str:
@@ -314,5 +304,9 @@ def _broadcast_config(cluster: Cluster, config: Config | None) -> Config:
     return Config.model_validate(settings)
 
 
-def _broadcast_state(cluster: Cluster, state: RunState) -> RunState:
-    return RunState.model_validate(cluster.exchange(state.to_json() if cluster.is_main else None)[MAIN])
+def _divide_population(cluster: Cluster, config: Config, checkpoint: Checkpoint | None) -> tuple[RunState, RankSlice]:
+    """Return the run's state, and this process's members. Only the main process has the checkpoint."""
+    own = checkpoint.run_state if checkpoint else first_state(config)
+    state = RunState.model_validate(cluster.exchange(own.to_json() if cluster.is_main else None)[MAIN])
+    cluster.divide(config.population.islands(len(state.numbers)))
+    return state, rank_slice_of(cluster, len(state.numbers))

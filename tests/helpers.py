@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -224,3 +225,9 @@ def train_on_defaults(run_dir, name, steps, kwargs=None, quiet=True, **sections)
     }
     evopuffer.train(sections | {name: keys | sections.get(name, {}) for name, keys in config.items()}, quiet=quiet)
     return json.loads(Path(run_dir, "summary.json").read_text())
+
+
+def free_port():
+    with socket.socket() as probe_socket:
+        probe_socket.bind(("127.0.0.1", 0))
+        return probe_socket.getsockname()[1]

@@ -49,12 +49,15 @@ def train_seeds(config: Config, seeds: Sequence[int]) -> None:
         free_keys = {("train", "run_dir"), *_measured_keys(config)}
         for seed in (seed for seed in earlier if seed_folders.has_started(folder, seed)):
             stored = stored_config(seed_folders.run_of(folder, seed))
-            for key, before, now in changed_keys(stored, resolve(with_absolute_paths(_for_seed(config, folder, seed)))):
-                if key not in free_keys:
-                    raise ConfigError(
-                        f"the runs in '{folder}' have {'.'.join(key)} {before}, and not {now}; "
-                        "give another --train.run_dir, or continue them with --resume"
-                    )
+            typed = with_absolute_paths(_for_seed(config, folder, seed))
+            # Whether the env is native is known only once it has been opened.
+            either = (resolve(typed, EnvFacts(is_native=is_native)) for is_native in (False, True))
+            changes = [[one for one in changed_keys(stored, own) if one[0] not in free_keys] for own in either]
+            for key, before, now in min(changes, key=len):
+                raise ConfigError(
+                    f"the runs in '{folder}' have {'.'.join(key)} {before}, and not {now}; "
+                    "give another --train.run_dir, or continue them with --resume"
+                )
         seeds = list(dict.fromkeys([*earlier, *seeds]))
         seed_folders.write_seeds(folder, seeds)
         secrets = {key: _value_at(config, key) for key in keys_to_give_again(config)}

@@ -104,8 +104,8 @@ class EvolutionConfig(Section):
     """Chance that each of a child's genes mutates. Above 0, at least one does."""
     restart_after: Annotated[Annotated[Integer, Field(ge=0)] | None, Nullable] = 0
     """A [challenger](evolution.md#challengers) may start on new weights after this many steps. `null` never does."""
-    share_across_processes: AutoOrBool = "auto"
-    """Whether members learn from other processes' steps too. With `auto` they [do not on GPUs](gpu.md#several-gpus)."""
+    share_across_processes: Annotated[StrictBool, DERIVED] = True
+    """Whether an island that is [divided among processes](processes.md#how-the-work-is-shared) sends its steps."""
     max_cost: Annotated[Annotated[Number, Field(ge=1)] | None, Nullable] = 3
     """No mutation or drawn gene raises a member's [compute](genes.md#compute) above this many times the config's."""
     schedule: Annotated[list[Change], Field(max_length=1000), EmptyIfNull] = Field(default_factory=list)

@@ -26,10 +26,21 @@ _ISLAND_ENVS = 8
 _FEWEST_POOLED_EPISODES = 2
 _FEWEST_EPISODES = 4
 
-# A device env gets one copy for this many steps of the budget, which leaves each island about 500 updates.
-_STEPS_PER_DEVICE_ENV = 2**14
-_FEWEST_DEVICE_ENVS, _MOST_DEVICE_ENVS = 64, 4096
-_FEWEST_DEVICE_ENVS_OF_A_MEMBER = 8
+# A native or device env takes a step in far less time than learning from it does. From this budget on, the defaults
+# therefore spend steps to save compute.
+_CHEAP_BUDGET = 500_000
+_CHEAP_ISLAND_SIZE = 2
+_CHEAP_STEPS: Values = {
+    "ppo.critic_epochs": 2,
+    "ppo.reuse_rollouts": 0,
+    # Fitness is compared at equal steps, so it would always favour more passes.
+    **{f"evolution.genes.{name}": Gene(frozen=True) for name in ("epochs", "critic_epochs", "reuse_rollouts")},
+}
+# Such an env gets one copy for this many steps of the budget, which makes about 1,000 updates.
+_STEPS_PER_ENV = 2**15
+# A CPU gains nothing from more copies than these. A device env's step takes about as long for any number of them.
+_NATIVE_ENVS, _DEVICE_ENVS = (32, 256), (64, 16_384)
+_FEWEST_BATCHED_ENVS_OF_A_MEMBER = 8
 
 _HORIZON = _MINIBATCH_SIZE = 128
 # An island with fewer steps than this needs frequent updates more than it needs precise ones.
@@ -39,9 +50,9 @@ _LARGE_BATCH_ENVS = 256
 _LARGE_BATCH_HORIZON = 32
 _LARGE_BATCH_MINIBATCHES = 8
 _LARGEST_MINIBATCH = 2**19
-# The learning rate is this number divided by an island's steps, within these bounds.
-_LEARNING_RATE_STEPS = 300
-_LOWEST_RATE, _HIGHEST_RATE = 3e-4, 1e-3
+# The learning rate is the first number divided by an island's steps, and at most the second.
+_RATE, _CHEAP_RATE = (300, 1e-3), (2000, 2e-3)
+_LOWEST_RATE = 3e-4
 
 _GENERATIONS, _MOST_GENERATIONS = 20, 1_000_000
 # A run gets at least this many times the fewest generations in which it could pass all its stages.
@@ -71,6 +82,8 @@ class EnvFacts:
     """The scale of a Box's actions, or None for their whole range."""
     envs_per_instance: int = 1
     """An external vector env steps this many envs at once."""
+    is_native: bool = False
+    """Whether it is a native env with one agent, whose whole rollout is one compiled loop."""
     steps_in_time: int | None = None
     """If only `train.max_seconds` limits the run, about how many steps it will take."""
 
@@ -78,8 +91,8 @@ class EnvFacts:
 _UNMEASURED = EnvFacts()
 
 
-def resolve(typed: Config, facts: EnvFacts = _UNMEASURED) -> Config:
-    """Return the settings of a run, or raise ConfigProblems if they conflict.
+def resolve(typed: Config, facts: EnvFacts = _UNMEASURED, gpus: int = 1) -> Config:
+    """Return the settings of a run, or raise ConfigProblems if they conflict. Without several GPUs, `gpus` is 1.
 
     Every key of the result counts as typed, so a resumed run keeps the defaults that it began with.
     """
@@ -88,12 +101,15 @@ def resolve(typed: Config, facts: EnvFacts = _UNMEASURED) -> Config:
         return config.with_values({key: value for key, value in defaults.items() if not typed.has_typed(key)})
 
     # Each line reads what the lines above it have settled.
-    config = typed.with_values(_population(typed))
-    config = with_defaults(config, {"env.backend": _backend(typed), "env.action_scale": facts.action_scale})
+    config = with_defaults(typed, {"env.backend": _backend(typed), "env.action_scale": facts.action_scale})
     if facts.steps_in_time:
         config = with_defaults(config, {"train.total_steps": facts.steps_in_time})
-    config = with_defaults(config, _env_counts(config, typed))
-    config = with_defaults(config, _batch_and_rate(config, typed))
+    is_cheap = (facts.is_native or config.env.is_on_device) and config.train.total_steps >= _CHEAP_BUDGET
+    config = config.with_values(_population(typed, _CHEAP_ISLAND_SIZE if is_cheap else _ISLAND_SIZE, gpus))
+    config = with_defaults(config, _env_counts(config, typed, is_cheap, gpus))
+    config = with_defaults(config, _batch_and_rate(config, typed, is_cheap))
+    if is_cheap:
+        config = with_defaults(config, _CHEAP_STEPS)
     if config.agents.competes:
         config = with_defaults(config, _COMPETITION)
     if config.train.starts_from_sb3:
@@ -113,16 +129,23 @@ def resolve(typed: Config, facts: EnvFacts = _UNMEASURED) -> Config:
     return Config.model_validate(config.model_dump())
 
 
-def default_learning_rate(steps: float) -> tuple[float, float]:
+def default_learning_rate(steps: float, is_cheap: bool = False) -> tuple[float, float]:
     """Return the schedule for an island that trains for these steps. Over more updates, their noise adds up further."""
-    rate = min(max(_LEARNING_RATE_STEPS / max(steps, 1), _LOWEST_RATE), _HIGHEST_RATE)
+    product, highest = _CHEAP_RATE if is_cheap else _RATE
+    rate = min(max(product / max(steps, 1), _LOWEST_RATE), highest)
     return float(f"{rate:.2g}"), 0.0
 
 
-def _population(typed: Config) -> Values:
-    """Members pool, in islands of more than one, unless a setting rules that out."""
-    population, evolution = typed.population, typed.evolution
-    island_size = population.island_size if typed.has_typed("population.island_size") else _ISLAND_SIZE
+def _population(typed: Config, usual_island_size: int, gpus: int) -> Values:
+    """Members pool, in islands of more than one, unless a setting rules that out.
+
+    Each GPU gets whole islands, since it would wait for every rollout that another had to send.
+    """
+    population, evolution, island_size = typed.population, typed.evolution, usual_island_size
+    if typed.has_typed("population.island_size"):
+        island_size = population.island_size
+    elif typed.has_typed("population.size") and gpus > 1:
+        island_size = min(island_size, max(population.size // gpus, 1))
     is_alone = typed.has_typed("population.size") and population.size == 1
     obstacles = {
         "evolution.pooling: false": evolution.pooling is False,
@@ -142,7 +165,7 @@ def _population(typed: Config) -> Values:
         if evolution.pooling is True and evolution.strategy == "tournament":
             raise ConfigProblems(f"evolution.pooling does not work with {obstacle}; set it to false, or remove that")
     pools = not (obstacle or is_alone)
-    default_size = max(island_size, _ISLAND_SIZE) if pools else _MEMBERS_WITHOUT_POOLING
+    default_size = max(gpus * island_size, usual_island_size) if pools else max(gpus, _MEMBERS_WITHOUT_POOLING)
     return {
         "evolution.pooling": pools,
         "population.island_size": island_size if pools else 1,
@@ -156,15 +179,15 @@ def _backend(typed: Config) -> str:
     return _BACKEND_BY_PREFIX.get(prefix, "gymnasium") if name and ".py" not in name else "gymnasium"
 
 
-def _env_counts(config: Config, typed: Config) -> Values:
+def _env_counts(config: Config, typed: Config, is_cheap: bool, gpus: int) -> Values:
     population, pools = config.population, config.evolution.pooling
     envs = max(math.ceil(_ISLAND_ENVS / min(population.size, population.island_size)), _FEWEST_POOLED_EPISODES)
     # The winner is scored alone, which would be slow on only its part of the island's envs.
     evaluation_envs = _ISLAND_ENVS if pools and not typed.has_typed("env.num_envs") else None
-    if config.env.is_on_device:
-        total = 2 ** round(math.log2(config.train.total_steps / _STEPS_PER_DEVICE_ENV))
-        total = min(max(total, _FEWEST_DEVICE_ENVS), _MOST_DEVICE_ENVS)
-        envs, evaluation_envs = max(total // population.size, _FEWEST_DEVICE_ENVS_OF_A_MEMBER), None
+    if is_cheap or config.env.is_on_device:
+        fewest, most = _DEVICE_ENVS if config.env.is_on_device else _NATIVE_ENVS
+        total = min(max(2 ** round(math.log2(config.train.total_steps / _STEPS_PER_ENV)), fewest), most * gpus)
+        envs, evaluation_envs = max(total // population.size, _FEWEST_BATCHED_ENVS_OF_A_MEMBER), None
     return {
         "env.num_envs": envs,
         "env.evaluation.num_envs": evaluation_envs,
@@ -172,13 +195,13 @@ def _env_counts(config: Config, typed: Config) -> Values:
     }
 
 
-def _batch_and_rate(config: Config, typed: Config) -> Values:
+def _batch_and_rate(config: Config, typed: Config, is_cheap: bool) -> Values:
     steps, horizon, minibatch_size = config.member_steps, _HORIZON, _MINIBATCH_SIZE
     # A schedule's horizons have to fit the usual one.
     schedules_horizon = any("horizon" in change.genes for change in config.evolution.schedule)
     # With an LSTM, a smaller minibatch would hold only a few sequences.
     may_shorten = not schedules_horizon and config.network.recurrent == "none"
-    if config.env.is_on_device or config.batch_envs >= _LARGE_BATCH_ENVS:
+    if is_cheap or config.env.is_on_device or config.batch_envs >= _LARGE_BATCH_ENVS:
         if typed.has_typed("ppo.horizon"):
             horizon = typed.ppo.horizon
         elif not schedules_horizon:
@@ -195,7 +218,7 @@ def _batch_and_rate(config: Config, typed: Config) -> Values:
     return {
         "ppo.horizon": horizon,
         "ppo.minibatch_size": minibatch_size,
-        "ppo.learning_rate": default_learning_rate(steps),
+        "ppo.learning_rate": default_learning_rate(steps, is_cheap),
     }
 
 

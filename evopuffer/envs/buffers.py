@@ -132,6 +132,7 @@ class EnvAdapter(Protocol):
 
     agent_spec: AgentSpec
     time_limit: int | None
+    is_native: bool = False
     compiled: bool = False
     """Whether a batch steps in compiled code, where neither workers nor overlapping with inference help."""
     has_info: bool = True

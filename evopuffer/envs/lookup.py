@@ -46,7 +46,7 @@ def shared_instance(config: EnvConfig, members: int = 1, device: str = "auto") -
         return
     from evopuffer.envs.device.adapter import SharedInstance
 
-    with closing(SharedInstance(members, device)) as instance:
+    with closing(SharedInstance(config, members, device)) as instance:
         yield instance
 
 
@@ -124,7 +124,7 @@ def _device_adapter(config: EnvConfig, agents: AgentsConfig, instance: "SharedIn
     if settings := list(agents.model_dump(exclude_defaults=True)):
         raise ConfigError(f"a device env's agents share one network and act alone; remove agents.{settings[0]}")
     with _starting(config, 0):
-        return DeviceAdapter(config, instance or SharedInstance(1, "auto"))
+        return DeviceAdapter(config, instance or SharedInstance(config))
 
 
 def _host_adapter(config: EnvConfig, agents: AgentsConfig, index: int, wrapping: Wrapping) -> StageAdapter:

@@ -7,13 +7,14 @@ No change alters the height or width of a feature map. Where actor and critic ea
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer.activations import ACTIVATIONS
-from evopuffer.networks.evolvable_process import call_evolvable
+from evopuffer.clock import off_the_clock
 from evopuffer.networks.forward import layer_outputs
 from evopuffer.networks.member import OPTIMIZER_SLOTS, Network, initial_tensor
 from evopuffer.networks.spec import PARTS, Conv, Floats, Layer, Part, TrunkSpec, bias_name, weight_name
@@ -246,7 +247,7 @@ def widen_mlp(network: Network, part: Part, hidden: int, count: int, rng: np.ran
     units = network.spec.hidden(part)[hidden]
     _select_units(editor, part, hidden, np.arange(units), count)
     return _with_layers(
-        editor, part, call_evolvable("add_units", network.layers(part), hidden, count, int(rng.integers(2**31)))
+        editor, part, _evolvable().add_units(network.layers(part), hidden, count, int(rng.integers(2**31)))
     )
 
 
@@ -259,7 +260,7 @@ def narrow_mlp(network: Network, part: Part, hidden: int, count: int, features: 
     order = np.argsort(-activations.std(axis=0) * np.linalg.norm(next_weight, axis=0), kind="stable")
     # AgileRL removes the last units of a layer, so the least useful are moved there first.
     layers[hidden : hidden + 2] = (weight[order], bias[order]), (next_weight[:, order], next_bias)
-    layers = call_evolvable("remove_units", layers, hidden, count)
+    layers = _evolvable().remove_units(layers, hidden, count)
     kept = order[:-count]
     targets = activations @ next_weight.T + next_bias
     layers[hidden + 1] = _refitted(layers[hidden + 1][0], activations[:, kept], targets)
@@ -271,7 +272,7 @@ def deepen_mlp(network: Network, part: Part, features: Floats) -> Network:
     """Add a hidden layer before the outputs. This is exact for ReLU, and close for tanh."""
     editor = TensorEditor(network)
     activation = ACTIVATIONS[network.spec.activation]
-    layers = call_evolvable("add_layer", network.layers(part))
+    layers = _evolvable().add_layer(network.layers(part))
     if not activation.is_idempotent:
         *_, hidden, outputs = layer_outputs(network.spec, network.weights, part, features)
         layers[-2] = (layers[-2][0] * _IDENTITY_GAIN, layers[-2][1])
@@ -283,7 +284,7 @@ def deepen_mlp(network: Network, part: Part, features: Floats) -> Network:
 
 def shallow_mlp(network: Network, part: Part, features: Floats) -> Network:
     """Remove the last hidden layer. The outputs become the best linear fit from the layer before it."""
-    layers = call_evolvable("remove_layer", network.layers(part))
+    layers = _evolvable().remove_layer(network.layers(part))
     *_, activations, _, outputs = layer_outputs(network.spec, network.weights, part, features)
     layers[-1] = _refitted(np.zeros_like(layers[-1][0]), activations, outputs)
     return _with_layers(TensorEditor(network), part, layers, fresh=len(layers) - 1)
@@ -325,3 +326,10 @@ def _with_layers(editor: TensorEditor, part: Part, layers: Sequence[Layer], fres
         store(weight_name(part, number), weight)
         store(bias_name(part, number), bias)
     return editor.network(**{part: tuple(len(bias) for _, bias in layers[:-1])})
+
+
+def _evolvable() -> ModuleType:
+    """PyTorch and AgileRL take seconds to import, and many a run never changes a shape."""
+    with off_the_clock():
+        from evopuffer.networks import evolvable
+    return evolvable

@@ -204,36 +204,34 @@ def _summarize(
     width, shortest, longest, has_terminated, has_truncated = rewards.shape[1] // len(moments), 0, 0, False, False
     # Sums of the distances from a member's first reward stay exact under a large offset.
     firsts = np.zeros((len(moments), 2))
-    totals, counts = np.zeros(len(moments)), np.zeros(len(moments))
-    for n in range(rewards.shape[1]):
-        for t in range(len(rewards)):
-            if kinds[t, n] < IDLE:
-                totals[n // width] += log_probs[t, n]
-                counts[n // width] += 1
-    for n in range(rewards.shape[1]):
-        p = n // width
-        least_likely = totals[p] / max(counts[p], 1) + math.log(_LIKELY_FRACTION)
-        for t in range(len(rewards)):
-            if kinds[t, n] == DROPPED:
-                episode_steps[n] = 0
-            if kinds[t, n] >= IDLE:
-                continue
-            end = int(ended[t, n])
-            if not moments[p, end, 0]:
-                firsts[p, end] = rewards[t, n]
-            distance = rewards[t, n] - firsts[p, end]
-            moments[p, end, 0] += 1
-            moments[p, end, 1] += distance
-            moments[p, end, 2] += distance * distance
-            count_size(rewards[t, n] - (end_offset if end else step_offset), log_probs[t, n] >= least_likely, sizes)
-            episode_steps[n] += 1
-            longest = max(longest, episode_steps[n])
-            if end:
-                shortest = min(shortest or longest, episode_steps[n])
-                has_terminated |= terminated[t, n]
-                has_truncated |= not terminated[t, n]
-                episode_steps[n] = 0
     for p in range(len(moments)):
+        columns, total, steps = range(p * width, (p + 1) * width), 0.0, 0
+        for t in range(len(rewards)):
+            for n in columns:
+                if kinds[t, n] < IDLE:
+                    total, steps = total + log_probs[t, n], steps + 1
+        least_likely = total / max(steps, 1) + math.log(_LIKELY_FRACTION)
+        for t in range(len(rewards)):
+            for n in columns:
+                if kinds[t, n] == DROPPED:
+                    episode_steps[n] = 0
+                if kinds[t, n] >= IDLE:
+                    continue
+                end = int(ended[t, n])
+                if not moments[p, end, 0]:
+                    firsts[p, end] = rewards[t, n]
+                distance = rewards[t, n] - firsts[p, end]
+                moments[p, end, 0] += 1
+                moments[p, end, 1] += distance
+                moments[p, end, 2] += distance * distance
+                count_size(rewards[t, n] - (end_offset if end else step_offset), log_probs[t, n] >= least_likely, sizes)
+                episode_steps[n] += 1
+                longest = max(longest, episode_steps[n])
+                if end:
+                    shortest = min(shortest or longest, episode_steps[n])
+                    has_terminated |= terminated[t, n]
+                    has_truncated |= not terminated[t, n]
+                    episode_steps[n] = 0
         for end in range(2):
             count = max(moments[p, end, 0], 1)
             mean = moments[p, end, 1] / count

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 from evopuffer.learners.engine import check_device, preferred_device
+from evopuffer.machine import has_gpu_driver
 from evopuffer.networks.spec import Templates
 from evopuffer.run.cluster import Cluster
 
@@ -26,13 +27,18 @@ def choose_device(config: Config, cluster: Cluster, templates: Templates) -> Dev
         return Device("cpu", reason)
     if not all(cluster.exchange(bool(cluster.gpu) if cluster.size > 1 else _gpu_count() > 0)):
         return Device("cpu", "no GPU is available")
+    if config.env.backend == "jax":
+        from evopuffer.envs.device.simulators import can_use_gpu
+
+        if not all(cluster.exchange(can_use_gpu(config.env))):
+            return Device("cpu", "JAX is installed without CUDA, so the env cannot run on the GPU")
     return Device(_gpu_of("cuda", cluster), reason)
 
 
-def shares_across_processes(config: Config, on_gpu: bool) -> bool:
-    """Sending every rollout through the host would make a GPU wait."""
-    choice = config.evolution.share_across_processes
-    return not (on_gpu or config.env.is_on_device) if choice == "auto" else choice
+def gpus_in_use(config: Config, cluster: Cluster) -> int:
+    """Return how many GPUs the launcher has given a run that may use them, or else 1."""
+    may_use_gpus = config.train.device != "cpu" and config.train.engine != "fused"
+    return cluster.size if cluster.gpu and may_use_gpus else 1
 
 
 def _gpu_of(setting: str, cluster: Cluster) -> str:
@@ -54,6 +60,8 @@ def _gpu_of(setting: str, cluster: Cluster) -> str:
 
 
 def _gpu_count() -> int:
+    if not has_gpu_driver():
+        return 0
     # The import is late so that a run of small networks starts without torch.
     import torch
 

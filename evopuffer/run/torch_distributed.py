@@ -12,7 +12,6 @@ from datetime import timedelta
 
 import numpy as np
 import torch
-from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 from torch import distributed
 
@@ -34,15 +33,18 @@ _GRACE_SECONDS = 4
 class LaunchedCluster(Cluster):
     def __init__(self) -> None:
         if not distributed.is_initialized():
+            # Members are host data whatever device trains them, so they always travel by gloo.
+            distributed.init_process_group("gloo")
             atexit.register(_destroy_default_group)
-        state = PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.cuda.is_available())
-        self.rank, self.size = state.process_index, state.num_processes
-        self.gpu = str(state.device) if state.device.type == "cuda" else None
-        # Members are host data whatever device trains them, so they always travel by gloo.
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self._group = distributed.new_group(backend="gloo", timeout=_MESSAGE_TIMEOUT)
         self._heartbeat = Heartbeat(self.rank, self.size)
 
         host, cores, quotas = socket.gethostname(), allowed_cores(), cpu_quotas()
+        local_rank = self.exchange(host)[: self.rank].count(host)
+        if torch.cuda.is_available() and not parse_flag_from_env("ACCELERATE_USE_CPU"):
+            self.gpu = f"cuda:{local_rank % torch.cuda.device_count()}"
+            torch.cuda.set_device(self.gpu)
         # A scheduler may show each process only its own GPU, as cuda:0, so GPUs are told apart by their ids.
         gpu = self.gpu and str(torch.cuda.get_device_properties(self.gpu).uuid)
         processes = self.exchange({"host": host, "cores": sorted(cores), "quotas": quotas, "gpu": gpu})

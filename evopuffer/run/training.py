@@ -20,7 +20,6 @@ from evopuffer.ppo.learner import UpdateOptions
 from evopuffer.ppo.objective import STATISTICS
 from evopuffer.ppo.rollout import Trajectory
 from evopuffer.run.cluster import Cluster
-from evopuffer.run.devices import shares_across_processes
 from evopuffer.run.distributed import exchange_trajectories
 from evopuffer.run.island import TrainingIsland
 from evopuffer.run.samples import CalibrationBuffer, RecentSteps
@@ -58,7 +57,7 @@ class Training:
             return
         numbers, own = self._state.numbers, self._cluster.positions(self._cluster.rank)
         self._sources = [[numbers.index(number) for number in island] for island in islands]
-        if not shares_across_processes(self._config, self.engine.device != "cpu"):
+        if not self._config.evolution.share_across_processes:
             self._sources = [[source for source in island if source in own] for island in self._sources]
         unchanged = {
             tuple(island.sources): island
@@ -172,7 +171,7 @@ class Training:
                     horizon = min(self._places[position][0].configs[0].horizon, self._config.horizons[-1])
                     if time % horizon == 0:
                         trajectories[source] = self.collector.trajectory(group, position, time - horizon, time)
-                if shares_across_processes(self._config, self.engine.device != "cpu"):
+                if self._config.evolution.share_across_processes:
                     trajectories |= exchange_trajectories(self._cluster, trajectories, self._sources)
                 due = [(island, positions) for island, positions in self._islands if island.sources[0] in trajectories]
                 costs = [

@@ -1,16 +1,22 @@
 """The choice of device, and the defaults that follow a large batch."""
 
+import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
 
 from evopuffer.config.changes import by_key_path
-from evopuffer.config.loading import load_settings
+from evopuffer.config.loading import load_config, load_settings
+from evopuffer.config.resolver import EnvFacts, resolve
 from evopuffer.envs.lookup import find_adapters
 from evopuffer.errors import ConfigError
 from evopuffer.networks.spec import templates_for
 from evopuffer.run.cluster import Cluster
-from evopuffer.run.devices import choose_device, shares_across_processes
+from evopuffer.run.devices import choose_device
+
+from helpers import free_port
 
 CNN = {"env.id": "pixel_envs:Catch"}
 
@@ -79,10 +85,41 @@ def test_a_gpu_that_cannot_be_had_is_refused(settings, gpus, processes, message)
         chosen(settings, gpus, processes)
 
 
-def test_processes_share_steps_only_on_cpus_unless_the_config_asks():
-    assert [shares_across_processes(config_of({}), on_gpu) for on_gpu in (False, True)] == [True, False]
-    assert not shares_across_processes(config_of({"env.id": "tensor/cartpole"}), False)
-    assert shares_across_processes(config_of({"evolution.share_across_processes": True}), True)
+@pytest.mark.parametrize(
+    ("settings", "islands"),
+    [
+        ({}, [4] * 4),
+        ({"env.id": "tensor/cartpole"}, [2] * 4),
+        ({"population.size": 8}, [2] * 4),
+        ({"population.size": 32}, [4] * 8),
+        ({"population.size": 8, "population.island_size": 8}, [8]),
+    ],
+)
+def test_each_of_four_gpus_gets_whole_islands_unless_the_config_says_otherwise(settings, islands):
+    config = resolve(load_config({"env": {"id": "CartPole-v1"}}, by_key_path(settings)), gpus=4)
+    assert list(map(len, config.population.islands())) == islands
+    assert config.evolution.share_across_processes
+
+
+WITH_TWO_GPUS = """
+import types, torch
+from evopuffer.run.distributed import join_cluster
+torch.cuda.is_available, torch.cuda.device_count, torch.cuda.set_device = lambda: True, lambda: 2, print
+torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(uuid=device)
+with join_cluster() as cluster:
+    print(torch.distributed.get_backend(), cluster.gpus, cluster.exchange(cluster.gpu))
+"""
+
+
+def test_processes_with_gpus_need_neither_nccl_nor_a_local_rank():
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    command = [sys.executable, "-c", WITH_TWO_GPUS]
+    started = [
+        subprocess.Popen(command, env=os.environ | meeting | {"RANK": rank}, stdout=subprocess.PIPE, text=True)
+        for rank in "01"
+    ]
+    for rank, process in enumerate(started):
+        assert process.communicate(timeout=60)[0].endswith(f"cuda:{rank}\ngloo 2 ['cuda:0', 'cuda:1']\n")
 
 
 @pytest.mark.parametrize(
@@ -92,11 +129,30 @@ def test_processes_share_steps_only_on_cpus_unless_the_config_asks():
         ({"env.num_envs": 1024}, 1024, 32, 4096 * 32 // 8),
         ({"env.num_envs": 1024, "ppo.horizon": 16}, 1024, 16, 4096 * 16 // 8),
         ({"env.num_envs": 1024, "ppo.minibatch_size": 100}, 1024, 32, 100),
-        ({"env.id": "tensor/cartpole"}, 16, 32, 256),
-        ({"env.id": "tensor/cartpole", "train.total_steps": 10**9}, 1024, 32, 16_384),
-        ({"env.id": "gymnax/CartPole-v1", "train.total_steps": 10**9, "population.size": 64}, 64, 32, 1024),
+        ({"env.id": "tensor/cartpole", "train.total_steps": 10**5}, 16, 32, 256),
+        ({"env.id": "tensor/cartpole"}, 32, 32, 256),
+        ({"env.id": "tensor/cartpole", "train.total_steps": 10**9}, 8192, 32, 65_536),
+        ({"env.id": "gymnax/CartPole-v1", "train.total_steps": 10**9, "population.size": 64}, 256, 32, 2048),
     ],
 )
 def test_defaults_follow_the_batch(settings, envs, horizon, minibatch):
     config = config_of(settings)
     assert (config.env.num_envs, config.ppo.horizon, config.ppo.minibatch_size) == (envs, horizon, minibatch)
+
+
+@pytest.mark.parametrize(
+    ("is_native", "steps", "members", "envs", "passes", "rate"),
+    [
+        (False, 10**6, 4, 2, 14, 3e-4),
+        (True, 10**5, 4, 2, 14, 1e-3),
+        (True, 10**6, 2, 16, 3, 2e-3),
+        (True, 10**9, 2, 128, 3, 3e-4),
+    ],
+)
+def test_a_native_env_with_steps_to_spare_gets_fewer_passes(is_native, steps, members, envs, passes, rate):
+    config = resolve(
+        load_config({"env": {"id": "any"}, "train": {"total_steps": steps}}), EnvFacts(is_native=is_native)
+    )
+    assert (config.population.size, config.env.num_envs, config.ppo.passes(is_mlp=True)) == (members, envs, passes)
+    assert config.ppo.learning_rate == (rate, 0)
+    assert config.evolution.genes.epochs.frozen == (passes == 3)

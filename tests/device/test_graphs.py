@@ -1,6 +1,8 @@
 """A rollout on the device waits for nothing, and its steps and the gradient steps can be captured and replayed."""
 
-from contextlib import ExitStack, contextmanager
+import gc
+import json
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 import numpy as np
@@ -71,7 +73,7 @@ def test_the_steps_of_a_rollout_make_no_transfer_and_read_no_value(sections):
         with without_transfers(), mock.patch.object(DeviceCollector, "_read_back") as read_back:
             training.collect(0)
         read_back.assert_called_once_with(4)
-        with pytest.raises(NotImplementedError, match="meta tensor"):
+        with pytest.raises(RuntimeError, match="meta tensor"):
             training.collector._read_back(4)
 
 
@@ -193,3 +195,91 @@ def test_a_step_that_cannot_be_replayed_warns_once_and_runs_eagerly(capsys, devi
             graphed()
     assert total.item() == {"counts": 2 + 2 + 1 + 1, "reads": 1 + 2 + 4 + 8}[fault]
     assert capsys.readouterr().err.count(f"adding runs without a CUDA graph, which is slower: {message}") == 1
+
+
+@devices
+@pytest.mark.parametrize("place", ["torch.Tensor.clone", "evopuffer.learners.torch.graphs.capture"])
+def test_a_step_whose_graph_does_not_fit_in_memory_runs_eagerly(capsys, device, place):
+    total = torch.zeros(1, device=device)
+    with graphs_on(device, True), mock.patch(place, side_effect=torch.OutOfMemoryError):
+        graphed = Graphed("adding", total.add_, [total], total.device)
+        results = [graphed(torch.full_like(total, term)).item() for term in (1, 10, 100)]
+    assert results == [1, 11, 111]
+    assert capsys.readouterr().err.count("the GPU has no memory for one") == 1
+
+
+class StandInForCuda:
+    """Models how PyTorch's graphs own memory. cuBLAS keeps one workspace, which destroying any graph gives up."""
+
+    def __init__(self):
+        self.workspace = self.capturing = None
+        cuda = self
+
+        class Graph:
+            def pool(self):
+                return self.memory
+
+            def replay(self):
+                assert self.workspace is cuda.workspace or self.workspace["pool"] is self.memory, "freed memory"
+                return self.memory
+
+            def __del__(self):
+                cuda.workspace = None
+
+        self.patches = {"CUDAGraph": Graph, "graph": self.graph, "current_stream": mock.Mock(), "Stream": mock.Mock()}
+        self.patches |= {"device": nullcontext, "stream": nullcontext}
+
+    @contextmanager
+    def graph(self, graph, pool=None, stream=None, capture_error_mode=None):
+        self.capturing, graph.memory = graph, pool or object()
+        yield
+        self.capturing = None
+
+    def multiply(self):
+        self.workspace = self.workspace or {"pool": self.capturing and self.capturing.memory}
+        if self.capturing:
+            self.capturing.workspace = self.workspace
+
+    def clear(self):
+        self.workspace = None
+
+
+def test_graphs_share_their_memory_and_need_no_other(monkeypatch):
+    cuda = StandInForCuda()
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", cuda.clear, raising=False)
+    with mock.patch.multiple(torch.cuda, **cuda.patches), mock.patch.object(graphs, "_live_graphs", graphs.WeakSet()):
+        kept, destroyed = (graphs.capture(cuda.multiply, torch.device("meta")) for _ in range(2))
+        memory = destroyed()
+        del destroyed
+        assert kept() is memory
+
+
+@needs_cuda
+def test_a_graph_writes_to_no_other_tensor_after_another_graph_is_destroyed():
+    # cuBLAS needs its workspace for a long sum with a small result.
+    rows, product = torch.randn(2**16, 64, device="cuda"), torch.zeros(64, 64, device="cuda")
+    kept, destroyed = (graphs.capture(lambda: torch.mm(rows.T, rows, out=product), rows.device) for _ in range(2))
+    del destroyed
+    gc.collect()
+    torch.cuda.empty_cache()
+    others = [torch.zeros(2**20, device="cuda") for _ in range(64)]
+    product.zero_()
+    kept()
+    assert not any(other.any() for other in others)
+    torch.testing.assert_close(product.double(), rows.double().T @ rows.double(), rtol=1e-3, atol=0.1)
+
+
+@devices
+def test_a_cnn_goes_on_learning_while_its_genes_and_its_shape_change(tmp_path, device):
+    """Each change destroys graphs, while those of the other members and of evaluation go on being replayed."""
+    evolution = {"pooling": False, "generations": 8, "noise_gate": 0, "architecture": {"rate": 1}}
+    sections = {"evolution": evolution, "population": {"size": 3}, "network": {"latent": 8}}
+    ppo = {"learning_rate": 3e-3, "horizon": 8, "gamma": 0.5, "reuse_rollouts": 0, "epochs": 4}
+    fitness = {"source": "evaluation", "score_episodes": 32}
+    with graphs_on(device, True):
+        env, train = on_device("Spot") | {"num_envs": 16}, {"device": device, "total_steps": 7000}
+        result, metrics = train_small(tmp_path, env, **sections, ppo=ppo, fitness=fitness, train=train)
+        assert not graphs.eager_steps
+    assert len({json.dumps(row["genes"]) for row in metrics}) > 3
+    assert '"architecture"' in (tmp_path / "lineage.jsonl").read_text()
+    assert result.score == 1

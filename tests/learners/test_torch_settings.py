@@ -5,6 +5,7 @@ import torch
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import evopuffer
+from evopuffer.gpu import repeatable_arithmetic
 
 from helpers import train_small
 
@@ -62,3 +63,26 @@ def test_an_env_that_changes_torch_settings_trains_and_mutates_as_any_other_and_
         outcomes.append((result.score, lineage, policy.act(policy.make_env().reset(seed=0)[0], deterministic=True)))
     assert '"architecture"' in lineage
     assert outcomes[0] == outcomes[1]
+
+
+def tf32_settings():
+    """Read both of PyTorch's interfaces. The older one raises if they disagree."""
+    backends = torch.backends
+    newer = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    return [
+        backends.cuda.matmul.allow_tf32,
+        backends.cudnn.allow_tf32,
+        *(one.fp32_precision == "tf32" for one in newer),
+    ]
+
+
+def test_tf32_is_off_by_both_interfaces_so_that_an_encoder_can_set_cudnns_flags():
+    torch.set_float32_matmul_precision("high")
+    try:
+        with repeatable_arithmetic():
+            assert tf32_settings() == [False] * 5
+            with torch.backends.cudnn.flags(enabled=False):
+                assert not torch.backends.cudnn.enabled
+        assert tf32_settings() == [True] * 5
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -12,7 +12,7 @@ from evopuffer.config.loading import load_settings
 from evopuffer.config.ppo import PLAIN_DEFAULTS, PLAIN_NETWORK
 from evopuffer.envs.lookup import find_adapter
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
-from evopuffer.networks import evolvable, evolvable_process, surgery
+from evopuffer.networks import evolvable, surgery
 from evopuffer.networks.policy import Policy
 from evopuffer.pbt.architecture import MLP_OPERATIONS, MutationContext, mutate_architecture
 from evopuffer.storage.policy_file import policy_bytes, read_policy
@@ -199,16 +199,3 @@ def test_limits_that_leave_no_room_leave_the_network_alone():
     limits = ArchitectureConfig(min_width=16, max_width=16, min_depth=2, max_depth=2)
     context = MutationContext(plain_inputs(FEATURES), limits, np.random.default_rng(0))
     assert mutate_architecture(network, context) == (network, [])
-
-
-def test_the_process_for_agilerl_gives_what_a_call_here_gives_and_may_die(monkeypatch):
-    layers = random_network(np.random.default_rng(0)).layers("actor")
-    expected = evolvable.add_units(layers, 0, 3, 7)
-    with evolvable_process.started_ahead():
-        (process,) = evolvable_process._processes
-        with monkeypatch.context() as patch:
-            patch.delattr(evolvable, "add_units")
-            np.testing.assert_equal(evolvable_process.call_evolvable("add_units", layers, 0, 3, 7), expected)
-        process.kill()
-        process.wait()
-        np.testing.assert_equal(evolvable_process.call_evolvable("add_units", layers, 0, 3, 7), expected)

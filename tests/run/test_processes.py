@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-import socket
 from contextlib import ExitStack, contextmanager
 
 import psutil
@@ -25,6 +24,7 @@ from helpers import (
     alive,
     background,
     checkpoints,
+    free_port,
     needs_posix,
     probe,
     read_rows,
@@ -37,12 +37,6 @@ from helpers import (
 SCRIPT = ROOT / "train_population.py"
 EAGER = {"noise_gate": 0, "generations": 8}
 CPU_ONLY = with_path(ROOT / "tests") | {"CUDA_VISIBLE_DEVICES": ""}
-
-
-def free_port():
-    with socket.socket() as probe_socket:
-        probe_socket.bind(("127.0.0.1", 0))
-        return probe_socket.getsockname()[1]
 
 
 def accelerate(*arguments, flags=()):

@@ -38,7 +38,7 @@ class NativeGymEnv(gymnasium.Env[Any, Any]):
 
 
 class NativeAdapter(StageAdapter):
-    compiled = True
+    compiled = is_native = True
     has_info = False
 
     def __init__(self, config: EnvConfig, agents: AgentsConfig, make: EnvFactory, sample: NativeEnv) -> None:

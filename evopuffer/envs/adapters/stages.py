@@ -82,7 +82,7 @@ class CurriculumAdapter:
         self.stage_envs = stage_envs
         first = stage_envs[0].adapter
         self.agent_spec = first.agent_spec
-        self.compiled = first.compiled
+        self.compiled, self.is_native = first.compiled, first.is_native
         self.has_info = first.has_info
         self.rows_per_instance = first.rows_per_instance
         self.time_limit = time_limit

@@ -4,7 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,6 +24,7 @@ class ThroughDLPack:
 
     def __init__(self, make: Callable[[Any], Any], device: torch.device) -> None:
         """`make` builds the env on a JAX device."""
+        self._gpu_index = device.index if device.type == "cuda" else -1
         try:
             self._device = jax.devices(device.type)[device.index or 0]
         except RuntimeError as error:
@@ -42,7 +43,13 @@ class ThroughDLPack:
         return self._call(lambda: self.unwrapped.step(jax.tree.map(jnp.from_dlpack, actions)))
 
     def _call(self, method: Callable[[], Any]) -> Any:
-        with jax.default_device(self._device):
+        # PyTorch exports a tensor only from its current GPU. JAX has its own TF32, which makes physics less exact.
+        precision = jax.config.jax_default_matmul_precision or "highest"
+        with (
+            torch.cuda.device(self._gpu_index),
+            jax.default_device(self._device),
+            jax.default_matmul_precision(precision),
+        ):
             return jax.tree.map(lambda leaf: from_dlpack(leaf) if isinstance(leaf, jax.Array) else leaf, method())
 
 
@@ -114,13 +121,19 @@ class _Gymnax(_Functional):
 
 
 class _Playground(_Functional):
-    """`env.kwargs` override the task's config, and its metrics become `info`."""
+    """`env.kwargs` override the task's config, and its metrics become `info`.
+
+    A reset may take hundreds of physics steps, and compiled code would pay for them at every step. So each env keeps a
+    start state for its next episode, and those are drawn anew after as many steps as the longest episode has.
+    """
 
     def __init__(self, name: str, num_envs: int, device: Any, **kwargs: Any) -> None:
         super().__init__(num_envs)
         registry = load_installed("mujoco_playground").registry
         self._env = env = registry.load(name, config_overrides=kwargs)
-        self.max_episode_steps = kwargs.get("episode_length", registry.get_default_config(name).episode_length)
+        config = {**registry.get_default_config(name), **kwargs}
+        self._action_repeat = config.get("action_repeat", 1)
+        self.max_episode_steps = -(-config["episode_length"] // self._action_repeat)
 
         def box(size: Any) -> Space[Any]:
             return spaces.Box(-np.inf, np.inf, np.atleast_1d(size).tolist())
@@ -130,18 +143,47 @@ class _Playground(_Functional):
         self.single_observation_space = spaces.Dict({key: box(sizes[key]) for key in sizes}) if is_dict else box(sizes)
         self.single_action_space = spaces.Box(-1, 1, (env.action_size,))
 
+    def reset(self, *, seed: int) -> tuple[Any, dict[str, Any]]:
+        self._steps = 0
+        return super().reset(seed=seed)
+
+    def step(self, actions: Any) -> tuple[Any, ...]:
+        if self._steps % self.max_episode_steps == 0:
+            self._key, drawn, _ = self._reset_all(self._key, self._params)
+            self._state = self._state._replace(start=drawn.start)
+        self._steps += 1
+        return super().step(actions)
+
     def _reset(self, key: Any, params: Any) -> tuple[Any, Any]:
         state = self._env.reset(key)
-        return (state, jnp.zeros((), jnp.int32)), state.obs
+        return _Episode(state, jnp.zeros((), jnp.int32), state), state.obs
 
     def _step(self, key: Any, state: Any, action: Any, params: Any) -> tuple[Any, ...]:
-        stepped, time = self._env.step(state[0], action), state[1] + 1
-        terminated, truncated = stepped.done > 0, time >= self.max_episode_steps
-        ended, fresh = terminated | truncated, self._env.reset(key)
+        def repeat(before: Any, _: None) -> tuple[Any, Any]:
+            after = self._env.step(before, action)
+            return after, (after.reward, after.done > 0)
+
+        stepped, (rewards, dones) = jax.lax.scan(repeat, state.now, length=self._action_repeat)
+        # Many tasks end an episode when its physics diverges. Its last reward and observation may then be NaN.
+        is_counted = (dones.cumsum() == dones) & (jnp.isfinite(rewards) | ~dones)
+        terminated, truncated = dones.any(), state.time + 1 >= self.max_episode_steps
+        final = jax.tree.map(lambda leaf: jnp.where(terminated & ~jnp.isfinite(leaf), 0, leaf), stepped.obs)
+        ended, start = terminated | truncated, state.start
         # With MuJoCo Warp, some of the physics data is shared by all envs, and only its own `where` knows which.
-        rest = jax.tree.map(partial(jnp.where, ended), fresh.replace(data=None), stepped.replace(data=None))
-        state = rest.replace(data=stepped.data.where(ended, fresh.data)), jnp.where(ended, 0, time)
-        return state, rest.obs, stepped.reward, terminated, truncated, {**stepped.metrics, "final_obs": stepped.obs}
+        rest = jax.tree.map(partial(jnp.where, ended), start.replace(data=None), stepped.replace(data=None))
+        now = rest.replace(data=stepped.data.where(ended, start.data))
+        state, reward = (
+            _Episode(now, jnp.where(ended, 0, state.time + 1), start),
+            jnp.where(is_counted, rewards, 0).sum(),
+        )
+        return state, now.obs, reward, terminated, truncated, {**stepped.metrics, "final_obs": final}
+
+
+class _Episode(NamedTuple):
+    now: Any
+    time: Any
+    start: Any
+    """The state in which the next episode starts."""
 
 
 FAMILIES: dict[str, Callable[..., Any]] = {"gymnax": _Gymnax, "playground": _Playground}

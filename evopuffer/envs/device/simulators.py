@@ -25,9 +25,7 @@ def build_simulator(config: EnvConfig, size: int, device: torch.device) -> Any:
         with explaining_out_of_memory():
             if config.backend == "torch":
                 return call_with(partial(_torch_maker(config.id), num_envs=size, device=device), config.kwargs)
-            # JAX would otherwise claim most of the GPU's memory as it starts, and leave none for PyTorch.
-            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-            load_installed("jax")
+            _load_jax()
             from evopuffer.envs.device import jax_envs
 
             family, _, task = config.id.partition("/")
@@ -39,6 +37,17 @@ def build_simulator(config: EnvConfig, size: int, device: torch.device) -> Any:
         raise
     except (Exception, SystemExit) as error:
         raise ConfigError(f"cannot build env '{config.id}': {cause_of(error)}") from error
+
+
+def can_use_gpu(config: EnvConfig) -> bool:
+    """AgileRL brings JAX's build for the CPU, so a GPU that PyTorch finds may be of no use to a JAX env."""
+    return torch.cuda.is_available() and (config.backend == "torch" or _load_jax().default_backend() == "gpu")
+
+
+def _load_jax() -> Any:
+    # JAX would otherwise claim most of the GPU's memory as it starts, and leave none for PyTorch.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    return load_installed("jax")
 
 
 def _torch_maker(env_id: str) -> Callable[..., Any]:

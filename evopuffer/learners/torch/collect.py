@@ -1,12 +1,12 @@
 """The rollout loop for device envs. Its steps neither move data nor wait for the device.
 
-At the end of a rollout, its rewards and endings come to the host in one transfer. Observations and actions stay.
+At the end of a rollout, its rewards and endings come to the host. Observations and actions stay.
 """
 
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -83,13 +83,10 @@ class DeviceCollector(Collector):
         self._read_back(self._step_in_lockstep(0, self._horizon))
 
     def trajectory(self, group: str, position: int, start: int, stop: int) -> Trajectory:
-        stored, columns = (
-            {name: tensor[:, position] for name, tensor in self._stored.items()},
-            self.index_map.rows[position],
-        )
+        stored, columns = {name: tensor[:, position] for name, tensor in self._stored.items()}, self._columns(position)
         outcomes = self._outcomes
         terminated, ended, kinds = outcomes.terminated[:, columns], outcomes.ended[:, columns], self._kinds[:, columns]
-        times, truncated = (ended & ~terminated & (kinds[:-1] < IDLE)).nonzero()
+        times, truncated = np.divmod(np.flatnonzero(ended & ~terminated & (kinds[:-1] < IDLE)), ended.shape[1])
         at = tuple(self._link.to_device(times, truncated))
         return Trajectory(
             observations=stored["observations"],
@@ -110,7 +107,7 @@ class DeviceCollector(Collector):
         )
 
     def steps_taken(self, position: int) -> int:
-        return int((self._outcomes.kinds[:, self.index_map.rows[position]] < IDLE).sum())
+        return int(np.count_nonzero(self._outcomes.kinds[:, self._columns(position)] < IDLE))
 
     @property
     def has_reward(self) -> bool:
@@ -137,6 +134,10 @@ class DeviceCollector(Collector):
         names = "observations", "pixels", "recurrent_state"
         fields = [self._link.to_host(self._stored[name][times, :, columns].transpose(0, 1)) for name in names]
         return {SINGLE_AGENT_GROUP: [Inputs._make(own) for own in zip(*fields, strict=True)]}
+
+    def _columns(self, position: int) -> slice:
+        width = self.index_map.rows.shape[1]
+        return slice(position * width, (position + 1) * width)
 
     def _reset(self, seed: int) -> None:
         def reset() -> None:
@@ -250,25 +251,26 @@ class DeviceCollector(Collector):
     def _read_back(self, length: int) -> None:
         stored = self._stored
         stored["kinds"][length:-1] = IDLE
-        parts = [self._faults(), *(stored[name] for name in ("rewards", "ended", "kinds", "terminated", "log_probs"))]
-        fields = [field.float().flatten(1) for field in (*parts, *stored["info_values"].unbind(3))]
-        packed = self._link.to_host(torch.stack(fields))
-        if packed[0].any():
-            self._raise_fault(*np.argwhere(packed[0])[0])
-        self._kinds = packed[3].astype(np.uint8)
-        rewards, ended, kinds = packed[1, :-1].astype(np.float64), packed[2, :-1] != 0, self._kinds[:-1].copy()
-        info_values = np.moveaxis(packed[6:, :-1], 0, 2).astype(np.float64)
+        if (faults := self._faults().flatten(1)).any():
+            self._raise_fault(*faults.nonzero()[0].tolist())
+
+        def on_host(tensor: Tensor) -> NDArray[Any]:
+            return self._link.to_host(tensor.flatten(1, 2).clone())
+
+        self._kinds = on_host(stored["kinds"])
+        ended, terminated, log_probs = (on_host(stored[name][:-1]) for name in ("ended", "terminated", "log_probs"))
+        rewards, info_values = (on_host(stored[name][:-1].double()) for name in ("rewards", "info_values"))
+        kinds = self._kinds[:-1].copy()
         for column in np.flatnonzero(np.isinf(info_values).any((0, 1))):
             raise EnvError(f"info['{self._vec_env.buffers.shape.info_keys[column]}'] should be finite, and was inf")
-        terminated, log_probs = packed[4, :-1] != 0, packed[5, :-1]
         self._outcomes = Outcomes(rewards, terminated, ended, kinds.copy(), log_probs, self._episode_steps)
 
         self.episodes.drop_unfinished(self._was_reset)
         self._was_reset[:] = False
         if self._is_inherited.any():
-            ends_so_far = (ended & (kinds < IDLE)).cumsum(0)
-            kinds[(ends_so_far <= ended) & self._is_inherited] = DROPPED
-            self._is_inherited &= ends_so_far[-1] == 0
+            for step_kinds, has_ended in zip(kinds, ended & (kinds < IDLE), strict=True):
+                np.putmask(step_kinds, self._is_inherited, DROPPED)
+                self._is_inherited &= ~has_ended
         self.episodes.add([scoring.values(rewards, info_values) for scoring in self._vec_env.scorings], ended, kinds)
 
     def _faults(self) -> Tensor:

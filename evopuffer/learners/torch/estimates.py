@@ -61,9 +61,9 @@ class Estimator:
         # An LSTM starts from the first stored state, and computes the later ones anew, one time after another.
         states, states_after = values.new_zeros((2, members, is_needed.size + columns, *stack.spec.recurrent_shape))
         states[:, :columns] = steps.recurrent_state[0]
-        entries = np.flatnonzero(is_needed)
+        (entries,) = link.tensor(is_needed).flatten().nonzero(as_tuple=True)
         counts = is_needed.sum(axis=1).tolist() if stack.spec.is_recurrent else [len(entries)]
-        for wave in link.tensor(entries).split([count for count in counts if count]):
+        for wave in entries.split([count for count in counts if count]):
             for at in wave.split(stack.samples_at_once):
                 outputs, found, state = self._run(self._features, self._planes, at, states[:, at], runs_actor)
                 assert found is not None

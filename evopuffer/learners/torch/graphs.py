@@ -8,6 +8,7 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ _MOST_GRAPHS = 4
 
 eager_steps: set[str] = set()
 """The names of the steps whose capture has failed in this process. They are not tried again."""
+_live_graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
 
 @contextmanager
@@ -58,7 +60,7 @@ class Graphed:
             _copy(arguments, inputs)
             replay()
         elif shapes in self._results:
-            self._call_and_capture(shapes, [argument.clone() for argument in arguments])
+            self._call_and_capture(shapes, arguments)
         else:
             result = self._function(*arguments)
             if len(self._results) < _MOST_GRAPHS:
@@ -66,30 +68,41 @@ class Graphed:
             return result
         return self._results[shapes]
 
-    def _call_and_capture(self, shapes: Shapes, inputs: list[Tensor]) -> None:
+    def _call_and_capture(self, shapes: Shapes, arguments: Sequence[Tensor]) -> None:
+        """Whatever goes wrong with the capture, the function has had the effect of one eager call."""
         result = self._results[shapes]
         changed = [*self._changed, result]
 
         def step() -> None:
             result.copy_(self._function(*inputs))
 
-        before = [tensor.clone() for tensor in changed]
+        try:
+            inputs, before, expected = ([tensor.clone() for tensor in own] for own in (arguments, changed, changed))
+        except torch.OutOfMemoryError:
+            self._go_on_eagerly("the GPU has no memory for one")
+            result.copy_(self._function(*arguments))
+            return
         step()
-        expected = [tensor.clone() for tensor in changed]
+        _copy(changed, expected)
         try:
             _copy(before, changed)
             replay = capture(step, self._device)
             _copy(before, changed)
             replay()
-            problem = None if all(map(_is_close, changed, expected)) else "its replay gave another result"
+            if all(map(_is_close, changed, expected)):
+                self._graphs[shapes] = inputs, replay
+            else:
+                self._go_on_eagerly("its replay gave another result")
+        except torch.OutOfMemoryError:
+            self._go_on_eagerly("the GPU has no memory for one")
         except RuntimeError as error:
-            problem = cause_of(error).splitlines()[0]
+            self._go_on_eagerly(cause_of(error).splitlines()[0])
         _copy(expected, changed)
-        if problem:
-            eager_steps.add(self._name)
-            warn(f"{self._name} runs without a CUDA graph, which is slower: {problem}")
-        else:
-            self._graphs[shapes] = inputs, replay
+
+    def _go_on_eagerly(self, reason: str) -> None:
+        eager_steps.add(self._name)
+        self._graphs.clear()
+        warn(f"{self._name} runs without a CUDA graph, which is slower: {reason}")
 
 
 def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
@@ -104,18 +117,31 @@ def has_graphs(device: torch.device) -> bool:
 def capture(step: Step, device: torch.device) -> Step:
     """Return a function that replays the step. The step is also run once, to set up cuBLAS on the capturing stream."""
     stream, graph = _capturing_stream(device), torch.cuda.CUDAGraph()
-    with torch.cuda.device(device):
+    with torch.cuda.device(device), _without_garbage_collection():
+        # Graphs replay one after another and keep nothing in their memory, so they can all have the same.
+        pool = next((other.pool() for other in _live_graphs), None)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step()
             # Other threads, such as those of a JAX env, may go on using the GPU.
-            with (
-                _without_garbage_collection(),
-                torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
-            ):
+            with _own_cublas_workspace(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 step()
         torch.cuda.current_stream().wait_stream(stream)
+    _live_graphs.add(graph)
     return graph.replay
+
+
+@contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """Make cuBLAS take its workspace from the graph's memory.
+
+    The stream's workspace would be freed when any graph is destroyed (pytorch#193402), while others still write to it.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager
@@ -132,7 +158,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 @cache
 def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
-    """cuBLAS keeps a workspace for each stream, so all captures use the same one."""
+    """Graphs can share their memory only if one stream has captured them."""
     return torch.cuda.Stream(device)
 
 

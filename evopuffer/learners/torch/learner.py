@@ -91,7 +91,7 @@ class TorchLearner(Learner):
     def _update_stack(self, options: UpdateOptions, is_on_policy: bool, members: slice, stack: Stack) -> list[Update]:
         configs, is_mlp, newest = options.configs[members], self.spec.is_mlp, self.rollouts[0]
         most_reused = max(config.reused_rollouts(is_mlp) for config in configs)
-        trajectory = side_by_side(self.rollouts[: 1 + most_reused], _concatenate)
+        trajectory = side_by_side(self.rollouts[: 1 + most_reused], _concatenate) if most_reused else newest
         estimator = Estimator(stack, trajectory, partial(self.normalize, members), options)
 
         experiences = {}
