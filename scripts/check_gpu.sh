@@ -16,7 +16,7 @@ if [ "$device" = cpu ]; then
   tests=(tests/device/test_graphs.py -k "cpu and mlp")
   set -- --small "$@"
 elif "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
-  tests=(tests/device tests/learners/test_engines.py tests/engines/test_trunks.py -k cuda)
+  tests=(tests/device tests/learners tests/ppo/test_exploration.py -k cuda)
 else
   echo "error: the PyTorch of $python finds no GPU; set PYTHON to one with CUDA, or pass --device cpu" >&2
   exit 1

@@ -38,8 +38,8 @@ _CHEAP_STEPS: Values = {
 }
 # Such an env gets one copy for this many steps of the budget, which makes about 1,000 updates.
 _STEPS_PER_ENV = 2**15
-# A CPU gains nothing from more copies than these. A device env's step takes about as long for any number of them.
-_NATIVE_ENVS, _DEVICE_ENVS = (32, 256), (64, 16_384)
+# These bound the copies. With fewer, most of the time would go to Python, and a CPU gains nothing from more.
+_NATIVE_ENVS, _DEVICE_ENVS = (64, 256), (128, 16_384)
 _FEWEST_BATCHED_ENVS_OF_A_MEMBER = 8
 
 _HORIZON = _MINIBATCH_SIZE = 128
@@ -185,8 +185,8 @@ def _env_counts(config: Config, typed: Config, is_cheap: bool, gpus: int) -> Val
     # The winner is scored alone, which would be slow on only its part of the island's envs.
     evaluation_envs = _ISLAND_ENVS if pools and not typed.has_typed("env.num_envs") else None
     if is_cheap or config.env.is_on_device:
-        fewest, most = _DEVICE_ENVS if config.env.is_on_device else _NATIVE_ENVS
-        total = min(max(2 ** round(math.log2(config.train.total_steps / _STEPS_PER_ENV)), fewest), most * gpus)
+        fewest, most = _DEVICE_ENVS if config.env.is_on_device and is_cheap else _NATIVE_ENVS
+        total = min(max(2 ** round(math.log2(config.train.total_steps / _STEPS_PER_ENV)), fewest), gpus * most)
         envs, evaluation_envs = max(total // population.size, _FEWEST_BATCHED_ENVS_OF_A_MEMBER), None
     return {
         "env.num_envs": envs,

@@ -1,18 +1,22 @@
 """Steps per second with the env and all of PPO on one device, beside rejax, and on Pong beside Stable-Baselines3.
 
-The work is that of reference.yaml, on `tensor/cartpole`, with rollouts of 32 steps in 8 minibatches. Whole generations
-are timed, with their fitness, logs and checkpoints. Start-up, the first generation and rejax's compiling are not.
+The default search on `tensor/cartpole` is timed over a whole run, with its final evaluation. The other work is that of
+reference.yaml on that env, with rollouts of 32 steps in 8 minibatches, which is also rejax's work. There whole
+generations are timed, with their fitness, logs and checkpoints, but not the first. Start-up and compiling never are.
 """
 
 import argparse
+import json
 import statistics
 import tempfile
 import threading
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import peers
 import pixels
+from torch.utils._python_dispatch import TorchDispatchMode
 from workload import CONFIG, in_a_fresh_process, steady_rate
 
 import evopuffer
@@ -22,7 +26,7 @@ from evopuffer.config.schema import Config
 from evopuffer.learners.torch import graphs
 from evopuffer.machine import usable_cores
 
-HORIZON, MINIBATCHES, GENERATIONS = 32, 8, 3
+HORIZON, MINIBATCHES, GENERATIONS, TIMED_UPDATES = 32, 8, 3, 40
 NOT_RUN = "not run"
 
 Row = tuple[str, str, str]
@@ -46,20 +50,43 @@ def workload(device: str, members: int, envs: int, updates: int) -> Config:
     return load_settings(CONFIG, by_key_path(settings))
 
 
-def ours(config: Config) -> float:
+def ours(config: Config, is_whole: bool = False) -> tuple[float, float]:
+    """Return the steps per second, and the winner's score."""
     with tempfile.TemporaryDirectory() as folder:
-        evopuffer.train(load_config(config, {("train", "run_dir"): folder}), quiet=True)
+        result = evopuffer.train(load_config(config, {("train", "run_dir"): folder}), quiet=True)
         if graphs.eager_steps:
             raise RuntimeError(f"these steps were not captured: {sorted(graphs.eager_steps)}")
-        return steady_rate(Path(folder))
+        seconds = json.loads(Path(folder, "summary.json").read_text())["seconds"]
+        return result.steps / seconds if is_whole else steady_rate(Path(folder)), result.score
 
 
-def against_rejax(config: Config, updates: int, rejax: str | None, rounds: int, target: str) -> list[Row]:
-    members, rates = config.population.size, []
-    for _ in range(rounds):
-        rate = in_a_fresh_process(ours, config)
-        rates.append((rate, peers.rejax(rejax, config, members, (GENERATIONS - 1) * updates) if rejax else 0))
-    name = f"{members} x {config.env.num_envs:,} envs"
+class _Operations(TorchDispatchMode):
+    """Counts the operations that launch a kernel."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += not operation.is_view
+        return operation(*args, **kwargs or {})
+
+
+def operations_per_step(config: Config) -> float:
+    """Count the second rollout and its update, without graphs, which would hide their operations."""
+    graphs.has_graphs = lambda device: False
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        evopuffer.Trainer(load_config(config, {("train", "run_dir"): folder}), quiet=True) as trainer,
+    ):
+        for _ in range(2):
+            with _Operations() as operations:
+                trainer.collect()
+                trainer.update()
+            trainer.log()
+    return operations.count / (config.population.size * config.rollout_steps)
+
+
+def against_rejax(name: str, rates: list[tuple[float, float]], target: str = "") -> list[Row]:
+    """`rates` has ours and rejax's in each round."""
     ratios = [rate / theirs for rate, theirs in rates if theirs]
     by_round = ", ".join(f"{ratio:.2f}" for ratio in ratios)
     return [
@@ -70,6 +97,29 @@ def against_rejax(config: Config, updates: int, rejax: str | None, rounds: int, 
             "above 1" if target else "",
         ),
     ]
+
+
+def default_search(device: str, steps: int, rejax: str | None, rounds: int) -> list[Row]:
+    """rejax trains one agent on as many envs as the population has."""
+    config = load_settings({"env": {"id": "tensor/cartpole"}, "train": {"total_steps": steps, "device": device}})
+    rates, scores, peer = [], [], workload(device, 1, config.batch_envs, TIMED_UPDATES)
+    for seed in range(rounds):
+        rate, score = in_a_fresh_process(ours, load_config(config, {("train", "seed"): seed}), True)
+        rates.append((rate, peers.rejax(rejax, peer, 1, TIMED_UPDATES) if rejax else 0))
+        scores.append(f"{score:.0f}")
+    return [
+        *against_rejax(f"the defaults for {steps:.0e} steps", rates, "5,000,000"),
+        ("their scores", ", ".join(scores), "500"),
+        ("their operations for an env step", f"{in_a_fresh_process(operations_per_step, config):.3f}", "at most 0.05"),
+    ]
+
+
+def same_work(device: str, members: int, envs: int, updates: int, rejax: str | None, rounds: int) -> list[Row]:
+    config, rates = workload(device, members, envs, updates), []
+    for _ in range(rounds):
+        rate, _ = in_a_fresh_process(ours, config)
+        rates.append((rate, peers.rejax(rejax, config, members, (GENERATIONS - 1) * updates) if rejax else 0))
+    return against_rejax(f"plain PPO, {members} x {envs:,} envs", rates)
 
 
 def pong(device: str) -> Row:
@@ -88,15 +138,15 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="do so little work that the figures mean nothing")
     parser.add_argument("--tests", default=NOT_RUN, help="the tests' outcome, for the table's first row")
     options = parser.parse_args()
-    device, scale = options.device, 128 if options.small else 1
-
-    def updates(members: int) -> int:
-        return 1 if options.small else 40 if device == "cuda" else max(16 // members, 3)
-
+    device, rejax, rounds = options.device, options.rejax, options.rounds
     rows = [("tests", options.tests, "passed")]
-    for members, target in ((1, ""), (8, "5,000,000"))[options.small :]:
-        config = workload(device, members, 2048 // scale, updates(members))
-        rows += against_rejax(config, updates(members), options.rejax, options.rounds, target)
+    if options.small:
+        rows += default_search(device, 10_000, rejax, rounds) + same_work(device, 2, 16, 1, rejax, rounds)
+    else:
+        rows += default_search(device, 10**9 if device == "cuda" else 10**6, rejax, rounds)
+        for members in (1, 8):
+            updates = TIMED_UPDATES if device == "cuda" else max(16 // members, 3)
+            rows += same_work(device, members, 2048, updates, rejax, rounds)
     rows += [pong(device)] if device == "cuda" else []
     print(f"\n{'on ' + device:50} {'measured':>26}  target on a GPU")
     for name, figure, target in rows:

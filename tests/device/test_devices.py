@@ -130,7 +130,7 @@ def test_processes_with_gpus_need_neither_nccl_nor_a_local_rank():
         ({"env.num_envs": 1024, "ppo.horizon": 16}, 1024, 16, 4096 * 16 // 8),
         ({"env.num_envs": 1024, "ppo.minibatch_size": 100}, 1024, 32, 100),
         ({"env.id": "tensor/cartpole", "train.total_steps": 10**5}, 16, 32, 256),
-        ({"env.id": "tensor/cartpole"}, 32, 32, 256),
+        ({"env.id": "tensor/cartpole"}, 64, 32, 512),
         ({"env.id": "tensor/cartpole", "train.total_steps": 10**9}, 8192, 32, 65_536),
         ({"env.id": "gymnax/CartPole-v1", "train.total_steps": 10**9, "population.size": 64}, 256, 32, 2048),
     ],
@@ -145,7 +145,7 @@ def test_defaults_follow_the_batch(settings, envs, horizon, minibatch):
     [
         (False, 10**6, 4, 2, 14, 3e-4),
         (True, 10**5, 4, 2, 14, 1e-3),
-        (True, 10**6, 2, 16, 3, 2e-3),
+        (True, 10**6, 2, 32, 3, 2e-3),
         (True, 10**9, 2, 128, 3, 3e-4),
     ],
 )

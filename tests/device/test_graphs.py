@@ -255,7 +255,7 @@ def test_graphs_share_their_memory_and_need_no_other(monkeypatch):
 
 
 @needs_cuda
-def test_a_graph_writes_to_no_other_tensor_after_another_graph_is_destroyed():
+def test_a_cuda_graph_writes_to_no_other_tensor_after_another_graph_is_destroyed():
     # cuBLAS needs its workspace for a long sum with a small result.
     rows, product = torch.randn(2**16, 64, device="cuda"), torch.zeros(64, 64, device="cuda")
     kept, destroyed = (graphs.capture(lambda: torch.mm(rows.T, rows, out=product), rows.device) for _ in range(2))

@@ -77,13 +77,15 @@ class StackedNetwork:
         biases = [tensors[bias_name(part, layer)] for layer in range(depth + 1)]
         chunks = _chunks(samples, max(weight.numel() for weight in weights)) if features.is_cuda else 1
 
-        def for_each_chunk(tensor: Tensor) -> Tensor:
-            return tensor[:, None].expand(-1, chunks, -1, -1).flatten(0, 1)
-
-        hidden = features.mT.reshape(members * chunks, samples // chunks, features.shape[1])
+        if chunks > 1:
+            features = features.unflatten(2, (chunks, -1)).transpose(1, 2).flatten(0, 1)
+            weights, biases = (
+                [tensor[:, None].expand(-1, chunks, -1, -1).flatten(0, 1) for tensor in own]
+                for own in (weights, biases)
+            )
         for weight, bias in zip(weights[:-1], biases, strict=False):
-            hidden = self._activate(torch.bmm(hidden, for_each_chunk(weight).mT).add_(for_each_chunk(bias).mT))
-        outputs = torch.baddbmm(for_each_chunk(biases[-1]), for_each_chunk(weights[-1]), hidden.mT)
+            features = self._activate(torch.bmm(weight, features).add_(bias))
+        outputs = torch.baddbmm(biases[-1], weights[-1], features)
         return outputs.unflatten(0, (members, chunks)).transpose(1, 2).flatten(2)
 
     def _activate(self, sums: Tensor) -> Tensor:

@@ -25,14 +25,17 @@ def ppo_loss(
     ratios, clip = log_ratios.exp(), settings["clip_range"]
     policy_losses = -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)
 
-    limit = settings["value_clip_range"]
-    clipped_values = values.clamp(samples.values - limit, samples.values + limit)
-    value_losses = 0.5 * torch.maximum((values - samples.returns).square(), (clipped_values - samples.returns).square())
-
+    value_losses = value_loss(values, samples, settings)
     losses = policy_losses + settings["value_coef"] * value_losses - settings["entropy_coef"] * entropies
     with torch.no_grad():
         approx_kl, is_clipped = ratios - 1 - log_ratios, (ratios - 1).abs() > clip
         return losses, torch.stack([policy_losses, value_losses, entropies, approx_kl, is_clipped], 1)
+
+
+def value_loss(values: Tensor, samples: Samples, settings: Mapping[str, Tensor]) -> Tensor:
+    limit = settings["value_clip_range"]
+    clipped_values = values.clamp(samples.values - limit, samples.values + limit)
+    return 0.5 * torch.maximum((values - samples.returns).square(), (clipped_values - samples.returns).square())
 
 
 class StackedAdam:

@@ -16,13 +16,13 @@ from evopuffer.learners.torch.graphs import Graphed, torch_settings
 from evopuffer.learners.torch.link import DeviceLink
 from evopuffer.learners.torch.minibatches import minibatches, unpack
 from evopuffer.learners.torch.network import StackedNetwork, StackInputs
-from evopuffer.learners.torch.ppo import StackedAdam, ppo_loss
+from evopuffer.learners.torch.ppo import StackedAdam, ppo_loss, value_loss
 from evopuffer.networks.encoder import Encoder
 from evopuffer.networks.member import OPTIMIZER_SLOTS, Network
 from evopuffer.networks.spec import LOG_STD, NetworkSpec, is_critics_own
 from evopuffer.ppo.objective import NORM_EPSILON, STATISTICS, Batch, Samples, Settings, Update, samples_at_once
 
-_KL = STATISTICS.index("approx_kl")
+_KL, _VALUE_LOSS = STATISTICS.index("approx_kl"), STATISTICS.index("value_loss")
 # These three STATISTICS are means over the chosen samples.
 _OF_CHOSEN = slice(STATISTICS.index("entropy"), STATISTICS.index("clip_fraction") + 1)
 
@@ -197,8 +197,10 @@ class Stack:
         outputs, values, _ = self.forward(inputs, runs_actor=not is_critic_only)
         assert values is not None
         if outputs is None:
-            # The actor is unchanged, so every ratio is 1.
-            return ppo_loss(samples.log_probs, torch.zeros_like(values), values, samples, self._settings)
+            losses = value_loss(values, samples, self._settings)
+            statistics = losses.new_zeros((len(losses), len(STATISTICS) - 1, losses.shape[1]))
+            statistics[:, _VALUE_LOSS] = losses.detach()
+            return self._settings["value_coef"] * losses, statistics
         log_std, distribution = self.tensors.get(LOG_STD), self.network.distribution
         log_probs, entropies = distribution.log_prob_and_entropy(outputs, log_std, samples.actions, samples.masks)
         losses, statistics = ppo_loss(log_probs, entropies, values, samples, self._settings)
