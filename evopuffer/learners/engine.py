@@ -13,7 +13,7 @@ from evopuffer.config.sections import TrainConfig
 from evopuffer.envs.adapters.native import NativeBatch
 from evopuffer.envs.importing import Reference
 from evopuffer.envs.vec_env import VecEnv
-from evopuffer.errors import ConfigError
+from evopuffer.errors import ConfigError, warn
 from evopuffer.learners.fused.collect import NativeCollector
 from evopuffer.learners.fused.learner import FusedLearner
 from evopuffer.learners.fused.networks import can_run
@@ -104,6 +104,15 @@ class Engine:
         # These settings belong to the process, so they have to outlast every thread's use of them.
         with torch_settings():
             return self._threads.map(job, items, costs)
+
+    def fit_graphs(self, needed_bytes: float) -> None:
+        """Do without CUDA graphs if the run would need more memory with them than the GPU has."""
+        if self.device_bytes is not None and needed_bytes > self.device_bytes:
+            self._link.has_room_for_graphs = False
+            warn(
+                f"with CUDA graphs this run can need {needed_bytes / 1e9:,.1f} GB of GPU memory, and has "
+                f"{self.device_bytes / 1e9:,.1f} GB, so it runs without them, which is slower; lower ppo.minibatch_size"
+            )
 
     def close(self) -> None:
         self._stack.close()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -48,6 +48,8 @@ class MemoryNeed:
     host: float
     device: float
     """The bytes that the learners hold. On a CPU they are a part of `host`."""
+    graphs: float
+    """What CUDA graphs would add to that. They keep their activations apart from those of other passes."""
 
 
 class MemoryPlanner:
@@ -92,7 +94,8 @@ class MemoryPlanner:
             self._need_of(group, config, on_cpu, sampled and not self._adapter.agent_spec.is_multi_agent)
             for group in self._specs
         ]
-        return MemoryNeed(_BASE_BYTES + sum(need.host for need in needs), sum(need.device for need in needs))
+        host, device, graphs = map(sum, zip(*map(astuple, needs), strict=True))
+        return MemoryNeed(_BASE_BYTES + host, device, graphs)
 
     def _need_of(self, group: str, config: Config, on_cpu: bool, sampled: bool) -> MemoryNeed:
         size = config.population.size
@@ -131,13 +134,12 @@ class MemoryPlanner:
         on_host = 0.0 if config.env.is_on_device else new_samples * sample_bytes + rollouts * frame_bytes
         if config.env.is_on_device or not (on_cpu or config.train.compression != "none"):
             on_device += 2 * rollouts * pixel_bytes
-        device: float = (members + opponents) * weights * _LEARNER_BYTES + on_device
-        device += self._activation_bytes(
-            config, spec, members, min(minibatch_size, config.batch_envs * config.horizons[-1]), on_cpu
-        )
+        batch = min(minibatch_size, config.batch_envs * config.horizons[-1])
+        activations = self._activation_bytes(config, spec, members, batch, on_cpu)
+        device = (members + opponents) * weights * _LEARNER_BYTES + on_device + activations
         host = max(size, opponents) * weights * _MEMBER_BYTES * _COPIES_ON_MAIN + device * on_cpu
         host += on_host + 6 * rows * (4 * spec.row_size + pixel_bytes)
-        return MemoryNeed(host, device)
+        return MemoryNeed(host, device, activations)
 
     def _cloning_bytes(self, steps: int) -> float:
         """A step's features are held raw, normalized and as the learner lays them out. Images are not compressed."""

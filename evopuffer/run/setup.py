@@ -74,6 +74,7 @@ def open_loop(
         planner = MemoryPlanner(templates, adapters.training, cluster.size, threads, rank_slice.first_index(config.env))
         cloned_steps = steps_to_clone(config.imitation) if cluster.is_main and not checkpoint else 0
         need = planner.check(config, cluster.local_world_size, engine.device_bytes, cloned_steps)
+        engine.fit_graphs(need.device + need.graphs)
         members, warm_start, horizons = StartingMembers([])
         if cluster.is_main:
             members, warm_start, horizons = starting_members(config, adapters.training, templates, checkpoint, engine)

@@ -72,7 +72,7 @@ class _Operations(TorchDispatchMode):
 
 def operations_per_step(config: Config) -> float:
     """Count the second rollout and its update, without graphs, which would hide their operations."""
-    graphs.has_graphs = lambda device: False
+    graphs.has_graphs = lambda link: False
     with (
         tempfile.TemporaryDirectory() as folder,
         evopuffer.Trainer(load_config(config, {("train", "run_dir"): folder}), quiet=True) as trainer,

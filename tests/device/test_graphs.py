@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
@@ -12,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from evopuffer.errors import ConfigError
+from evopuffer.learners.engine import Engine
 from evopuffer.learners.torch import graphs
 from evopuffer.learners.torch.collect import DeviceCollector
 from evopuffer.learners.torch.graphs import Graphed
@@ -190,7 +193,7 @@ def test_a_step_that_cannot_be_replayed_warns_once_and_runs_eagerly(capsys, devi
         return total.add_(float(calls[0] <= 2) + 1 if fault == "counts" else total.sum().item() + 1)
 
     with graphs_on(device, True):
-        graphed = Graphed("adding", step, [total], total.device)
+        graphed = Graphed("adding", step, [total], DeviceLink(total.device))
         for _ in range(4):
             graphed()
     assert total.item() == {"counts": 2 + 2 + 1 + 1, "reads": 1 + 2 + 4 + 8}[fault]
@@ -202,10 +205,35 @@ def test_a_step_that_cannot_be_replayed_warns_once_and_runs_eagerly(capsys, devi
 def test_a_step_whose_graph_does_not_fit_in_memory_runs_eagerly(capsys, device, place):
     total = torch.zeros(1, device=device)
     with graphs_on(device, True), mock.patch(place, side_effect=torch.OutOfMemoryError):
-        graphed = Graphed("adding", total.add_, [total], total.device)
+        graphed = Graphed("adding", total.add_, [total], DeviceLink(total.device))
         results = [graphed(torch.full_like(total, term)).item() for term in (1, 10, 100)]
     assert results == [1, 11, 111]
     assert capsys.readouterr().err.count("the GPU has no memory for one") == 1
+
+
+@devices
+def test_a_run_that_fits_only_without_graphs_does_without_and_a_larger_one_is_refused(tmp_path, capsys, device):
+    open_torch, links = Engine._open_torch, []
+
+    def train_with(free_gb):
+        def open_small_gpu(engine):
+            open_torch(engine)
+            engine.device_bytes = free_gb * 1e9
+            links.append(engine._link)
+
+        # The plan is for the widest network that mutation could make.
+        sections = {"evolution": {"architecture": {"max_width": 2048, "rate": 0.01}}, "population": {"size": 2}}
+        train, ppo = {"device": device, "total_steps": 9000}, {"minibatch_size": 4096, "horizon": 8}
+        with mock.patch.object(Engine, "_open_torch", open_small_gpu):
+            env = {"id": "tensor/cartpole", "num_envs": 256}
+            train_small(tmp_path / str(free_gb), env, **sections, ppo=ppo, train=train)
+        return links[-1].has_room_for_graphs, "so it runs without them" in capsys.readouterr().err
+
+    with pytest.raises(ConfigError, match=r"of GPU memory, and has 0\.1 GB; it would fit with") as refusal:
+        train_with(0.1)
+    needed = float(re.search(r"need ([\d.]+) GB", str(refusal.value))[1])
+    assert train_with(needed + 0.1) == (False, True)
+    assert train_with(2 * needed) == (True, False)
 
 
 class StandInForCuda:

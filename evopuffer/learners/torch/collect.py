@@ -176,9 +176,9 @@ class DeviceCollector(Collector):
         }
         self._live |= {"log_probs": state.new_zeros(shape), "values": state.new_zeros(shape), "recurrent_state": state}
         acted = [self._live[name] for name in ("actions", "log_probs", "values", "recurrent_state")]
-        self._choose_actions = Graphed("acting", self._act_on_device, acted, self._link.device)
+        self._choose_actions = Graphed("acting", self._act_on_device, acted, self._link)
         # A step writes only one entry, so the check of its replay need not copy the whole rollout.
-        self._store = Graphed("storing steps", self._record_on_device, [state, self._time], self._link.device)
+        self._store = Graphed("storing steps", self._record_on_device, [state, self._time], self._link)
 
     @torch_settings()
     def _begin(self) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from evopuffer.envs.failures import cause_of
 from evopuffer.errors import warn
 from evopuffer.gpu import explaining_out_of_memory, repeatable_arithmetic
+from evopuffer.learners.torch.link import DeviceLink
 from evopuffer.networks.encoder import standard_torch_settings
 
 Step = Callable[[], None]
@@ -43,16 +44,14 @@ class Graphed:
     not used.
     """
 
-    def __init__(
-        self, name: str, function: Callable[..., Tensor], changed: Sequence[Tensor], device: torch.device
-    ) -> None:
+    def __init__(self, name: str, function: Callable[..., Tensor], changed: Sequence[Tensor], link: DeviceLink) -> None:
         """`changed` lists every tensor that the function writes in place."""
-        self._name, self._function, self._changed, self._device = name, function, changed, device
+        self._name, self._function, self._changed, self._link = name, function, changed, link
         self._results: dict[Shapes, Tensor] = {}
         self._graphs: dict[Shapes, tuple[list[Tensor], Step]] = {}
 
     def __call__(self, *arguments: Tensor) -> Tensor:
-        if not has_graphs(self._device) or self._name in eager_steps:
+        if not has_graphs(self._link) or self._name in eager_steps:
             return self._function(*arguments)
         shapes = tuple(argument.shape for argument in arguments)
         if shapes in self._graphs:
@@ -86,7 +85,7 @@ class Graphed:
         _copy(changed, expected)
         try:
             _copy(before, changed)
-            replay = capture(step, self._device)
+            replay = capture(step, self._link.device)
             _copy(before, changed)
             replay()
             if all(map(_is_close, changed, expected)):
@@ -110,8 +109,8 @@ def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
         target.copy_(source)
 
 
-def has_graphs(device: torch.device) -> bool:
-    return device.type == "cuda"
+def has_graphs(link: DeviceLink) -> bool:
+    return link.device.type == "cuda" and link.has_room_for_graphs
 
 
 def capture(step: Step, device: torch.device) -> Step:

@@ -16,7 +16,7 @@ class DeviceLink:
     """All arrays move between the host and the device through this class, in one transfer for each call."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.has_room_for_graphs = device, True
         self._pinned = device.type == "cuda"
 
     def to_device(self, *arrays: NDArray[Any]) -> list[Tensor]:

@@ -36,7 +36,7 @@ def minibatches(
             starts[: len(batch.bounds) - 1, p, 0] = batch.bounds[:-1]
             sizes[: len(batch.bounds) - 1, p, 0] = np.diff(batch.bounds)
     widths = sizes.max(axis=(1, 2))
-    if graphs.has_graphs(link.device):
+    if graphs.has_graphs(link):
         widths = _fixed_widths(widths, first.sequence_length)
 
     starts += _starts([len(batch.order) for batch in filled])

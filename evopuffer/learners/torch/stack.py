@@ -72,7 +72,7 @@ class Stack:
         self._learning_rates = torch.zeros_like(self._flat["weights"])
         self._is_running = torch.zeros(members, 1, dtype=torch.bool, device=device)
         """A member's update ends at a gradient that is not finite, or at a KL above its target."""
-        self.infer = Graphed("acting", self._infer, [], device)
+        self.infer = Graphed("acting", self._infer, [], self.link)
         self._steps_by_kind: dict[tuple[bool, int], Callable[..., Tensor]] = {}
 
     @torch_settings()
@@ -153,7 +153,7 @@ class Stack:
         # A user's loss may read values on the host, or change from call to call.
         if self._options.extra_loss:
             return step
-        graphed = Graphed("learning", step, [self._is_running, *self._flat.values()], self.link.device)
+        graphed = Graphed("learning", step, [self._is_running, *self._flat.values()], self.link)
         return self._steps_by_kind.setdefault((is_critic_only, length), graphed)
 
     def _step(self, is_critic_only: bool, length: int, rows: Tensor, weights: Tensor, pixels: Tensor) -> Tensor:
