@@ -208,7 +208,7 @@ def _open_env(
 
     measured = None
     if typed:
-        facts = measure_env(typed, adapters.training, find, cluster.size, device != "cpu")
+        facts = measure_env(typed, adapters.training, find, cluster)
         resolve_with = partial(resolve, typed, gpus=gpus_in_use(typed, cluster))
         measured = resolve_with(facts)
         envs, asked = measured.env.num_envs, resolve_with(replace(facts, envs_per_instance=1)).env.num_envs

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -22,12 +23,13 @@ from evopuffer.config.resolver import EnvFacts, resolve
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import MOST_STEPS
 from evopuffer.config.yaml_reader import KeyPath
+from evopuffer.envs.lookup import find_adapters, shared_instance
 from evopuffer.errors import ConfigError, Stopped
 from evopuffer.estimates import Estimate, format_interval
 from evopuffer.report.record import RunRecord, grouped_for_scores
 from evopuffer.report.run_log import finite
-from evopuffer.run.cluster import is_alone
-from evopuffer.run.env_facts import FEWEST_STEPS_IN_TIME
+from evopuffer.run.cluster import Cluster, is_alone
+from evopuffer.run.env_facts import FEWEST_STEPS_IN_TIME, kind_of_env
 from evopuffer.storage import run_folder, seed_folders
 from evopuffer.storage.stored_run import check_code, stored_config
 from evopuffer.text import counted, escape_controls, format_number
@@ -46,18 +48,8 @@ def train_seeds(config: Config, seeds: Sequence[int]) -> None:
             return _run_all(folder, seeds, config, {})
     with run_folder.hold(folder.absolute()):
         earlier = seed_folders.read_seeds(folder)
-        free_keys = {("train", "run_dir"), *_measured_keys(config)}
-        for seed in (seed for seed in earlier if seed_folders.has_started(folder, seed)):
-            stored = stored_config(seed_folders.run_of(folder, seed))
-            typed = with_absolute_paths(_for_seed(config, folder, seed))
-            # Whether the env is native is known only once it has been opened.
-            either = (resolve(typed, EnvFacts(is_native=is_native)) for is_native in (False, True))
-            changes = [[one for one in changed_keys(stored, own) if one[0] not in free_keys] for own in either]
-            for key, before, now in min(changes, key=len):
-                raise ConfigError(
-                    f"the runs in '{folder}' have {'.'.join(key)} {before}, and not {now}; "
-                    "give another --train.run_dir, or continue them with --resume"
-                )
+        if started := [seed for seed in earlier if seed_folders.has_started(folder, seed)]:
+            _check_same_settings(config, folder, started)
         seeds = list(dict.fromkeys([*earlier, *seeds]))
         seed_folders.write_seeds(folder, seeds)
         secrets = {key: _value_at(config, key) for key in keys_to_give_again(config)}
@@ -81,12 +73,28 @@ def resume_seeds(folder: Path, changes: Mapping[str, Any]) -> None:
         _run_all(folder, seeds, config, changes)
 
 
-def _measured_keys(typed: Config) -> set[KeyPath]:
+def _check_same_settings(config: Config, folder: Path, started: Sequence[int]) -> None:
+    unmeasured = resolve(config)
+    with shared_instance(unmeasured.env) as instance:
+        kind = kind_of_env(unmeasured, find_adapters(unmeasured, instance=instance).training, Cluster())
+    free_keys = {("train", "run_dir"), *_measured_keys(config, kind)}
+    for seed in started:
+        stored = stored_config(seed_folders.run_of(folder, seed))
+        wanted = resolve(with_absolute_paths(_for_seed(config, folder, seed)), kind)
+        for key, before, now in changed_keys(stored, wanted):
+            if key not in free_keys:
+                raise ConfigError(
+                    f"the runs in '{folder}' have {'.'.join(key)} {before}, and not {now}; "
+                    "give another --train.run_dir, or continue them with --resume"
+                )
+
+
+def _measured_keys(typed: Config, kind: EnvFacts) -> set[KeyPath]:
     """Return the keys whose values come from what a run measures on its env."""
-    extremes = [EnvFacts(action_scale=1.0)]
+    extremes = [replace(kind, action_scale=1.0)]
     if typed.train.has_only_a_time_limit:
-        extremes += [EnvFacts(steps_in_time=FEWEST_STEPS_IN_TIME), EnvFacts(steps_in_time=MOST_STEPS)]
-    return {key for facts in extremes for key, _, _ in changed_keys(resolve(typed), resolve(typed, facts))}
+        extremes += [replace(kind, steps_in_time=steps) for steps in (FEWEST_STEPS_IN_TIME, MOST_STEPS)]
+    return {key for facts in extremes for key, _, _ in changed_keys(resolve(typed, kind), resolve(typed, facts))}
 
 
 def _value_at(config: Config, dotted: str) -> Any:

@@ -30,12 +30,7 @@ _FEWEST_EPISODES = 4
 # therefore spend steps to save compute.
 _CHEAP_BUDGET = 500_000
 _CHEAP_ISLAND_SIZE = 2
-_CHEAP_STEPS: Values = {
-    "ppo.critic_epochs": 2,
-    "ppo.reuse_rollouts": 0,
-    # Fitness is compared at equal steps, so it would always favour more passes.
-    **{f"evolution.genes.{name}": Gene(frozen=True) for name in ("epochs", "critic_epochs", "reuse_rollouts")},
-}
+_CHEAP_CRITIC_EPOCHS = 2
 # Such an env gets one copy for this many steps of the budget, which makes about 1,000 updates.
 _STEPS_PER_ENV = 2**15
 # These bound the copies. With fewer, most of the time would go to Python, and a CPU gains nothing from more.
@@ -84,6 +79,9 @@ class EnvFacts:
     """An external vector env steps this many envs at once."""
     is_native: bool = False
     """Whether it is a native env with one agent, whose whole rollout is one compiled loop."""
+    has_images: bool = False
+    has_one_cpu_process: bool = False
+    """Whether the run is one process without a GPU. This is measured only with images."""
     steps_in_time: int | None = None
     """If only `train.max_seconds` limits the run, about how many steps it will take."""
 
@@ -105,11 +103,14 @@ def resolve(typed: Config, facts: EnvFacts = _UNMEASURED, gpus: int = 1) -> Conf
     if facts.steps_in_time:
         config = with_defaults(config, {"train.total_steps": facts.steps_in_time})
     is_cheap = (facts.is_native or config.env.is_on_device) and config.train.total_steps >= _CHEAP_BUDGET
-    config = config.with_values(_population(typed, _CHEAP_ISLAND_SIZE if is_cheap else _ISLAND_SIZE, gpus))
+    if facts.has_images and facts.has_one_cpu_process and not _needs_population(config):
+        # Each member would run the convolutions again, and at equal seconds one agent scores more.
+        config = config.with_values({"population.size": 1})
+    config = config.with_values(_population(config, _CHEAP_ISLAND_SIZE if is_cheap else _ISLAND_SIZE, gpus))
     config = with_defaults(config, _env_counts(config, typed, is_cheap, gpus))
     config = with_defaults(config, _batch_and_rate(config, typed, is_cheap))
     if is_cheap:
-        config = with_defaults(config, _CHEAP_STEPS)
+        config = with_defaults(config, _few_passes(config, facts.has_images))
     if config.agents.competes:
         config = with_defaults(config, _COMPETITION)
     if config.train.starts_from_sb3:
@@ -134,6 +135,12 @@ def default_learning_rate(steps: float, is_cheap: bool = False) -> tuple[float, 
     product, highest = _CHEAP_RATE if is_cheap else _RATE
     rate = min(max(product / max(steps, 1), _LOWEST_RATE), highest)
     return float(f"{rate:.2g}"), 0.0
+
+
+def _needs_population(config: Config) -> bool:
+    """A device env has been built for the usual population by the time that its images are seen."""
+    is_described = config.population.model_fields_set or config.evolution.model_fields_set
+    return bool(is_described) or config.agents.competes or config.env.is_on_device
 
 
 def _population(typed: Config, usual_island_size: int, gpus: int) -> Values:
@@ -220,6 +227,21 @@ def _batch_and_rate(config: Config, typed: Config, is_cheap: bool) -> Values:
         "ppo.minibatch_size": minibatch_size,
         "ppo.learning_rate": default_learning_rate(steps, is_cheap),
     }
+
+
+def _few_passes(config: Config, has_images: bool) -> Values:
+    """Their genes get one choice each. Fitness is compared at equal steps, so it would always favour more passes."""
+    ppo, network = config.ppo, config.network
+    has_trunk = has_images or network.recurrent != "none" or network.encoder or network.shared is True
+    passes = {
+        "epochs": ppo.epochs,
+        "critic_epochs": (0 if has_trunk else _CHEAP_CRITIC_EPOCHS)
+        if ppo.critic_epochs == "auto"
+        else ppo.critic_epochs,
+        "reuse_rollouts": 0 if ppo.reuse_rollouts == "auto" else ppo.reuse_rollouts,
+    }
+    genes = {f"evolution.genes.{name}": Gene(choices=[value]) for name, value in passes.items()}
+    return {f"ppo.{name}": value for name, value in passes.items()} | genes
 
 
 def _within_gene_ranges(config: Config) -> Values:

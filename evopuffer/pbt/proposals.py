@@ -163,9 +163,10 @@ class Proposer:
         after = config.evolution.restart_after
         if restarts(changes, config) and (after is None or self._own_steps < after):
             return False
+        if "memory" not in changes:
+            return True
         specs = [spec_with(spec, changes, config) for spec in self._leader.specs.values()]
-        cost = update_cost(config.ppo, specs, config.ppo, self._templates)
-        return "memory" not in changes or cost <= (config.evolution.max_cost or math.inf)
+        return update_cost(config.ppo, specs, config.ppo, self._templates) <= (config.evolution.max_cost or math.inf)
 
     def _add_diagnostics(self) -> None:
         """With several agent groups, each diagnostic is the largest of any group."""

@@ -101,7 +101,7 @@ def pinned_genes(changes: Recipe, spec: NetworkSpec, episode_length: int, config
     name, genes = changes.get("return_horizon"), config.evolution.genes
     if name is None:
         return pinned
-    pinned |= {"gae_lambda": config.ppo.gae_lambda} | RETURN_HORIZONS[str(name)]
+    pinned |= {"gae_lambda": genes.gae_lambda.nearest(config.ppo.gae_lambda)} | RETURN_HORIZONS[str(name)]
     if name == "episode":
         longest = min(_LONGEST_ROLLOUT, _MOST_FLOATS / (config.batch_envs * spec.row_size))
         rollouts = math.ceil(min(_EPISODES_PER_ROLLOUT * episode_length, longest) / config.ppo.horizon)

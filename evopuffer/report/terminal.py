@@ -78,6 +78,9 @@ class Terminal(events.Observer):
         size, islands = len(run_state.numbers), len(run_state.search.blocks)
         population = f"population {size} in {islands} islands" if 1 < islands < size else f"population {size}"
         self._print(f"{short_name(config.env.id)}: {population}, {budget}")
+        has_images = any(codecs.observations.images for codecs in agent_spec.codecs.values())
+        if size == 1 and has_images and start.device == "cpu":
+            self._print("on a CPU one CNN learns sooner than four; --population.size 4 searches")
         if isinstance(config.env.action_scale, float):
             self._print(
                 f"actions with loose bounds are explored on a scale of {format_number(config.env.action_scale)}"

@@ -25,7 +25,7 @@ def choose_device(config: Config, cluster: Cluster, templates: Templates) -> Dev
     wants_gpu, reason = max(preferences, key=lambda preference: preference[0])
     if not wants_gpu:
         return Device("cpu", reason)
-    if not all(cluster.exchange(bool(cluster.gpu) if cluster.size > 1 else _gpu_count() > 0)):
+    if not all(cluster.exchange(_has_gpu(cluster))):
         return Device("cpu", "no GPU is available")
     if config.env.backend == "jax":
         from evopuffer.envs.device.simulators import can_use_gpu
@@ -35,10 +35,19 @@ def choose_device(config: Config, cluster: Cluster, templates: Templates) -> Dev
     return Device(_gpu_of("cuda", cluster), reason)
 
 
+def may_use_gpu(config: Config, cluster: Cluster) -> bool:
+    """Return whether this process has a GPU, and the config allows it."""
+    is_allowed = config.train.device != "cpu" and config.train.engine != "fused"
+    return is_allowed and _has_gpu(cluster)
+
+
 def gpus_in_use(config: Config, cluster: Cluster) -> int:
     """Return how many GPUs the launcher has given a run that may use them, or else 1."""
-    may_use_gpus = config.train.device != "cpu" and config.train.engine != "fused"
-    return cluster.size if cluster.gpu and may_use_gpus else 1
+    return cluster.size if cluster.size > 1 and may_use_gpu(config, cluster) else 1
+
+
+def _has_gpu(cluster: Cluster) -> bool:
+    return bool(cluster.gpu) if cluster.size > 1 else _gpu_count() > 0
 
 
 def _gpu_of(setting: str, cluster: Cluster) -> str:

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+import evopuffer
 from evopuffer.config.changes import by_key_path
 from evopuffer.config.loading import load_config, load_settings
 from evopuffer.config.resolver import EnvFacts, resolve
@@ -15,8 +16,9 @@ from evopuffer.errors import ConfigError
 from evopuffer.networks.spec import templates_for
 from evopuffer.run.cluster import Cluster
 from evopuffer.run.devices import choose_device
+from evopuffer.run.env_facts import measure_env
 
-from helpers import free_port
+from helpers import ROOT, free_port
 
 CNN = {"env.id": "pixel_envs:Catch"}
 
@@ -155,4 +157,24 @@ def test_a_native_env_with_steps_to_spare_gets_fewer_passes(is_native, steps, me
     )
     assert (config.population.size, config.env.num_envs, config.ppo.passes(is_mlp=True)) == (members, envs, passes)
     assert config.ppo.learning_rate == (rate, 0)
-    assert config.evolution.genes.epochs.frozen == (passes == 3)
+    assert config.evolution.genes.epochs.largest == (2 if passes == 3 else 10)
+
+
+def test_a_run_finds_out_that_a_users_env_is_native(tmp_path):
+    env = {"id": str(ROOT / "envs/templates/single_agent.py")}
+    with evopuffer.Trainer({"env": env, "train": {"run_dir": tmp_path}}, quiet=True) as trainer:
+        generation = next(trainer.generations())
+    assert [member.genes["reuse_rollouts"] for member in generation.members] == [0, 0]
+    assert generation.steps % (64 * 32) == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "members"),
+    [({}, 0, 1), ({}, 1, 4), ({"train.device": "cpu"}, 1, 1), ({"evolution.gene_rate": 0.5}, 0, 4)],
+)
+def test_images_on_a_cpu_get_one_agent_unless_the_config_describes_a_search(settings, gpus, members):
+    typed = load_config({}, by_key_path(CNN | settings))
+    with mock.patch("evopuffer.run.devices._gpu_count", return_value=gpus):
+        facts = measure_env(typed, find_adapters(resolve(typed)).training, find_adapters, Cluster())
+    config = resolve(typed, facts)
+    assert (config.population.size, config.batch_envs) == (members, 8)
