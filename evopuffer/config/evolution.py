@@ -27,9 +27,9 @@ from evopuffer.config.values import (
 
 class PopulationConfig(Section):
     size: Annotated[Count, Field(le=1024), DERIVED] = 4
-    """Number of members. `auto` is 4, or one larger island, with [pooling](evolution.md#pooling), and 8 without."""
+    """Number of members. `auto` is [usually one island](evolution.md#islands) with pooling, and 8 without."""
     island_size: Annotated[Count, Field(le=1024), DERIVED] = 4
-    """Members that learn from one batch and average their actors. `auto` is 4 with pooling, and 1 without."""
+    """Members that learn from one batch and average their actors. `auto` is 4, 2 with cheap steps, or 1."""
 
     def islands(self, members: int | None = None) -> list[range]:
         """Return the positions of the islands that a run starts with. A remainder joins the first of them.

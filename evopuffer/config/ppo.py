@@ -66,7 +66,7 @@ class PPOConfig(Section):
     epochs: Epochs = 2
     """Passes over the samples in each update."""
     critic_epochs: CriticEpochs = "auto"
-    """Passes that [fit the critic alone](ppo.md#the-critic-goes-first) before those. `auto` is 3, or 0 with a trunk."""
+    """Passes that [fit the critic](ppo.md#the-critic-goes-first) before those. `auto` is [3 or fewer](ppo.md#defaults)."""
     reuse_rollouts: ReusedRollouts = "auto"
     """Earlier rollouts that an update also learns from. `auto` is [as many as suit the epochs](ppo.md#reuse)."""
     sequence_length: SequenceLength = 16

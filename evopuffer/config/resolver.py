@@ -110,7 +110,10 @@ def resolve(typed: Config, facts: EnvFacts = _UNMEASURED, gpus: int = 1) -> Conf
     config = with_defaults(config, _env_counts(config, typed, is_cheap, gpus))
     config = with_defaults(config, _batch_and_rate(config, typed, is_cheap))
     if is_cheap:
-        config = with_defaults(config, _few_passes(config, facts.has_images))
+        passes = _few_passes(config, facts.has_images)
+        config = config.with_values({f"ppo.{name}": value for name, value in passes.items()})
+        # Fitness is compared at equal steps, so it would always favour more passes.
+        config = with_defaults(config, {f"evolution.genes.{name}": Gene(choices=[passes[name]]) for name in passes})
     if config.agents.competes:
         config = with_defaults(config, _COMPETITION)
     if config.train.starts_from_sb3:
@@ -229,19 +232,15 @@ def _batch_and_rate(config: Config, typed: Config, is_cheap: bool) -> Values:
     }
 
 
-def _few_passes(config: Config, has_images: bool) -> Values:
-    """Their genes get one choice each. Fitness is compared at equal steps, so it would always favour more passes."""
+def _few_passes(config: Config, has_images: bool) -> dict[str, int]:
     ppo, network = config.ppo, config.network
     has_trunk = has_images or network.recurrent != "none" or network.encoder or network.shared is True
-    passes = {
+    critic_epochs = 0 if has_trunk else _CHEAP_CRITIC_EPOCHS
+    return {
         "epochs": ppo.epochs,
-        "critic_epochs": (0 if has_trunk else _CHEAP_CRITIC_EPOCHS)
-        if ppo.critic_epochs == "auto"
-        else ppo.critic_epochs,
+        "critic_epochs": critic_epochs if ppo.critic_epochs == "auto" else ppo.critic_epochs,
         "reuse_rollouts": 0 if ppo.reuse_rollouts == "auto" else ppo.reuse_rollouts,
     }
-    genes = {f"evolution.genes.{name}": Gene(choices=[value]) for name, value in passes.items()}
-    return {f"ppo.{name}": value for name, value in passes.items()} | genes
 
 
 def _within_gene_ranges(config: Config) -> Values:

@@ -25,9 +25,10 @@ from evopuffer.ppo.collect import Collector, SingleAgentCollector
 from evopuffer.ppo.learner import Learner
 from evopuffer.ppo.policy import BatchedPolicy
 
-# A gradient step on a GPU is some 150 small kernels, or about 0.4 ms whatever its size. In that time, the fused learner
-# takes about this many weights times samples on each core. This is an estimate, and was not measured on a GPU.
-_WORK_OF_A_CORE = 8e6
+# A gradient step on a GPU is some 200 small kernels, or about 0.4 ms whatever its size, and acting and advantages take
+# as long again. In that time, the fused learner takes about this many weights times samples on each core. This is an
+# estimate, and was not measured on a GPU.
+_WORK_OF_A_CORE = 2e7
 # With an LSTM, a gradient step has this many times the kernels.
 _LSTM_KERNELS = 5
 

@@ -143,5 +143,6 @@ def test_the_wheel_runs_what_needs_no_extra_and_names_what_the_rest_needs(tmp_pa
         command, cwd=tmp_path, capture_output=True, text=True, check=True, env=with_path(site)
     ).stderr
     refused = dict(pair[::-1] for pair in re.findall(r"run: pip install (.*)\n--config (\w+)\.yaml: 2", errors))
-    assert refused.keys() == {"coinrun", "hopper", "hopper_envpool", "minigrid", "multi_room", "pong"}, errors
+    need_extras = {"coinrun", "door_key_pixels", "hopper", "hopper_envpool", "minigrid", "multi_room", "pong"}
+    assert refused.keys() == need_extras, errors
     assert errors.count(": 0\n") == len(jobs) - len(refused), errors

@@ -92,8 +92,8 @@ def test_resolving_leaves_the_config_as_typed_and_its_result_is_final(keys):
         ({"evolution.strategy": "random_search", "evolution.pooling": True}, [1] * 8, 8),
         (HORIZON_GENE, [1] * 8, 8),
         (COMPETITIVE, [1] * 8, 8),
-        (DEVICE | {"train.total_steps": 2**24}, [4], 256),
-        (DEVICE | {"train.total_steps": 2**24, "population.size": 16}, [4] * 4, 64),
+        (DEVICE | {"train.total_steps": 2**24}, [2], 256),
+        (DEVICE | {"train.total_steps": 2**24, "population.size": 16}, [2] * 8, 32),
     ],
 )
 def test_members_pool_in_islands_that_split_their_envs(keys, islands, envs):
@@ -111,7 +111,7 @@ def test_members_pool_in_islands_that_split_their_envs(keys, islands, envs):
         ({"population.island_size": 2, "evolution.pooling": False}, "island_size: 2 .* evolution.pooling: false"),
         ({"population.island_size": 4, "evolution.strategy": "none"}, "island_size: 4 .* evolution.strategy: none"),
         ({"population.island_size": 4} | COMPETITIVE, "island_size: 4 .* agents.mode: competitive"),
-        (DEVICE | {"env.evaluation.num_envs": 17}, "remove env.evaluation.num_envs above env.num_envs"),
+        (DEVICE | {"env.evaluation.num_envs": 65}, "remove env.evaluation.num_envs above env.num_envs"),
     ],
 )
 def test_conflicting_keys_are_refused_as_the_config_is_loaded(keys, message):
@@ -159,7 +159,7 @@ def test_a_default_moves_into_its_genes_range_and_a_typed_value_stays():
     assert resolved(narrow | {"ppo.epochs": 1}).ppo.epochs == 1
 
 
-@pytest.mark.parametrize("keys", [{"evolution.pooling": False}, {"ppo.epochs": 30}, DEVICE, COMPETITIVE])
+@pytest.mark.parametrize("keys", [{"evolution.pooling": False}, {"ppo.epochs": 30}, COMPETITIVE])
 def test_a_gene_has_the_same_range_in_every_search_and_when_it_is_named(keys):
     usual = resolved({}).evolution.genes.model_dump()
     named = {f"evolution.genes.{name}": {} for name, gene in usual.items() if gene != "frozen"}

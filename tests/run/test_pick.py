@@ -164,6 +164,6 @@ def test_a_time_limit_alone_is_the_whole_budget(tmp_path):
     short, long = (load_settings(tmp_path / name / "config.yaml") for name in ("short", "long"))
     assert short.train.total_steps == long.train.total_steps == 10**15
     assert (short.ppo.learning_rate[0], short.ppo.horizon) == (1e-3, 64)
-    assert (long.ppo.learning_rate[0], long.ppo.horizon) == (3e-4, 128)
+    assert (long.ppo.learning_rate[0], long.ppo.horizon) == (3e-4, 32)
     evopuffer.resume(tmp_path / "short", quiet=True)
     assert json.loads((tmp_path / "short/summary.json").read_text())["ending"] == "time"

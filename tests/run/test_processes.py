@@ -355,7 +355,7 @@ def test_processes_share_the_cores_that_they_have_in_common():
     assert allotted_cores({0, 1, 2, 3}, [{0, 1, 2, 3}, {4, 5, 6, 7}]) == 4
 
 
-@pytest.mark.parametrize("shares", ["auto", True])
+@pytest.mark.parametrize("shares", [False, "auto"])
 def test_two_processes_learn_on_a_device_env(tmp_path, shares):
     env = {"id": "device_envs:Match", "backend": "torch", "kwargs": {"masked": True}}
     ppo = {"learning_rate": 0.01, "horizon": 8, "gamma": 0.5, "critic_epochs": 0, "reuse_rollouts": 0, "epochs": 1}
@@ -367,4 +367,4 @@ def test_two_processes_learn_on_a_device_env(tmp_path, shares):
     # The return normalizer counts every new step that its member has learned from.
     checkpoint = read_checkpoint(checkpoints(tmp_path / "run")[-1])
     counts = {member.models["agent"].return_moments.count for member in checkpoint.members}
-    assert counts == {checkpoint.run_state.trained_steps // (1 if shares is True else 2)}
+    assert counts == {checkpoint.run_state.trained_steps // (1 if shares else 2)}
