@@ -43,8 +43,9 @@ RETURN_HORIZONS: dict[str, dict[str, float]] = {
     "long": {"gamma": 0.9995, "gae_lambda": 0.99},
     "episode": {"gamma": 0.9999, "gae_lambda": 1.0},
 }
-# A recipe may set these beyond their default ranges, so leaving one out is not the same as typing that range.
-_SET_BY_RECIPES = ("gamma", "gae_lambda", "horizon", "novelty_coef")
+# Leaving one of these out is not the same as typing its default range. A recipe may set the first four beyond that, and
+# the others are not searched where steps are cheap.
+_DERIVED_GENES = ("gamma", "gae_lambda", "horizon", "novelty_coef", "epochs", "reuse_rollouts", "critic_epochs")
 RECIPE_GENES = ("return_horizon", "memory", "action_repeat", "exploration")
 """These genes are searched between islands, by challengers. They take only choices."""
 
@@ -144,7 +145,7 @@ def _range(low: float, high: float, scale: Literal["linear", "log", "1-x"] = "lo
 
 def _field_for(name: str, row: Hyperparameter) -> Any:
     checks: list[Any] = [_validated_as(row.values), *([AfterValidator(_horizon_choices)] if name == "horizon" else [])]
-    checks += [DERIVED] * (name in _SET_BY_RECIPES)
+    checks += [DERIVED] * (name in _DERIVED_GENES)
     default = Gene(min=row.low, max=row.high, scale=row.scale, frozen=row.frozen)
     return Annotated[Gene, *checks], Field(default, description=row.note or f"The search space of `ppo.{name}`.")
 

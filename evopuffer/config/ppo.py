@@ -66,7 +66,7 @@ class PPOConfig(Section):
     epochs: Epochs = 2
     """Passes over the samples in each update."""
     critic_epochs: CriticEpochs = "auto"
-    """Passes that [fit the critic](ppo.md#the-critic-goes-first) before those. `auto` is [3 or fewer](ppo.md#defaults)."""
+    """Passes that [fit the critic alone](ppo.md#the-critic-goes-first) before those. `auto` is 3 or fewer."""
     reuse_rollouts: ReusedRollouts = "auto"
     """Earlier rollouts that an update also learns from. `auto` is [as many as suit the epochs](ppo.md#reuse)."""
     sequence_length: SequenceLength = 16
@@ -159,9 +159,18 @@ HYPERPARAMETERS = {
     "gae_lambda": Hyperparameter(Fraction, 0.8, 0.99, "lambda", ".2f", "1-x", note="`auto` is as for `gamma`."),
     "entropy_coef": Hyperparameter(NonNegative, 1e-3, 3e-2, "entropy", ".1e"),
     # Plain PPO needs the upper half of this range. With reuse, `evolution.max_cost` ends it sooner.
-    "epochs": Hyperparameter(Epochs, 1, 10, "ep", "d"),
-    "reuse_rollouts": Hyperparameter(RolloutCount, 0, 5, "reuse", "d", "linear"),
-    "critic_epochs": Hyperparameter(CriticEpochCount, 0, 4, "critic ep", "d", "linear"),
+    "epochs": Hyperparameter(
+        Epochs,
+        1,
+        10,
+        "ep",
+        "d",
+        note="`auto` is the range in [genes.md](genes.md), or the config's value if steps are cheap.",
+    ),
+    "reuse_rollouts": Hyperparameter(RolloutCount, 0, 5, "reuse", "d", "linear", note="`auto` is as for `epochs`."),
+    "critic_epochs": Hyperparameter(
+        CriticEpochCount, 0, 4, "critic ep", "d", "linear", note="`auto` is as for `epochs`."
+    ),
     "critic_lr_scale": Hyperparameter(Positive, 1.0, 10.0, "critic", ".1f", frozen=True),
     "horizon": Hyperparameter(
         Count,

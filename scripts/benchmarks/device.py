@@ -25,6 +25,7 @@ from evopuffer.config.loading import load_config, load_settings
 from evopuffer.config.schema import Config
 from evopuffer.learners.torch import graphs
 from evopuffer.machine import usable_cores
+from evopuffer.ppo import objective
 
 HORIZON, MINIBATCHES, GENERATIONS, TIMED_UPDATES = 32, 8, 3, 40
 NOT_RUN = "not run"
@@ -50,6 +51,10 @@ def workload(device: str, members: int, envs: int, updates: int) -> Config:
     return load_settings(CONFIG, by_key_path(settings))
 
 
+def defaults(device: str, steps: int) -> Config:
+    return load_settings({"env": {"id": "tensor/cartpole"}, "train": {"total_steps": steps, "device": device}})
+
+
 def ours(config: Config, is_whole: bool = False) -> tuple[float, float]:
     """Return the steps per second, and the winner's score."""
     with tempfile.TemporaryDirectory() as folder:
@@ -71,7 +76,8 @@ class _Operations(TorchDispatchMode):
 
 
 def operations_per_step(config: Config) -> float:
-    """Count the second rollout and its update, without graphs, which would hide their operations."""
+    """Count the second rollout and its update, in a GPU's batches but without graphs, which would hide them."""
+    objective._SAMPLES_AT_ONCE["cpu"] = objective._SAMPLES_AT_ONCE["gpu"]
     graphs.has_graphs = lambda link: False
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -101,7 +107,7 @@ def against_rejax(name: str, rates: list[tuple[float, float]], target: str = "")
 
 def default_search(device: str, steps: int, rejax: str | None, rounds: int) -> list[Row]:
     """rejax trains one agent on as many envs as the population has."""
-    config = load_settings({"env": {"id": "tensor/cartpole"}, "train": {"total_steps": steps, "device": device}})
+    config = defaults(device, steps)
     rates, scores, peer = [], [], workload(device, 1, config.batch_envs, TIMED_UPDATES)
     for seed in range(rounds):
         rate, score = in_a_fresh_process(ours, load_config(config, {("train", "seed"): seed}), True)
@@ -110,7 +116,6 @@ def default_search(device: str, steps: int, rejax: str | None, rounds: int) -> l
     return [
         *against_rejax(f"the defaults for {steps:.0e} steps", rates, "5,000,000"),
         ("their scores", ", ".join(scores), "500"),
-        ("their operations for an env step", f"{in_a_fresh_process(operations_per_step, config):.3f}", "at most 0.05"),
     ]
 
 
@@ -144,9 +149,12 @@ def main() -> None:
         rows += default_search(device, 10_000, rejax, rounds) + same_work(device, 2, 16, 1, rejax, rounds)
     else:
         rows += default_search(device, 10**9 if device == "cuda" else 10**6, rejax, rounds)
-        for members in (1, 8):
-            updates = TIMED_UPDATES if device == "cuda" else max(16 // members, 3)
+        for members in (1, 8) if device == "cuda" else (1,):
+            updates = TIMED_UPDATES if device == "cuda" else 16
             rows += same_work(device, members, 2048, updates, rejax, rounds)
+    steps = 10_000 if options.small else 10**9
+    count = in_a_fresh_process(operations_per_step, defaults(device, steps))
+    rows += [(f"operations for an env step, at {steps:.0e} steps", f"{count:.3f}", "at most 0.05")]
     rows += [pong(device)] if device == "cuda" else []
     print(f"\n{'on ' + device:50} {'measured':>26}  target on a GPU")
     for name, figure, target in rows:

@@ -42,6 +42,14 @@ def whole_command() -> float:
         return json.loads(Path(folder, "summary.json").read_text())["steps"] / seconds
 
 
+def default_search() -> float:
+    """A whole run on the workload's env with nothing set, by its own clock."""
+    with tempfile.TemporaryDirectory() as folder:
+        train(["native/cartpole"], 0, folder)
+        summary = json.loads(Path(folder, "summary.json").read_text())
+        return summary["steps"] / summary["seconds"]
+
+
 def cartpole(rejax: str | None) -> dict[str, float]:
     config = _workload(CONFIG, {})
     (template,) = templates_for(config.network, find_adapters(config).training.agent_spec).values()
@@ -49,6 +57,7 @@ def cartpole(rejax: str | None) -> dict[str, float]:
         rates = {"rejax": rate(peers.rejax, rejax, config, config.population.size // CORES, 120)} if rejax else {}
         return rates | {
             "whole command": whole_command(),
+            "default search": default_search(),
             "fused engine": ours(CONFIG, {}),
             "on one thread": ours(CONFIG, {"train.threads": 1, "train.total_steps": 2e6, "evolution.generations": 10}),
             "stacked engine": ours(CONFIG, {"train.engine": "stacked", "train.total_steps": 400_000}),

@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +13,6 @@ from evopuffer.activations import ACTIVATIONS
 from evopuffer.envs.spaces.actions import Head
 from evopuffer.learners.fused import inference
 from evopuffer.learners.fused.update import update as update_kernel
-from evopuffer.learners.torch.network import StackedNetwork
 from evopuffer.networks import surgery
 from evopuffer.ppo.objective import Batch, Samples, Settings
 
@@ -329,17 +327,3 @@ def test_samples_that_are_not_chosen_do_not_dilute_the_kl(engine):
     engine.load([network] * 2)
     stopped, free = engine.update([batch, replace(batch, settings=BASE)])
     assert (stopped.steps, free.steps, free.totals[3]) == (0, 1, pytest.approx(1 - np.log(2), rel=1e-4))
-
-
-def test_cutting_a_batch_into_chunks_as_on_a_gpu_changes_no_output_and_no_gradient():
-    spec = random_network(np.random.default_rng(0)).spec
-    network, results = StackedNetwork(spec, torch.device("cpu"), None), []
-    generator = torch.Generator().manual_seed(0)
-    weights = (0.3 * torch.randn(2, spec.parameter_count, generator=generator)).requires_grad_()
-    features = torch.randn(2, spec.inputs, 768, generator=generator)
-    for as_on_gpu in (False, True):
-        with mock.patch.object(torch.Tensor, "is_cuda", as_on_gpu), mock.patch("torch.bmm", wraps=torch.bmm) as product:
-            outputs = network.mlp(network.views(weights), "actor", features)
-        assert len(product.call_args[0][0]) == (12 if as_on_gpu else 2)
-        results.append([outputs, *torch.autograd.grad((outputs.square() * features[:, :1]).mean(), weights)])
-    torch.testing.assert_close(*results)

@@ -20,7 +20,6 @@ from evopuffer.networks.spec import LSTM_GATES, NetworkSpec, Part, TrunkSpec, bi
 from evopuffer.ppo.objective import HALF_LOG_TWO_PI, LOG_FOUR, MASKED_LOGIT
 
 _SIGMOID_TANH_MIN_SIZE = 8192
-_WEIGHTS_AT_ONCE, _FEWEST_IN_CHUNK = 2**21, 128
 
 
 class StackInputs(NamedTuple):
@@ -72,21 +71,11 @@ class StackedNetwork:
         return [outputs[0], critic], recurrent_state
 
     def mlp(self, tensors: Mapping[str, Tensor], part: Part, features: Tensor) -> Tensor:
-        depth, (members, _, samples) = len(self.spec.hidden(part)), features.shape
-        weights = [tensors[weight_name(part, layer)] for layer in range(depth + 1)]
-        biases = [tensors[bias_name(part, layer)] for layer in range(depth + 1)]
-        chunks = _chunks(samples, max(weight.numel() for weight in weights)) if features.is_cuda else 1
-
-        if chunks > 1:
-            features = features.unflatten(2, (chunks, -1)).transpose(1, 2).flatten(0, 1)
-            weights, biases = (
-                [tensor[:, None].expand(-1, chunks, -1, -1).flatten(0, 1) for tensor in own]
-                for own in (weights, biases)
-            )
-        for weight, bias in zip(weights[:-1], biases, strict=False):
+        depth = len(self.spec.hidden(part))
+        for layer in range(depth):
+            weight, bias = tensors[weight_name(part, layer)], tensors[bias_name(part, layer)]
             features = self._activate(torch.bmm(weight, features).add_(bias))
-        outputs = torch.baddbmm(biases[-1], weights[-1], features)
-        return outputs.unflatten(0, (members, chunks)).transpose(1, 2).flatten(2)
+        return torch.baddbmm(tensors[bias_name(part, depth)], tensors[weight_name(part, depth)], features)
 
     def _activate(self, sums: Tensor) -> Tensor:
         is_large_on_cpu = sums.is_cpu and sums.dtype == torch.float32 and sums.numel() > _SIGMOID_TANH_MIN_SIZE
@@ -225,15 +214,6 @@ class Distribution:
             log_probs = log_probs - _log_tanh_derivative(actions[:, self._squashed])
             entropies = entropies + _log_tanh_derivative((means + log_std.exp() * z.detach())[:, self._squashed])
         return log_probs, entropies
-
-
-def _chunks(samples: int, weights: int) -> int:
-    """Return into how many parts a GPU should cut a batch, to compute a gradient of so many weights for each.
-
-    That gradient is a long sum over samples with a small result, which by itself would occupy a few multiprocessors.
-    """
-    most = min(_WEIGHTS_AT_ONCE // weights, samples // _FEWEST_IN_CHUNK) if torch.is_grad_enabled() else 1
-    return next((count for count in range(most, 1, -1) if samples % count == 0), 1)
 
 
 def _lstm(
