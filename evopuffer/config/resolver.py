@@ -110,10 +110,7 @@ def resolve(typed: Config, facts: EnvFacts = _UNMEASURED, gpus: int = 1) -> Conf
     config = with_defaults(config, _env_counts(config, typed, is_cheap, gpus))
     config = with_defaults(config, _batch_and_rate(config, typed, is_cheap))
     if is_cheap:
-        passes = _few_passes(config, facts.has_images)
-        config = config.with_values({f"ppo.{name}": value for name, value in passes.items()})
-        # Fitness is compared at equal steps, so it would always favour more passes.
-        config = with_defaults(config, {f"evolution.genes.{name}": Gene(choices=[passes[name]]) for name in passes})
+        config = config.with_values(_few_passes(config, typed, facts.has_images))
     if config.agents.competes:
         config = with_defaults(config, _COMPETITION)
     if config.train.starts_from_sb3:
@@ -232,15 +229,19 @@ def _batch_and_rate(config: Config, typed: Config, is_cheap: bool) -> Values:
     }
 
 
-def _few_passes(config: Config, has_images: bool) -> dict[str, int]:
-    ppo, network = config.ppo, config.network
+def _few_passes(config: Config, typed: Config, has_images: bool) -> Values:
+    """Their genes get one choice each. Fitness is compared at equal steps, so it would always favour more passes."""
+    network, values = config.network, dict[str, Any]()
     has_trunk = has_images or network.recurrent != "none" or network.encoder or network.shared is True
-    critic_epochs = 0 if has_trunk else _CHEAP_CRITIC_EPOCHS
-    return {
-        "epochs": ppo.epochs,
-        "critic_epochs": critic_epochs if ppo.critic_epochs == "auto" else ppo.critic_epochs,
-        "reuse_rollouts": 0 if ppo.reuse_rollouts == "auto" else ppo.reuse_rollouts,
-    }
+    few = {"epochs": config.ppo.epochs, "critic_epochs": 0 if has_trunk else _CHEAP_CRITIC_EPOCHS, "reuse_rollouts": 0}
+    for name, default in few.items():
+        setting, gene, value = f"ppo.{name}", f"evolution.genes.{name}", getattr(config.ppo, name)
+        # A stored run has both, and its `auto` has to keep the meaning that it had.
+        if not (typed.has_typed(setting) and typed.has_typed(gene)):
+            values[setting] = default if value == "auto" else value
+        if not typed.has_typed(gene):
+            values[gene] = Gene(choices=[values[setting]])
+    return values
 
 
 def _within_gene_ranges(config: Config) -> Values:

@@ -71,7 +71,8 @@ def test_resolving_leaves_the_config_as_typed_and_its_result_is_final(keys):
     before = config.model_dump(), config.model_dump(exclude_unset=True)
     result = resolve(config, EnvFacts(action_scale=None))
     assert (config.model_dump(), config.model_dump(exclude_unset=True)) == before
-    assert resolve(result, EnvFacts(action_scale=2, steps_in_time=10**9)).model_dump() == result.model_dump()
+    other = EnvFacts(action_scale=2, steps_in_time=10**9, is_native=True, has_images=True, has_one_cpu_process=True)
+    assert resolve(result, other, gpus=4).model_dump() == result.model_dump()
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,12 @@
 
 import sys
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
 import pytest
 import torch
-from flax import struct
 from jax import numpy as jnp
 
 import evopuffer
@@ -20,21 +19,22 @@ from device_envs import devices
 from helpers import train_small
 
 
-@struct.dataclass
-class Data:
+class Data(NamedTuple):
     position: Any
 
     def where(self, is_ended, other):
         return Data(jnp.where(is_ended, other.position, self.position))
 
 
-@struct.dataclass
-class State:
+class State(NamedTuple):
     data: Any
     obs: Any
     reward: Any
     done: Any
     metrics: Any
+
+    def replace(self, **changes):
+        return self._replace(**changes)
 
 
 class Walk:
@@ -95,6 +95,8 @@ def test_a_playground_env_whose_physics_diverges_starts_a_new_episode(walk):
 
 @devices
 def test_a_run_on_such_an_env_learns_to_avoid_that(tmp_path, walk, device):
+    if device == "cuda" and jax.default_backend() != "gpu":
+        pytest.skip("needs JAX's CUDA build")
     sections = {"population": {"size": 1}, "train": {"device": device, "total_steps": 2000}}
     result, metrics = train_small(tmp_path, {"id": "playground/Walk"}, network={"log_std_init": 0}, **sections)
     assert metrics[0]["fitness"] < result.score == 12

@@ -1,5 +1,6 @@
 """The budget follows the episode lengths and step times that it measures."""
 
+import gc
 import json
 import signal
 import tracemalloc
@@ -137,6 +138,8 @@ def test_a_long_generation_holds_no_more_at_its_end_than_in_its_middle(tmp_path)
         for rollout in range(2, 513):
             trainer.collect(), trainer.update(), trainer.log()
             if rollout in (256, 512):
+                # This empties the lists of freed tuples, which tracemalloc still counts.
+                gc.collect()
                 snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/evopuffer/*")])
                 held.append(len(snapshot.traces))
         tracemalloc.stop()

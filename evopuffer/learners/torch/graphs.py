@@ -118,7 +118,9 @@ def capture(step: Step, device: torch.device) -> Step:
     stream, graph = _capturing_stream(device), torch.cuda.CUDAGraph()
     with torch.cuda.device(device), _without_garbage_collection():
         # Graphs replay one after another and keep nothing in their memory, so they can all have the same.
-        pool = next((other.pool() for other in _live_graphs), None)
+        # A pool ends with its last graph, so one is held here until the new one has joined it.
+        other = next(iter(_live_graphs), None)
+        pool = other.pool() if other else None
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step()
