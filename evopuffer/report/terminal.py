@@ -78,8 +78,7 @@ class Terminal(events.Observer):
         size, islands = len(run_state.numbers), len(run_state.search.blocks)
         population = f"population {size} in {islands} islands" if 1 < islands < size else f"population {size}"
         self._print(f"{short_name(config.env.id)}: {population}, {budget}")
-        has_images = any(codecs.observations.images for codecs in agent_spec.codecs.values())
-        if size == 1 and has_images and start.device == "cpu":
+        if size == 1 and agent_spec.has_images and start.device == "cpu":
             self._print("on a CPU one CNN learns sooner than four; --population.size 4 searches")
         if isinstance(config.env.action_scale, float):
             self._print(

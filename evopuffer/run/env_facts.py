@@ -41,7 +41,7 @@ def measure_env(typed: Config, adapter: EnvAdapter, find: Callable[[Config], Ada
 
 def kind_of_env(config: Config, adapter: EnvAdapter, cluster: Cluster) -> EnvFacts:
     """Return the facts that take no steps to find, and so are the same for every seed."""
-    has_images = any(codecs.observations.images for codecs in adapter.agent_spec.codecs.values())
+    has_images = adapter.agent_spec.has_images
     return EnvFacts(
         is_native=adapter.is_native and not adapter.agent_spec.is_multi_agent,
         has_images=has_images,

@@ -42,7 +42,7 @@ class Training:
         """The members as they were when the generation began. `snapshot` returns them as they are now."""
         self._islands: list[tuple[TrainingIsland, list[int]]] = []
         """Each island, with the positions of its members."""
-        has_images = any(codecs.observations.images for codecs in vec_env.agent_spec.codecs.values())
+        has_images = vec_env.agent_spec.has_images
         self.keeps_recent_steps = tries_recipes(config) and not (has_images or config.env.is_on_device)
         self._unchecked_info = bool(config.log.info_keys)
 

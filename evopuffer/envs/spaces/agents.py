@@ -112,6 +112,10 @@ class AgentSpec:
         return cls({SINGLE_AGENT_GROUP: codecs})
 
     @property
+    def has_images(self) -> bool:
+        return any(codecs.observations.images for codecs in self.codecs.values())
+
+    @property
     def is_multi_agent(self) -> bool:
         return bool(self.agents)
 
