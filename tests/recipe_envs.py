@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
+from pettingzoo import ParallelEnv
 
 
 class Squares(gymnasium.Env):
@@ -34,6 +35,7 @@ class Drift(gymnasium.Env):
 
     observation_space = spaces.Box(-1, 1, (2,), np.float32)
     action_space = spaces.Discrete(2)
+    length = 20
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -46,10 +48,58 @@ class Drift(gymnasium.Env):
         self.place += 0.04 * self.direction - 0.02
         # The action turns the second feature, so that the task is no bandit.
         self.angle += 0.5 * action - 0.25
-        return self.observe(), float(action == self.direction), self.time == 20, False, {}
+        return self.observe(), float(action == self.direction), self.time == self.length, False, {}
 
     def observe(self):
         return np.float32([self.place, np.sin(self.angle)])
+
+
+def drift_expert(observation, env):
+    return env.unwrapped.direction
+
+
+class TwoDrifts(ParallelEnv):
+    """Each agent watches a point of its own."""
+
+    metadata = {}  # noqa: RUF012
+    possible_agents = ("left", "right")
+
+    def __init__(self):
+        self.envs = {agent: Drift() for agent in self.possible_agents}
+
+    def observation_space(self, agent):
+        return Drift.observation_space
+
+    def action_space(self, agent):
+        return Drift.action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.envs)
+        seeds = [None, None] if seed is None else [2 * seed, 2 * seed + 1]
+        starts = {agent: self.envs[agent].reset(seed=own)[0] for agent, own in zip(self.agents, seeds, strict=True)}
+        return starts, {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        outcomes = {agent: env.step(actions[agent]) for agent, env in self.envs.items()}
+        self.agents = [agent for agent, outcome in outcomes.items() if not outcome[2]]
+        return tuple({agent: outcome[i] for agent, outcome in outcomes.items()} for i in range(5))
+
+
+class Well(gymnasium.Env):
+    """A well pays what is drawn from it and runs dry in about 50 of the episode's 600 steps."""
+
+    observation_space = spaces.Box(0, 1, (1,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.level = 0, 1.0
+        return np.float32([self.level]), {}
+
+    def step(self, action):
+        drawn = 0.04 * self.level * action
+        self.time, self.level = self.time + 1, self.level - drawn
+        return np.float32([self.level]), float(drawn), False, self.time == 600, {}
 
 
 class LatePayment(gymnasium.Env):

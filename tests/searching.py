@@ -78,6 +78,7 @@ class Search:
         self.state.split_by_shape(members)
         self.generation, self.births, rng = 0, [], np.random.default_rng(0)
         self.calibration = {group: random_inputs(spec, 256, rng) for group, spec in members[0].specs.items()}
+        self.reward_decline = 0
         # These are too few to diagnose. A test may put others in their place.
         self.recent_steps = {
             group: trajectory_of(np.zeros((3, 1, spec.observation_size))) for group, spec in members[0].specs.items()
@@ -97,6 +98,7 @@ class Search:
             is_stale=is_stale,
             calibration={number: self._calibration_for(member) for number, member in self.members.items()},
             recent_steps=dict.fromkeys(self.members, self.recent_steps),
+            reward_declines=dict.fromkeys(self.members, self.reward_decline),
             episode_length=100,
         )
         self.plan = next_plan(self.state, measured, self.config, self.templates)

@@ -1,19 +1,22 @@
 """The benchmark suite: its intervals, its sweep, and stopping and going on from a frozen copy."""
 
 import math
+import pkgutil
 import signal
 
 import numpy as np
 import pytest
 from matplotlib.image import imread
 from scipy import stats
+from suite.ablations import ABLATIONS
 from suite.intervals import iqm_estimate, mean_estimate
 from suite.methods import METHODS, config_for
 from suite.results import Results, Run
 from suite.sweep import sweep
 from suite.tasks import REPORTED, TASKS, TUNING, Task
 
-import probe_envs
+import evopuffer
+
 from helpers import ROOT, background, needs_posix, read_rows, wait_until
 
 
@@ -46,16 +49,27 @@ def test_no_env_is_both_tuned_on_and_reported():
     assert not {task.env for task in TUNING.values()} & {task.env for task in REPORTED.values()}
 
 
-def test_the_sweep_counts_every_step_and_keeps_to_ten_times_the_budget(monkeypatch):
-    taken, step = [], probe_envs.FarSign.step
-    monkeypatch.setattr(probe_envs.FarSign, "step", lambda env, action: taken.append(1) or step(env, action))
-    settings = {"ppo.horizon": 16, "fitness.max_episode_steps": 1, "network.hidden": [16], "fitness.pick_episodes": 0}
-    task = Task("probe_envs:FarSign-v0", 2000, 0, 1, settings=settings)
-    score, steps, seconds, curve = sweep(config_for(task, METHODS["tpe"], 0), "tpe")
-    assert seconds > 0
-    assert len(taken) == steps + 64 * len(curve)
-    assert 19_500 < steps <= 20_000
-    assert score > 0.9
+def test_a_sweep_has_five_times_the_steps_and_finds_a_recipe(monkeypatch):
+    steps_taken, train = [], evopuffer.train
+
+    def counted(*arguments, **options):
+        result = train(*arguments, **options)
+        steps_taken.append(result.steps)
+        return result
+
+    monkeypatch.setattr(evopuffer, "train", counted)
+    task = Task("recipe_envs:Drift", 12_000, 0, 1, episodes=16)
+    score, steps, _, _ = sweep(config_for(task, METHODS["tpe"], 0), "tpe")
+    assert 58_000 < steps == sum(steps_taken) < 61_000
+    # Without memory, one agent scores about 13.
+    assert score > 15
+
+
+@pytest.mark.parametrize("name", ABLATIONS)
+def test_an_ablation_names_what_the_package_has(name):
+    assert config_for(TASKS["Pendulum"], ABLATIONS[name], 0).train.seed == 0
+    for target, value in ABLATIONS[name].patches.items():
+        assert pkgutil.resolve_name(target) != value
 
 
 @needs_posix

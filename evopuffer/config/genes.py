@@ -158,7 +158,7 @@ _PPOGenes: Any = create_model(
 _HORIZON_CHOICES = _choices_of(Literal["immediate", "short", "long", "episode"])
 _MEMORY_CHOICES = _choices_of(Literal["frames", "lstm"])
 _REPEAT_CHOICES = _choices_of(Annotated[Count, Field(ge=2, le=256)])
-_EXPLORATION_CHOICES = _choices_of(Literal["noise", "novelty"])
+_EXPLORATION_CHOICES = _choices_of(Literal["less_noise", "noise", "novelty"])
 
 
 class GenesConfig(_PPOGenes):  # type: ignore[misc]
@@ -179,8 +179,8 @@ class GenesConfig(_PPOGenes):  # type: ignore[misc]
     """The kinds of [memory](evolution.md#recipes) that a challenger may try."""
     action_repeat: Annotated[Gene, *_REPEAT_CHOICES] = Gene(choices=[4, 8, 16])
     """For how many steps a challenger may [hold its actions](evolution.md#recipes)."""
-    exploration: Annotated[Gene, *_EXPLORATION_CHOICES, DERIVED] = Gene(choices=["noise", "novelty"])
-    """The ways to [explore more](evolution.md#recipes) that a challenger may try. `auto` is noise and novelty."""
+    exploration: Annotated[Gene, *_EXPLORATION_CHOICES, DERIVED] = Gene(choices=["less_noise", "noise", "novelty"])
+    """The [ways to explore](evolution.md#recipes) that a challenger may try. `auto` is less_noise, noise, novelty."""
 
     def searched(self) -> dict[str, Gene]:
         """Return the genes that are searched among members, which are all but the frozen ones and RECIPE_GENES."""

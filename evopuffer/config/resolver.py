@@ -118,7 +118,7 @@ def resolve(typed: Config, facts: EnvFacts = _UNMEASURED, gpus: int = 1) -> Conf
     config = with_defaults(config, _within_gene_ranges(config))
     config = with_defaults(config, {"evolution.genes.return_horizon": _return_horizons(typed)})
     if typed.has_typed("evolution.genes.novelty_coef"):
-        config = with_defaults(config, {"evolution.genes.exploration": Gene(choices=["noise"])})
+        config = with_defaults(config, {"evolution.genes.exploration": Gene(choices=["less_noise", "noise"])})
     config = with_defaults(config, {"evolution.generations": _generations(config)})
     if facts.steps_in_time:
         # The estimate has only chosen the defaults. It is the time that ends the run.

@@ -109,8 +109,7 @@ def new_network(
     """Return a network of the shape `spec`, initialized as `config` says."""
     weights = {name: np.zeros(shape, np.float32) for name, shape in spec.shapes().items()}
     if spec.head.dimensions:
-        auto = min(math.log(_NOISE_NORM / math.sqrt(spec.head.dimensions)), 0)
-        weights[LOG_STD][:] = auto if config.log_std_init == "auto" else config.log_std_init
+        weights[LOG_STD][:] = initial_log_std(spec, config)
     for part in PARTS:
         for layer, (inputs, outputs) in enumerate(spec.layers(part)):
             gain = _HIDDEN_GAIN if layer < len(spec.hidden(part)) else _OUTPUT_GAIN[part]
@@ -124,6 +123,11 @@ def new_network(
             encoder_weights = encoder.new_weights(rng) if encoder else {}
             weights |= {f"{prefix}.encoder.{name}": tensor for name, tensor in encoder_weights.items()}
     return with_fresh_optimizer(spec, weights)
+
+
+def initial_log_std(spec: NetworkSpec, config: NetworkConfig) -> float:
+    auto = min(math.log(_NOISE_NORM / math.sqrt(max(spec.head.dimensions, 1))), 0)
+    return auto if config.log_std_init == "auto" else config.log_std_init
 
 
 def with_fresh_optimizer(spec: NetworkSpec, weights: Tensors) -> Network:

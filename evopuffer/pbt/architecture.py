@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from evopuffer.networks.encoder import Encoder
 
 MLP_OPERATIONS = ("wider", "narrower", "deeper", "shallower")
+_SHRINKING = ("narrower", "shallower", "fewer", "smaller")
 
 _WIDTH_FACTOR = 1.5
 
@@ -47,6 +48,7 @@ class MutationContext:
     limits: ArchitectureConfig
     rng: np.random.Generator
     encoder: "Encoder | None" = None
+    only_grows: bool = False
 
 
 def mutate_architecture(network: Network, context: MutationContext) -> tuple[Network, list[dict[str, Any]]]:
@@ -58,6 +60,8 @@ def mutate_architecture(network: Network, context: MutationContext) -> tuple[Net
     }
     in_trunk = trunk_options(spec.trunk, limits) if spec.trunk else {}
     possible = [operation for operation, places in (in_mlps | in_trunk).items() if places]
+    if context.only_grows:
+        possible = [operation for operation in possible if not operation.startswith(_SHRINKING)] or possible
     # No other change can help while a layer is a bottleneck.
     if min((*spec.actor, *spec.critic, limits.min_width)) < limits.min_width:
         possible = ["wider"]

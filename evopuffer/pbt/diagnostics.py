@@ -26,6 +26,8 @@ _LEAST_ERROR = 0.02
 _CLIP = 5.0
 # Neighbouring steps are much alike, so they are held out in runs of this many.
 _RUN_LENGTH = 8
+# An episode's first steps are those that the default discount looks ahead to. It is long if many more follow.
+_FIRST_STEPS, _LONG_EPISODE = 100, 500
 
 
 class Diagnostics(NamedTuple):
@@ -41,6 +43,42 @@ class Diagnostics(NamedTuple):
     """The fraction of the steps whose reward is above 0."""
     ending_rate: float
     """The fraction of the steps that end in a terminal state, if the other steps' mean reward is negative."""
+    action_signal: float = 1
+    """The most that the observation predicts of a continuous action's variance. The rest is noise."""
+    reward_decline: float = 0
+    """The value of a RewardDecline, which needs more steps than `diagnose` is given."""
+
+
+class RewardDecline:
+    """How far the mean reward in the first steps of long episodes lies above that in the rest, in its deviations.
+
+    A policy that takes what it can at once, and then earns little, may be looking too few steps ahead.
+    """
+
+    def __init__(self) -> None:
+        self._counts, self._sums, self._squares = np.zeros((3, 2))
+        self._origin: float | None = None
+
+    def add(self, steps: Trajectory, lengths_before: NDArray[np.int64]) -> None:
+        """`lengths_before` is how many steps each column's episode had had before these."""
+        taken = lengths_before + np.cumsum(steps.is_real, axis=0)
+        at_last_end = np.maximum.accumulate(np.where(steps.ended & steps.is_real, taken, 0), axis=0)
+        taken[1:] -= at_last_end[:-1]
+        is_later, rewards = (taken > _FIRST_STEPS)[steps.is_real], steps.rewards[steps.is_real]
+        if self._origin is None and len(rewards):
+            # Distances from one of the rewards keep the variance exact under a large offset.
+            self._origin = float(rewards[0])
+        for power, totals in enumerate((self._counts, self._sums, self._squares)):
+            totals += np.bincount(is_later, (rewards - (self._origin or 0)) ** power, minlength=2)
+
+    @property
+    def value(self) -> float:
+        count = self._counts.sum()
+        if not 0 < self._counts[0] <= count * _FIRST_STEPS / _LONG_EPISODE:
+            return 0.0
+        first, later = self._sums / self._counts
+        variance = self._squares.sum() / count - (self._sums.sum() / count) ** 2
+        return float((first - later) / np.sqrt(variance)) if variance > 0 else 0.0
 
 
 def diagnose(trajectories: Sequence[Trajectory], head: Head, rng: np.random.Generator) -> Diagnostics | None:
@@ -68,6 +106,8 @@ def diagnose(trajectories: Sequence[Trajectory], head: Head, rng: np.random.Gene
         for inputs in (without_action, with_action, np.hstack([with_action, earlier]))
     ]
 
+    samples = _standardized(actions[:, len(head.choices) : head.action_size])
+
     rewards = np.concatenate([steps.rewards[steps.is_real] for steps in trajectories])
     terminated = np.concatenate([steps.terminated[steps.is_real] for steps in trajectories])
     return Diagnostics(
@@ -77,6 +117,7 @@ def diagnose(trajectories: Sequence[Trajectory], head: Head, rng: np.random.Gene
         reward_density=float(1 - np.unique(rewards, return_counts=True)[1].max() / len(rewards)),
         positive_rate=float(np.mean(rewards > 0)),
         ending_rate=float(terminated.mean() * (rewards[~terminated].sum() < 0)),
+        action_signal=float(1 - _held_out_errors(without_action, samples).min()) if head.dimensions else 1,
     )
 
 

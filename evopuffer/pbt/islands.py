@@ -30,7 +30,6 @@ _STALL_GAIN = 0.2
 _LEVEL_RANGE = 0.1
 # It is flat if it has gained less than this many times the mean change between two generations.
 _FLAT_GAIN = 2
-_MOST_OF_GAIN = 0.75
 _MOST_POINTS = 64
 _RECENT_GENERATIONS = 3
 
@@ -50,23 +49,27 @@ class Challenge(BaseModel):
     """For how many generations in a row it has been clearly better."""
     leads: list[tuple[float, float]] = Field(default_factory=list)
     """Its latest leads, each with its standard error."""
+    degrees_of_freedom: int = 1000
+    """Those of the latest error."""
 
-    def record_lead(self, own: Fitness, other: Fitness, least_lead: float, threshold: float) -> None:
-        """Only the lead beyond `least_lead` counts. An error from few episodes is widened by Student's t."""
-        lead, error = own.mean - other.mean - least_lead, math.hypot(own.standard_error, other.standard_error)
+    def record_lead(self, difference: Fitness, margin: float, threshold: float) -> None:
+        """Only the lead beyond `margin` counts."""
+        lead, error = difference.mean - margin, difference.standard_error
         # An error that is unknown, from a single episode, is infinite, and a checkpoint's JSON could not hold that.
         if not math.isfinite(error):
             self.wins = self.wins + 1 if lead > 0 and not threshold else 0
             return
-        if threshold:
-            error *= student_quantile(threshold, min(own.episodes, other.episodes) + 1) / threshold
-        self.wins = self.wins + 1 if lead > threshold * error else 0
-        self.leads = [*self.leads, (lead, error)][-_MOST_POINTS:]
+        self.degrees_of_freedom, self.leads = difference.episodes - 1, [*self.leads, (lead, error)][-_MOST_POINTS:]
+        self.wins = self.wins + 1 if self._is_clear(self.leads[-1:], threshold) else 0
 
     def leads_clearly(self, threshold: float) -> bool:
         """Return whether the later half of its leads, taken together, exceed `threshold` standard errors."""
-        leads = self.leads[-max(len(self.leads) // 2, _RECENT_GENERATIONS) :]
-        return sum(lead for lead, _ in leads) > threshold * math.hypot(*(error for _, error in leads))
+        return self._is_clear(self.leads[-max(len(self.leads) // 2, _RECENT_GENERATIONS) :], threshold)
+
+    def _is_clear(self, leads: Sequence[tuple[float, float]], threshold: float) -> bool:
+        """Errors from few episodes are uncertain themselves, which Student's t allows for."""
+        quantile = student_quantile(threshold, len(leads) * self.degrees_of_freedom + 1)
+        return sum(lead for lead, _ in leads) > quantile * math.hypot(*(error for _, error in leads))
 
 
 class ChallengeResult(BaseModel):
@@ -83,6 +86,8 @@ class ChallengeResult(BaseModel):
     """Its mean fitness in its last generation. It is None if it diverged."""
     older_fitness: float | None
     won: bool
+    had_stalled: bool = False
+    """Whether the older island had stalled by then."""
 
 
 class Island(BaseModel):
@@ -106,14 +111,6 @@ class Island(BaseModel):
     def gain(self) -> float:
         """How far its latest fitness lies above its first."""
         return max(self.curve[-1][1] - self.curve[0][1], 0) if self.curve else 0.0
-
-    @property
-    def learning_time(self) -> float:
-        """How much of the schedule it took to make most of its gain."""
-        if not self.curve:
-            return 0.0
-        first, best = self.curve[0][1], max(fitness for _, fitness in self.curve)
-        return next(at for at, fitness in self.curve if fitness - first >= _MOST_OF_GAIN * (best - first)) - self.began
 
     @property
     def is_flat(self) -> bool:
@@ -203,6 +200,12 @@ class SearchState(BaseModel):
 
     def island_of(self, member: int) -> Island:
         return next(island for island in self.islands if member in island.members)
+
+    def counterpart(self, member: int) -> int:
+        """Return the member that has the same place in the oldest island of its block, or else the member itself."""
+        oldest = next(block.islands[0] for block in self.blocks if member in block.members)
+        place = self.island_of(member).members.index(member)
+        return oldest.members[place] if place < len(oldest.members) else member
 
     def advance_to(self, progress: float) -> None:
         """A resume with a larger budget lowers the progress, so all that was recorded is rescaled to the new budget."""

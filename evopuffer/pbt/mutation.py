@@ -74,12 +74,15 @@ def with_mutated_shape(
     rng: np.random.Generator,
     config: Config,
     templates: Templates,
+    only_grows: bool = False,
 ) -> tuple[Member, list[Record]]:
     """Change the shape of each of the member's networks, in a way that is affordable under every set of `genes`."""
     parents, records = [replace(member, genes=own) for own in genes], []
     for group, context in _contexts(member, calibration, rng, config, templates).items():
         for _ in range(_SHAPE_ATTEMPTS):
-            network, changes = mutate_architecture(member.models[group].network, context)
+            network, changes = mutate_architecture(
+                member.models[group].network, replace(context, only_grows=only_grows)
+            )
             candidate = member.with_network(group, network)
             if all(_is_affordable(replace(candidate, genes=one.genes), one, config, templates) for one in parents):
                 member = candidate

@@ -28,7 +28,7 @@ from evopuffer.pbt.mutation import (
     with_mutated_weights,
     with_scheduled_shape,
 )
-from evopuffer.pbt.recipes import Recipe, spec_with, with_history
+from evopuffer.pbt.recipes import Recipe, centred_on, spec_with, with_history, with_initial_noise
 from evopuffer.pbt.recombination import recombined
 from evopuffer.ppo.rollout import Trajectory
 from evopuffer.seeding import Stream
@@ -54,6 +54,10 @@ class Measured:
     """The members whose fitness comes from such episodes alone."""
     recent_steps: Mapping[int, Mapping[str, Trajectory]] = field(default_factory=dict)
     """Some of each member's latest steps, by agent group, unless they hold images or are on a device."""
+    reward_declines: Mapping[int, float] = field(default_factory=dict)
+    scores: Mapping[int, Sequence[float]] = field(default_factory=dict)
+    """The scores that each fitness is the mean of, env by env. A rating and a callback's fitness have none."""
+    least_variance: float = 0
     episode_length: int = 0
     """The longest of this generation."""
     lengths_vary: bool = True
@@ -167,7 +171,11 @@ def _child(
     specs = {group: spec_with(spec, child.changes, config) for group, spec in member.specs.items()}
     mutations += [{"kind": "recipe", "gene": gene, "to": value} for gene, value in child.changes.items()]
     if child.is_restart:
-        member = restarted(member, specs, plan.search.island_of(number).members, measured.generation, config, templates)
+        island = plan.search.island_of(number)
+        config = with_initial_noise(config, island.recipe, member.first_spec)
+        member = restarted(member, specs, island.members, measured.generation, config, templates)
+        if island.recipe.get("exploration") == "less_noise":
+            member = centred_on(member, measured.recent_steps.get(child.parent, {}))
         return member, [*mutations, {"kind": "weights", "operation": RESTART}]
     if child.mutates_weights:
         rng = seeding.generator(config.train.seed, Stream.WEIGHT_MUTATION, measured.generation, number)
@@ -196,7 +204,9 @@ def _reshaped(
         # All of the block will train on the new shape if it wins.
         block = next(block for block in plan.search.blocks if first in block.members)
         genes = [members[number].genes for number in block.members]
-        new, mutations = with_mutated_shape(members[first], genes, calibration, rng, config, templates)
+        # A challenger has a few generations, in which a smaller network at best recovers what it has lost.
+        only_grows = plan.search.island_of(first).challenge is not None
+        new, mutations = with_mutated_shape(members[first], genes, calibration, rng, config, templates, only_grows)
     if not mutations:
         return {}, []
     return {first: new} | {n: with_networks_of(members[n], new, calibration, templates) for n in others}, mutations

@@ -12,13 +12,13 @@ import numpy as np
 
 from evopuffer import seeding
 from evopuffer.config.schema import Config
-from evopuffer.networks.spec import Templates
+from evopuffer.networks.member import initial_log_std
+from evopuffer.networks.spec import LOG_STD, Templates
 from evopuffer.pbt.diagnostics import Diagnostics, diagnose
 from evopuffer.pbt.islands import EVIDENCE_ERROR, Block, SearchState
 from evopuffer.pbt.mutation import update_cost
 from evopuffer.pbt.plan import Measured
 from evopuffer.pbt.recipes import Recipe, allowed_choices, restarts, spec_with
-from evopuffer.pbt.verdicts import GUESS, LAST_END
 from evopuffer.seeding import Stream
 
 # No challenge begins after this point of the schedule.
@@ -38,8 +38,9 @@ _CLEAR_HOLD, _SOME_HOLD = 5, 2
 _CLEAR_EVIDENCE = 3.0
 # In episodes this long, a long horizon is first tried with held actions, so that it spans fewer decisions.
 _LONG_EPISODE = 1000
-# Before this many steps, a plateau after a first gain is mostly slow learning, which a challenger would only delay.
-_STEPS_BEFORE_GUESSING = 100_000
+_CLEAR_DECLINE = 0.5
+# Actions are on too large a scale if training has halved their noise, and it is still nearly all of their variance.
+_SHRUNK_NOISE, _NO_ACTION_SIGNAL = 0.5, 0.2
 
 
 class Proposal(NamedTuple):
@@ -75,13 +76,11 @@ class Proposer:
             return next((proposal for proposal in indicated if proposal.is_clear), None)
         if indicated:
             return indicated[0]
-        guess = next((Proposal(changes, GUESS) for changes in self._guesses() if self._can_try(changes)), None)
-        has_guessed = any(result.changes and result.reason == GUESS for result in self._results)
+        guesses = [changes for changes in self._guesses() if island.is_flat and self._can_try(changes)]
+        if guesses:
+            return Proposal(guesses[0], "fitness had not risen")
         has_waited = (progress - self._block.last_shape) * self._config.evolution.architecture.rate >= _SHAPE_INTERVAL
-        # A shape is the cheaper trial, but seldom decides a task. So it comes second, and last if nothing is learned.
-        if has_waited and (guess is None or (has_guessed and not island.is_flat)):
-            return Proposal({}, GUESS)
-        return guess
+        return Proposal({}, "fitness had stopped rising") if has_waited else None
 
     def _indicated(self) -> Iterator[Proposal]:
         """Yield the changes that the island's training points to, the likeliest first."""
@@ -104,6 +103,11 @@ class Proposer:
         if hides_actions and (is_dense or (0 < most.reward_density < _SPARSE_REWARDS and not was_dense)):
             changes = {"return_horizon": "immediate" if is_dense else "episode"}
             yield Proposal(changes, "actions did not change the next observation", is_clear=True)
+        if least.reward_decline > _CLEAR_DECLINE:
+            for changes in self._long_horizons():
+                yield Proposal(changes, "rewards fell after the first steps of each episode", is_clear=True)
+        if most.action_signal < _NO_ACTION_SIGNAL and self._has_shrunk_noise():
+            yield Proposal({"exploration": "less_noise"}, "the noise kept shrinking and still hid the actions", True)
         steps = _HELD_DISTANCE / most.step_size
         has_held = any(result.changes.keys() == {"action_repeat"} for result in self._results)
         # An observation that actions do not change, such as a clock, says nothing of how long they take to act.
@@ -122,21 +126,19 @@ class Proposer:
                 yield Proposal({"memory": kind}, "the observation did not show what the agent had done")
 
     def _guesses(self) -> Iterator[Recipe]:
-        """Yield what to try when nothing points to a change. If it has learned, an island may be in a poor optimum."""
-        island = self._island
-        if island.is_flat:
-            yield from self._long_horizons()
-            yield {"memory": "frames"}
-            yield {"exploration": "noise"}
-            yield {"return_horizon": "short"}
-            yield {"memory": "lstm"}
-            yield from self._hold_of(1)
-            return
-        # With half of the envs, new weights take about twice as long as the island did to get as far.
-        has_time = self._config.is_taught or self._measured.schedule_progress + 2 * island.learning_time < LAST_END
-        if has_time and self._own_steps >= _STEPS_BEFORE_GUESSING:
-            yield from self._long_horizons()
-            yield {"exploration": "noise"}
+        """Yield what to try on an island that has learned nothing, when nothing points to a change."""
+        yield from self._long_horizons()
+        yield {"memory": "frames"}
+        yield {"exploration": "less_noise"}
+        yield {"exploration": "noise"}
+        yield {"return_horizon": "short"}
+        yield {"memory": "lstm"}
+        yield from self._hold_of(1)
+
+    def _has_shrunk_noise(self) -> bool:
+        networks = [model.network for model in self._leader.models.values() if model.network.spec.head.dimensions]
+        changes = [own.weights[LOG_STD].mean() - initial_log_std(own.spec, self._config.network) for own in networks]
+        return any(change < math.log(_SHRUNK_NOISE) for change in changes)
 
     def _long_horizons(self) -> Iterator[Recipe]:
         if self._measured.episode_length >= _LONG_EPISODE:
@@ -180,4 +182,6 @@ class Proposer:
             newest = Diagnostics._make(np.max([own for own in found if own], axis=0).tolist())
             # A policy that has become sure of its actions no longer shows what they do.
             newest = newest._replace(action_gain=max(own.action_gain for own in (newest, *block.diagnostics)))
+            decline = np.mean([measured.reward_declines.get(number, 0) for number in block.members])
+            newest = newest._replace(reward_decline=float(decline))
             block.diagnostics = [*block.diagnostics, newest][-_GENERATIONS:]

@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from evopuffer.config.genes import RECIPE_GENES, RETURN_HORIZONS
 from evopuffer.config.schema import Config
-from evopuffer.networks.member import Member, Model, Network
-from evopuffer.networks.spec import PARTS, NetworkSpec, Templates, TrunkSpec, weight_name
+from evopuffer.networks.member import Member, Model, Network, initial_log_std
+from evopuffer.networks.spec import PARTS, NetworkSpec, Templates, TrunkSpec, bias_name, weight_name
 from evopuffer.ppo.rollout import Trajectory
 
 FRAME_STACK = 4
 _NOVELTY_COEF = 0.1
 _MORE_ENTROPY = 6
+_LESS_NOISE = 0.1
 # A rollout for whole episodes is this many of them long, so that most end in the rollout in which they began.
 _EPISODES_PER_ROLLOUT = 2
 # It has at most these steps, and its batch at most these floats of observations, so that memory stays small.
@@ -31,7 +32,7 @@ Recipe = dict[str, str | int]
 """Some of RECIPE_GENES, each with one of its choices."""
 
 # These choices are meant to leave a poor optimum, or share no weights with an MLP.
-_ON_NEW_WEIGHTS = ("short", "long", "episode", "noise", "novelty", "lstm")
+_ON_NEW_WEIGHTS = ("short", "long", "episode", "noise", "less_noise", "novelty", "lstm")
 _DESCRIPTIONS: Mapping[str | int, str] = {
     "immediate": "a horizon of one step",
     "short": "a short horizon",
@@ -40,6 +41,7 @@ _DESCRIPTIONS: Mapping[str | int, str] = {
     "frames": f"memory ({FRAME_STACK} frames)",
     "lstm": "memory (an LSTM)",
     "noise": "more action noise",
+    "less_noise": "actions on a tenth of the scale",
     "novelty": "a novelty bonus",
 }
 
@@ -85,6 +87,7 @@ def allowed_choices(config: Config, templates: Templates, spec: NetworkSpec) -> 
         "frames": spec.frame_stack > 1,
         "lstm": spec.action_repeat > 1 or config.is_taught,
         "noise": genes.entropy_coef.frozen,
+        "less_noise": not spec.head.dimensions or config.is_taught,
         "novelty": config.env.is_on_device or bool(spec.images) or config.ppo.novelty_coef > 0,
         "episode": genes.gae_lambda.frozen,
     }
@@ -124,6 +127,29 @@ def starting_factors(changes: Recipe) -> dict[str, float]:
         root = math.sqrt(int(changes["action_repeat"]))
         return {"epochs": root, "critic_epochs": root, "reuse_rollouts": root, "learning_rate": 2}
     return {}
+
+
+def with_initial_noise(config: Config, recipe: Recipe, spec: NetworkSpec) -> Config:
+    """Return the config that an island with this recipe draws new networks by."""
+    if recipe.get("exploration") != "less_noise":
+        return config
+    log_std = initial_log_std(spec, config.network) + math.log(_LESS_NOISE)
+    return config.with_values({"network.log_std_init": round(log_std, 2)})
+
+
+def centred_on(member: Member, recent_steps: Mapping[str, Trajectory]) -> Member:
+    """Return a new member whose continuous actions start around the mean of those that its parent took.
+
+    With little noise, it would take long to get there from the middle of the range.
+    """
+    for group, steps in recent_steps.items():
+        network = member.models[group].network
+        head, name = network.spec.head, bias_name("actor", len(network.spec.actor))
+        if steps.is_real.any():
+            bias = head.encoded(steps.actions[steps.is_real][:, : head.action_size]).mean(axis=0)
+            bias[: head.logits] = 0
+            member = member.with_network(group, replace(network, weights={**network.weights, name: bias}))
+    return member
 
 
 def spec_with(spec: NetworkSpec, changes: Recipe, config: Config) -> NetworkSpec:

@@ -29,7 +29,7 @@ from evopuffer.pbt.proposals import Proposal, Proposer
 from evopuffer.pbt.recipes import FRAME_STACK, pinned_genes, restarts, spec_with, starting_factors
 from evopuffer.pbt.recombination import MAX_Z_SCORE, averaging_weights, normal_scores, outliers, z_scores
 from evopuffer.pbt.selection import Outcome, SelectionState, run_tournament
-from evopuffer.pbt.verdicts import least_lead, verdict
+from evopuffer.pbt.verdicts import difference, tie_margin, verdict
 from evopuffer.seeding import Stream
 
 # The error of the evidence is known, so the tournament's t-test is given as many episodes as make it a z-test.
@@ -214,9 +214,10 @@ class _Planner:
             challenge, fitness = island.challenge, self._fitness[island.number]
             assert challenge is not None
             challenge.generations += 1
+            margin = tie_margin(older, defending) if challenge.changes else 0
             if fitness.known and defending.known and not self._measured.is_stale:
-                challenge.record_lead(fitness, defending, least_lead(island, older), gate)
-            outcome = verdict(island, older, self._progress, gate)
+                challenge.record_lead(difference(island, older, self._measured), margin, gate)
+            outcome = verdict(island, older, self._progress, gate, margin)
             if fitness.known and (outcome == "won" or not defending.known):
                 winners.append(island)
             elif outcome == "lost" or not fitness.known:
@@ -268,6 +269,7 @@ class _Planner:
             fitness=own.mean if own.known else None,
             older_fitness=defending.mean if defending.known else None,
             won=won,
+            had_stalled=older.has_stalled(self._progress),
         )
 
     def _follow_schedule(self) -> None:

@@ -1,23 +1,31 @@
 """When a challenger has won or lost against the oldest island of its block."""
 
+import math
 from typing import Literal
 
-from evopuffer.pbt.islands import Challenge, Island
+import numpy as np
 
-GUESS = "fitness had stopped rising"
-"""The reason for a challenger that no diagnostic has pointed to."""
-LAST_END = 0.85
-"""No challenge of a recipe goes on past this point of the schedule."""
-# A challenger has from one to two times this much of the schedule to show, and at least these generations.
-_SHORTEST, _FEWEST_GENERATIONS = 0.1, 3
-_LONGEST = 0.4
+from evopuffer.pbt.fitness import Fitness
+from evopuffer.pbt.islands import Island
+from evopuffer.pbt.plan import Measured
+
+# No challenge of a recipe goes on past this point of the schedule.
+_LAST_END = 0.85
+# A challenger has this much of the schedule to show, by whether it has new weights, and at least these generations.
+_TIME_TO_SHOW, _FEWEST_GENERATIONS = {False: 0.15, True: 0.2}, 3
+_SHORTEST, _LONGEST = 0.1, 0.4
 _SHAPE_GENERATIONS = 4
 _WINS_TO_TAKE_OVER = 2
-# A recipe's lead counts only beyond this fraction of what the older island has gained. The simpler policy wins a tie.
-_LEAST_LEAD = 0.05
+# A test that is made after every generation needs this many times the usual threshold.
+_REPEATED_TEST = 1.5
+# The simpler policy wins a tie. That is a lead within this fraction of what the older island has gained,
+# and within this many deviations of its episodes' scores. A gain alone may be mostly the end of a disastrous start.
+_TIE_GAIN, _TIE_DEVIATIONS = 0.02, 0.5
 
 
-def verdict(challenger: Island, older: Island, progress: float, gate: float) -> Literal["won", "lost"] | None:
+def verdict(
+    challenger: Island, older: Island, progress: float, gate: float, margin: float
+) -> Literal["won", "lost"] | None:
     """The older island has had more training, so it stays unless the challenger has clearly beaten it."""
     challenge = challenger.challenge
     assert challenge is not None
@@ -25,11 +33,10 @@ def verdict(challenger: Island, older: Island, progress: float, gate: float) -> 
     if not challenge.changes:
         has_ended = challenge.generations >= _SHAPE_GENERATIONS or age >= _SHORTEST
     else:
-        has_had_time = age >= _time_to_show(challenge, older) and challenge.generations >= _FEWEST_GENERATIONS
-        # A guess was made because the older island had stalled. If that is rising again, it gets its envs back.
-        is_wanted = challenge.reason != GUESS or older.has_stalled(progress)
-        may_yet_win = challenge.leads_clearly(gate / 2) or (is_wanted and _is_catching_up(challenger, older, progress))
-        has_ended = progress >= LAST_END or age >= _LONGEST or (has_had_time and not may_yet_win)
+        has_had_time = age >= _TIME_TO_SHOW[challenge.is_restart] and challenge.generations >= _FEWEST_GENERATIONS
+        may_yet_win = challenge.leads_clearly(0) or _is_catching_up(challenger, older, progress, margin)
+        has_ended = progress >= _LAST_END or age >= _LONGEST or (has_had_time and not may_yet_win)
+        is_ahead |= has_had_time and challenge.leads_clearly(_REPEATED_TEST * gate)
         # What learns faster at first often ends lower.
         is_ahead &= age >= _SHORTEST or older.has_stalled(progress)
     if is_ahead or (has_ended and challenge.leads_clearly(gate)):
@@ -37,24 +44,32 @@ def verdict(challenger: Island, older: Island, progress: float, gate: float) -> 
     return "lost" if has_ended else None
 
 
-def least_lead(challenger: Island, older: Island) -> float:
-    is_recipe = challenger.challenge is not None and bool(challenger.challenge.changes)
-    return _LEAST_LEAD * older.gain * is_recipe
+def difference(challenger: Island, older: Island, measured: Measured) -> Fitness:
+    """Return how far the challenger's fitness lies above the older island's in this generation.
+
+    Their envs have the same seeds. Episodes of one length then come in pairs that began alike, and the luck of a start
+    cancels within a pair. If the pairs are unlike after all, the test is still right.
+    """
+    own_scores, other_scores = (
+        [measured.scores.get(number, ()) for number in island.members] for island in (challenger, older)
+    )
+    counts = [*map(len, own_scores)]
+    if not measured.lengths_vary and min(counts) > 0 and counts == [*map(len, other_scores)]:
+        pairs = np.concatenate(own_scores) - np.concatenate(other_scores)
+        return Fitness.of(pairs.tolist(), 2 * measured.least_variance)
+    own, other = challenger.fitness(measured.fitness), older.fitness(measured.fitness)
+    error = math.hypot(own.standard_error, other.standard_error)
+    return Fitness(own.mean - other.mean, error, min(own.episodes, other.episodes) + 1)
 
 
-def _time_to_show(challenge: Challenge, older: Island) -> float:
-    """New weights have half of the envs. As a mere guess, they get only twice the time that the older island took."""
-    if not challenge.is_restart:
-        return _SHORTEST if challenge.reason == GUESS else 1.5 * _SHORTEST
-    if challenge.reason != GUESS or older.is_flat:
-        return 2 * _SHORTEST
-    return min(max(2 * older.learning_time, _SHORTEST), 2 * _SHORTEST)
+def tie_margin(older: Island, fitness: Fitness) -> float:
+    return min(_TIE_GAIN * older.gain, _TIE_DEVIATIONS * fitness.standard_error * math.sqrt(fitness.episodes or 1))
 
 
-def _is_catching_up(challenger: Island, older: Island, progress: float) -> bool:
+def _is_catching_up(challenger: Island, older: Island, progress: float, margin: float) -> bool:
     """Extend both fitness curves from the later half of the challenge, and compare them at the latest end."""
     assert challenger.challenge is not None
     began = challenger.challenge.began
-    since, until = (began + progress) / 2, min(began + _LONGEST, LAST_END)
+    since, until = (began + progress) / 2, min(began + _LONGEST, _LAST_END)
     lead = challenger.extrapolated(since, until) - older.extrapolated(since, until)
-    return lead > least_lead(challenger, older) and not challenger.is_flat
+    return lead > margin and not challenger.is_flat

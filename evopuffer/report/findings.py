@@ -1,6 +1,7 @@
 """Says what the search has tried, what each challenger scored, and what the task needs."""
 
 from collections.abc import Iterator
+from statistics import fmean
 
 from evopuffer.config.schema import Config
 from evopuffer.pbt.islands import Challenge, ChallengeResult
@@ -19,8 +20,8 @@ def beginning_line(island: int, challenge: Challenge) -> str:
     return f"island {island} tries {challenger_name(challenge)}, since {challenge.reason}"
 
 
-def result_line(result: ChallengeResult, state: RunState, sign: int) -> str:
-    """The two fitness values are from the same generation, so they are a fair comparison."""
+def result_line(result: ChallengeResult, state: RunState, sign: int, final: float | None = None) -> str:
+    """The two fitness values are from one generation, so they compare fairly. `final` is the run's last fitness."""
     name = challenger_name(result)
     if result.fitness is None or result.older_fitness is None:
         return f"took {name}, since the older island diverged" if result.won else f"tried {name}, which diverged"
@@ -28,9 +29,14 @@ def result_line(result: ChallengeResult, state: RunState, sign: int) -> str:
     scores = f"{older} without, {own} with, at {result.last_step:,} steps"
     if not result.won:
         return f"tried {name}, with no clear gain: {scores}"
+    reached = result.fitness
+    if final is not None:
+        scores += f", and {format_number(sign * final, 3)} by the end"
+        # An island that was still learning might have got as far.
+        reached = final if result.had_stalled else reached
     # A choice is needed if it has more than doubled what training had gained without it.
     untrained = state.first_episodes[0] if state.first_episodes else result.older_fitness
-    is_needed = result.changes and result.fitness - result.older_fitness > result.older_fitness - untrained
+    is_needed = result.changes and reached - result.older_fitness > result.older_fitness - untrained
     return f"{'needs' if is_needed else 'gains from'} {name}: {scores}"
 
 
@@ -39,8 +45,11 @@ def findings(finish: Finish, config: Config) -> Iterator[str]:
     state = finish.run_state
     # Members that began with several shapes were never proposed as challengers.
     results = [result for result in state.search.results if result.reason]
+    # Only the last winner on the last stage can be credited with the final fitness.
+    last_wins = [result for result in state.search.results[state.search.results_before_stage :] if result.won][-1:]
+    final = fmean(state.fitness.values()) if state.fitness and len(state.search.islands) == 1 else None
     for result in sorted(results, key=lambda result: not result.won):
-        yield result_line(result, state, config.fitness.sign)
+        yield result_line(result, state, config.fitness.sign, final if result in last_wins else None)
     for island in state.search.islands:
         if island.challenge and island.challenge.reason:
             yield f"was still trying {challenger_name(island.challenge)} when the run ended"

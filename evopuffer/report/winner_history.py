@@ -10,6 +10,7 @@ from evopuffer.config.schema import Config
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.networks.member import Member
 from evopuffer.pbt.plan import RESTART, recipe_changes
+from evopuffer.pbt.recipes import with_initial_noise
 from evopuffer.storage import run_folder
 from evopuffer.storage.logs import Row, parse_rows
 
@@ -25,6 +26,8 @@ def write_history(
     root, births = ancestry(winner.number, [birth for birth in lineage if birth["generation"] <= len(generations)])
     first = next(row for row in metrics if row["member"] == root)
     progress = _schedule_progress(generations)
+    recipe = recipe_changes([mutation for birth in births for mutation in birth["mutations"]])
+    config = with_initial_noise(config, recipe, winner.first_spec)
     # The winner owes nothing to its ancestors before a restart, and a schedule cannot change a recipe.
     if restarts := [birth for birth in births if is_restart(birth) or recipe_changes(birth["mutations"])]:
         birth = restarts[-1]

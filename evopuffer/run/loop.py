@@ -143,9 +143,10 @@ class Loop:
         generation = self._open_generation
         with self.clock.timing("evolution"):
             own_members, members, calibration = self._gather()
-            recent_steps = {}
+            recent_steps, declines = {}, {}
             if self._training.keeps_recent_steps:
                 recent_steps = gather_steps(self._cluster, self._training.recent_steps(), self.templates)
+                declines = exchange_by_member(self._cluster, self._training.reward_declines())
         with self.clock.timing("evaluation"):
             measurements = self._meter.measure(members, own_members)
         if signal := self._interruption():
@@ -153,7 +154,7 @@ class Loop:
         self._meter.close_generation(measurements)
         event = events.Generation(self.state, self._budget.schedule_progress, [], None)
         if self._cluster.is_main:
-            event = self._judge(members, calibration, recent_steps, measurements, generation)
+            event = self._judge(members, calibration, recent_steps, declines, measurements, generation)
         self._share_state()
         # A member that has been evaluated without getting a score ran out of time, and has not diverged.
         if not self.state.fitness and not measurements.evaluation_steps:
@@ -255,6 +256,7 @@ class Loop:
         members: list[Member],
         calibration: Mapping[int, CalibrationBatches],
         recent_steps: Mapping[int, Mapping[str, Trajectory]],
+        reward_declines: Mapping[int, float],
         measurements: Measurements,
         generation: OpenGeneration,
     ) -> events.Generation:
@@ -274,6 +276,9 @@ class Loop:
             calibration=calibration,
             outdated=measurements.outdated - supplied.keys(),
             recent_steps=recent_steps,
+            reward_declines=reward_declines,
+            scores={} if supplied or self._league else {n: own.scores for n, own in measurements.episodes.items()},
+            least_variance=state.least_variance(self._config.fitness.info_key),
             episode_length=state.recent_episode,
             lengths_vary=not all(own.rewards.has_one_length for own in state.env_statistics.values()),
         )

@@ -1,12 +1,13 @@
-"""What a process keeps of a generation's rollouts for the search: inputs to refit layers on, and consecutive steps."""
+"""What a process keeps of a generation's rollouts for the search: inputs to refit layers on, and steps to diagnose."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 
 import numpy as np
 
 from evopuffer.networks.forward import Inputs
 from evopuffer.networks.spec import NetworkSpec
+from evopuffer.pbt.diagnostics import RewardDecline
 from evopuffer.pbt.mutation import CalibrationBatches
 from evopuffer.ppo.collect import Collector
 from evopuffer.ppo.decisions import decisions_of, end_to_end
@@ -63,6 +64,7 @@ class RecentSteps:
     def __init__(self, horizon: int) -> None:
         self._horizon, self._columns = horizon, -(-_RECENT_STEPS // horizon)
         self._rollouts: dict[tuple[int, str], deque[Trajectory]] = {}
+        self._declines: dict[tuple[int, str], RewardDecline] = defaultdict(RewardDecline)
 
     def add(self, collector: Collector, position: int, specs: Mapping[str, NetworkSpec]) -> None:
         for group, spec in specs.items():
@@ -72,6 +74,12 @@ class RecentSteps:
             fields |= {name: getattr(steps, name)[:0] for name in Trajectory._fields if name not in fields}
             count = -(-_RECENT_STEPS // fields["rewards"].size)
             self._rollouts.setdefault((position, group), deque(maxlen=count)).append(Trajectory(**fields))
+            lengths = collector.outcomes(group).episode_steps.reshape(-1, steps.rewards.shape[1])[position]
+            self._declines[position, group].add(self._rollouts[position, group][-1], lengths[: self._columns])
+
+    def reward_decline(self, position: int) -> float:
+        """Unlike the steps that are kept, this spans the generation. It is the largest of any agent group."""
+        return max((decline.value for (p, _), decline in self._declines.items() if p == position), default=0.0)
 
     def joined(self, position: int) -> dict[str, Trajectory]:
         own = {group: parts for (p, group), parts in self._rollouts.items() if p == position}

@@ -83,10 +83,10 @@ class Training:
         self.vec_env.set_stage(self._state.stage)
 
     def reset_envs(self, numbers: Collection[int]) -> None:
-        """Start the members of some islands on new episodes."""
-        rows = self.collector.index_map.rows.shape[1]
+        """Start the members of some islands on new episodes. A challenger gets the seeds of the older island."""
+        rows, search = self.collector.index_map.rows.shape[1], self._state.search
         seeds = {
-            p: seeding.env_seeds(self.rng(Stream.ENV_SEEDS, member.number), rows)
+            p: seeding.env_seeds(self.rng(Stream.ENV_SEEDS, search.counterpart(member.number)), rows)
             for p, member in enumerate(self.members)
             if member.number in numbers
         }
@@ -148,6 +148,9 @@ class Training:
 
     def recent_steps(self) -> dict[int, dict[str, Trajectory]]:
         return {member.number: self._recent_steps.joined(p) for p, member in enumerate(self.members)}
+
+    def reward_declines(self) -> dict[int, float]:
+        return {member.number: self._recent_steps.reward_decline(p) for p, member in enumerate(self.members)}
 
     def has_diverged(self, position: int) -> bool:
         island, place = self._places[position]

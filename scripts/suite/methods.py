@@ -32,6 +32,8 @@ class Method:
     rate_factor: float = 1
     """The config's learning rate is this many times the default."""
     knows_recipe: bool = False
+    patches: Mapping[str, Any] = field(default_factory=dict)
+    """Names in the package, each with what replaces it during the run."""
 
 
 ONE_AGENT: dict[str, Any] = {"population.size": 1}
@@ -68,8 +70,9 @@ METHODS = {
     "myopic": Method("the population, from gamma 0.8", {"ppo.gamma": 0.8}),
     "narrow": Method("the population, from one layer of 4 units", {"network.hidden": [4]}),
     "random": Method("random search", {"evolution.strategy": "random_search"}),
-    "tpe": Method("Optuna TPE with pruning, 10 times the steps"),
-    "protein": Method("Protein, 10 times the steps"),
+    "tpe": Method("Optuna TPE with pruning, 5 times the steps"),
+    "protein": Method("Protein, 5 times the steps"),
+    "seeds": Method("the best of 5 seeds of one agent"),
 }
 
 

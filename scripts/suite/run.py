@@ -12,13 +12,17 @@ import shlex
 import shutil
 import signal
 import sys
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 from evopuffer.cli.arguments import parse_overrides, split_overrides
 from evopuffer.errors import ConfigError
 from evopuffer.machine import usable_cores
 
 from . import report
+from .ablations import ABLATIONS
 from .methods import METHODS, ONE_AGENT, SINGLE, Method, config_for, train
 from .results import Results, Run
 from .samplers import SAMPLERS
@@ -35,7 +39,10 @@ def run(job: Job) -> Run:
     task, name, method, seed = job
     config = config_for(TASKS[task], method, seed)
     try:
-        return Run(task, name, seed, *(sweep(config, name) if name in SAMPLERS else train(config, TASKS[task])))
+        with ExitStack() as patches:
+            for target, value in method.patches.items():
+                patches.enter_context(mock.patch(target, value))
+            return Run(task, name, seed, *(sweep(config, name) if name in SAMPLERS else train(config, TASKS[task])))
     except KeyboardInterrupt:
         # The main process says that the suite was stopped.
         sys.exit()
@@ -52,10 +59,11 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m scripts.suite.run", description=__doc__, allow_abbrev=False)
     parser.add_argument("--out", type=Path, default=Path("runs/suite"))
     parser.add_argument("--tasks", nargs="+", choices=[*GROUPS, *TASKS], default=["tuning"])
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[SINGLE])
+    parser.add_argument("--methods", nargs="+", choices=METHODS | ABLATIONS, default=[SINGLE])
     parser.add_argument("--variant", action="append", default=[], help="one agent, as in --variant='--ppo.epochs 3'")
     parser.add_argument("--first-seed", type=int, default=FIRST_REPORTED_SEED)
     parser.add_argument("--seeds", type=int, help="for every task, in place of its own number; 0 only reports")
+    parser.add_argument("--steps", type=int, help="for every task, in place of its own budget; use a folder for each")
     parser.add_argument("--jobs", type=int, default=len(usable_cores()))
     return parser.parse_args()
 
@@ -78,7 +86,11 @@ def restart_from_frozen_copy(out: Path) -> None:
 def main() -> None:
     options = parse_arguments()
     tasks = list(dict.fromkeys(task for name in options.tasks for task in GROUPS.get(name, [name])))
-    methods = {name: METHODS[name] for name in options.methods} | {flags: variant(flags) for flags in options.variant}
+    methods = {name: (METHODS | ABLATIONS)[name] for name in options.methods}
+    methods |= {flags: variant(flags) for flags in options.variant}
+    if options.steps:
+        steps = {"train.total_steps": options.steps}
+        methods = {name: replace(method, settings={**method.settings, **steps}) for name, method in methods.items()}
     for method in methods.values():
         config_for(TASKS[tasks[0]], method, options.first_seed)
     options.out.mkdir(parents=True, exist_ok=True)

@@ -9,11 +9,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from evopuffer.config.genes import Gene
-from evopuffer.networks.member import Genes
+
+Values = Mapping[str, Any]
 
 
 class Sampler(Protocol):
-    def ask(self) -> Genes: ...
+    def ask(self) -> Values: ...
 
     def should_prune(self, fitness: float, report: int) -> bool:
         """Take one of a trial's reports on the way, and return whether the trial is to stop."""
@@ -24,7 +25,7 @@ class Sampler(Protocol):
 class TPE:
     """Optuna's tree-structured Parzen estimator, with its median pruner."""
 
-    def __init__(self, genes: Mapping[str, Gene], first: Genes, seed: int) -> None:
+    def __init__(self, genes: Mapping[str, Gene], first: Values, seed: int) -> None:
         import optuna
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -37,7 +38,7 @@ class TPE:
         self._genes, self._pruned = genes, optuna.trial.TrialState.PRUNED
         self._study.enqueue_trial({name: _flipped(genes[name], value) for name, value in first.items()})
 
-    def ask(self) -> Genes:
+    def ask(self) -> Values:
         self._trial = self._study.ask()
         return {name: self._suggest(name, gene) for name, gene in self._genes.items()}
 
@@ -60,7 +61,7 @@ class TPE:
 class Protein:
     """PufferLib's Protein, on its default settings. Every trial has the same steps, and so the same cost."""
 
-    def __init__(self, genes: Mapping[str, Gene], first: Genes, seed: int) -> None:
+    def __init__(self, genes: Mapping[str, Gene], first: Values, seed: int) -> None:
         import pyro
         import torch
         from pufferlib import sweep
@@ -71,23 +72,28 @@ class Protein:
             seed_with(seed)
         pyro.clear_param_store()
         distributions = {"linear": "uniform", "log": "log_normal", "1-x": "logit_normal"}
+        self._choices = {name: gene.choices for name, gene in genes.items() if gene.choices}
+        positions = {name: Gene(min=0, max=len(choices) - 1) for name, choices in self._choices.items()}
         spaces = {
             name: {
-                "distribution": "int_uniform" if isinstance(gene.min, int) else distributions[gene.scale],
+                "distribution": "int_uniform"
+                if name in positions or type(gene.min) is int
+                else distributions[gene.scale],
                 "min": gene.min,
                 "max": gene.max,
-                "mean": first[name],
+                "mean": self._choices[name].index(first[name]) if name in positions else first[name],
                 "scale": "auto",
             }
-            for name, gene in genes.items()
+            for name, gene in {**genes, **positions}.items()
         }
         with contextlib.redirect_stdout(io.StringIO()):
             self._search = sweep.Protein({"metric": "fitness", "goal": "maximize", **spaces})
 
-    def ask(self) -> Genes:
+    def ask(self) -> Values:
         with contextlib.redirect_stdout(io.StringIO()):
             self._values, _ = self._search.suggest(None)
-        return {name: value if isinstance(value, int) else float(value) for name, value in self._values.items()}
+        values = {name: value if isinstance(value, int) else float(value) for name, value in self._values.items()}
+        return values | {name: choices[int(values[name])] for name, choices in self._choices.items()}
 
     def should_prune(self, fitness: float, report: int) -> bool:
         return False
@@ -98,7 +104,27 @@ class Protein:
             self._search.observe(self._values, fitness + 1e-5 * self._search.suggestion_idx, 1.0)
 
 
-SAMPLERS: Mapping[str, Callable[[Mapping[str, Gene], Genes, int], Sampler]] = {"tpe": TPE, "protein": Protein}
+class SameValues:
+    """Every trial has the config's values, and only its seed differs."""
+
+    def __init__(self, genes: Mapping[str, Gene], first: Values, seed: int) -> None:
+        self._first = first
+
+    def ask(self) -> Values:
+        return self._first
+
+    def should_prune(self, fitness: float, report: int) -> bool:
+        return False
+
+    def tell(self, fitness: float, is_whole: bool) -> None:
+        pass
+
+
+SAMPLERS: Mapping[str, Callable[[Mapping[str, Gene], Values, int], Sampler]] = {
+    "tpe": TPE,
+    "protein": Protein,
+    "seeds": SameValues,
+}
 
 
 def _flipped(gene: Gene, value: float) -> float:

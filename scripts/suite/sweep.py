@@ -1,139 +1,107 @@
-"""A sweep of single agents, with the same PPO and ranges as a population, and ten times its steps.
+"""A sweep of single agents over the choices that a population searches, with five times its steps.
 
 Trials run one after another, and each has the population's whole budget. Steps that pruning saves go to further trials.
 """
 
 import math
+import tempfile
 import time
-from contextlib import closing
-from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from threadpoolctl import threadpool_limits
-
-from evopuffer.config.loading import load_settings
+import evopuffer
+from evopuffer.callbacks import Callback, Control, Episode, Generation
+from evopuffer.config.changes import by_key_path
+from evopuffer.config.genes import RETURN_HORIZONS, Gene
+from evopuffer.config.loading import load_config, load_settings
 from evopuffer.config.schema import Config
-from evopuffer.envs.lookup import find_adapters
-from evopuffer.envs.vec_env import RankSlice, VecEnv
-from evopuffer.learners.engine import Engine
-from evopuffer.networks.member import Member
-from evopuffer.networks.spec import templates_for
-from evopuffer.pbt.fitness import Fitness
 from evopuffer.pbt.genes import configured_genes, searched_genes
-from evopuffer.pbt.initial import initial_population
-from evopuffer.run.budget import Budget, EpisodeQuota
-from evopuffer.run.cluster import Cluster
-from evopuffer.run.evaluation import measure_members, play
-from evopuffer.run.measuring import FitnessMeter
-from evopuffer.run.setup import first_state
-from evopuffer.run.training import Training
-from evopuffer.seeding import Stream
+from evopuffer.pbt.recipes import FRAME_STACK
 
+from .methods import ONE_AGENT
 from .results import Curve
-from .samplers import SAMPLERS, Sampler
+from .samplers import SAMPLERS, Sampler, Values
 
-WHOLE_TRIALS = 10
-FINALISTS = 3
-REPORTS = 8
+WHOLE_TRIALS = 5
+_REPORTS = 8
 """How many times a whole trial reports its fitness to the pruner."""
 
-
-class Sweep:
-    def __init__(
-        self, config: Config, training: Training, meter: FitnessMeter, budget: Budget, initial: Member
-    ) -> None:
-        self._config, self._training, self._budget, self._initial = config, training, budget, initial
-        self._run_state = budget.run_state
-        self._start = time.process_time()
-        self._top_up = budget.fitness_quota
-        self._meter = meter
-        self._rollouts = max(budget.total // (WHOLE_TRIALS * config.rollout_steps), 1)
-
-    def run(self, sampler: Sampler) -> tuple[float, int, Curve]:
-        """Return the winner's score, the steps that the search took, and the score of the fittest trial over time."""
-        trained: list[tuple[float, Member]] = []
-        curve, number = [], 0
-        while self._can_afford_a_rollout():
-            fitness, member, is_whole = self._train(sampler, replace(self._initial, number=number, genes=sampler.ask()))
-            sampler.tell(fitness, is_whole)
-            number += 1
-            if not member.diverged:
-                trained = sorted([*trained, (fitness, member)], key=lambda pair: -pair[0])[:FINALISTS]
-            if trained and trained[0][1] is member:
-                curve.append(self._point(member))
-        # As in a population, the episodes of the final pick are outside the budget.
-        finalists = [member for _, member in trained]
-        quota = EpisodeQuota(self._budget.pick_episodes, self._budget.score_cap)
-        picks = [
-            play(self._config, self._training, [member], quota, Stream.PICK)[member.number] for member in finalists
-        ]
-        curve.append(self._point(finalists[max(range(len(picks)), key=lambda i: Fitness.of(picks[i].returns).mean)]))
-        return curve[-1][-1], self._run_state.steps, curve
-
-    def _train(self, sampler: Sampler, member: Member) -> tuple[float, Member, bool]:
-        """Return the trial's last fitness, the member as it then was, and whether the trial ran to its end."""
-        training, run_state, cap, done = self._training, self._run_state, self._budget.episode_cap, 0
-        fitness, run_state.env_statistics = Fitness.of([]), {}
-        run_state.numbers = [member.number]
-        while done < self._rollouts and self._can_afford_a_rollout():
-            training.begin_generation([member], [run_state.numbers])
-            training.reset_envs([] if done else [member.number])
-            # As in a population, a report waits for training episodes rather than spend steps on evaluation.
-            due = math.ceil((done * REPORTS // self._rollouts + 1) * self._rollouts / REPORTS)
-            while (
-                done < self._rollouts and (done < due or self._meter.lacks_episodes()) and self._can_afford_a_rollout()
-            ):
-                # The counter is what gives each rollout its own random stream.
-                run_state.generation += 1
-                training.collect(done / self._rollouts)
-                run_state.trained_steps += training.update(done / self._rollouts, self._rollouts)[member.number][1]
-                training.add_env_statistics(run_state.env_statistics)
-                done += 1
-            (member,), _ = training.snapshot()
-            measured = measure_members(self._config, training, [member], self._top_up, cap)[member.number]
-            fitness = Fitness.of(measured.scores)
-            run_state.evaluated_steps += measured.evaluation_steps
-            if member.diverged:
-                break
-            if done < self._rollouts and sampler.should_prune(fitness.mean, done * REPORTS // self._rollouts):
-                break
-        return fitness.mean, member, done == self._rollouts and not member.diverged
-
-    def _can_afford_a_rollout(self) -> bool:
-        needed = self._config.rollout_steps + self._top_up.steps
-        return self._budget.total - self._run_state.steps >= needed
-
-    def _point(self, member: Member) -> list[float]:
-        """Score a trial for the curve. These episodes decide nothing, and are outside the budget."""
-        quota = EpisodeQuota(self._config.fitness.score_episodes, self._budget.score_cap)
-        score = Fitness.of(
-            play(self._config, self._training, [member], quota, Stream.SCORE)[member.number].returns
-        ).mean
-        return [self._run_state.steps, round(time.process_time() - self._start, 2), score]
+_EXPLORATIONS: dict[str, dict[str, Any]] = {
+    "less_noise": {"network.log_std_init": math.log(0.1)},
+    "none": {},
+    "novelty": {"ppo.novelty_coef": 0.1},
+}
+# Protein takes only numbers, so each list is in a natural order. More noise is within the range of `entropy_coef`.
+_RECIPE_CHOICES: dict[str, list[Any]] = {
+    "return_horizon": ["immediate", "short", "none", "long", "episode"],
+    "memory": ["none", "frames", "lstm"],
+    "action_repeat": [1, 4, 8, 16],
+    "exploration": list(_EXPLORATIONS),
+}
+_NO_RECIPE = {"return_horizon": "none", "memory": "none", "action_repeat": 1, "exploration": "none"}
 
 
-def sweep(population: Config, sampler: str) -> tuple[float, int, float, Curve]:
-    """Return the winner's score, and the steps, CPU seconds and curve of the search."""
-    changes = {
-        ("population",): {"size": 1},
-        ("evolution",): {"strategy": "random_search", "genes": population.evolution.genes.model_dump()},
-        # The defaults that follow the budget are those of one trial.
-        ("ppo",): population.ppo.model_dump(),
-        ("train", "total_steps"): WHOLE_TRIALS * population.train.total_steps,
+class _Trial(Callback):
+    def __init__(self, sampler: Sampler, steps: int, steps_left: int) -> None:
+        self._sampler, self._steps, self._steps_left = sampler, steps, steps_left
+        self._reports, self.longest_episode = 0, 0
+        self.last_fitness, self.is_whole = math.nan, True
+
+    def on_episode(self, episode: Episode, control: Control) -> None:
+        self.longest_episode = max(self.longest_episode, episode.length)
+
+    def on_generation(self, generation: Generation, control: Control) -> None:
+        self.last_fitness, reports = generation.members[0].fitness, generation.steps * _REPORTS // self._steps
+        is_pruned = self._reports < reports < _REPORTS - 1 and self._sampler.should_prune(self.last_fitness, reports)
+        self._reports = reports
+        if is_pruned or generation.steps >= self._steps_left:
+            self.is_whole = False
+            control.stop()
+
+
+def sweep(population: Config, sampler_name: str) -> tuple[float, int, float, Curve]:
+    """Return the winner's score, and the steps, CPU seconds and curve of the search.
+
+    As in a population, the episodes that pick the winner and that score it are outside the budget.
+    """
+    settings = load_settings(population)
+    genes = searched_genes(settings) | {name: Gene(choices=choices) for name, choices in _RECIPE_CHOICES.items()}
+    first = {**configured_genes(settings), **_NO_RECIPE}
+    sampler, budget = SAMPLERS[sampler_name](genes, first, settings.train.seed), settings.train.total_steps
+    steps, longest_episode, best, start = 0, 1, -math.inf, time.process_time()
+    curve: list[list[float]] = []
+    with tempfile.TemporaryDirectory() as folder:
+        while (steps_left := WHOLE_TRIALS * budget - steps) >= budget / _REPORTS:
+            run_dir, trial = Path(folder) / str(len(curve)), _Trial(sampler, budget, steps_left)
+            changes = _trial_settings(sampler.ask(), settings, longest_episode) | {"train.run_dir": str(run_dir)}
+            changes["train.seed"] = settings.train.seed + 1000 * len(curve)
+            result = evopuffer.train(load_config(population, by_key_path(changes)), callbacks=[trial], quiet=True)
+            sampler.tell(trial.last_fitness, trial.is_whole)
+            steps, longest_episode = steps + result.steps, max(longest_episode, trial.longest_episode)
+            score = curve[-1][-1] if curve else math.nan
+            if result.score > best:
+                # The best of several scores is too high, so the one that is reported comes from other episodes.
+                best, score = result.score, evopuffer.evaluate(run_dir, settings.fitness.score_episodes).mean
+            curve.append([steps, round(time.process_time() - start, 2), score])
+    return curve[-1][-1], steps, curve[-1][1], curve
+
+
+def _trial_settings(values: Values, settings: Config, longest_episode: int) -> dict[str, Any]:
+    """A trial keeps to the population's cap on compute, by reusing fewer rollouts."""
+    genes = {name: value for name, value in values.items() if name not in _RECIPE_CHOICES}
+    genes |= RETURN_HORIZONS.get(values["return_horizon"], {})
+    if values["return_horizon"] == "episode":
+        genes["horizon"] = max(min(2 * longest_episode, 2048), settings.ppo.horizon)
+    is_mlp, hold = values["memory"] != "lstm", values["action_repeat"] if values["memory"] != "lstm" else 1
+    most_passes = (settings.evolution.max_cost or math.inf) * settings.ppo.passes(True) * hold
+    while genes["reuse_rollouts"] and settings.ppo.with_genes(genes).passes(is_mlp) > most_passes:
+        genes["reuse_rollouts"] -= 1
+    ppo = settings.ppo.with_genes(genes)
+    return {
+        **ONE_AGENT,
+        **{f"ppo.{name}": getattr(ppo, name) for name in genes},
+        **_EXPLORATIONS[values["exploration"]],
+        "network.frame_stack": FRAME_STACK if values["memory"] == "frames" else 1,
+        "network.recurrent": "none" if is_mlp else "lstm",
+        "network.action_repeat": hold,
     }
-    config = load_settings(population, changes)
-    adapters, cluster, run_state = find_adapters(config), Cluster(), first_state(config)
-    cluster.divide(config.population.islands())
-    templates = templates_for(config.network, adapters.training.agent_spec)
-    budget = Budget(config, (adapters.training.time_limit, adapters.evaluation.time_limit), run_state)
-    with (
-        threadpool_limits(1, "blas"),
-        closing(Engine(config, templates, 1, "cpu")) as engine,
-        closing(VecEnv(config, adapters, RankSlice(range(1), 1), 1)) as vec_env,
-    ):
-        (initial,) = initial_population(config, adapters.training.agent_spec, templates)
-        training = Training(config, run_state, engine, vec_env, cluster)
-        meter = FitnessMeter(config, cluster, budget, training, None)
-        search = SAMPLERS[sampler](searched_genes(config), configured_genes(config), config.train.seed)
-        with vec_env.clock.running():
-            score, steps, curve = Sweep(config, training, meter, budget, initial).run(search)
-        return score, steps, curve[-1][1], curve

@@ -62,6 +62,7 @@ UNSUITED_TUNING = {
     "LatePendulum": Task(f"{_ENVS / 'altered.py'}:late_pendulum", 100_000, -1200, -200),
     "FastMountainCar": Task(f"{_ENVS / 'altered.py'}:fast_mountain_car", 300_000, -200, -100, episodes=16),
     "Newsvendor": Task(f"{_ENVS / 'credit.py'}:Newsvendor", 60_000, -33, -4),
+    "SmallOrders": Task(f"{_ENVS / 'credit.py'}:SmallOrders", 100_000, 0, 1),
     "DeepSea": Task(f"{_ENVS / 'credit.py'}:DeepSea", 100_000, 0, 0.99, episodes=8),
     "PendulumSwingup": Task("PendulumSwingup-v1", 200_000, 0, 830, _ENVPOOL, 16),
 }

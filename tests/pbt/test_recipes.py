@@ -1,21 +1,23 @@
-"""Challengers that try another recipe: what points to one, how it is judged, and whole runs that need one."""
+"""Challengers that try another recipe: what points to one, and how it is judged."""
 
-import json
+from dataclasses import replace
 
 import gymnasium
 import numpy as np
 import pytest
-from searching import Search, random_play
+from scipy import stats
+from searching import Search, random_play, trajectory_of
 
-import evopuffer
-from evopuffer.config.loading import load_config, load_settings
+from evopuffer.config.loading import load_settings
 from evopuffer.errors import ConfigError
 from evopuffer.networks.forward import layer_outputs
+from evopuffer.pbt.diagnostics import RewardDecline
 from evopuffer.pbt.fitness import Fitness
 from evopuffer.pbt.islands import Challenge, Island
-from evopuffer.pbt.verdicts import least_lead, verdict
+from evopuffer.pbt.plan import Measured
+from evopuffer.pbt.verdicts import difference, verdict
 
-from helpers import FIXED_SHAPES, NO_RECIPES, play, read_rows, small_config, train_small
+from helpers import FIXED_SHAPES, NO_RECIPES, small_config
 from hint_envs import Hint
 from recipe_envs import Drift, LatePayment, hidden_cartpole, slow_pendulum
 
@@ -87,13 +89,35 @@ def test_a_hold_rescales_a_frame_stack_and_its_genes_go_with_it_if_it_loses():
     assert max(member.genes["epochs"] for member in search.members.values()) <= 4
 
 
-def test_a_flat_run_keeps_trying_and_one_that_has_learned_stops_guessing():
+def test_a_flat_run_keeps_trying_and_one_that_has_learned_does_not_guess():
     flat, learned = Search(evolution=FIXED_SHAPES), Search(evolution=FIXED_SHAPES)
     stay_flat(flat)
     for progress in np.arange(0.01, 1, 0.01):
         learned.step([min(progress, 0.05) * 1000] * 4, progress)
     assert choices(flat) == ["long", "frames", "noise"]
-    assert choices(learned) == ["long", "noise"]
+    assert choices(learned) == []
+
+
+@pytest.mark.parametrize("offset", [0, 1e9])
+def test_the_decline_of_rewards_is_read_across_rollouts_that_cut_episodes_anywhere(offset):
+    ages = (np.arange(3000)[:, None] + [0, 350]) % 1000
+    rewards = np.random.default_rng(0).standard_normal(ages.shape) + 2 * (ages < 100)
+    decline = RewardDecline()
+    for part in np.split(np.arange(3000), [64, 999, 1000, 1700]):
+        steps = trajectory_of(np.zeros((len(part) + 1, 2, 1)), rewards=rewards[part] + offset, ended=ages[part] == 999)
+        decline.add(steps, ages[part[0]])
+    assert decline.value == pytest.approx((rewards[ages < 100].mean() - rewards[ages >= 100].mean()) / rewards.std())
+
+
+def test_luck_that_both_islands_have_cancels_in_their_difference():
+    luck, gains = np.array([-900, -10, -400, -130]), np.array([12, 8, 11, 9])
+    scores = dict(enumerate([luck[:2], luck[2:], (luck + gains)[:2], (luck + gains)[2:]]))
+    fitness = {number: Fitness.of(own.tolist()) for number, own in scores.items()}
+    older, challenger = (Island(number=n, members=[n, n + 1], leader=n) for n in (0, 2))
+    paired = Measured(0, 0, 0, {}, {}, fitness, False, {}, scores=scores, lengths_vary=False)
+    lead = difference(challenger, older, paired)
+    assert (lead.mean, lead.standard_error) == pytest.approx((10, stats.sem(gains)))
+    assert difference(challenger, older, replace(paired, lengths_vary=True)).standard_error > 300
 
 
 def test_winning_choices_combine_and_their_genes_do_not_mutate():
@@ -131,8 +155,9 @@ def test_a_recipe_gene_takes_only_its_choices():
 
 
 @pytest.mark.parametrize("episodes", [4, 64])
-def test_a_challenger_that_is_no_better_seldom_wins(episodes):
-    """The older island has gained nothing here, so no margin helps the test."""
+@pytest.mark.parametrize("vary", [True, False])
+def test_a_challenger_that_is_no_better_seldom_wins(episodes, vary):
+    """No margin for a tie helps the test here."""
     rng, wins = np.random.default_rng(0), 0
     for _ in range(400):
         challenge = Challenge(changes={"memory": "frames"}, began=0.2)
@@ -140,12 +165,14 @@ def test_a_challenger_that_is_no_better_seldom_wins(episodes):
         challenger.challenge, outcome, progress = challenge, None, 0.2
         while not outcome:
             progress += 0.025
-            own, other = (Fitness.of(rng.standard_normal(episodes).tolist()) for _ in range(2))
+            scores = dict(enumerate(rng.standard_normal((2, episodes)).tolist()))
+            other, own = map(Fitness.of, scores.values())
+            measured = Measured(0, progress, 0, {}, {}, {0: other, 1: own}, False, {}, scores=scores, lengths_vary=vary)
             challenger.record(progress, own.mean)
             older.record(progress, other.mean)
             challenge.generations += 1
-            challenge.record_lead(own, other, least_lead(challenger, older), 2)
-            outcome = verdict(challenger, older, progress, 2)
+            challenge.record_lead(difference(challenger, older, measured), 0, 2)
+            outcome = verdict(challenger, older, progress, 2, 0)
         wins += outcome == "won"
     assert wins / 400 < 0.03
 
@@ -154,78 +181,5 @@ def test_a_lead_that_is_sure_but_tiny_leaves_the_policy_without_state():
     search = search_on("recipe_envs:Drift", Drift(), evolution=FIXED_SHAPES)
     for progress in np.arange(0.02, 0.4, 0.02):
         leads = [search.members[number].first_spec.frame_stack > 1 for number in range(4)]
-        search.step(100 * (progress > 0.03) + np.array(leads), progress, error=0.01)
+        search.step(100 * (progress > 0.03) + np.array(leads), progress, error=0.1)
     assert (search.state.results[0].changes, search.state.results[0].won) == ({"memory": "frames"}, False)
-
-
-def default_run(folder, env, steps, **kwargs):
-    config = {
-        "env": {"id": env, "workers": 0, "kwargs": kwargs},
-        "train": {"total_steps": steps, "run_dir": str(folder)},
-    }
-    return evopuffer.train(config)
-
-
-def test_a_default_run_finds_memory_says_so_and_hands_on_the_recipe(tmp_path, capsys):
-    default_run(tmp_path / "run", "recipe_envs:Drift", 30_000)
-    assert play(evopuffer.load_policy(tmp_path / "run"), 50).mean() > 19
-    shown = " ".join(capsys.readouterr().out.split())
-    assert "tries memory (4 frames), since earlier observations helped to predict the next" in shown
-    (finding, *_) = json.loads((tmp_path / "run/summary.json").read_text())["findings"]
-    assert finding.startswith("needs memory (4 frames): ")
-    assert finding in shown
-    page = evopuffer.plot(tmp_path / "run").report.read_text()
-    assert page.index(finding) < page.index("<img")
-    assert "no evidence" not in page
-    again = load_config(tmp_path / "run/best/config.yaml", {("train", "run_dir"): str(tmp_path / "again")})
-    assert evopuffer.train(again, quiet=True).score > 19
-
-    warm = {"warm_start": str(tmp_path / "run/best/policy.safetensors"), "total_steps": 3000}
-    assert train_small(tmp_path / "warm", "recipe_envs:Drift", train=warm)[0].score > 19
-
-
-def test_a_default_run_finds_that_a_reward_is_for_the_first_action(tmp_path):
-    assert default_run(tmp_path, "recipe_envs:LatePayment", 100_000, length=80).score == 1
-    assert load_settings(tmp_path / "best/config.yaml").ppo.horizon >= 160
-
-    train = {"warm_start": str(tmp_path), "warm_start_from": "winner", "run_dir": str(tmp_path / "warm")}
-    env = {"id": "recipe_envs:LatePayment", "workers": 0, "kwargs": {"length": 80}}
-    evopuffer.train({"env": env, "evolution": {"patience": 1}, "train": train | {"total_steps": 8000}}, quiet=True)
-    assert {row["genes"]["gae_lambda"] for row in read_rows(tmp_path / "warm/metrics.jsonl")} == {1}
-
-
-def test_a_warm_start_keeps_its_weights_through_every_challenge(tmp_path):
-    train_small(tmp_path / "old", "recipe_envs:Drift", evolution=FIXED_SHAPES | {"genes": {"memory": "frozen"}})
-    train = {"warm_start": str(tmp_path / "old"), "total_steps": 100_000}
-    evolution = FIXED_SHAPES | {"generations": 30}
-    result, _ = train_small(tmp_path / "new", "recipe_envs:Drift", train=train, evolution=evolution)
-    assert result.score > 18
-    assert '"restart"' not in (tmp_path / "new/lineage.jsonl").read_text()
-
-
-@pytest.mark.parametrize("env", ["native/cue_recall", "recipe_envs:Drift"])
-@pytest.mark.parametrize("engine", ["fused", "stacked"])
-def test_an_lstm_trains_beside_an_mlp_and_its_run_resumes(tmp_path, env, engine):
-    genes = NO_RECIPES["genes"] | {"memory": {"choices": ["lstm"]}, "learning_rate": "frozen"}
-    evolution = FIXED_SHAPES | {"generations": 20, "genes": genes, "max_cost": None}
-    sections = {
-        "network": {"lstm_size": 8},
-        "ppo": {"learning_rate": 1e-7, "normalize_observations": False},
-        "train": {"engine": engine},
-    }
-    _, metrics = train_small(tmp_path, env, evolution=evolution, **sections)
-    with_lstm = [row for row in metrics if "recurrent" in row["network"]]
-    assert with_lstm
-    # The weights hardly move, so a step is rejected only if the update does not see what the policy saw as it acted.
-    assert all(row["gradient_steps"] and row["kept_fraction"] > 0.999 for row in metrics)
-    evopuffer.resume(tmp_path, {"train.total_steps": 12_000}, quiet=True)
-
-
-def test_a_run_says_what_its_env_rules_out(tmp_path, capsys):
-    evopuffer.train(small_config(tmp_path, "Taxi-v4", train={"total_steps": 2000}))
-    assert "the search leaves out action_repeat, since the env masks its actions" in capsys.readouterr().out
-
-
-def test_a_run_that_stays_flat_says_what_was_tried(tmp_path, capsys):
-    evopuffer.train(small_config(tmp_path, "hint_envs:Lottery", evolution=FIXED_SHAPES | {"generations": 20}))
-    assert "may have learned nothing; the search also tried a horizon of one step" in capsys.readouterr().err

@@ -185,8 +185,8 @@ def test_an_offset_or_a_scale_of_the_fitness_changes_no_decision(pooling, seed, 
         search, rng = Search(evolution=FIXED_SHAPES | {"pooling": pooling}), np.random.default_rng(seed)
         made = []
         for progress in np.linspace(0.02, 1, 30):
-            # The fitness rises and then levels off, so that the search stalls and restarts.
-            means = 100 * min(progress, 0.2) + 2 * rng.standard_normal(4)
+            # The fitness is flat until the search has restarted, and then rises.
+            means = 100 * max(progress - 0.4, 0) + 2 * rng.standard_normal(4)
             births = search.step(offset + scale * means, progress, error=scale)
             made.append(([(birth.member, birth.parent, birth.mutations) for birth in births], search.islands))
         return made, search.restarts, [weights_of(member) for member in search.members.values()]
@@ -317,7 +317,7 @@ def test_a_restarted_island_takes_over_only_if_it_does_better(restarted_fitness)
     assert_same_tensors(actor_of(search.members[2]), new_actor)
     assert not np.allclose(new_actor["actor.0.weight"], old_actor["actor.0.weight"])
 
-    for progress in np.arange(0.2, 0.5, 0.03):
+    for progress in np.arange(0.2, 0.62, 0.03):
         if search.step([10, restarted_fitness, restarted_fitness, 10], progress):
             break
     assert search.islands == [[0, 1, 2, 3]]

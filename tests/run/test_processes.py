@@ -221,6 +221,24 @@ def test_two_processes_give_the_same_metrics_as_one_on_the_fused_engine(tmp_path
     assert summary(tmp_path / "two")["threads"] == max(len(usable_cores()) // 2, 1)
 
 
+@pytest.mark.parametrize("size", [4, 8])
+def test_two_processes_find_a_recipe_as_one_does_and_resume_in_the_middle_of_its_trial(tmp_path, size):
+    env = {"id": "recipe_envs:Drift", "reset_each_generation": True}
+    sections = {"population": {"size": size}, "evolution": FIXED_SHAPES | {"generations": 20}}
+    config = small_config(tmp_path / "one", env, train={"total_steps": 8000 * size, "keep_checkpoints": 99}, **sections)
+    alone = evopuffer.train(config, quiet=True).run_dir
+    assert "memory (4 frames)" in summary(alone)["findings"][0]
+
+    folder = shutil.copytree(alone, tmp_path / "two")
+    saved = checkpoints(folder)
+    splits = [len(read_checkpoint(path).run_state.search.islands) > size // 4 for path in saved]
+    for path in saved[splits.index(True) + 2 :]:
+        shutil.rmtree(path)
+    (folder / "summary.json").unlink()
+    finished(torchrun(2, "--resume", folder))
+    assert_same_run(folder, alone)
+
+
 def test_cnns_and_lstms_evolve_across_processes_in_bf16(tmp_path):
     network = {"recurrent": "lstm", "lstm_size": 8, "latent": 16, "convolutions": [[4, 3, 2]]}
     sections = {"population": {"size": 2}, "evolution": EAGER | COPYING | {"architecture": {"rate": 1, "min_width": 4}}}

@@ -28,6 +28,27 @@ class Newsvendor(gymnasium.Env[Any, Any]):
         return self._forecast
 
 
+class SmallOrders(gymnasium.Env[Any, Any]):
+    """Meet a known need from a valve whose range is thirty times too wide. What is too much costs twice its worth."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self._day = 0
+        return self._next_need(), {}
+
+    def step(self, action: Any) -> Any:
+        flow, need = 15 * (float(action[0]) + 1), float(self._need[0])
+        self._day += 1
+        return self._next_need(), (min(flow, need) - 2 * max(flow - need, 0)) / 10, False, self._day == 20, {}
+
+    def _next_need(self) -> Any:
+        self._need = self.np_random.random(1, np.float32)
+        return self._need
+
+
 class Umbrella(gymnasium.Env[Any, Any]):
     """The first action should match a forecast, and is paid at the end. The steps between show and pay only noise."""
 
