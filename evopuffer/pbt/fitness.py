@@ -10,6 +10,9 @@ import numpy as np
 
 from evopuffer.estimates import student_quantile
 
+MAX_Z_SCORE = 4.0
+"""A few episodes give a poor estimate of the noise, so no generation counts for more than this."""
+
 # This converts log-odds to Elo points: a lead of 400 points is odds of 10 to 1.
 _ELO_SCALE = 400 / math.log(10)
 
@@ -57,6 +60,30 @@ def mean_fitness(members: Sequence[Fitness]) -> Fitness:
 def ranking(fitness: Mapping[int, Fitness]) -> list[int]:
     """Return member numbers, the best first. Unknown fitness ranks last, and the lower number wins a tie."""
     return sorted(fitness, key=lambda number: (-fitness[number].mean if fitness[number].known else math.inf, number))
+
+
+def normal_scores(fitness: Mapping[int, Fitness]) -> dict[int, float]:
+    """Return each member's distance from the members' mean, in standard errors. Without any, all are 0.
+
+    Student's t allows for errors that come from a few episodes. So among equal members the scores are normal, and the
+    difference of two has a variance of 2.
+    """
+    # SciPy is imported late because that takes a fifth of a second, which the first update should not wait for.
+    from scipy.special import ndtri, stdtr
+
+    measured = [member for member in fitness.values() if math.isfinite(member.standard_error)]
+    gaps = np.array([member.mean for member in fitness.values()], np.float64)
+    if not measured or not np.ptp(gaps):
+        return dict.fromkeys(fitness, 0.0)
+    gaps -= gaps.mean()
+    # The members play much alike, so they share one estimate of the noise.
+    error = math.sqrt(fmean(member.standard_error**2 for member in measured))
+    scores = gaps / (error or np.abs(gaps).max() / MAX_Z_SCORE)
+    if error and (freedom := sum(member.episodes - 1 for member in measured)) > 0:
+        # A member's distance from a mean that it is part of varies by only this fraction of its standard error.
+        spread = math.sqrt(1 - 1 / len(fitness))
+        scores = -np.sign(scores) * spread * ndtri(stdtr(freedom, -np.abs(scores) / spread))
+    return dict(zip(fitness, np.clip(scores, -MAX_Z_SCORE, MAX_Z_SCORE).tolist(), strict=True))
 
 
 class Match(NamedTuple):

@@ -100,23 +100,6 @@ def varied_genes(config: Config, is_mlp: bool, factors: Mapping[str, float]) -> 
     return clamp_minibatch_size(genes, config)
 
 
-def with_discounts_halfway(genes: Genes, replaced: Genes, config: Config) -> dict[str, float]:
-    """Return a child's genes, with its discounts only halfway from those of the member that it replaces.
-
-    The discount that plays best now often leads into a local optimum, so a population loses its spread of them slowly.
-    """
-    searched = searched_genes(config)
-    return {**genes} | {
-        name: searched[name].nearest(1 - math.sqrt((1 - genes[name]) * (1 - replaced[name])))
-        for name in _DISCOUNTS
-        if name in searched
-        and name in genes
-        and name in replaced
-        # A discount beyond the range belongs to a recipe that has lost.
-        and searched[name].nearest(replaced[name]) == replaced[name]
-    }
-
-
 def clamp_minibatch_size(genes: Genes, config: Config) -> Genes:
     if "minibatch_size" not in genes:
         return genes

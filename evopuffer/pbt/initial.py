@@ -11,7 +11,7 @@ from evopuffer.config.sections import NetworkConfig
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.networks.member import Member, Model, Network, new_network
 from evopuffer.networks.normalizer import Moments
-from evopuffer.networks.spec import NetworkSpec, Templates, is_critics_own, weight_name
+from evopuffer.networks.spec import NetworkSpec, Templates, is_critics_own
 from evopuffer.pbt.critics import nearest_discount, with_critic_of, with_genes
 from evopuffer.pbt.genes import (
     apply_shape_genes,
@@ -32,8 +32,6 @@ _VARIATIONS: Sequence[Mapping[str, float]] = (
     {"gamma": 3, "gae_lambda": 2, "entropy_coef": 3},
     {"learning_rate": 2, "epochs": 1.5, "critic_epochs": 1 / 3},
 )
-# The first layers of an island's critics start this many times as large, so that some fit finer detail than others.
-_CRITIC_GAINS = (1.0, 2.5, 0.5, 1.5)
 
 
 def initial_population(config: Config, agent_spec: AgentSpec, templates: Templates) -> list[Member]:
@@ -143,14 +141,12 @@ def _new_networks(
             group: new_network(spec, config.network, rng, templates[group].encoder) for group, spec in specs.items()
         }
 
-    networks, place = drawn_for(island[0]), island.index(number)
+    networks = drawn_for(island[0])
     # Errors that the members do not share cancel when their actors are averaged. With no gene to search, the members
     # share everything and are exactly one agent, which is the control for pooling itself.
-    if place == 0 or not searched_genes(config):
+    if number == island[0] or not searched_genes(config):
         return networks
     for group, own in drawn_for(number).items():
         critic = {name: tensor for name, tensor in own.weights.items() if is_critics_own(name)}
-        if own.spec.is_mlp:
-            critic[weight_name("critic", 0)] *= _CRITIC_GAINS[place % len(_CRITIC_GAINS)]
         networks[group] = replace(own, weights={**networks[group].weights, **critic})
     return networks

@@ -89,13 +89,19 @@ class Reshape:
     scheduled: Sequence[Change] = ()
 
 
+class Average(NamedTuple):
+    """These members of an island take the mean of their actors, which the outliers among them are left out of."""
+
+    members: Sequence[int]
+    outliers: Sequence[int]
+
+
 @dataclass
 class Plan:
     """The steps to the next generation, in the order in which they are taken."""
 
     search: SearchState
-    averages: list[Mapping[int, float]] = field(default_factory=list)
-    """For each island that averages its actors, its members' weights."""
+    averages: list[Average] = field(default_factory=list)
     children: dict[int, Child] = field(default_factory=dict)
     reshapes: list[Reshape] = field(default_factory=list)
     resets_envs: set[int] = field(default_factory=set)
@@ -119,9 +125,10 @@ def recipe_changes(mutations: Sequence[Record]) -> Recipe:
 def averaged_members(plan: Plan, measured: Measured, templates: Templates) -> dict[int, Member]:
     """Return the members of the islands that average their actors, once they have."""
     members: dict[int, Member] = {}
-    for weights in plan.averages:
-        calibration = measured.calibration[max(weights, key=weights.__getitem__)]
-        members |= refitted_to_trunk(recombined(measured.members, weights), measured.members, calibration, templates)
+    for numbers, outliers in plan.averages:
+        calibration = measured.calibration[next(number for number in numbers if number not in outliers)]
+        averaged = recombined([measured.members[number] for number in numbers], outliers)
+        members |= refitted_to_trunk(averaged, measured.members, calibration, templates)
     return members
 
 

@@ -20,23 +20,20 @@ from evopuffer.config.schema import Config
 from evopuffer.networks.member import Genes
 from evopuffer.networks.spec import NetworkSpec, Templates
 from evopuffer.pbt.architecture import largest_spec
-from evopuffer.pbt.fitness import Fitness, ranking
-from evopuffer.pbt.genes import clamp_minibatch_size, varied_genes, with_discounts_halfway
+from evopuffer.pbt.fitness import MAX_Z_SCORE, Fitness, normal_scores, ranking
+from evopuffer.pbt.genes import clamp_minibatch_size, varied_genes
 from evopuffer.pbt.islands import EVIDENCE_DECAY, EVIDENCE_ERROR, Block, Challenge, ChallengeResult, Island, SearchState
 from evopuffer.pbt.mutation import mutate_genes
-from evopuffer.pbt.plan import Child, Measured, Plan, Reshape
+from evopuffer.pbt.plan import Average, Child, Measured, Plan, Reshape
 from evopuffer.pbt.proposals import Proposal, Proposer
 from evopuffer.pbt.recipes import FRAME_STACK, pinned_genes, restarts, spec_with, starting_factors
-from evopuffer.pbt.recombination import MAX_Z_SCORE, averaging_weights, normal_scores, outliers, z_scores
+from evopuffer.pbt.recombination import outliers
 from evopuffer.pbt.selection import Outcome, SelectionState, run_tournament
 from evopuffer.pbt.verdicts import difference, tie_margin, verdict
 from evopuffer.seeding import Stream
 
 # The error of the evidence is known, so the tournament's t-test is given as many episodes as make it a z-test.
 _EVIDENCE_EPISODES = 1000
-
-# A restarted island's members take turns at these factors of the learning rate, once its annealing is made up for.
-_RESTART_RATES = (1, 1.5)
 
 
 def next_plan(search: SearchState, measured: Measured, config: Config, templates: Templates) -> Plan:
@@ -108,9 +105,9 @@ class _Planner:
             return
         fitness = {number: measured.fitness[number] for number in self._scored[island.number]}
         outlying = outliers([measured.members[number] for number in fitness], measured.members_at_start)
-        no_scores = dict.fromkeys(fitness, 0.0)
-        self._plan.averages.append(averaging_weights(no_scores if measured.is_stale else z_scores(fitness), outlying))
-        scores = (no_scores if measured.is_stale else normal_scores(fitness)) | dict.fromkeys(outlying, -MAX_Z_SCORE)
+        self._plan.averages.append(Average(list(fitness), outlying))
+        scores = dict.fromkeys(fitness, 0.0) if measured.is_stale else normal_scores(fitness)
+        scores |= dict.fromkeys(outlying, -MAX_Z_SCORE)
         for number, score in scores.items():
             evidence[number] += (1 - EVIDENCE_DECAY) * (score - evidence[number])
         if not selects(self._config):
@@ -122,9 +119,7 @@ class _Planner:
         outcome = self._tournament(contestants, island.leader, island.last_birth, rng)
         island.leader = outcome.leader
         for number, parent in outcome.parents.items():
-            self._add_child(
-                number, Child(parent, self._halfway_genes(number, parent) | island.pinned, mutates_weights=True)
-            )
+            self._add_child(number, Child(parent, self._mutated_genes(number, parent, island), mutates_weights=True))
             island.last_birth = measured.generation
         if len(fitness) < len(island.members):
             # The earlier rollouts and the recurrent state of a member that has diverged are not finite.
@@ -151,9 +146,7 @@ class _Planner:
         search, members, parents = self._search, block.members, self._parents(source)
         for place, number in enumerate(members):
             parent = parents[place % len(parents)]
-            self._add_child(
-                number, Child(parent, {**self._mutated_genes(number, parent), **source.pinned}, mutates_weights=True)
-            )
+            self._add_child(number, Child(parent, self._mutated_genes(number, parent, source), mutates_weights=True))
         own = {"number": block.islands[0].number, "members": members, "leader": members[0], "challenge": None}
         block.islands, block.diagnostics = [source.model_copy(update=own, deep=True)], []
         self._plan.resets_envs.update(members)
@@ -195,14 +188,16 @@ class _Planner:
         challenger.recipe |= changes
         challenger.pinned |= pinned_genes(changes, spec, self._measured.episode_length, config)
         factors = starting_factors(changes)
-        for place, number in enumerate(challenger.members):
+        if challenge.is_restart:
+            # This makes up for the annealing so far.
+            factors["learning_rate"] = 1 / (1 - self._progress)
+        varied = varied_genes(config, spec.is_mlp, factors)
+        changed = {name: value for name, value in varied.items() if challenge.is_restart or name in factors}
+        for number in challenger.members:
             if challenge.is_restart:
-                factors["learning_rate"] = _RESTART_RATES[place % len(_RESTART_RATES)] / (1 - self._progress)
                 child = Child(older_leader, leader.genes, is_restart=True)
             else:
                 child = self._plan.children.get(number) or Child(number, self._measured.members[number].genes)
-            varied = varied_genes(config, spec.is_mlp, factors)
-            changed = {name: value for name, value in varied.items() if challenge.is_restart or name in factors}
             genes = {**child.genes, **changed, **challenger.pinned}
             self._add_child(number, replace(child, genes=genes, changes=changes))
 
@@ -249,7 +244,7 @@ class _Planner:
                     genes = self._measured.members[number].genes
                     self._plan.children[number] = Child(winner.leader, genes, critics=peers, keeps_values=is_shape)
                 else:
-                    genes = self._halfway_genes(number, winner.leader) | winner.pinned
+                    genes = self._mutated_genes(number, winner.leader, winner)
                     self._add_child(number, Child(winner.leader, genes, critics=peers, mutates_weights=True))
             winner.members = sorted(winner.members + island.members)
             block.islands.remove(island)
@@ -307,15 +302,9 @@ class _Planner:
         """There is no evidence yet on a child's genes."""
         self._plan.children[number], self._search.evidence[number] = child, 0.0
 
-    def _mutated_genes(self, number: int, parent: int) -> Genes:
+    def _mutated_genes(self, number: int, parent: int, island: Island) -> Genes:
         rng = self._rng(Stream.MUTATION, number)
-        return mutate_genes(self._measured.members[parent], self._config, self._templates, rng)
-
-    def _halfway_genes(self, number: int, parent: int) -> dict[str, float]:
-        genes = self._mutated_genes(number, parent)
-        if not self._config.evolution.gene_rate:
-            return dict(genes)
-        return with_discounts_halfway(genes, self._measured.members[number].genes, self._config)
+        return {**mutate_genes(self._measured.members[parent], self._config, self._templates, rng), **island.pinned}
 
     def _rng(self, stream: Stream, member: int = 0) -> np.random.Generator:
         return seeding.generator(self._config.train.seed, stream, self._measured.generation, member)

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from evopuffer.pbt.fitness import Fitness
-from evopuffer.pbt.islands import Island
+from evopuffer.pbt.islands import Challenge, Island
 from evopuffer.pbt.plan import Measured
 
 # No challenge of a recipe goes on past this point of the schedule.
@@ -33,7 +33,7 @@ def verdict(
     if not challenge.changes:
         has_ended = challenge.generations >= _SHAPE_GENERATIONS or age >= _SHORTEST
     else:
-        has_had_time = age >= _TIME_TO_SHOW[challenge.is_restart] and challenge.generations >= _FEWEST_GENERATIONS
+        has_had_time = age >= _time_to_show(challenge) and challenge.generations >= _FEWEST_GENERATIONS
         may_yet_win = challenge.leads_clearly(0) or _is_catching_up(challenger, older, progress, margin)
         has_ended = progress >= _LAST_END or age >= _LONGEST or (has_had_time and not may_yet_win)
         is_ahead |= has_had_time and challenge.leads_clearly(_REPEATED_TEST * gate)
@@ -64,6 +64,11 @@ def difference(challenger: Island, older: Island, measured: Measured) -> Fitness
 
 def tie_margin(older: Island, fitness: Fitness) -> float:
     return min(_TIE_GAIN * older.gain, _TIE_DEVIATIONS * fitness.standard_error * math.sqrt(fitness.episodes or 1))
+
+
+def _time_to_show(challenge: Challenge) -> float:
+    """A search for a rare reward shows nothing until it has found one."""
+    return _LONGEST if "novelty" in challenge.changes.values() else _TIME_TO_SHOW[challenge.is_restart]
 
 
 def _is_catching_up(challenger: Island, older: Island, progress: float, margin: float) -> bool:

@@ -59,6 +59,6 @@ class Population:
         """No child is made after the last generation, but the leader's island averages its actors for the pick."""
         plan = next_plan(self._state.search, measured, self._config, self._templates)
         self._state.leader = leader = plan.search.leader
-        plan.averages = [weights for weights in plan.averages if leader in weights]
+        plan.averages = [average for average in plan.averages if leader in average.members]
         if plan.averages:
             self.kept["average"] = averaged_members(plan, measured, self._templates)[leader]

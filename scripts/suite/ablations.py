@@ -25,16 +25,9 @@ def _never_clear(proposer: Proposer) -> Any:
     return (proposal._replace(is_clear=False) for proposal in _indicated(proposer))
 
 
-def _first(value: Any, *_: Any) -> Any:
-    return dict(value)
-
-
 ABLATIONS = {
     "equal_members": _patched("equal members, with their own critics", "initial._VARIATIONS", ({},) * 4),
-    "plain_average": _patched("an unweighted average", "recombination._SELECTION_PRESSURE", 0),
     "no_children": Method("no member replaced", {"evolution.replace_share": 0}),
-    "no_gains": _patched("critics of one size", "initial._CRITIC_GAINS", (1.0,)),
-    "no_halfway": _patched("discounts not halfway", "search.with_discounts_halfway", _first),
     "no_shapes": Method("no change of shape", {"evolution.architecture.rate": 0}),
     "fixed_passes": _frozen("epochs", "critic_epochs", "reuse_rollouts"),
     "fixed_entropy": _frozen("entropy_coef"),
@@ -45,6 +38,5 @@ ABLATIONS = {
     "no_restarts": _patched("challengers keep the weights, but for an LSTM", "recipes._ON_NEW_WEIGHTS", ("lstm",)),
     "no_extension": _patched("no more time for one that is catching up", "verdicts._is_catching_up", _nothing),
     "no_factors": _patched("challengers keep the optimizer's genes", "search.starting_factors", _nothing),
-    "one_restart_rate": _patched("restarts on one rate", "search._RESTART_RATES", (1,)),
     "no_recipes": _patched("no recipes", "proposals.allowed_choices", _nothing),
 }

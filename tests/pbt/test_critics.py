@@ -118,7 +118,7 @@ def test_critics_keep_their_values_when_the_trunk_below_them_is_averaged():
         search.members[number] = member.with_network("agent", replace(network, weights=network.weights | moved))
     before, inputs = search.members, random_inputs(search.members[0].first_spec, 200, rng)
     search.step([0] * 4)
-    only_averaged = recombined(before, dict.fromkeys(before, 0.25))
+    only_averaged = recombined(list(before.values()))
     for number, member in search.members.items():
         assert_same_tensors(actor_of(member), actor_of(only_averaged[number]))
         old = values_of(before[number], inputs)

@@ -13,9 +13,9 @@ from searching import Search, actor_of, weights_of
 import evopuffer
 from evopuffer.config.loading import load_settings
 from evopuffer.config.ppo import HYPERPARAMETERS
-from evopuffer.pbt.fitness import Fitness
+from evopuffer.pbt.fitness import Fitness, normal_scores
 from evopuffer.pbt.islands import Island
-from evopuffer.pbt.recombination import averaging_weights, normal_scores, outliers, recombined, z_scores
+from evopuffer.pbt.recombination import outliers, recombined
 from evopuffer.storage.store import read_checkpoint
 
 from helpers import (
@@ -34,22 +34,21 @@ from helpers import (
 IDENTICAL = {"genes": dict.fromkeys(HYPERPARAMETERS, "frozen"), "gene_rate": 0} | FIXED_SHAPES
 
 
-def test_z_scores_share_one_estimate_of_the_noise():
-    assert z_scores({0: Fitness(10, 1, 4), 1: Fitness(20, 7, 4)}) == {0: -1, 1: 1}
-    assert z_scores({0: Fitness(0, 0, 1), 1: Fitness(1e-9, 0, 1)}) == pytest.approx({0: -4, 1: 4})
-    assert z_scores({0: Fitness(0, math.inf, 1), 1: Fitness(9, math.inf, 1)}) == {0: 0, 1: 0}
-    weights = averaging_weights({0: 0, 1: math.log(3) / 0.75, 2: 4}, left_out=[2])
-    assert weights == pytest.approx({0: 0.25, 1: 0.75, 2: 0})
+def test_scores_share_one_estimate_of_the_noise():
+    many = 10**6
+    assert normal_scores({0: Fitness(10, 1, many), 1: Fitness(20, 7, many)}) == pytest.approx({0: -1, 1: 1}, abs=1e-4)
+    assert normal_scores({0: Fitness(0, 0, 1), 1: Fitness(1e-9, 0, 1)}) == pytest.approx({0: -4, 1: 4})
+    assert normal_scores({0: Fitness(0, math.inf, 1), 1: Fitness(9, math.inf, 1)}) == {0: 0, 1: 0}
 
 
-def test_members_get_the_weighted_mean_actor_and_keep_their_critics():
+def test_members_get_the_mean_actor_of_all_but_the_outliers_and_keep_their_critics():
     members, rng = first_generation(load_settings(small_config()))[0], np.random.default_rng(0)
     (group,) = members[0].models
     members = {member.number: member.with_network(group, random_network(rng)) for member in members}
-    after = recombined(members, {0: 0.25, 1: 0.75, 3: 0})
+    after = recombined([members[number] for number in (0, 1, 3)], left_out=[3])
     assert list(after) == [0, 1, 3]
     for number, member in after.items():
-        expected = {name: 0.25 * own + 0.75 * actor_of(members[1])[name] for name, own in actor_of(members[0]).items()}
+        expected = {name: (own + actor_of(members[1])[name]) / 2 for name, own in actor_of(members[0]).items()}
         assert_same_tensors(weights_of(member), weights_of(members[number]) | expected, atol=1e-6)
 
 
@@ -91,8 +90,6 @@ def test_members_start_on_one_actor_and_each_on_its_own_critic():
     for member in members[1:]:
         assert_same_tensors(actor_of(member), actor_of(alone))
     assert len({weights_of(member)["critic.1.weight"].tobytes() for member in members}) == 4
-    sizes = [weights_of(member)["critic.0.weight"].std() for member in members]
-    assert sizes / sizes[0] == pytest.approx([1, 2.5, 0.5, 1.5], rel=0.25)
 
 
 def test_evidence_adds_up_over_generations_and_stale_fitness_gives_none():
