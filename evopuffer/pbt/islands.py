@@ -141,14 +141,6 @@ class Island(BaseModel):
         is_level = np.ptp(latest) < _LEVEL_RANGE * latest.mean()
         return bool(self.is_flat or is_level or last - second <= _STALL_GAIN * max(second - min(first, 0), 0))
 
-    def extrapolated(self, since: float, until: float) -> float:
-        """Return the fitness at `until` on a line through the curve from `since` on, or through its last points."""
-        count = max(sum(at >= since for at, _ in self.curve), _RECENT_GENERATIONS)
-        progress, fitness = np.array(self.curve[-count:] or [(0, math.nan)]).T
-        times, gains = progress - progress.mean(), fitness - fitness[0]
-        slope = times @ gains / (times @ times) if times.any() else 0
-        return float(fitness[0] + gains.mean() + slope * (until - progress.mean()))
-
 
 class Block(BaseModel):
     islands: list[Island]

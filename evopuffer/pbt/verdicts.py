@@ -23,9 +23,7 @@ _REPEATED_TEST = 1.5
 _TIE_GAIN, _TIE_DEVIATIONS = 0.02, 0.5
 
 
-def verdict(
-    challenger: Island, older: Island, progress: float, gate: float, margin: float
-) -> Literal["won", "lost"] | None:
+def verdict(challenger: Island, older: Island, progress: float, gate: float) -> Literal["won", "lost"] | None:
     """The older island has had more training, so it stays unless the challenger has clearly beaten it."""
     challenge = challenger.challenge
     assert challenge is not None
@@ -34,8 +32,7 @@ def verdict(
         has_ended = challenge.generations >= _SHAPE_GENERATIONS or age >= _SHORTEST
     else:
         has_had_time = age >= _time_to_show(challenge) and challenge.generations >= _FEWEST_GENERATIONS
-        may_yet_win = challenge.leads_clearly(0) or _is_catching_up(challenger, older, progress, margin)
-        has_ended = progress >= _LAST_END or age >= _LONGEST or (has_had_time and not may_yet_win)
+        has_ended = progress >= _LAST_END or age >= _LONGEST or (has_had_time and not challenge.leads_clearly(0))
         is_ahead |= has_had_time and challenge.leads_clearly(_REPEATED_TEST * gate)
         # What learns faster at first often ends lower.
         is_ahead &= age >= _SHORTEST or older.has_stalled(progress)
@@ -69,12 +66,3 @@ def tie_margin(older: Island, fitness: Fitness) -> float:
 def _time_to_show(challenge: Challenge) -> float:
     """A search for a rare reward shows nothing until it has found one."""
     return _LONGEST if "novelty" in challenge.changes.values() else _TIME_TO_SHOW[challenge.is_restart]
-
-
-def _is_catching_up(challenger: Island, older: Island, progress: float, margin: float) -> bool:
-    """Extend both fitness curves from the later half of the challenge, and compare them at the latest end."""
-    assert challenger.challenge is not None
-    began = challenger.challenge.began
-    since, until = (began + progress) / 2, min(began + _LONGEST, _LAST_END)
-    lead = challenger.extrapolated(since, until) - older.extrapolated(since, until)
-    return lead > margin and not challenger.is_flat

@@ -36,7 +36,6 @@ ABLATIONS = {
     "no_early_trials": _patched("no challenger before a stall", "proposals.Proposer._indicated", _never_clear),
     "no_guesses": _patched("no guesses", "proposals.Proposer._guesses", _nothing),
     "no_restarts": _patched("challengers keep the weights, but for an LSTM", "recipes._ON_NEW_WEIGHTS", ("lstm",)),
-    "no_extension": _patched("no more time for one that is catching up", "verdicts._is_catching_up", _nothing),
     "no_factors": _patched("challengers keep the optimizer's genes", "search.starting_factors", _nothing),
     "no_recipes": _patched("no recipes", "proposals.allowed_choices", _nothing),
 }

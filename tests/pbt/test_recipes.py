@@ -172,7 +172,7 @@ def test_a_challenger_that_is_no_better_seldom_wins(episodes, vary):
             older.record(progress, other.mean)
             challenge.generations += 1
             challenge.record_lead(difference(challenger, older, measured), 0, 2)
-            outcome = verdict(challenger, older, progress, 2, 0)
+            outcome = verdict(challenger, older, progress, 2)
         wins += outcome == "won"
     assert wins / 400 < 0.03
 
