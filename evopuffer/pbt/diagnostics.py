@@ -45,6 +45,8 @@ class Diagnostics(NamedTuple):
     """The fraction of the steps that end in a terminal state, if the other steps' mean reward is negative."""
     action_signal: float = 1
     """The most that the observation predicts of a continuous action's variance. The rest is noise."""
+    clipped_rate: float = 0
+    """The fraction of the continuous actions that lie beyond a bound, counting the likelier bound of each dimension."""
     reward_decline: float = 0
     """The value of a RewardDecline, which needs more steps than `diagnose` is given."""
 
@@ -106,7 +108,8 @@ def diagnose(trajectories: Sequence[Trajectory], head: Head, rng: np.random.Gene
         for inputs in (without_action, with_action, np.hstack([with_action, earlier]))
     ]
 
-    samples = _standardized(actions[:, len(head.choices) : head.action_size])
+    samples = actions[:, len(head.choices) : head.action_size]
+    clipped = np.maximum((samples < head.limits[0]).mean(axis=0), (samples > head.limits[1]).mean(axis=0))
 
     rewards = np.concatenate([steps.rewards[steps.is_real] for steps in trajectories])
     terminated = np.concatenate([steps.terminated[steps.is_real] for steps in trajectories])
@@ -117,7 +120,8 @@ def diagnose(trajectories: Sequence[Trajectory], head: Head, rng: np.random.Gene
         reward_density=float(1 - np.unique(rewards, return_counts=True)[1].max() / len(rewards)),
         positive_rate=float(np.mean(rewards > 0)),
         ending_rate=float(terminated.mean() * (rewards[~terminated].sum() < 0)),
-        action_signal=float(1 - _held_out_errors(without_action, samples).min()) if head.dimensions else 1,
+        action_signal=float(1 - _held_out_errors(without_action, _standardized(samples)).min(initial=1)),
+        clipped_rate=float(clipped.sum() / max(head.dimensions, 1)),
     )
 
 

@@ -9,7 +9,7 @@ from evopuffer.config.ppo import HYPERPARAMETERS, PPOConfig
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import NetworkConfig
 from evopuffer.envs.spaces.agents import AgentSpec
-from evopuffer.networks.member import Member, Model, Network, new_network
+from evopuffer.networks.member import Genes, Member, Model, Network, new_network
 from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import NetworkSpec, Templates, is_critics_own
 from evopuffer.pbt.critics import nearest_discount, with_critic_of, with_genes
@@ -70,6 +70,12 @@ def restarted(
         observations = old.observation_moments and Moments.empty(len(old.observation_moments.mean) + added)
         models[group] = Model(network, observations, old.return_moments and Moments.empty(1))
     return replace(member, models=models)
+
+
+def initial_discounts(config: Config, place: int) -> Genes:
+    """Return the discounts that the member at this place of an island starts on."""
+    genes = varied_genes(config, True, _VARIATIONS[place % len(_VARIATIONS)])
+    return {name: genes[name] for name in ("gamma", "gae_lambda") if name in genes}
 
 
 def warm_started(

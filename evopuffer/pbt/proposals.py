@@ -39,8 +39,9 @@ _CLEAR_EVIDENCE = 3.0
 # In episodes this long, a long horizon is first tried with held actions, so that it spans fewer decisions.
 _LONG_EPISODE = 1000
 _CLEAR_DECLINE = 0.5
-# Actions are on too large a scale if training has halved their noise, and it is still nearly all of their variance.
-_SHRUNK_NOISE, _NO_ACTION_SIGNAL = 0.5, 0.2
+# Actions are on too large a scale if training has halved their noise, which is still most of their variance, and has
+# moved them to a bound to escape it. Less noise raises sampled returns on almost any task, so it is never a guess.
+_SHRUNK_NOISE, _NO_ACTION_SIGNAL, _OFTEN_CLIPPED = 0.5, 0.2, 0.4
 
 
 class Proposal(NamedTuple):
@@ -106,8 +107,10 @@ class Proposer:
         if least.reward_decline > _CLEAR_DECLINE:
             for changes in self._long_horizons():
                 yield Proposal(changes, "rewards fell after the first steps of each episode", is_clear=True)
-        if most.action_signal < _NO_ACTION_SIGNAL and self._has_shrunk_noise():
-            yield Proposal({"exploration": "less_noise"}, "the noise kept shrinking and still hid the actions", True)
+        if most.action_signal < _NO_ACTION_SIGNAL and least.clipped_rate > _OFTEN_CLIPPED and self._has_shrunk_noise():
+            yield Proposal(
+                {"exploration": "less_noise"}, "the actions had moved to a bound to escape their noise", True
+            )
         steps = _HELD_DISTANCE / most.step_size
         has_held = any(result.changes.keys() == {"action_repeat"} for result in self._results)
         # An observation that actions do not change, such as a clock, says nothing of how long they take to act.
@@ -129,7 +132,6 @@ class Proposer:
         """Yield what to try on an island that has learned nothing, when nothing points to a change."""
         yield from self._long_horizons()
         yield {"memory": "frames"}
-        yield {"exploration": "less_noise"}
         yield {"exploration": "noise"}
         yield {"return_horizon": "short"}
         yield {"memory": "lstm"}

@@ -22,6 +22,7 @@ from evopuffer.networks.spec import NetworkSpec, Templates
 from evopuffer.pbt.architecture import largest_spec
 from evopuffer.pbt.fitness import MAX_Z_SCORE, Fitness, normal_scores, ranking
 from evopuffer.pbt.genes import clamp_minibatch_size, varied_genes
+from evopuffer.pbt.initial import initial_discounts
 from evopuffer.pbt.islands import EVIDENCE_DECAY, EVIDENCE_ERROR, Block, Challenge, ChallengeResult, Island, SearchState
 from evopuffer.pbt.mutation import mutate_genes
 from evopuffer.pbt.plan import Average, Child, Measured, Plan, Reshape
@@ -198,7 +199,8 @@ class _Planner:
                 child = Child(older_leader, leader.genes, is_restart=True)
             else:
                 child = self._plan.children.get(number) or Child(number, self._measured.members[number].genes)
-            genes = {**child.genes, **changed, **challenger.pinned}
+            discounts = self._initial_discounts(number) if challenge.is_restart else {}
+            genes = {**child.genes, **changed, **discounts, **challenger.pinned}
             self._add_child(number, replace(child, genes=genes, changes=changes))
 
     def _judge_challengers(self, block: Block) -> None:
@@ -245,6 +247,8 @@ class _Planner:
                     self._plan.children[number] = Child(winner.leader, genes, critics=peers, keeps_values=is_shape)
                 else:
                     genes = self._mutated_genes(number, winner.leader, winner)
+                    if not is_shape:
+                        genes = {**genes, **self._initial_discounts(number), **winner.pinned}
                     self._add_child(number, Child(winner.leader, genes, critics=peers, mutates_weights=True))
             winner.members = sorted(winner.members + island.members)
             block.islands.remove(island)
@@ -305,6 +309,11 @@ class _Planner:
     def _mutated_genes(self, number: int, parent: int, island: Island) -> Genes:
         rng = self._rng(Stream.MUTATION, number)
         return {**mutate_genes(self._measured.members[parent], self._config, self._templates, rng), **island.pinned}
+
+    def _initial_discounts(self, number: int) -> Genes:
+        """A trial of a recipe must not cost an island its spread of discounts, which leads out of local optima."""
+        members = next(block.members for block in self._search.blocks if number in block.members)
+        return initial_discounts(self._config, members.index(number))
 
     def _rng(self, stream: Stream, member: int = 0) -> np.random.Generator:
         return seeding.generator(self._config.train.seed, stream, self._measured.generation, member)

@@ -20,7 +20,7 @@ _WINS_TO_TAKE_OVER = 2
 _REPEATED_TEST = 1.5
 # The simpler policy wins a tie. That is a lead within this fraction of what the older island has gained,
 # and within this many deviations of its episodes' scores. A gain alone may be mostly the end of a disastrous start.
-_TIE_GAIN, _TIE_DEVIATIONS = 0.02, 0.5
+_TIE_GAIN, _TIE_DEVIATIONS = 0.02, 0.2
 
 
 def verdict(challenger: Island, older: Island, progress: float, gate: float) -> Literal["won", "lost"] | None:
@@ -32,7 +32,8 @@ def verdict(challenger: Island, older: Island, progress: float, gate: float) -> 
         has_ended = challenge.generations >= _SHAPE_GENERATIONS or age >= _SHORTEST
     else:
         has_had_time = age >= _time_to_show(challenge) and challenge.generations >= _FEWEST_GENERATIONS
-        has_ended = progress >= _LAST_END or age >= _LONGEST or (has_had_time and not challenge.leads_clearly(0))
+        may_yet_win = challenge.leads_clearly(gate / 2 if challenger.is_flat else 0)
+        has_ended = progress >= _LAST_END or age >= _LONGEST or (has_had_time and not may_yet_win)
         is_ahead |= has_had_time and challenge.leads_clearly(_REPEATED_TEST * gate)
         # What learns faster at first often ends lower.
         is_ahead &= age >= _SHORTEST or older.has_stalled(progress)

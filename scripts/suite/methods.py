@@ -19,7 +19,7 @@ from evopuffer.config.schema import Config
 from evopuffer.config.values import schedule_ends
 
 from .results import Curve
-from .tasks import Task
+from .tasks import TASKS, Task
 
 
 @dataclass(frozen=True)
@@ -44,22 +44,29 @@ _PLAIN = {
     for name, value in settings.items()
 }
 
-# On two idle cores, the population takes this many times one agent's seconds. docs/study.md has the command.
+# On one thread, the population takes this many times one agent's CPU seconds.
 _POPULATION_SECONDS = {
-    "native/cartpole": 4.0,
-    "native/mountain_car": 2.9,
-    "FrozenLake8x8-v1": 2.6,
-    "BallInCupCatch-v1": 1.25,
-    "InvertedDoublePendulum-v5": 1.5,
-    "Reacher-v5": 1.65,
-    "Swimmer-v5": 1.3,
-    "Walker2d-v5": 1.0,
+    "CartPole": 3.6,
+    "MountainCar": 3.3,
+    "FrozenLake8x8": 3.0,
+    "BallInCup": 2.1,
+    "DoublePendulum": 2.2,
+    "Reacher": 2.3,
+    "Swimmer": 1.6,
+    "Walker2d": 1.5,
+    "NoisyCartPole": 2.0,
+    "RepeatFirst": 2.5,
+    "HiddenLander": 1.8,
+    "FastAcrobot": 1.5,
+    "Umbrella": 2.2,
+    "SparseSwingup": 3.0,
 }
+_TIMED_BUDGETS = {TASKS[name].env: factor for name, factor in _POPULATION_SECONDS.items()}
 
 SINGLE = "single"
 METHODS = {
     SINGLE: Method("one agent", ONE_AGENT),
-    "timed": Method("one agent, for the population's seconds", ONE_AGENT, budget=2, budget_by_env=_POPULATION_SECONDS),
+    "timed": Method("one agent, for the population's seconds", ONE_AGENT, budget=2, budget_by_env=_TIMED_BUDGETS),
     "known": Method("one agent on the task's recipe, for half the steps", ONE_AGENT, budget=0.5, knows_recipe=True),
     "plain": Method("one agent on plain PPO", ONE_AGENT | _PLAIN),
     "population": Method("the default population"),

@@ -59,6 +59,12 @@ def test_a_default_run_finds_the_scale_of_its_actions_and_hands_it_on(tmp_path):
     assert load_settings(tmp_path / "best/config.yaml").network.log_std_init == pytest.approx(np.log(0.1), abs=0.01)
 
 
+def test_less_noise_is_not_tried_where_it_would_only_flatter_the_sampled_returns(tmp_path):
+    default_run(tmp_path, "Reacher-v5", 40_000, evolution=FIXED_SHAPES)
+    assert read_rows(tmp_path / "metrics.jsonl")[-1]["action_std"] < 0.4
+    assert "less_noise" not in (tmp_path / "lineage.jsonl").read_text()
+
+
 def test_rewards_that_dry_up_in_each_episode_point_to_a_long_horizon(tmp_path, capsys):
     default_run(tmp_path, "recipe_envs:Well", 40_000)
     assert "a long horizon from new weights, since rewards fell after" in " ".join(capsys.readouterr().out.split())

@@ -120,6 +120,16 @@ def test_luck_that_both_islands_have_cancels_in_their_difference():
     assert difference(challenger, older, replace(paired, lengths_vary=True)).standard_error > 300
 
 
+def test_an_island_has_its_spread_of_discounts_again_after_a_recipe_has_lost():
+    search = Search(evolution=FIXED_SHAPES)
+    before = [member.genes["gamma"] for member in search.members.values()]
+    search.stall()
+    for progress in (0.25, 0.3, 0.35, 0.4):
+        search.step([10, 5, 5, 10], progress)
+    assert search.islands == [[0, 1, 2, 3]]
+    assert [member.genes["gamma"] for member in search.members.values()] == before
+
+
 def test_winning_choices_combine_and_their_genes_do_not_mutate():
     search = Search(evolution=FIXED_SHAPES | {"patience": 1})
     for progress in np.arange(0.01, 1, 0.01):
@@ -181,5 +191,5 @@ def test_a_lead_that_is_sure_but_tiny_leaves_the_policy_without_state():
     search = search_on("recipe_envs:Drift", Drift(), evolution=FIXED_SHAPES)
     for progress in np.arange(0.02, 0.4, 0.02):
         leads = [search.members[number].first_spec.frame_stack > 1 for number in range(4)]
-        search.step(100 * (progress > 0.03) + np.array(leads), progress, error=0.1)
+        search.step(100 * (progress > 0.03) + np.array(leads), progress, error=0.2)
     assert (search.state.results[0].changes, search.state.results[0].won) == ({"memory": "frames"}, False)
