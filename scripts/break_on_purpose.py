@@ -76,10 +76,16 @@ FAULTS = {
         "ppo/test_off_policy.py",
     ),
     "pooling: critics are averaged too": Fault(
-        "pbt/recombination.py", "in first.weights if not is_critics_own(name)", "in first.weights", "pbt/test_search.py"
+        "pbt/recombination.py",
+        "in networks[0].weights if not is_critics_own(name)",
+        "in networks[0].weights",
+        "pbt/test_search.py",
     ),
     "selection: evidence is forgotten after each generation": Fault(
         "pbt/search.py", "evidence[number] += (1", "evidence[number] = (1", "pbt/test_search.py"
+    ),
+    "challenger: it plays other episodes than the older island": Fault(
+        "run/training.py", "search.counterpart(member.number)", "member.number", "pbt/test_recipe_runs.py"
     ),
     "gate: it passes on the mean, and not on the bound": Fault(
         "curriculum.py", "and bound >= threshold", "and mean >= threshold", "test_curriculum.py"
