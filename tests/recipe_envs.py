@@ -86,7 +86,7 @@ class TwoDrifts(ParallelEnv):
 
 
 class Well(gymnasium.Env):
-    """A well pays what is drawn from it and runs dry in about 50 of the episode's 600 steps."""
+    """A well pays what is drawn from it and runs dry in about 50 of the episode's 1,000 steps."""
 
     observation_space = spaces.Box(0, 1, (1,), np.float32)
     action_space = spaces.Discrete(2)
@@ -99,7 +99,7 @@ class Well(gymnasium.Env):
     def step(self, action):
         drawn = 0.04 * self.level * action
         self.time, self.level = self.time + 1, self.level - drawn
-        return np.float32([self.level]), float(drawn), False, self.time == 600, {}
+        return np.float32([self.level]), float(drawn), False, self.time == 1000, {}
 
 
 class LatePayment(gymnasium.Env):

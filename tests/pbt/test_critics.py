@@ -72,11 +72,10 @@ def test_the_members_of_a_lost_restart_take_the_critic_with_the_nearest_discount
     search.stall()
     assert search.islands == [[0, 3], [1, 2]]
     search.step([10, 0, 0, 10], 0.8)
-    for number in (1, 2):
-        # Halfway between the leader's 0.99 and their own 0.999, they are nearer to member 3 than to their parent.
-        assert search.members[number].genes["gamma"] == pytest.approx(0.997, abs=0.0016)
-        assert weights_of(search.members[number])["critic.2.bias"] == 30
-        assert returns_of(search.members[number]).reward_scale == 8
+    # Member 1 is nearer to member 3 than to its parent, which has 0.99.
+    assert [search.members[number].genes["gamma"] for number in (1, 2)] == pytest.approx([0.998, 0.97])
+    assert [weights_of(search.members[number])["critic.2.bias"] for number in (1, 2)] == [30, 0]
+    assert returns_of(search.members[1]).reward_scale == 8
 
 
 def test_a_copy_of_an_island_takes_its_critics_member_for_member():

@@ -106,12 +106,10 @@ def test_a_clone_that_training_makes_worse_is_shipped_as_it_was(tmp_path):
 def test_the_average_of_the_last_actors_is_the_favourite(tmp_path):
     summary = train_on_defaults(tmp_path, "Gauge", 5000, fitness={"pick_episodes": 0})
     checkpoint = read_checkpoint(checkpoints(tmp_path)[-1])
-    last, shipped = read_rows(tmp_path / "metrics.jsonl")[-4:], checkpoint.winner.models["agent"].network.weights
-    means, errors = np.transpose([(row["fitness"], row["fitness_standard_error"]) for row in last])
-    weights = np.exp(0.75 * np.clip((means - means.mean()) / np.sqrt(np.mean(errors**2)), -4, 4))
+    shipped = checkpoint.winner.models["agent"].network.weights
     actors = [member.models["agent"].network.weights["actor.1.weight"] for member in checkpoint.members]
     assert not any(np.array_equal(actor, shipped["actor.1.weight"]) for actor in actors)
-    np.testing.assert_allclose(shipped["actor.1.weight"], np.average(actors, 0, weights), atol=1e-6)
+    np.testing.assert_allclose(shipped["actor.1.weight"], np.mean(actors, axis=0), atol=1e-6)
     assert summary["pick_steps"] == 0
 
 
