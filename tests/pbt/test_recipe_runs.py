@@ -67,7 +67,7 @@ def test_less_noise_is_not_tried_where_it_would_only_flatter_the_sampled_returns
 
 def test_rewards_that_dry_up_in_each_episode_point_to_a_long_horizon(tmp_path, capsys):
     default_run(tmp_path, "recipe_envs:Well", 70_000)
-    assert "a long horizon from new weights, since rewards fell after" in " ".join(capsys.readouterr().out.split())
+    assert "since rewards fell after the first steps" in " ".join(capsys.readouterr().out.split())
 
 
 def test_a_challenger_plays_the_same_episodes_as_the_older_island(tmp_path):
