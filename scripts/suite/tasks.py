@@ -54,7 +54,7 @@ REPORTED = {
     "Swimmer": Task("Swimmer-v5", 100_000, 0, 280, _ENVPOOL, 8),
     "Walker2d": Task("Walker2d-v5", 200_000, 0, 3000, _ENVPOOL, 8),
 }
-"""No default is chosen on these tasks, except that restarts were tuned on longer runs of Swimmer."""
+"""Results are reported on these tasks. docs/study.md says which of them have informed a default, on other seeds."""
 
 UNSUITED_TUNING = {
     "HiddenPendulum": Task("popgym:popgym-PositionOnlyPendulumEasy-v0", 100_000, 0.25, 0.9),
@@ -82,7 +82,7 @@ UNSUITED_REPORTED = {
     "Umbrella": Task(f"{_ENVS / 'credit.py'}:Umbrella", 100_000, 0.5, 1, episodes=200, recipe=_WHOLE_EPISODE),
     "SparseSwingup": Task("CartpoleSwingupSparse-v1", 300_000, 0, 800, _ENVPOOL, 8, recipe={"ppo.novelty_coef": 0.1}),
 }
-"""No rule is chosen on these."""
+"""Results are reported on these too."""
 
 PUBLISHED = {
     "HalfCheetah-v5": _published("HalfCheetah-v5", 500_000, -300, 5800, 8),
