@@ -27,7 +27,7 @@ _CLIP = 5.0
 # Neighbouring steps are much alike, so they are held out in runs of this many.
 _RUN_LENGTH = 8
 # An episode's first steps are those that the default discount looks ahead to. It is long if many more follow.
-_FIRST_STEPS, _LONG_EPISODE = 100, 500
+_FIRST_STEPS, _SHORTEST_EPISODE = 100, 500
 
 
 class Diagnostics(NamedTuple):
@@ -76,7 +76,7 @@ class RewardDecline:
     @property
     def value(self) -> float:
         count = self._counts.sum()
-        if not 0 < self._counts[0] <= count * _FIRST_STEPS / _LONG_EPISODE:
+        if not 0 < self._counts[0] <= count * _FIRST_STEPS / _SHORTEST_EPISODE:
             return 0.0
         first, later = self._sums / self._counts
         variance = self._squares.sum() / count - (self._sums.sum() / count) ** 2

@@ -18,7 +18,7 @@ from evopuffer.networks.spec import NetworkSpec
 _STEP_FACTORS = (1.2, 2.0)
 _STEP_FRACTIONS = (0.05, 0.25)
 
-_DISCOUNTS = ("gamma", "gae_lambda")
+DISCOUNTS = ("gamma", "gae_lambda")
 
 
 def value_at(gene: Gene, position: float) -> Any:
@@ -95,7 +95,7 @@ def varied_genes(config: Config, is_mlp: bool, factors: Mapping[str, float]) -> 
         if not low <= value <= high:
             value = defaults.initial_gene(name, is_mlp) or value
         if factor != 1:
-            value = 1 - (1 - value) * factor if name in _DISCOUNTS else value * factor
+            value = 1 - (1 - value) * factor if name in DISCOUNTS else value * factor
         genes[name] = _nearest_valid(gene, value)
     return clamp_minibatch_size(genes, config)
 

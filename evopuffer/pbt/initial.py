@@ -14,6 +14,7 @@ from evopuffer.networks.normalizer import Moments
 from evopuffer.networks.spec import NetworkSpec, Templates, is_critics_own
 from evopuffer.pbt.critics import nearest_discount, with_critic_of, with_genes
 from evopuffer.pbt.genes import (
+    DISCOUNTS,
     apply_shape_genes,
     clamp_minibatch_size,
     configured_genes,
@@ -75,7 +76,7 @@ def restarted(
 def initial_discounts(config: Config, place: int) -> Genes:
     """Return the discounts that the member at this place of an island starts on."""
     genes = varied_genes(config, True, _VARIATIONS[place % len(_VARIATIONS)])
-    return {name: genes[name] for name in ("gamma", "gae_lambda") if name in genes}
+    return {name: genes[name] for name in DISCOUNTS if name in genes}
 
 
 def warm_started(

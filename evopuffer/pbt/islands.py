@@ -193,9 +193,12 @@ class SearchState(BaseModel):
     def island_of(self, member: int) -> Island:
         return next(island for island in self.islands if member in island.members)
 
+    def block_of(self, member: int) -> Block:
+        return next(block for block in self.blocks if member in block.members)
+
     def counterpart(self, member: int) -> int:
         """Return the member that has the same place in the oldest island of its block, or else the member itself."""
-        oldest = next(block.islands[0] for block in self.blocks if member in block.members)
+        oldest = self.block_of(member).islands[0]
         place = self.island_of(member).members.index(member)
         return oldest.members[place] if place < len(oldest.members) else member
 

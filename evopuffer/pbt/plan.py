@@ -209,7 +209,7 @@ def _reshaped(
         new, mutations = with_scheduled_shape(members[first], reshape.scheduled, calibration, rng, config, templates)
     else:
         # All of the block will train on the new shape if it wins.
-        block = next(block for block in plan.search.blocks if first in block.members)
+        block = plan.search.block_of(first)
         genes = [members[number].genes for number in block.members]
         # A challenger has a few generations, in which a smaller network at best recovers what it has lost.
         only_grows = plan.search.island_of(first).challenge is not None

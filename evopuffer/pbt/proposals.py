@@ -77,9 +77,9 @@ class Proposer:
             return next((proposal for proposal in indicated if proposal.is_clear), None)
         if indicated:
             return indicated[0]
-        guesses = [changes for changes in self._guesses() if island.is_flat and self._can_try(changes)]
-        if guesses:
-            return Proposal(guesses[0], "fitness had not risen")
+        guess = next(filter(self._can_try, self._guesses()), None) if island.is_flat else None
+        if guess:
+            return Proposal(guess, "fitness had not risen")
         has_waited = (progress - self._block.last_shape) * self._config.evolution.architecture.rate >= _SHAPE_INTERVAL
         return Proposal({}, "fitness had stopped rising") if has_waited else None
 

@@ -312,8 +312,7 @@ class _Planner:
 
     def _initial_discounts(self, number: int) -> Genes:
         """A trial of a recipe must not cost an island its spread of discounts, which leads out of local optima."""
-        members = next(block.members for block in self._search.blocks if number in block.members)
-        return initial_discounts(self._config, members.index(number))
+        return initial_discounts(self._config, self._search.block_of(number).members.index(number))
 
     def _rng(self, stream: Stream, member: int = 0) -> np.random.Generator:
         return seeding.generator(self._config.train.seed, stream, self._measured.generation, member)

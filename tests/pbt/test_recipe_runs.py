@@ -53,7 +53,7 @@ def test_a_default_run_finds_that_a_reward_is_for_the_first_action(tmp_path):
 
 def test_a_default_run_finds_the_scale_of_its_actions_and_hands_it_on(tmp_path):
     result = default_run(tmp_path, f"{ROOT}/scripts/suite/envs/credit.py:SmallOrders", 100_000)
-    # One agent on the defaults never opens the valve, and scores 0.
+    # Without its diagnostics, the search scores 0 here.
     assert result.score > 0.5
     assert any(line.startswith(("needs actions on a", "gains from actions on a")) for line in findings_of(tmp_path))
     assert load_settings(tmp_path / "best/config.yaml").network.log_std_init == pytest.approx(np.log(0.1), abs=0.01)
