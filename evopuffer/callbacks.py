@@ -59,7 +59,7 @@ class StageChange:
     stage: int
     """The stage that the run has moved to."""
     reason: str
-    """`promote`, `demote` or `step_limit`."""
+    """`promote`, `plateau`, `demote` or `step_limit`."""
 
 
 class Control(Protocol):

@@ -234,7 +234,6 @@ def _restore_files(run: Run, folder: Path, stored: StoredRun) -> None:
         return
     folder = run.home / folder
     config = run.config
-    stage = checkpoint.run_state.stage
     if run.loop is None:
         for name, content in stored.logs.items():
             if not (folder / name).is_file() or (folder / name).read_bytes() != content:
@@ -248,11 +247,11 @@ def _restore_files(run: Run, folder: Path, stored: StoredRun) -> None:
             except EvopufferError as error:
                 if not member.diverged:
                     warn(f"{error}; it is restored from the checkpoint")
-                    write_policy(path, member, run.agent_spec, config, stage)
+                    write_policy(path, member, run.agent_spec, config, checkpoint.run_state)
     # An earlier release saved secrets in best/, which W&B is sent, and which stays as it is if its winner wins again.
     may_hold_secrets = run.loop is not None and bool(keys_to_give_again(config))
     if (winner := stored.winner) and (may_hold_secrets or not winner.has_file):
-        write_policy(folder / run_folder.WINNER, winner.member, run.agent_spec, config, stage, winner)
+        write_policy(folder / run_folder.WINNER, winner.member, run.agent_spec, config, checkpoint.run_state, winner)
         write_history(folder, stored.logs, config, winner.member, winner.generation, run.agent_spec)
 
 

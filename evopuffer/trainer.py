@@ -221,7 +221,6 @@ class _Callbacks(events.Observer):
         self._callbacks, self._trainer = callbacks, trainer
         self._config, self._agent_spec = run.config, run.agent_spec
         self._state, self._templates = run.loop.state, run.loop.templates
-        self._stages = run.config.curriculum.resolved_stages()
 
     def on_episodes(self, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
@@ -261,8 +260,16 @@ class _Callbacks(events.Observer):
         return supplied
 
     def _member_state(self, member: Member, fitness: Fitness) -> MemberState:
-        stage = self._stages[self._state.stage] if self._stages else None
-        policy = partial(Policy, member.models, self._agent_spec, self._config.env, self._templates, stage)
+        stage = self._state.played_stage(self._config.curriculum)
+        policy = partial(
+            Policy,
+            member.models,
+            self._agent_spec,
+            self._config.env,
+            self._templates,
+            stage,
+            not self._config.agents.mixed_play,
+        )
         return MemberState(member.number, self._config.fitness.sign * fitness.mean, dict(member.genes), policy)
 
 
@@ -275,6 +282,6 @@ def _select_and_save(loop: Loop) -> None:
 def _result_of(run: Run) -> Result:
     folder, summary = run.outcome
     stage = summary.get("stage")
-    is_final_stage = stage == summary.get("final_stage")
+    is_final_stage = summary["warning"] is None
     score = math.nan if summary["score"] is None else summary["score"]
     return Result(folder, summary["winner"], score, summary["steps"], summary["seconds"], stage, is_final_stage)

@@ -27,7 +27,8 @@ def print_evaluation(options: Namespace, changes: dict[str, Any]) -> None:
     every_stage = options.stage == "all"
     if every_stage and (options.video or options.dataset):
         raise ConfigError("--video and --dataset are for one stage; give its number as --stage")
-    stages = stored_config(folder, by_key_path(changes)).curriculum.resolved_stages()
+    curriculum = stored_config(folder, by_key_path(changes)).curriculum
+    stages = curriculum.resolved_stages()
     records = []
     arguments: dict[str, Any] = {name: getattr(options, name) for name in _PASSED_ON} | {"changes": changes}
     for stage in range(len(stages) or 1) if every_stage else [options.stage]:
@@ -36,6 +37,8 @@ def print_evaluation(options: Namespace, changes: dict[str, Any]) -> None:
         records.append({"episodes": options.episodes, **asdict(result)})
         if not options.json:
             title = [] if result.stage is None else [""] * (len(records) > 1) + [stage_title(stages, result.stage)]
+            if curriculum.ranges:
+                title = ["on the ranges that it reached" if stage is None else "on the ranges at their limits"]
             print(*map(escape_controls, (*title, *_lines(result, options))), sep="\n", flush=True)
     if options.json:
         print(json.dumps(finite(records if every_stage else records[0])))

@@ -91,7 +91,7 @@ def _check_same_settings(config: Config, folder: Path, started: Sequence[int]) -
 
 def _measured_keys(typed: Config, kind: EnvFacts) -> set[KeyPath]:
     """Return the keys whose values come from what a run measures on its env."""
-    extremes = [replace(kind, action_scale=1.0)]
+    extremes = [replace(kind, action_scale=1.0, has_perfect_information=True)]
     if typed.train.has_only_a_time_limit:
         extremes += [replace(kind, steps_in_time=steps) for steps in (FEWEST_STEPS_IN_TIME, MOST_STEPS)]
     return {key for facts in extremes for key, _, _ in changed_keys(resolve(typed, kind), resolve(typed, facts))}

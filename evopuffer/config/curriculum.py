@@ -2,8 +2,10 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -19,6 +21,7 @@ from evopuffer.config.arguments import Argument, Arguments, ByName, given_under,
 from evopuffer.config.values import (
     CodeName,
     Count,
+    EmptyDictIfNull,
     EmptyIfNull,
     Fraction,
     Integer,
@@ -32,6 +35,12 @@ from evopuffer.config.values import (
 )
 
 MAX_STAGES = 1000
+RANGE_MOVES = 10
+"""An end of one of `curriculum.ranges` goes from its start to its limit in at most this many moves."""
+_MOST_RANGES = 256
+_ONLY_FOR_STAGES = ("parameter", "stages", "start", "step", "max", "gate", "patience", "max_steps", "review_share")
+
+Ends = tuple[float, float]
 
 
 def _whole_number(value: Any) -> Any:
@@ -45,6 +54,10 @@ _Steps = Annotated[Annotated[Integer, Field(ge=1, le=10**15)] | None, Nullable]
 _Amount = Annotated[StrictInt, Field(gt=-(2**53), lt=2**53), BeforeValidator(_whole_number)] | Number
 _Amounts = Annotated[
     _Amount | list[_Amount] | None, one_message("should be a number, or a list with one for each parameter"), Nullable
+]
+_ReviewShare = Annotated[
+    Annotated[Literal["auto"], Word] | Annotated[Fraction, Field(le=0.9)],
+    one_message("should be auto, or from 0 to 0.9"),
 ]
 _Names = Annotated[
     Text | Annotated[list[Text], Field(min_length=1, max_length=64)] | None,
@@ -95,6 +108,23 @@ class Stage(Section):
     def has_ranges(self) -> bool:
         return any(map(range_of, [*self.parameters.values(), *self.options.values()]))
 
+    @property
+    def is_automatic(self) -> bool:
+        """Whether the gate decides for itself when to leave this stage."""
+        return self.threshold is None and self.max_steps is None
+
+    def with_ranges(self, ranges: Mapping[str, Ends]) -> Self:
+        """Return a copy in which some ranges have other ends. A range of whole numbers remains one."""
+
+        def changed(name: str, value: Any) -> Any:
+            if name not in ranges:
+                return value
+            kind = type(value["min"] + value["max"])
+            return {"min": kind(ranges[name][0]), "max": kind(ranges[name][1])}
+
+        parts = {"parameters": self.parameters, "options": self.options}
+        return self.model_copy(update={key: {n: changed(n, v) for n, v in own.items()} for key, own in parts.items()})
+
     def at_bound(self, end: int) -> Self:
         """Return a copy with every range fixed at its min (`end` is 0) or its max (`end` is 1)."""
 
@@ -110,6 +140,35 @@ class Stage(Section):
         return {name: value for name, value in serialize(self).items() if name not in unset}
 
 
+class Range(Section):
+    """A parameter that is drawn for each episode, from a range that grows out from `start` toward `min` and `max`."""
+
+    start: Annotated[_Amount, one_message("should be a number")]
+    min: Annotated[_Amount, one_message("should be a number")]
+    max: Annotated[_Amount, one_message("should be a number")]
+
+    @property
+    def values_by_end(self) -> tuple[list[float], list[float]]:
+        """The values that its low end and its high end move through."""
+        return self._values_toward(self.min), self._values_toward(self.max)
+
+    def _values_toward(self, limit: float) -> list[float]:
+        """The moves are equal factors, unless the way leads to 0 or across it."""
+        spaced = np.geomspace if self.start * limit > 0 else np.linspace
+        between = spaced(self.start, limit, RANGE_MOVES + 1)[1:-1].tolist()
+        if all(type(value) is int for value in (self.start, self.min, self.max)):
+            return list(dict.fromkeys([self.start, *map(round, between), limit]))
+        return list(dict.fromkeys(map(float, [self.start, *(between if limit != self.start else []), limit])))
+
+    @model_validator(mode="after")
+    def _starts_within_its_limits(self) -> Self:
+        if self.min >= self.max:
+            raise ValueError(f"min ({self.min:g}) should be below max ({self.max:g})")
+        if not self.min <= self.start <= self.max:
+            raise ValueError(f"start ({self.start:g}) lies outside its range, from {self.min:g} to {self.max:g}")
+        return self
+
+
 class CurriculumConfig(Section):
     parameter: _Names = None
     """The env setting that a stage's `value` sets, or a list of them. See [curriculum.md](curriculum.md)."""
@@ -123,8 +182,10 @@ class CurriculumConfig(Section):
     """The amount that each promotion adds to the parameter. It may be negative."""
     max: _Amounts = None
     """The parameter's value on the final stage."""
+    ranges: Annotated[dict[Text, Range], Field(max_length=_MOST_RANGES), EmptyDictIfNull] = Field(default_factory=dict)
+    """In place of stages, parameters whose [ranges grow](curriculum.md#ranges), each with `start`, `min` and `max`."""
     threshold: _Level = None
-    """The score that the gate requires for promotion to the next stage. A stage may give its own."""
+    """The score that promotion requires. A stage may give its own. With `null`, the gate decides for itself."""
     gate: Annotated[Literal["best", "mean"], Word] = "best"
     """Whether the gate (the test for promotion) reads the `best` member's score or the population's `mean`."""
     info_key: Annotated[Text | None, Nullable] = None
@@ -137,11 +198,26 @@ class CurriculumConfig(Section):
     """Go back a stage when the gate's mean stays below this. A stage may give its own."""
     max_steps: _Steps = None
     """Promote regardless of score after this many env steps of the population on a stage. A stage may give its own."""
-    review_share: Annotated[Fraction, Field(le=0.9)] = 0
-    """The fraction of training episodes that are played on earlier stages. They do not count toward fitness."""
+    review_share: _ReviewShare = "auto"
+    """The fraction of training episodes on earlier stages. `auto` is [what they still teach](curriculum.md#reviews)."""
+
+    @property
+    def has_automatic_stages(self) -> bool:
+        return any(stage.is_automatic for stage in self.resolved_stages()[:-1])
+
+    @property
+    def has_fixed_reviews(self) -> bool:
+        return self.review_share not in ("auto", 0)
 
     def resolved_stages(self) -> list[Stage]:
-        """Return the stages with each `value` moved under `via`, and with the section's limits as their defaults."""
+        """Return the stages with each `value` moved under `via`, and with the section's limits as their defaults.
+
+        `ranges` make one stage, in which they are at their limits.
+        """
+        if self.ranges:
+            ends = {name: [values[-1] for values in own.values_by_end] for name, own in self.ranges.items()}
+            limits = {name: {"min": low, "max": high} for name, (low, high) in ends.items()}
+            return [self._resolved(0, Stage().model_copy(update={self.via: limits}))]
         stages = self.stages if self.start is None else [Stage(value=value) for value in self._stepped_values()]
         return [self._resolved(number, stage) for number, stage in enumerate(stages)]
 
@@ -193,19 +269,33 @@ class CurriculumConfig(Section):
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
-        if given := [key for key in ("start", "step", "max") if getattr(self, key) is not None]:
+        if self.ranges:
+            self._check_ranges()
+        elif given := [key for key in ("start", "step", "max") if getattr(self, key) is not None]:
             if self.stages:
                 raise ValueError(f"give stages or start, step and max, but not both stages and {given[0]}")
             if missing := [key for key in ("parameter", "start", "step", "max") if getattr(self, key) is None]:
                 raise ValueError(f"{given[0]} needs {' and '.join(missing)} too")
         elif self.stages and self.parameter and all(stage.value is None for stage in self.stages):
             raise ValueError("no stage has a value for the parameter")
-        elif not self.stages and (unused := self.model_dump(exclude_defaults=True)):
-            raise ValueError(f"{next(iter(unused))} needs stages, or start, step and max")
+        elif not self.stages and (unused := self._keys_in_use):
+            raise ValueError(f"{unused[0]} needs stages, or start, step and max, or ranges")
         stages = self.resolved_stages()
         for number, stage in enumerate(stages):
             _check_limits(number, stage, is_final=number == len(stages) - 1)
         return self
+
+    @property
+    def _keys_in_use(self) -> list[str]:
+        return [key for key in self.model_dump(exclude_defaults=True) if key != "review_share" or self.review_share]
+
+    def _check_ranges(self) -> None:
+        if unused := [key for key in self._keys_in_use if key in _ONLY_FOR_STAGES]:
+            raise ValueError(f"{unused[0]} is for stages, and ranges take their place; remove one of them")
+        if self.via == "kwargs":
+            raise ValueError("ranges are drawn for each episode, so via should be parameters or options")
+        if self.demote_below is not None and (self.threshold is None or self.demote_below > self.threshold):
+            raise ValueError("with ranges, demote_below needs a threshold that is at least as high")
 
 
 def _check_limits(number: int, stage: Stage, is_final: bool) -> None:
@@ -218,8 +308,6 @@ def _check_limits(number: int, stage: Stage, is_final: bool) -> None:
             raise ValueError(f"stage {number} has a range inside '{name}', and only a whole value can be one")
     if is_final:
         return
-    if stage.threshold is None and stage.max_steps is None:
-        raise ValueError(f"stage {number} has no threshold; give it one, or set curriculum.threshold for all")
     if number and None not in (stage.threshold, stage.demote_below) and stage.demote_below > stage.threshold:  # type: ignore[operator]
         raise ValueError(f"stage {number} has demote_below above its threshold")
 

@@ -48,9 +48,13 @@ RETURN_HORIZONS: dict[str, dict[str, float]] = {
     "long": {"gamma": 0.9995, "gae_lambda": 0.99},
     "episode": {"gamma": 0.9999, "gae_lambda": 1.0},
 }
-# Leaving one of these out is not the same as typing its default range. A recipe may set the first four beyond that, and
-# the others are not searched where steps are cheap.
-_DERIVED_GENES = ("gamma", "gae_lambda", "horizon", "novelty_coef", "epochs", "reuse_rollouts", "critic_epochs")
+# Leaving one of these out is not the same as typing its default range. A recipe may set the first ones beyond that, the
+# next are not searched where steps are cheap, and the last follow competition.
+_DERIVED_GENES = (
+    *("gamma", "gae_lambda", "horizon", "novelty_coef"),
+    *("epochs", "reuse_rollouts", "critic_epochs"),
+    *("entropy_coef", "magnet_coef"),
+)
 RECIPE_GENES = ("return_horizon", "memory", "action_repeat", "exploration")
 """These genes are searched between islands, by challengers. They take only choices."""
 

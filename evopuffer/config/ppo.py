@@ -39,15 +39,6 @@ PLAIN_PPO = {
 }
 """These values switch off all that evopuffer adds to the usual PPO."""
 PLAIN_NETWORK = {"first_layer_init": "orthogonal", "log_std_init": 0.0}
-PLAIN_DEFAULTS = PLAIN_PPO | {
-    "learning_rate": (2e-3, 0.0),
-    "horizon": 128,
-    "minibatch_size": 128,
-    "epochs": 6,
-    "entropy_coef": 1e-3,
-    "target_kl": 0.05,
-}
-"""Plain PPO, with the values that did best for it."""
 
 
 class PPOConfig(Section):
@@ -75,8 +66,10 @@ class PPOConfig(Section):
     """PPO clips the probability ratio to within this distance of 1. It is a number or `[start, end]`."""
     value_clip_range: Annotated[Schedule | None, Nullable] = None
     """How far a value may move in `critic_epochs`, and again in `epochs`: a number, `[start, end]` or `null`."""
-    entropy_coef: NonNegative = 5e-3
-    """Weight of the entropy bonus."""
+    entropy_coef: Annotated[NonNegative, DERIVED] = 5e-3
+    """Weight of the entropy bonus. `auto` is 0.005, or 0.1 in [competition](multi_agent.md#mixed-play)."""
+    magnet_coef: Annotated[NonNegative, DERIVED] = 0
+    """Weight of the pull toward the policy as its generation began. `auto` is 0, or 0.5 in competition."""
     noise_correlation: Correlation = 0.95
     """While rewards are sparse, the [correlation in time](ppo.md#exploration) of some envs' continuous action noise."""
     novelty_coef: NonNegative = 0
@@ -157,7 +150,12 @@ HYPERPARAMETERS = {
         note="`auto` is the range in [genes.md](genes.md), or a recipe's value.",
     ),
     "gae_lambda": Hyperparameter(Fraction, 0.8, 0.99, "lambda", ".2f", "1-x", note="`auto` is as for `gamma`."),
-    "entropy_coef": Hyperparameter(NonNegative, 1e-3, 3e-2, "entropy", ".1e"),
+    "entropy_coef": Hyperparameter(
+        NonNegative, 1e-3, 3e-2, "entropy", ".1e", note="`auto` is the range in [genes.md](genes.md)."
+    ),
+    "magnet_coef": Hyperparameter(
+        NonNegative, 0.3, 1.0, "magnet", ".2f", frozen=True, note="With `auto`, it is searched only in competition."
+    ),
     # Plain PPO needs the upper half of this range. With reuse, `evolution.max_cost` ends it sooner.
     "epochs": Hyperparameter(
         Epochs,

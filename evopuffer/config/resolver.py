@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal
 
+from evopuffer.config.curriculum import RANGE_MOVES
 from evopuffer.config.genes import RETURN_HORIZONS, Gene
-from evopuffer.config.ppo import HYPERPARAMETERS, PLAIN_DEFAULTS, PLAIN_NETWORK
+from evopuffer.config.ppo import HYPERPARAMETERS
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import MOST_STEPS
 from evopuffer.config.values import schedule_ends
@@ -62,17 +63,13 @@ _CONSTRAINED_PICK_EPISODES = 64
 # easier task, or by a cost on actions, which shrinks their noise. Greedy episodes on the config's env show the policy.
 _ENV_GENES: Values = {"fitness.source": "evaluation", "fitness.evaluation_episodes": 16}
 
-_COMPETITION: Values = {
-    # An earlier rollout was played against other opponents, which no importance ratio corrects for. So competition
-    # has plain PPO, and the search does not bring back what that switches off.
-    **{f"ppo.{name}": value for name, value in PLAIN_DEFAULTS.items()},
-    **{f"network.{name}": value for name, value in PLAIN_NETWORK.items()},
-    "evolution.genes.reuse_rollouts": Gene(frozen=True),
-    "evolution.genes.critic_epochs": Gene(frozen=True),
-    # A win or a loss carries less information than a return, so it takes more episodes.
-    "fitness.source": "evaluation",
-    "fitness.evaluation_episodes": 64,
-    "fitness.pick_episodes": 256,
+# A win or a loss carries less information than a return, so it takes more episodes.
+_MATCHES: Values = {"fitness.source": "evaluation", "fitness.evaluation_episodes": 64, "fitness.pick_episodes": 256}
+# Self-play circles around an equilibrium unless both of these hold it back. A match rewards the member with the least
+# of either, so their ranges end where that is still enough.
+_SELF_PLAY_WEIGHTS = {
+    "entropy_coef": (0.1, Gene(min=0.07, max=0.2, scale="log")),
+    "magnet_coef": (0.5, Gene(min=0.3, max=1, scale="log")),
 }
 
 
@@ -89,6 +86,8 @@ class EnvFacts:
     has_images: bool = False
     has_one_cpu_process: bool = False
     """Whether the run is one process without a GPU. This is measured only with images."""
+    has_perfect_information: bool = False
+    """This is measured only in competition."""
     steps_in_time: int | None = None
     """If only `train.max_seconds` limits the run, about how many steps it will take."""
 
@@ -119,7 +118,7 @@ def resolve(typed: Config, facts: EnvFacts = _UNMEASURED, gpus: int = 1) -> Conf
     if is_cheap:
         config = config.with_values(_few_passes(config, typed, facts.has_images))
     if config.agents.competes:
-        config = with_defaults(config, _COMPETITION)
+        config = with_defaults(config, _self_play(typed, facts))
     if config.evolution.env_genes and not config.agents.competes:
         config = with_defaults(config, _ENV_GENES)
     if config.constraints and not config.agents.competes:
@@ -169,7 +168,6 @@ def _population(typed: Config, usual_island_size: int, gpus: int) -> Values:
         "evolution.pooling: false": evolution.pooling is False,
         "population.island_size: 1": island_size == 1,
         f"evolution.strategy: {evolution.strategy}": evolution.strategy != "tournament",
-        "agents.mode: competitive": typed.agents.competes,
         "evolution.genes.horizon": not evolution.genes.horizon.frozen,
     }
     obstacle = next(filter(obstacles.get, obstacles), None)
@@ -255,6 +253,16 @@ def _few_passes(config: Config, typed: Config, has_images: bool) -> Values:
     return values
 
 
+def _self_play(typed: Config, facts: EnvFacts) -> Values:
+    """A weight that was typed outside its gene's range is kept as it is."""
+    values = {**_MATCHES, "agents.mixed_play": not facts.has_perfect_information}
+    for name, (weight, gene) in _SELF_PLAY_WEIGHTS.items():
+        weight = getattr(typed.ppo, name) if typed.has_typed(f"ppo.{name}") else weight
+        is_within = gene.nearest(weight) == weight
+        values |= {f"ppo.{name}": weight, f"evolution.genes.{name}": gene if is_within else Gene(frozen=True)}
+    return values
+
+
 def _within_gene_ranges(config: Config) -> Values:
     """Member 0 starts on the `ppo` values, so a default is moved into its gene's range."""
     ppo, starts = config.ppo, {}
@@ -282,7 +290,8 @@ def _return_horizons(typed: Config) -> Gene:
 
 def _generations(config: Config) -> int:
     curriculum = config.curriculum
-    generations = max(_GENERATIONS, _GATE_CHANCES * curriculum.patience * len(curriculum.resolved_stages()))
+    fewest = RANGE_MOVES if curriculum.ranges else curriculum.patience * len(curriculum.resolved_stages())
+    generations = max(_GENERATIONS, _GATE_CHANCES * fewest)
     # A constraint's multiplier moves once in a generation.
     if config.evolution.pooling or config.constraints:
         rollouts = config.train.total_steps // (config.population.size * config.rollout_steps)

@@ -84,13 +84,16 @@ class Config(Section):
     def _competition_has_a_fitness(self) -> Self:
         if self.agents.competes and self.fitness.source == "training" and self.has_typed("fitness.source"):
             raise ValueError("in competition, training games say little of skill; fitness.source should be evaluation")
+        if self.agents.competes and self.curriculum.ranges:
+            raise ValueError("curriculum.ranges move by the scores of training games, which say little in competition")
         stages = self.curriculum.resolved_stages()
         needs_absolute_score = {
             "train.target_fitness": self.train.target_fitness is not None,
             "fitness.info_key": self.fitness.info_key,
             "constraints": self.constraints,
             "env.validation": self.env.validation.is_used,
-            "a curriculum's gate": any((stage.threshold, stage.demote_below) != (None, None) for stage in stages),
+            "a curriculum's gate": self.curriculum.has_automatic_stages
+            or any((stage.threshold, stage.demote_below) != (None, None) for stage in stages),
         }
         setting = next(filter(needs_absolute_score.get, needs_absolute_score), None)
         if setting and self.agents.is_rated:
@@ -102,6 +105,8 @@ class Config(Section):
         stages = self.curriculum.resolved_stages() if self.fitness.minimize and not self.curriculum.info_key else []
         if any((stage.threshold, stage.demote_below) != (None, None) for stage in stages):
             raise ValueError("a curriculum's threshold is a lower limit, so fitness.minimize needs curriculum.info_key")
+        if stages and self.curriculum.ranges:
+            raise ValueError("a cost has no notion of success, so curriculum.ranges need curriculum.info_key")
         return self
 
     @model_validator(mode="after")

@@ -35,7 +35,7 @@ from evopuffer.config.values import (
 RANDOM = "random"
 MOST_STEPS = 10**15
 """The largest budget of steps, which stands for none."""
-_COMPETITIVE_ONLY = ("teams", "yardstick", "self_play", "pool_size")
+_COMPETITIVE_ONLY = ("teams", "yardstick", "self_play", "pool_size", "mixed_play")
 
 _Tracker = Annotated[
     Literal["wandb", "tensorboard", "aim", "clearml", "comet_ml", "dvclive", "mlflow", "swanlab", "trackio"], Word
@@ -182,8 +182,10 @@ class AgentsConfig(Section):
     """In competition, each team's agents. By default, agents with a common name form a team, or else each is one."""
     yardstick: Annotated[CodeName | None, Nullable] = None
     """In competition, a fixed opponent: `random` or `file.py:function`. The return against it replaces the rating."""
-    self_play: Fraction = 0.5
+    self_play: Fraction = 1
     """In competition, the fraction of training games in which a member plays every team."""
+    mixed_play: Annotated[StrictBool, DERIVED] = False
+    """In competition, whether the policy [samples its actions](multi_agent.md#mixed-play). `auto` tries the game."""
     pool_size: Annotated[Count, Field(le=256)] = 8
     """In competition, how many past winners are kept as opponents."""
 

@@ -42,6 +42,10 @@ class BufferShape:
     """Whether observations are kept as float64, so that the env checker sees what float32 would lose."""
     env_genes: tuple[tuple[str, tuple[Any, ...]], ...] = ()
     """The name of each column of `Buffers.env_genes`, with its choices if it has any."""
+    variants: int = 0
+    """The length of `Buffers.variant_odds`."""
+    ranges: tuple[str, ...] = ()
+    """The parameter of each row of `Buffers.ranges`."""
 
     @classmethod
     def of(cls, agent_spec: AgentSpec, rows: int, info_keys: tuple[str, ...] = ()) -> Self:
@@ -52,6 +56,14 @@ class BufferShape:
         ]
         observation, action, mask, pixels = map(max, zip(*widths, strict=True))
         return cls(rows, observation, action, mask, pixels, info_keys)
+
+
+class EpisodeMix(NamedTuple):
+    """What a curriculum's episodes are drawn from. The arrays are the buffers' own, so each episode reads them anew."""
+
+    odds: NDArray[np.float64]
+    range_names: tuple[str, ...]
+    ranges: NDArray[np.float64]
 
 
 class Buffers:
@@ -65,8 +77,8 @@ class Buffers:
         floats = np.dtype(np.float64 if shape.is_precise else np.float32)
         self.nbytes = 0
 
-        def take(dtype: DTypeLike, *columns: int) -> NDArray[Any]:
-            sizes = (shape.rows, *columns)
+        def take(dtype: DTypeLike, *columns: int, rows: int = shape.rows) -> NDArray[Any]:
+            sizes = (rows, *columns)
             array = np.zeros(sizes, dtype) if memory is None else np.ndarray(sizes, dtype, memory, self.nbytes)
             self.nbytes += round_up_to_multiple(array.nbytes, _CACHE_LINE)
             return array
@@ -75,10 +87,14 @@ class Buffers:
         self.indices = take(np.int64)
         self.active = take(np.bool_)
         self.seeds = take(np.int64)
-        # A reset reads the curriculum stage, and the fraction of the coming episodes to play on earlier stages.
+        # A reset reads the curriculum's stage, and whether the row's coming episodes may be variants of it.
         self.stages = take(np.int32)
-        self.review_fractions = take(np.float64)
-        # It builds the env anew if these have changed. Each is a value or a choice's index, or NaN for the config's.
+        self.has_variants = take(np.bool_)
+        # Variant n + 1 is a review of stage n, or with ranges, an episode at their end n. It has probability n of
+        # these. Variant 0 is the stage itself. The odds and the ranges' ends are the same for all rows.
+        self.variant_odds = take(np.float64, rows=shape.variants)
+        self.ranges = take(np.float64, 2, rows=len(shape.ranges))
+        # A reset builds the env anew if these have changed. Each is a value, a choice's index, or NaN if unset.
         self.env_genes = take(np.float64, len(shape.env_genes))
         # This marks the agents that a rule plays: the fixed opponent, an expert or a baseline.
         self.scripted = take(np.bool_)
@@ -99,21 +115,22 @@ class Buffers:
         self.raw_ended = take(np.bool_)
         # This holds the last step's `info` values, with NaN for a missing key.
         self.info_values = take(np.float64, len(shape.info_keys))
-        # This marks the rows whose last step was in an episode from an earlier stage.
-        self.reviewed = take(np.bool_)
+        # This is the variant of the episode that the last step was in.
+        self.variants = take(np.int16)
         # This is set while a row's env runs, so that an env that hangs or crashes its process can be named.
         self.busy = take(np.bool_)
         # This is set while an expert or a baseline runs beside the env, for the same reason.
         self.in_rule = take(np.bool_)
 
-    def reset_arguments(self, row: int) -> tuple[int, int, float, EnvGeneValues]:
-        """Return the seed, curriculum stage, review fraction and env genes for this row's next reset."""
+    def reset_arguments(self, row: int) -> tuple[int, int, EpisodeMix, EnvGeneValues]:
+        """Return the seed, curriculum stage, mix of episodes and env genes for this row's next reset."""
         genes = {
             name: choices[int(number)] if choices else number
             for (name, choices), number in zip(self.shape.env_genes, self.env_genes[row].tolist(), strict=True)
             if not math.isnan(number)
         }
-        return int(self.seeds[row]), int(self.stages[row]), float(self.review_fractions[row]), genes
+        odds = self.variant_odds if self.has_variants[row] else self.variant_odds[:0]
+        return int(self.seeds[row]), int(self.stages[row]), EpisodeMix(odds, self.shape.ranges, self.ranges), genes
 
     def write_env_genes(self, rows: Rows, genes: EnvGeneValues) -> None:
         for column, (name, choices) in enumerate(self.shape.env_genes):
@@ -155,6 +172,8 @@ class EnvAdapter(Protocol):
     """Whether the user's factory has the argument `env_index`, as it does if each env has a server."""
     takes_env_genes: bool = False
     """Whether each copy is built by its own call of the user's constructor, and so can have its own arguments."""
+    takes_variants: bool = False
+    """Whether each episode can be on another stage of a curriculum, as it cannot in a batch that starts its own."""
     rows_per_instance: int
     """One env instance resets and steps this many adjacent rows together. They all belong to one member."""
 
@@ -172,11 +191,8 @@ class StageAdapter(EnvAdapter, Protocol):
 
     def make_env(self, index: int = 0, stage: Stage | None = None) -> Any: ...
 
-    def check_stage(self, stage: Stage, reviews: bool) -> int | None:
-        """Raise StageError if this kind of env cannot play the stage; otherwise return the stage's time limit.
-
-        `reviews` says whether episodes from earlier stages are mixed in.
-        """
+    def check_stage(self, stage: Stage) -> int | None:
+        """Raise StageError if this kind of env cannot play the stage; otherwise return the stage's time limit."""
 
 
 class StageEnv(NamedTuple):

@@ -23,6 +23,8 @@ RETURN = "return"
 
 Reduction = Literal["sum", "mean", "min", "max"]
 
+_MOST_VARIANT_EPISODES = 1024
+
 
 @dataclass(frozen=True)
 class Scoring:
@@ -132,11 +134,12 @@ class RecentEpisodes:
 
     def add(self, values: NDArray[np.float64], ended: NDArray[np.bool_], kinds: NDArray[np.uint8]) -> None:
         state = self._scores, self._counts, self._score_so_far, self._length_so_far, self._ended_steps
-        self._finished = np.full((2, *values.shape), np.nan)
-        _record_steps(values, ended, kinds, self.scoring.keeps_last_value, *state, self._finished)
+        self.finished = np.full((2, *values.shape), np.nan)
+        """The score and the length of each episode that ended in this rollout, at its last step."""
+        _record_steps(values, ended, kinds, self.scoring.keeps_last_value, *state, self.finished)
         if self.scoring.is_required and np.isnan(self._scores).any():
             raise self.scoring.missing("ended")
-        scores, lengths = self._finished
+        scores, lengths = self.finished
         self.longest_ended = int(np.fmax.reduce(lengths, axis=None, initial=self.longest_ended))
         if len(rows := np.flatnonzero(np.isnan(self.first_scores))):
             self.first_scores[rows] = scores[np.argmax(lengths[:, rows] > 0, axis=0), rows]
@@ -161,7 +164,7 @@ class RecentEpisodes:
 
     def just_ended(self, rows: Rows) -> list[tuple[float, int]]:
         """Return the score and length of each episode that ended in the last `add`, earliest first."""
-        scores, lengths = self._finished[:, :, rows].reshape(2, -1)
+        scores, lengths = self.finished[:, :, rows].reshape(2, -1)
         has_ended = lengths > 0
         return list(zip(scores[has_ended].tolist(), lengths[has_ended].astype(int).tolist(), strict=True))
 
@@ -204,6 +207,39 @@ class RecentEpisodes:
         capacity = self._scores.shape[1]
         ages = np.arange(1, min(count, capacity) + 1)
         return self._scores[rows[:, None], (self._counts[rows, None] - ages) % capacity].ravel().tolist()
+
+
+class VariantEpisodes:
+    """The scores of this generation's reviews of earlier stages, or of its episodes at the ends of ranges."""
+
+    def __init__(self, envs: int, scoring: Scoring) -> None:
+        self._episodes = RecentEpisodes(envs, 1, scoring)
+        self.is_outdated = np.zeros(envs, np.bool_)
+        """Whether each env's episode began before the ranges last moved. Such an episode is not counted."""
+        self.begin_generation()
+
+    def begin_generation(self) -> None:
+        self._found = np.zeros((3, 0))
+
+    def add(
+        self, values: Scores, ended: NDArray[np.bool_], kinds: NDArray[np.uint8], variants: NDArray[np.int16]
+    ) -> None:
+        self._episodes.add(values, ended, kinds)
+        scores, lengths = self._episodes.finished
+        has_ended = lengths > 0
+        is_counted = has_ended & (variants > 0) & (has_ended.cumsum(axis=0) > self.is_outdated)
+        self.is_outdated &= ~has_ended.any(axis=0)
+        self._found = np.hstack([self._found, [is_counted.nonzero()[1], variants[is_counted], scores[is_counted]]])
+
+    def forget(self, rows: Rows) -> None:
+        self._episodes.forget(rows)
+        self.is_outdated[rows] = False
+
+    def latest(self, rows: Rows) -> list[tuple[int, float]]:
+        """Return the variant and the score of the latest of these envs' episodes."""
+        envs, variants, scores = self._found
+        own = np.flatnonzero(np.isin(envs, rows))[-_MOST_VARIANT_EPISODES:]
+        return list(zip(variants[own].astype(int).tolist(), scores[own].tolist(), strict=True))
 
 
 class EpisodeStatistics:
@@ -262,15 +298,31 @@ class TrainingEpisodes:
         self.by_info_key = {recent.scoring.name: recent for recent in by_scoring if recent.scoring.is_logged}
         self.by_group = {group: RecentEpisodes(self.envs.size, per_env, Scoring()) for group in groups}
         self._all = [*by_scoring, *self.by_group.values()]
+        self.variants = VariantEpisodes(self.envs.size, self.for_gate.scoring)
+        self._has_stages = bool(config.curriculum.resolved_stages())
 
-    def add(self, values: Iterable[Scores], ended: NDArray[np.bool_], kinds: NDArray[np.uint8]) -> None:
-        """Add a rollout. `values` has a [T, envs] array for each scoring, and then one for each group."""
+    def add(
+        self,
+        values: Iterable[Scores],
+        ended: NDArray[np.bool_],
+        kinds: NDArray[np.uint8],
+        variants: NDArray[np.int16] | None = None,
+    ) -> None:
+        """Add a rollout. `values` has a [T, envs] array for each scoring, and then one for each group.
+
+        An episode that is a variant of the curriculum's stage counts toward no fitness.
+        """
+        values = list(map(np.ascontiguousarray, values))
+        if self._has_stages and variants is not None:
+            self.variants.add(values[self._all.index(self.for_gate)], ended, kinds, variants)
+            kinds = np.where(variants > 0, np.uint8(DROPPED), kinds)
         for episodes, step_values in zip(self._all, values, strict=True):
-            episodes.add(np.ascontiguousarray(step_values), ended, kinds)
+            episodes.add(step_values, ended, kinds)
 
     def begin_generation(self) -> None:
         for episodes in self._all:
             episodes.begin_generation()
+        self.variants.begin_generation()
 
     def drop_unfinished(self, is_dropped: NDArray[np.bool_]) -> None:
         for episodes in self._all:
@@ -279,6 +331,7 @@ class TrainingEpisodes:
     def forget(self, position: int) -> None:
         for episodes in self._all:
             episodes.forget(self.envs[position])
+        self.variants.forget(self.envs[position])
 
 
 @kernel

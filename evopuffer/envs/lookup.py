@@ -57,7 +57,7 @@ def find_adapters(config: Config, index: int = 0, instance: "SharedInstance | No
     find = partial(
         find_adapter, index=index, stages=stages, agents=config.agents, critic_only=critic_only, instance=instance
     )
-    training = find(env, reviews=bool(config.curriculum.review_share))
+    training = find(env, reviews=config.curriculum.has_fixed_reviews)
     if training.agent_spec.is_multi_agent:
         _check_multi_agent_settings(config)
     if isinstance(training, ExternalAdapter):

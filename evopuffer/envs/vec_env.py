@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer.clock import Clock
+from evopuffer.config.curriculum import Ends
 from evopuffer.config.genes import EnvGeneValues
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import EnvConfig
@@ -165,7 +166,10 @@ class VecEnv:
         """The envs that policies are compared on. Without `env.validation`, they are those of the score."""
         info_keys = tuple(scoring.info_key for scoring in self.scorings if scoring.info_key)
         env_genes = tuple((name, tuple(gene.choices or ())) for name, gene in config.evolution.env_genes.items())
-        shape = replace(BufferShape.of(self.agent_spec, len(layout.indices), info_keys), env_genes=env_genes)
+        ranges = tuple(config.curriculum.ranges)
+        variants = 2 * len(ranges) or len(config.curriculum.resolved_stages()[:-1])
+        shape = BufferShape.of(self.agent_spec, len(layout.indices), info_keys)
+        shape = replace(shape, env_genes=env_genes, variants=variants, ranges=ranges)
         kept_envs.is_keeping = False
         local_rows = np.flatnonzero(np.isin(layout.indices, kept_envs.indices)).tolist()
         if env.workers == "auto" and not env.least_workers and _trainer_takes_half(self.workers, cores):
@@ -179,7 +183,7 @@ class VecEnv:
         self.buffers.indices[:] = layout.indices
         self.env_genes: Sequence[EnvGeneValues] = ()
         """Each member's, for its training envs from their next reset. All other envs are as the config has them."""
-        self._review_fraction = config.curriculum.review_share
+        self.takes_variants = adapters.training.takes_variants
         self._evaluates_on_training_envs = env.evaluates_on_training_envs
         self._takes_index = adapters.training.takes_index
         self._training_envs = rank_slice.population * self.training.rows.shape[1] // self.agent_spec.size
@@ -203,15 +207,22 @@ class VecEnv:
     def restarts(self) -> int:
         return self._stepper.restarts
 
-    def set_stage(self, stage: int) -> None:
-        """Set the curriculum stage, which each row starts to play at its next `reset`."""
-        self.buffers.stages[:] = stage
+    def set_stage(self, stage: int, odds: Sequence[float] = (), ranges: Sequence[Ends] = ()) -> bool:
+        """Each row plays the stage from its next `reset`, and reads the rest at every episode. See `Buffers`.
+
+        Return whether the ranges have changed.
+        """
+        buffers, ends = self.buffers, np.reshape(ranges, (-1, 2))
+        has_changed = not np.array_equal(buffers.ranges, ends)
+        buffers.stages[:], buffers.ranges[:] = stage, ends
+        buffers.variant_odds[:] = np.pad(odds, (0, len(buffers.variant_odds) - len(odds)))
+        return has_changed
 
     def reset(self, index_map: IndexMap, rows: Rows, seeds: NDArray[np.int64]) -> None:
         """Start seeded episodes in some rows of an index map, and leave those rows active."""
         buffers = self.buffers
         was_active = buffers.active & (not (index_map.is_for_evaluation and self._evaluates_on_training_envs))
-        buffers.review_fractions[rows] = 0 if index_map.is_for_evaluation else self._review_fraction
+        buffers.has_variants[rows] = not index_map.is_for_evaluation
         buffers.scripted[rows] &= index_map.is_for_evaluation
         buffers.write_env_genes(rows, {})
         if buffers.shape.env_genes and not index_map.is_for_evaluation:

@@ -114,12 +114,13 @@ class MultiAgentCollector(Collector):
         shape = self._horizon, members * envs
         self._results = np.full((len(self._vec_env.scorings) + len(self.rollouts), *shape), np.nan)
         self._ended, self._kinds = np.zeros(shape, np.bool_), np.full(shape, CHOSEN, np.uint8)
+        self._variants = np.zeros(shape, np.int16)
 
         self._steps_per_env = self._step_in_lockstep(0, self._horizon)
         self._kinds[self._steps_per_env :] = IDLE
         for rollout in self.rollouts.values():
             rollout.end()
-        self.episodes.add(self._results, self._ended, self._kinds)
+        self.episodes.add(self._results, self._ended, self._kinds, self._variants)
 
     def steps_taken(self, position: int) -> int:
         return self._steps_per_env * self.episodes.envs.shape[1]
@@ -158,7 +159,7 @@ class MultiAgentCollector(Collector):
             # A group whose agents never appeared has a return of 0.
             results[-len(self.rollouts) :] = np.nan_to_num(results[-len(self.rollouts) :])
             self._results[:, time, envs], self._ended[time, envs] = results, True
-            self._kinds[time, envs[buffers.reviewed[ended[::agents]]]] = DROPPED
+            self._variants[time, envs] = buffers.variants[ended[::agents]]
             self._statistics.clear(ended)
             if self.draw_pairings:
                 self.assign(envs, self._pairings[time, envs])

@@ -55,6 +55,11 @@ def restarts(changes: Recipe, config: Config) -> bool:
     return any(value in _ON_NEW_WEIGHTS for value in changes.values()) and not config.is_taught
 
 
+def varies_recipes(config: Config) -> bool:
+    """In competition the opponents improve too, so fitness would always seem to have stalled."""
+    return config.evolution.gene_rate > 0 and not config.agents.competes
+
+
 def ruled_out(config: Config, templates: Templates) -> dict[str, str]:
     """Return the genes that are searched but that this run cannot take, each with the reason."""
     reasons = {
@@ -75,7 +80,7 @@ def ruled_out(config: Config, templates: Templates) -> dict[str, str]:
 def allowed_choices(config: Config, templates: Templates, spec: NetworkSpec) -> dict[str, list[str | int]]:
     """Return the choices of each gene that the config and the env leave to an island whose networks have that shape."""
     genes, excluded = config.evolution.genes, set(ruled_out(config, templates))
-    if not config.evolution.gene_rate:
+    if not varies_recipes(config):
         return {}
     if genes.gamma.frozen:
         excluded.add("return_horizon")

@@ -29,7 +29,7 @@ from evopuffer.pbt.islands import EVIDENCE_DECAY, EVIDENCE_ERROR, Block, Challen
 from evopuffer.pbt.mutation import mutate_genes
 from evopuffer.pbt.plan import Average, Child, Measured, Plan, Reshape
 from evopuffer.pbt.proposals import Proposal, Proposer
-from evopuffer.pbt.recipes import FRAME_STACK, pinned_genes, restarts, spec_with, starting_factors
+from evopuffer.pbt.recipes import FRAME_STACK, pinned_genes, restarts, spec_with, starting_factors, varies_recipes
 from evopuffer.pbt.recombination import outliers
 from evopuffer.pbt.selection import Outcome, SelectionState, run_tournament
 from evopuffer.pbt.verdicts import difference, tie_margin, verdict
@@ -50,7 +50,7 @@ def selects(config: Config) -> bool:
 
 def tries_recipes(config: Config) -> bool:
     """A challenger needs an island of several members to split off from."""
-    return selects(config) and config.population.island_size > 1 and config.evolution.gene_rate > 0
+    return selects(config) and config.population.island_size > 1 and varies_recipes(config)
 
 
 def mutates_shapes(config: Config) -> bool:

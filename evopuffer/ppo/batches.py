@@ -33,8 +33,9 @@ def advantage_scale(deviation: float, count: int, largest_reward: float, setting
     deviation += 1e-8
     scale = max(deviation, largest_reward * (_RARE_REWARDS / count) ** 0.5)
     return scale, settings._replace(
-        # The entropy bonus would otherwise outweigh the advantages of every batch without a large reward.
+        # These two would otherwise outweigh the advantages of every batch without a large reward.
         entropy_coef=settings.entropy_coef * deviation / scale,
+        magnet_coef=settings.magnet_coef * deviation / scale,
         max_grad_norm=settings.max_grad_norm * max(largest_reward / scale / _USUAL_ADVANTAGE, 1),
     )
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer.config.schema import Config
-from evopuffer.envs.buffers import DROPPED, IDLE, Rows
+from evopuffer.envs.buffers import IDLE, Rows
 from evopuffer.envs.episodes import TrainingEpisodes
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.envs.vec_env import BufferGroup, VecEnv
@@ -168,10 +168,8 @@ class SingleAgentCollector(Collector):
         if (is_short := rollout.lengths < stop).any():
             rollout.kinds[(np.arange(rollout.horizon + 1)[:, None] >= rollout.lengths) & is_short] = IDLE
         if stop == rollout.horizon:
-            # An episode that reviews an earlier stage of the curriculum counts toward no fitness.
-            kinds = np.where(rollout.reviewed, np.uint8(DROPPED), rollout.kinds[:-1])
             values = [scoring.values(rollout.raw_rewards, rollout.info_values) for scoring in vec_env.scorings]
-            self.episodes.add(values, rollout.raw_ended, kinds)
+            self.episodes.add(values, rollout.raw_ended, rollout.kinds[:-1], rollout.variants)
 
     def steps_taken(self, position: int) -> int:
         return int((self._rollout.kinds[:-1, self._rollout.columns_of(position)] < IDLE).sum())

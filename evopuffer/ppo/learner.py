@@ -55,7 +55,10 @@ class Learner(Protocol):
     """The island's latest rollouts, newest first, which the next update reuses."""
 
     def load(self, models: Sequence[Model]) -> None:
-        """Replace the networks and normalizers with copies of these, which have the same shape."""
+        """Replace the networks and normalizers with copies of these, which have the same shape.
+
+        Until the next call, these networks are also the magnets that `magnet_coef` pulls the policies toward.
+        """
 
     def models(self) -> list[Model]:
         """Return copies of the networks, with their optimizer state, and the normalizers."""

@@ -10,6 +10,10 @@ For each minibatch, with ratio = exp(log_prob - old_log_prob) (Schulman et al., 
 Far beyond a bound, every sample is clipped to the same action, and no advantage could bring the mean back. The bound
 loss does, and leaves std alone.
 
+With a magnet, a slow copy of the policy, magnet_coef * (old_log_prob - the magnet's log_prob) is subtracted from each
+standardized advantage A. That adds the gradient of the KL divergence from the magnet (Sokota et al., 2023), at the
+policy from before the update.
+
 A sample that is not chosen adds 0 to the sums behind the policy's losses, and is left out of the means of the logged
 entropy, KL and clip fraction. Masked actions have a probability of 0.
 A squashed Gaussian's log-probability and entropy both include log(1 - tanh(u)^2); the entropy has no
@@ -70,6 +74,7 @@ class Settings(NamedTuple):
     target_kl: float
     critic_lr_scale: float
     bound_coef: float = 0.0
+    magnet_coef: float = 0.0
 
 
 def settings_at(config: PPOConfig, progress: float) -> Settings:

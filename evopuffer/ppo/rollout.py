@@ -14,7 +14,7 @@ from evopuffer.ppo.frames import FrameStore, PlaneIds
 from evopuffer.ppo.objective import Array
 
 _TRAINING_FIELDS = ("observations", "masks", "kinds", "actions", "rewards", "terminated")
-_COPIED_FIELDS = (*_TRAINING_FIELDS, "raw_rewards", "raw_ended", "info_values", "reviewed")
+_COPIED_FIELDS = (*_TRAINING_FIELDS, "raw_rewards", "raw_ended", "info_values", "variants")
 
 
 class Truncations(NamedTuple):
@@ -103,7 +103,8 @@ class Rollout:
         self.actions = np.zeros((horizon, columns, shape.action_size), np.float32)
         self.log_probs = np.zeros((horizon, columns), np.float32)
         self.rewards, self.raw_rewards = np.zeros((2, horizon, columns))
-        self.terminated, self.ended, self.raw_ended, self.reviewed = np.zeros((4, horizon, columns), np.bool_)
+        self.terminated, self.ended, self.raw_ended = np.zeros((3, horizon, columns), np.bool_)
+        self.variants = np.zeros((horizon, columns), np.int16)
         self.info_values = np.zeros((horizon, columns, len(shape.info_keys)))
         self.lengths = np.zeros(columns, np.int64)
         """The steps taken in each column. The rest of a column is IDLE padding."""
@@ -182,9 +183,9 @@ class Rollout:
 def record_step(time: int, rows: Rows, buffers: tuple[NDArray[Any], ...], rollout: tuple[NDArray[Any], ...]) -> bool:
     """Copy the _COPIED_FIELDS arrays, and return whether any row was truncated. Termination wins over truncation."""
     observations, masks, kinds, actions, rewards, terminated = buffers[:6]
-    raw_rewards, raw_ended, info_values, reviewed, truncated = buffers[6:]
+    raw_rewards, raw_ended, info_values, variants, truncated = buffers[6:]
     all_observations, all_masks, all_kinds, all_actions, all_rewards, all_terminated = rollout[:6]
-    all_raw_rewards, all_raw_ended, all_info_values, all_reviewed, all_ended = rollout[6:]
+    all_raw_rewards, all_raw_ended, all_info_values, all_variants, all_ended = rollout[6:]
     any_truncated = False
     for row in rows:
         for feature in range(observations.shape[1]):
@@ -196,7 +197,7 @@ def record_step(time: int, rows: Rows, buffers: tuple[NDArray[Any], ...], rollou
             all_actions[time, row, dimension] = actions[row, dimension]
         for key in range(info_values.shape[1]):
             all_info_values[time, row, key] = info_values[row, key]
-        all_reviewed[time, row] = reviewed[row]
+        all_variants[time, row] = variants[row]
         all_rewards[time, row], all_raw_rewards[time, row] = rewards[row], raw_rewards[row]
         all_terminated[time, row], all_raw_ended[time, row] = terminated[row], raw_ended[row]
         all_ended[time, row] = terminated[row] or truncated[row]

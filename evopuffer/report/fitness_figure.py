@@ -1,4 +1,4 @@
-"""The plot of the population's fitness, with its children, its validation scores and the curriculum's gate."""
+"""The plot of the population's fitness, with its children, its validation scores and the curriculum's progress."""
 
 import math
 import textwrap
@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from evopuffer.report.axes import STEPS_LABEL, new_figure, style_axes
 from evopuffer.report.formatting import island_changes, measure_name
+from evopuffer.report.ranges_figure import MOST_UNDER_FITNESS, draw_range
 from evopuffer.report.record import RunRecord, best_of
 from evopuffer.report.winner_history import is_restart
 from evopuffer.storage.logs import Row
@@ -37,8 +38,10 @@ _WILD_DISTANCE, _FEWEST_TO_CLIP = 5, 6
 def fitness_figure(run: RunRecord) -> Figure:
     """Plot every member's fitness. Lines break between stages, since fitness is not comparable across them."""
     gated = [row for row in run.generations if row["gate"]]
-    figure = new_figure(f"{run.title}: {measure_name(run.config)} of the population", 6.2 if gated else 4.8)
-    panels = figure.subplots(2, sharex=True, height_ratios=[3, 1]) if gated else [figure.subplots()]
+    ranges = list(run.config.curriculum.ranges) * (len(run.config.curriculum.ranges) <= MOST_UNDER_FITNESS)
+    below = len(ranges) + bool(gated)
+    figure = new_figure(f"{run.title}: {measure_name(run.config)} of the population", 4.8 + 1.4 * below)
+    panels = list(figure.subplots(1 + below, sharex=True, squeeze=False, height_ratios=[3] + [1] * below).flat)
     axes = panels[0]
     _draw_members(axes, run)
     _draw_births(axes, run)
@@ -54,6 +57,8 @@ def fitness_figure(run: RunRecord) -> Figure:
     if gated:
         _draw_gate(panels[1], gated)
         _mark_stages(panels, gated)
+    for panel, name in zip(panels[1:], ranges, strict=False):
+        draw_range(panel, run, name)
     panels[-1].set(xlabel=STEPS_LABEL)
     for panel in panels:
         style_axes(panel, grid=not gated)
@@ -169,7 +174,9 @@ def _draw_gate(axes: Axes, generations: Sequence[Row]) -> None:
         axes.plot(steps, bounds, "^", color="teal", markersize=3, label=f"{label_prefix}its lower bound")
         if (threshold := rows[0]["gate"]["threshold"]) is not None:
             axes.hlines(threshold, start, steps[-1], color="crimson", linewidth=1, label=f"{label_prefix}threshold")
-    axes.set(ylabel="gate")
+    if stuck := [(row["steps"], row["gate"]["mean"]) for row in generations if row["gate"]["is_stuck"]]:
+        axes.plot(*np.array(stuck, float).T, "x", color="darkorange", markersize=5, label="stuck")
+    axes.set(ylabel="gate: success" if generations[-1]["gate"]["reads_success"] else "gate")
 
 
 def _mark_stages(panels: Sequence[Axes], generations: Sequence[Row]) -> None:

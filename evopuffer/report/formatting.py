@@ -18,7 +18,8 @@ from evopuffer.config.ppo import HYPERPARAMETERS
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import NetworkConfig
 from evopuffer.config.values import wrapper_parts
-from evopuffer.curriculum import GateResult
+from evopuffer.curriculum.gate import GateResult
+from evopuffer.curriculum.ranges import Ranges
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.estimates import format_estimate
 from evopuffer.networks.spec import NetworkSpec
@@ -26,10 +27,11 @@ from evopuffer.pbt.env_genes import describe_env_genes
 from evopuffer.pbt.plan import env_gene_changes, recipe_changes
 from evopuffer.pbt.recipes import describe
 from evopuffer.run.events import MemberReport
-from evopuffer.storage.state import Validated
+from evopuffer.storage.state import RunState, Validated
 from evopuffer.text import format_number
 
 _LONGEST_STAGE_TEXT = 44
+_MOST_RANGES = 8
 _MOST_NAMED = 4
 
 
@@ -83,19 +85,35 @@ def stage_title(stages: Sequence[Stage], number: int) -> str:
     return f"stage {number} of 0-{len(stages) - 1}: {shown}"
 
 
-def unfinished_curriculum_warning(stages: Sequence[Stage], number: int) -> str | None:
-    if number >= len(stages) - 1:
+def range_lines(curriculum: CurriculumConfig, state: RunState) -> list[str]:
+    """Return a line for each of the first ranges, with the latest scores at its ends."""
+    lines, measure = [], "success" if curriculum.threshold is None else "score"
+    for name, reached in list(Ranges(curriculum, state.range_ends).report().items())[:_MOST_RANGES]:
+        low, high, *scores = ("-" if value is None else format_number(value, 3) for value in reached.values())
+        limits = f"{curriculum.ranges[name].min:g} to {curriculum.ranges[name].max:g}"
+        lines.append(f"{name}: {low} to {high}, of {limits}; {measure} at the ends {' and '.join(scores)}")
+    hidden = len(curriculum.ranges) - len(lines)
+    return lines + [f"and {hidden} more ranges"] * bool(hidden)
+
+
+def unfinished_curriculum_warning(curriculum: CurriculumConfig, state: RunState) -> str | None:
+    if state.has_finished(curriculum):
         return None
-    return f"the curriculum is NOT finished: the score is from stage {number}, and the final is {len(stages) - 1}"
+    if curriculum.ranges:
+        return "the ranges did NOT all reach their limits: the score is from as far as they got"
+    final = len(curriculum.resolved_stages()) - 1
+    return f"the curriculum is NOT finished: the score is from stage {state.stage}, and the final is {final}"
 
 
 def gate_line(reading: GateResult, curriculum: CurriculumConfig) -> str:
     if not reading.episodes:
         return "waiting for every env to end another episode"
-    text = f"{curriculum.gate} {'rate ' * bool(curriculum.info_key)}{format_number(reading.mean, 3)}"
+    measure = "success " if reading.reads_success else "rate " * bool(curriculum.info_key)
+    text = f"{curriculum.gate} {measure}{format_number(reading.mean, 3)}"
     if reading.threshold is not None:
         bound = f", lower bound {format_number(reading.lower_bound, 3)}" if math.isfinite(reading.lower_bound) else ""
         text += f"{bound}, threshold {format_number(reading.threshold, 6)}"
+    text += "; stuck" * reading.is_stuck
     streaks = {"passed": reading.passes, "collapsed": reading.failures}
     return text + "".join(f"; {name} {count} of {curriculum.patience}" for name, count in streaks.items() if count)
 

@@ -51,7 +51,7 @@ def report_page(runs: Sequence[RunRecord], effects: Sequence[GeneEffect], images
             parts.append(f'<p class="warning">{escape(run.folder.name)}: {escape(warning)}</p>')
     if len(runs) == 1:
         parts += _findings(runs[0])
-    parts += shown("comparison", "seconds", "fitness", "info")
+    parts += shown("comparison", "seconds", "fitness", "ranges", "info")
     if len(runs) == 1:
         parts += _winner(runs[0])
     if effects:

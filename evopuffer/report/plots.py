@@ -37,6 +37,7 @@ def figures_of(
 ) -> dict[str, "Figure"]:
     from evopuffer.report import figures
     from evopuffer.report.fitness_figure import fitness_figure
+    from evopuffer.report.ranges_figure import ranges_figure
 
     run = runs[0]
     drawn = {"effects": figures.effects_figure(run, effects)}
@@ -46,6 +47,7 @@ def figures_of(
         drawn = {
             "seconds": None if by == "steps" else figures.comparison_figure(runs, by),
             "fitness": fitness_figure(run),
+            "ranges": ranges_figure(run),
             "family": figures.family_figure(run),
             "genes": figures.genes_figure(run),
             "size": figures.size_figure(run),

@@ -14,6 +14,7 @@ import numpy as np
 from evopuffer import checksums
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import RANDOM
+from evopuffer.curriculum.ranges import Ranges
 from evopuffer.envs.episodes import known_means, scorings_of
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.networks.member import Member
@@ -53,13 +54,11 @@ class RunLog(events.Observer):
         self._store = resumed.store if resumed else CheckpointStore(folder / run_folder.CHECKPOINTS)
         self._start = start
         self._stages = config.curriculum.resolved_stages()
-        self._stage = 0
         run_folder.write_config(folder, config, run_folder.trained_in(folder) or working_directory)
         self._logs = LogWriter(folder, resumed.logs if resumed else dict.fromkeys(run_folder.LOGS, b""))
 
     def on_generation(self, event: events.Generation) -> None:
         run_state = event.run_state
-        self._stage = run_state.stage
         # Times stay out of the metrics, so that a repeated run gives the same file.
         metrics = (metrics_row(event, report, self._config, self._agent_spec) for report in event.members)
         self._append(run_folder.METRICS, metrics)
@@ -73,6 +72,8 @@ class RunLog(events.Observer):
             "worker_restarts": run_state.worker_restarts,
             "stage": run_state.stage,
             "gate": event.gate and asdict(event.gate),
+            "reviews": event.reviews,
+            "ranges": Ranges(self._config.curriculum, run_state.range_ends).report(),
             "validation": event.validation and _validation_row(event.validation, self._config.fitness.sign),
         }
         self._append(run_folder.GENERATIONS, [row])
@@ -81,12 +82,11 @@ class RunLog(events.Observer):
         self._append(run_folder.LINEAGE, (birth._asdict() for birth in births))
 
     def on_save(self, event: events.Save) -> None:
-        self._stage = event.run_state.stage
         # These files need no fsync until the run ends, since a resume would write them again from the checkpoint.
         for member in event.members:
             if not member.diverged:
                 path, is_last = self._folder / run_folder.member_file(member.number), event.run_state.winner is not None
-                write_policy(path, member, self._agent_spec, self._config, self._stage, sync=is_last)
+                write_policy(path, member, self._agent_spec, self._config, event.run_state, sync=is_last)
         logs = self._logs.save()
         settings = self._config.model_dump(mode="json")
         checkpoint = Checkpoint(
@@ -95,17 +95,15 @@ class RunLog(events.Observer):
         self._store.add(checkpoint, self._config.train.keep_checkpoints)
 
     def on_winner(self, winner: Winner, run_state: RunState) -> None:
-        self._stage = run_state.stage
         is_earlier = winner.pick and winner.pick.winner.origin == "earlier_winner"
         if not (is_earlier and (self._folder / run_folder.WINNER_REPLAY).exists()):
             logs = {name: (self._folder / name).read_bytes() for name in run_folder.LOGS}
             write_history(self._folder, logs, self._config, winner.member, winner.generation, self._agent_spec)
-        write_policy(
-            self._folder / run_folder.WINNER, winner.member, self._agent_spec, self._config, self._stage, winner
-        )
+        write_policy(self._folder / run_folder.WINNER, winner.member, self._agent_spec, self._config, run_state, winner)
 
     def on_finish(self, event: events.Finish) -> None:
         sign, bound = self._config.fitness.sign, event.run_state.target_lower_bound
+        curriculum = self._config.curriculum
         summary = {
             "checksum": checksums.PLACEHOLDER,
             "format_version": migrations.RUN_FORMAT,
@@ -121,9 +119,10 @@ class RunLog(events.Observer):
             },
             "ending": event.ending,
             "confirmed": sign * bound if bound is not None and event.ending == "target" else None,
-            "stage": self._stage if self._stages else None,
+            "stage": event.run_state.stage if self._stages else None,
             "final_stage": len(self._stages) - 1 if self._stages else None,
-            "warning": unfinished_curriculum_warning(self._stages, self._stage),
+            "ranges": Ranges(curriculum, event.run_state.range_ends).report(),
+            "warning": unfinished_curriculum_warning(curriculum, event.run_state),
             "diagnosis": diagnose(event, self._config),
             "findings": list(findings(event, self._config)),
             "was_improving": was_improving(event),
@@ -135,6 +134,7 @@ class RunLog(events.Observer):
             "minimize": self._config.fitness.minimize,
             "score": sign * event.score.mean,
             "score_standard_error": event.score.standard_error,
+            "score_worst_tenth": sign * event.worst_tenth,
             "score_episodes": event.score.episodes,
             "score_episodes_capped": event.played.capped,
             "score_steps": event.played.steps,

@@ -41,6 +41,7 @@ from evopuffer.report.formatting import (
     info_lines,
     measure_name,
     member_table,
+    range_lines,
     stage_title,
     team_lines,
     unfinished_curriculum_warning,
@@ -55,7 +56,12 @@ from evopuffer.storage.logs import read_rows
 from evopuffer.storage.state import RunState
 from evopuffer.text import counted, escape_controls, format_number, shell_quote
 
-_STAGE_CHANGES = {"promote": "up to", "step_limit": "step limit: on to", "demote": "back to"}
+_STAGE_CHANGES = {
+    "promote": "up to",
+    "plateau": "no more gain: on to",
+    "step_limit": "step limit: on to",
+    "demote": "back to",
+}
 _STATUS_DELAY_SECONDS = 2
 _REDRAW_SECONDS = 0.5
 _CURVE_LINES = 4
@@ -71,7 +77,7 @@ class Terminal(events.Observer):
         self._polling = ExitStack()
         self._announced: dict[str, bool] = {}
         self._known_islands = self._known_results = 0
-        self._stages = config.curriculum.resolved_stages()
+        self._stages = [] if config.curriculum.ranges else config.curriculum.resolved_stages()
 
     def introduce(self, agent_spec: AgentSpec, start: events.Start, run_state: RunState, resumed: bool) -> None:
         config, folder = self._config, self._folder
@@ -136,6 +142,8 @@ class Terminal(events.Observer):
             self._print(self._validation_line(event))
         if event.gate:
             self._print(f"stage {event.run_state.stage}: {gate_line(event.gate, self._config.curriculum)}")
+        for line in self._curriculum_lines(event):
+            self._print(line)
 
     def on_stage(self, event: StageChange) -> None:
         self._console.print(
@@ -171,7 +179,10 @@ class Terminal(events.Observer):
             self._print(against + line)
         if self._stages:
             self._print(f"on {stage_title(self._stages, event.run_state.stage)}")
-        if warning := unfinished_curriculum_warning(self._stages, event.run_state.stage):
+        if lines := range_lines(self._config.curriculum, event.run_state):
+            for line in [*lines, f"the worst tenth of the episodes score {format_number(sign * event.worst_tenth)}"]:
+                self._print(line)
+        if warning := unfinished_curriculum_warning(self._config.curriculum, event.run_state):
             self._console.print(warning, style="bold yellow")
         self._print(f"{event.run_state.steps:,} steps in {event.run_state.seconds:.1f} s")
         self._print(f"plot:   {self._folder / run_folder.FITNESS_PLOT}")
@@ -186,6 +197,11 @@ class Terminal(events.Observer):
 
     def close(self) -> None:
         self._polling.close()
+
+    def _curriculum_lines(self, event: events.Generation) -> list[str]:
+        if reviews := round(100 * sum(event.reviews)):
+            return [f"{reviews}% of the episodes review earlier stages"]
+        return range_lines(self._config.curriculum, event.run_state)
 
     def _validation_line(self, event: events.Generation) -> str:
         assert event.validation is not None
@@ -299,6 +315,8 @@ class LiveView(Terminal):
             return head
         if event.gate and event.run_state.stage == self._stage:
             head.append(_line(f"gate: {gate_line(event.gate, self._config.curriculum)}"))
+        if event.run_state.stage == self._stage:
+            head += map(_line, self._curriculum_lines(event))
         ranked = events.ranked(event.members)
         best = "lowest" if self._config.fitness.minimize else "best"
         head += [

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from evopuffer.config.curriculum import RANGE_MOVES
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError
 from evopuffer.pbt.search import selects
@@ -27,7 +28,7 @@ _PICK_FACTOR = 4
 # Short episodes are cheap, so the pick plays more of them: a hundredth of the steps, up to this many times as many.
 _PICK_FRACTION, _MOST_PICK_GROWTH = 0.01, 8
 # In competition, a generation's cross-play is planned to take at most this fraction of its training steps.
-_CROSS_PLAY_FRACTION = 0.4
+_CROSS_PLAY_FRACTION = 0.15
 # The episodes that judge env genes take at most this one.
 _ENV_GENES_FRACTION = 0.25
 # A generation that waits for episodes to end may grow to this fraction of the budget.
@@ -113,6 +114,11 @@ class Budget:
         if has_limit and fitness.source == "evaluation" and selects(self._config) and quota.episodes < 2:
             yield f"of {size} members each gets one evaluation episode, too few to replace any on; {remedy}"
         needed = sum(1 if stage.max_steps else self._config.curriculum.patience for stage in self._stages[:-1])
+        if self._config.curriculum.ranges and self._planned_generations <= RANGE_MOVES:
+            yield (
+                f"a range takes up to {RANGE_MOVES} generations to reach its limits, and this run has about "
+                f"{self._planned_generations}; raise train.total_steps or evolution.generations"
+            )
         if self._stages and needed >= self._planned_generations:
             yield (
                 f"the final stage takes at least {needed} generations to reach, and this run has about "

@@ -1,4 +1,4 @@
-"""Measures the facts about an env that defaults depend on: its action scale, its batches and its speed."""
+"""Measures the facts about an env that defaults depend on: its action scale, its batches, its speed and more."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,6 +10,7 @@ from evopuffer.config.sections import MOST_STEPS
 from evopuffer.envs.action_scale import find_action_scale, has_loose_bounds
 from evopuffer.envs.buffers import EnvAdapter
 from evopuffer.envs.lookup import Adapters
+from evopuffer.envs.perfect_information import has_perfect_information
 from evopuffer.envs.vec_env import measure_step_seconds
 from evopuffer.progress import current_progress
 from evopuffer.run.cluster import Cluster
@@ -32,8 +33,11 @@ def measure_env(typed: Config, adapter: EnvAdapter, find: Callable[[Config], Ada
         on_gpu = (kind.has_images or config.env.is_on_device) and may_use_gpu(config, cluster)
         speed = _GPU_SPEED if on_gpu else _CHEAP_SPEED if kind.is_native or config.env.is_on_device else 1
         steps_in_time = _steps_in_time(config, adapter, cluster.size, _LEARNING_SECONDS[network] / speed)
+    # An env that may crash is not stepped in this process.
+    tries_game = config.agents.competes and not (typed.has_typed("agents.mixed_play") or config.env.least_workers)
     return replace(
         kind,
+        has_perfect_information=tries_game and has_perfect_information(adapter, config.env.timeout),
         steps_in_time=steps_in_time,
         action_scale=_action_scale(config, adapter, find) if config.env.action_scale == "auto" else "auto",
     )

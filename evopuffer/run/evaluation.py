@@ -32,6 +32,8 @@ class Measurement(NamedTuple):
     longest_capped: int
     info: Mapping[str, Sequence[float]]
     """Each episode's value under every logged name."""
+    variant_scores: Sequence[tuple[int, float]] = ()
+    """The variant and the gate's score of each training episode that was a variant of the curriculum's stage."""
 
     @classmethod
     def of(cls, trained: list[float], unread: list[float], evaluated: EvaluationResult) -> "Measurement":
@@ -48,15 +50,17 @@ def measure_members(
     """Return the training episodes of each member of a snapshot, topped up or replaced by evaluation episodes."""
     if not members:
         return {}
-    vec_env, episodes, greedy = training.vec_env, training.collector.episodes, config.fitness.source == "evaluation"
+    vec_env, episodes = training.vec_env, training.collector.episodes
+    only_evaluates = config.fitness.source == "evaluation"
+    greedy = only_evaluates and not config.agents.mixed_play
     trained = {
-        p: [] if greedy else episodes.for_fitness.sample(episodes.envs[p], longest)
+        p: [] if only_evaluates else episodes.for_fitness.sample(episodes.envs[p], longest)
         for p, member in enumerate(members)
         if not member.diverged
     }
     missing = {p: max(quota.episodes - len(scores), 0) for p, scores in trained.items()}
     # A top-up is sampled, like the training episodes that it stands beside.
-    evaluator = _evaluator(config, vec_env, training.policies, vec_env.validation if greedy else vec_env.top_up)
+    evaluator = _evaluator(config, vec_env, training.policies, vec_env.validation if only_evaluates else vec_env.top_up)
     results = {member.number: Measurement.of([], [], EvaluationResult()) for member in members}
     for p, evaluated in evaluator.evaluate(missing, quota.cap, training.rng(Stream.TOP_UP), greedy).items():
         unread = episodes.for_gate.take_unread(episodes.envs[p]) if trained[p] else []
@@ -65,11 +69,12 @@ def measure_members(
         evaluated = (
             EvaluationResult(steps=evaluated.steps) if is_left_out else _with_scores_only(vec_env, evaluated, quota)
         )
-        if not greedy:
+        if not only_evaluates:
             for recent, joined in ((episodes.by_group, evaluated.groups), (episodes.by_info_key, evaluated.info)):
                 for name, kept in recent.items():
                     joined[name] = kept.sample(episodes.envs[p], longest) + joined.get(name, [])
-        results[members[p].number] = Measurement.of(trained[p], unread, evaluated)
+        measurement = Measurement.of(trained[p], unread, evaluated)
+        results[members[p].number] = measurement._replace(variant_scores=episodes.variants.latest(episodes.envs[p]))
     return results
 
 
@@ -80,9 +85,10 @@ def play(
     quota: EpisodeQuota,
     rng: np.random.Generator,
     envs: IndexMap,
-    greedy: bool = True,
+    greedy: bool | None = None,
 ) -> dict[int, EvaluationResult]:
-    """Play any members on the evaluation or the validation envs."""
+    """Play any members on the evaluation or the validation envs. By default they are greedy, except in mixed play."""
+    greedy = not config.agents.mixed_play if greedy is None else greedy
     evaluator = _evaluator(config, training.vec_env, training.engine.policies(members), envs)
     episodes = dict.fromkeys(range(len(members)), quota.episodes)
     results = evaluator.evaluate(episodes, quota.cap, rng, greedy)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from evopuffer.callbacks import Episode, StageChange, Update
-from evopuffer.curriculum import GateResult
+from evopuffer.curriculum.gate import GateResult
 from evopuffer.networks.member import Member
 from evopuffer.pbt.fitness import Fitness, ranking
 from evopuffer.pbt.plan import Birth
@@ -76,6 +76,8 @@ class Generation:
     members: Sequence[MemberReport]
     gate: GateResult | None
     validation: Validated | None = None
+    reviews: Sequence[float] = ()
+    """The probability that a training episode was on each earlier stage of the curriculum."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,12 @@ class Finish:
     score: Fitness
     fitness: Fitness | None
     """The last generation's best fitness as the env gave it, unless the run has been resumed since."""
+
+    @property
+    def worst_tenth(self) -> float:
+        """The mean score of the worst tenth of the winner's fresh episodes, rounded up to whole episodes."""
+        scores = sorted(self.played.returns)
+        return Fitness.of(scores[: -(-len(scores) // 10)]).mean
 
 
 class Observer:

@@ -103,6 +103,9 @@ class FinalEvaluation:
             finalists = [Finalist(members[state.leader], "member", state.generation)]
         elif state.validation.best:
             finalists = self._validated_finalists(members, kept)
+        elif self._rated_league and "average" in kept and not state.fitness_is_from_callback:
+            # Whoever wins most against these opponents may only exploit them, and be the easiest to exploit in turn.
+            finalists = [Finalist(kept["average"], "average", state.generation)]
         else:
             finalists = []
             if "average" in kept and not state.fitness_is_from_callback:
@@ -118,6 +121,8 @@ class FinalEvaluation:
             # Rated matches are always sampled, and a callback is not told how a member is to act.
             if not (self._rated_league or state.fitness_is_from_callback):
                 finalists += [replace(finalist, is_greedy=False, scores=[]) for finalist in finalists]
+        if self._config.agents.mixed_play:
+            finalists = [replace(finalist, is_greedy=False) for finalist in finalists]
         if not self._config.fitness.pick_episodes:
             del finalists[1:]
         if earlier:
@@ -163,7 +168,7 @@ class FinalEvaluation:
         return [played[i].returns for i in range(len(finalists))]
 
     def _compare(
-        self, members: Sequence[Member], quota: EpisodeQuota, rng: np.random.Generator, is_greedy: bool = True
+        self, members: Sequence[Member], quota: EpisodeQuota, rng: np.random.Generator, is_greedy: bool | None = None
     ) -> dict[int, EvaluationResult]:
         """Whatever a choice depends on is played on the validation envs, so that nothing is selected on the score's."""
         return play(self._config, self._training, members, quota, rng, self._training.vec_env.validation, is_greedy)

@@ -19,9 +19,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from evopuffer.callbacks import Episode, StageChange, Update
+from evopuffer.callbacks import Episode, Update
 from evopuffer.config.schema import Config
-from evopuffer.curriculum import STAGE_MOVES, Gate, GateResult, GateState, Verdict
 from evopuffer.envs.episodes import RETURN, known_means
 from evopuffer.errors import EvopufferError, Stopped
 from evopuffer.networks.member import Member
@@ -30,7 +29,6 @@ from evopuffer.pbt.constraints import costs_in, less_violations, violation_rates
 from evopuffer.pbt.fitness import Fitness, ranking
 from evopuffer.pbt.mutation import CalibrationBatches, relative_cost
 from evopuffer.pbt.plan import Measured
-from evopuffer.pbt.plateau import LearningCurve
 from evopuffer.ppo.objective import settings_at
 from evopuffer.ppo.rollout import Trajectory
 from evopuffer.run import events
@@ -42,6 +40,7 @@ from evopuffer.run.final_evaluation import FinalEvaluation
 from evopuffer.run.league import League
 from evopuffer.run.measuring import FitnessMeter, Measurements
 from evopuffer.run.population import Population
+from evopuffer.run.stages import Stages
 from evopuffer.run.training import Training
 from evopuffer.run.validation import Validator
 from evopuffer.storage.policy_file import Winner
@@ -64,10 +63,10 @@ class Loop:
         self.awaits_selection = False
         self._config, self._cluster, self._budget = config, cluster, budget
         self._population, self._training, self._league = population, training, league
-        self._gate = Gate(config.curriculum)
         self._meter = FitnessMeter(config, cluster, budget, training, league)
         self._final = FinalEvaluation(config, budget, training, league)
         self._validator = Validator(config, budget, training)
+        self._stages = Stages(config, self.state, population, self._validator)
         self._best_fitness: Fitness | None = None
         """The last generation's best fitness as the env gave it, whatever a callback has put in its place."""
         self._unsaved: events.Save | None = None
@@ -181,8 +180,9 @@ class Loop:
                 births, resets_envs = self._population.select(self._measured)
             for observer in self.observers:
                 observer.on_births(births)
-            if STAGE_MOVES[self._verdict]:
-                self._move_stage()
+            if change := self._stages.move(self._entropy):
+                for observer in self.observers:
+                    observer.on_stage(change)
                 resets_envs = state.numbers
         elif self._cluster.is_main and state.fitness and not self._budget.has_reached_target:
             self._population.keep_last_average(self._measured)
@@ -295,31 +295,25 @@ class Loop:
         population.rank(self._measured)
         if self._league and state.fitness:
             self._league.admit(self._measured.fitness, members)
-        reading = self._read_gate(measurements)
+        reviews = self._training.review_odds
+        reading = self._stages.read(measurements, self._budget.schedule_progress)
         validated = None
         if state.fitness:
             with self.clock.timing("evaluation"):
                 validated = self._validator.validate(self._measured.members[next(iter(state.fitness))], population.kept)
         reports = [self._report(member, fitness[member.number], measurements, generation) for member in members]
-        event = events.Generation(self._copy_of_state(), self._budget.schedule_progress, reports, reading, validated)
+        event = events.Generation(
+            self._copy_of_state(), self._budget.schedule_progress, reports, reading, validated, reviews
+        )
         for observer in self.observers:
             observer.on_generation(event)
         best = ranking(measurements.fitness)[0]
         self._best_fitness = measurements.fitness[best]
-        if self._gate.is_final(state.stage) and self._best_fitness.known:
+        self._entropy = events.statistics_of(generation.statistic_sums[best])["entropy"]
+        if state.has_finished(self._config.curriculum) and self._best_fitness.known:
             with self.clock.timing("evaluation"):
                 self._final.try_target(self._measured.members[best], self._best_fitness)
         return event
-
-    def _read_gate(self, measurements: Measurements) -> GateResult | None:
-        state = self.state
-        scores = {number: measured.gate_scores for number, measured in measurements.episodes.items() if measured.scores}
-        state.gate, reading = self._gate.read(state.gate, state.stage, state.steps, scores)
-        self._verdict: Verdict = reading.verdict if reading else "stay"
-        if reading and self._config.fitness.minimize and not self._config.curriculum.info_key:
-            # Such a gate has no thresholds, and only shows the cost.
-            return replace(reading, mean=-reading.mean, lower_bound=math.nan)
-        return reading
 
     def _report(
         self, member: Member, fitness: Fitness, measurements: Measurements, generation: OpenGeneration
@@ -338,18 +332,6 @@ class Loop:
             info=known_means(episodes.info),
             training_means=measurements.training_means[member.number],
         )
-
-    def _move_stage(self) -> None:
-        """Nothing that was measured on one stage is carried to another."""
-        state = self.state
-        state.stage += STAGE_MOVES[self._verdict]
-        state.gate, state.fitness = GateState(entered=state.steps), {}
-        state.env_statistics, state.best, state.curve = {}, None, LearningCurve()
-        state.violation_rates = {}
-        self._validator.forget(self._population.kept)
-        state.search.forget_fitness()
-        for observer in self.observers:
-            observer.on_stage(StageChange(state.stage, self._verdict))
 
     def _share_state(self) -> None:
         """The other processes' state is changed in place, since much else refers to it."""

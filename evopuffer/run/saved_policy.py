@@ -75,6 +75,9 @@ class SavedPolicy:
         state = newest_state(folder) if number == self._stored.stage_number and not changes else None
         self.least_variance = RunState.model_validate(state["progress"]).least_variance() if state else 0.0
         self._stage = None if number is None else stages[number]
+        if stage is None and config.curriculum.ranges:
+            # Only the policy's own stage knows how far the ranges had grown.
+            self._stage = self._stored.stage
         stack.enter_context(keeping_envs_open(load_settings(config, {("env", "workers"): "auto"})))
         self._instance = stack.enter_context(shared_instance(config.env))
         self.agent_spec = self._adapter.agent_spec

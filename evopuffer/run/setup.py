@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 from evopuffer.clock import Clock
 from evopuffer.config.schema import Config
+from evopuffer.curriculum.ranges import RangeEnd
 from evopuffer.envs.check import try_env_genes, try_stages
 from evopuffer.envs.lookup import Adapters
 from evopuffer.envs.vec_env import RankSlice, VecEnv
@@ -27,6 +28,7 @@ from evopuffer.run.loop import Loop
 from evopuffer.run.memory import MemoryPlanner
 from evopuffer.run.population import Population
 from evopuffer.run.starting_members import StartingMembers, starting_members
+from evopuffer.run.success_check import check_success
 from evopuffer.run.training import Training
 from evopuffer.run.warm_start_check import check_warm_start
 from evopuffer.storage.state import RunState
@@ -37,7 +39,8 @@ def first_state(config: Config) -> RunState:
     search = SearchState.first(config.population.islands())
     for island, env_genes in zip(search.islands, initial_env_genes(config), strict=True):
         island.env_genes = env_genes
-    return RunState(numbers=list(range(config.population.size)), search=search)
+    range_ends = [RangeEnd() for _ in range(2 * len(config.curriculum.ranges))]
+    return RunState(numbers=list(range(config.population.size)), search=search, range_ends=range_ends)
 
 
 def rank_slice_of(cluster: Cluster, population: int) -> RankSlice:
@@ -48,6 +51,7 @@ def budget_for(config: Config, adapters: Adapters, run_state: RunState, cluster:
     """Return the run's budget. The envs are tried first, so that their errors come before those of the budget."""
     index = rank_slice_of(cluster, len(run_state.numbers)).first_index(config.env)
     try_stages(config, adapters, index)
+    check_success(config, adapters.training, index)
     try_env_genes(config, adapters.training, index)
     played = [adapter.time_limit for adapter in (adapters.evaluation, adapters.validation) if adapter]
     limits = adapters.training.time_limit, max(filter(None, played)) if all(played) else None

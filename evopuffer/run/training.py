@@ -7,6 +7,8 @@ import numpy as np
 
 from evopuffer import seeding
 from evopuffer.config.schema import Config
+from evopuffer.curriculum.ranges import Ranges
+from evopuffer.curriculum.reviews import review_odds
 from evopuffer.envs.vec_env import VecEnv
 from evopuffer.errors import warn
 from evopuffer.learners.engine import Engine
@@ -51,6 +53,13 @@ class Training:
     def collector(self) -> Collector:
         return self.engine.collector(self.vec_env)
 
+    @property
+    def review_odds(self) -> list[float]:
+        """The probability that a training episode is on each earlier stage of the curriculum."""
+        state = self._state
+        odds = review_odds(self._config.curriculum, state.stage, state.gate, state.success_rates)
+        return odds if self.vec_env.takes_variants else []
+
     def begin_generation(self, members: Sequence[Member], islands: Sequence[Sequence[int]]) -> None:
         """`members` are this process's, and `islands` has the numbers of the members of all of the run's islands."""
         previous, self.members = self.members, members
@@ -81,7 +90,7 @@ class Training:
         self._calibration, self.has_reward = CalibrationBuffer(), False
         self._recent_steps = RecentSteps(self._config.horizons[-1])
         self.collector.episodes.begin_generation()
-        self.vec_env.set_stage(self._state.stage)
+        self._set_stage()
         own_islands = [self._state.search.island_of(member.number) for member in members]
         self.vec_env.env_genes = [own_island.env_genes for own_island in own_islands]
         if penalties := self.collector.penalties:
@@ -173,6 +182,11 @@ class Training:
     def rng(self, stream: Stream, member: int = 0) -> np.random.Generator:
         rollout = self._state.unfinished.done if self._state.unfinished else 0
         return seeding.generator(self._config.train.seed, stream, self._state.generation, member, rollout)
+
+    def _set_stage(self) -> None:
+        ranges = Ranges(self._config.curriculum, self._state.range_ends)
+        if self.vec_env.set_stage(self._state.stage, ranges.odds or self.review_odds, list(ranges.current.values())):
+            self.collector.episodes.variants.is_outdated[:] = True
 
     def _update_islands(self, time: int, progress: float) -> None:
         """Update the islands whose horizon divides `time`, on that many of the latest steps."""

@@ -6,6 +6,7 @@ in only what is missing. docs/formats.md says how to add a format.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, Literal
@@ -18,8 +19,8 @@ from evopuffer.config.secrets import holds_secret
 from evopuffer.errors import warn_once
 
 POLICY_FORMAT = 8
-CHECKPOINT_FORMAT = 9
-RUN_FORMAT = 5
+CHECKPOINT_FORMAT = 10
+RUN_FORMAT = 6
 """The format of a run folder is also that of its configs and its summary."""
 
 Record = dict[str, Any]
@@ -70,7 +71,15 @@ _LATER_ROW_FIELDS: dict[str, Record] = {
         "env_genes": {},
         "multipliers": {},
     },
-    "generations.jsonl": {"schedule_share": 1, "worker_restarts": 0, "stage": 0, "gate": None, "validation": None},
+    "generations.jsonl": {
+        "schedule_share": 1,
+        "worker_restarts": 0,
+        "stage": 0,
+        "gate": None,
+        "validation": None,
+        "reviews": [],
+        "ranges": {},
+    },
 }
 _LATER_SUMMARY_FIELDS: Record = {
     "deterministic": True,
@@ -87,6 +96,8 @@ _LATER_SUMMARY_FIELDS: Record = {
     "improvement": None,
     "constraints": {},
     "env_genes": {},
+    "ranges": {},
+    "score_worst_tenth": None,
     "validation_steps": 0,
     "profile": {},
     "logs": {},
@@ -106,14 +117,26 @@ def upgraded_policy(header: Record, tensors: Arrays) -> tuple[Record, Arrays]:
 def upgraded_checkpoint(state: Record, tensors: Arrays) -> tuple[Record, Arrays]:
     """`tensors` may be empty, for a reader of the state alone."""
     steps = [_checkpoint_1, _add_box_bounds, _unchanged, _checkpoint_4, _checkpoint_5, _checkpoint_6, _checkpoint_7]
-    return _upgraded(state, tensors, [*steps, _unchanged])
+    return _upgraded(state, tensors, [*steps, _unchanged, _checkpoint_9])
 
 
 def upgraded_run_config(settings: Record, version: int | None) -> Record:
     """Upgrade a run's config.yaml, or the config in a checkpoint. This warns of any secret that it leaves out."""
-    if version is not None and version >= 4:
-        return settings
-    return _with_earlier_challengers(settings if version == 3 else _run_config_2(settings))
+    if version is None or version < 4:
+        settings = _with_earlier_challengers(settings if version == 3 else _run_config_2(settings))
+    return _without_magnet(settings) if version is None or version < 6 else settings
+
+
+def _without_magnet(settings: Record) -> Record:
+    """Before run format 6, competition had neither a magnet nor mixed play."""
+    settings = deepcopy(settings)
+    _fill(_section(settings, "ppo"), {"magnet_coef": 0.0})
+    _fill(_section(_section(settings, "evolution"), "genes"), {"magnet_coef": "frozen"})
+    _fill(_section(settings, "agents"), {"mixed_play": False})
+    # The default of `self_play` has changed, and only competition may have another value than the default.
+    if _section(settings, "agents").get("mode") != "competitive":
+        _section(settings, "agents").pop("self_play", None)
+    return settings
 
 
 def _with_earlier_challengers(settings: Record) -> Record:
@@ -141,6 +164,8 @@ def _run_config_2(settings: Record) -> Record:
 
 def upgraded_config_file(settings: Record, first_line: str) -> Record:
     """Upgrade a file that is to start a new run, if its first line shows that an earlier release wrote it."""
+    if re.match(r"# evopuffer (run|config) format [1-5]\b", first_line):
+        settings = _without_magnet(settings)
     if first_line.startswith(("# evopuffer run format 1", "# evopuffer run format 2")):
         settings = _run_config_2(settings)
         population = _section(settings, "population")
@@ -150,7 +175,7 @@ def upgraded_config_file(settings: Record, first_line: str) -> Record:
         return settings
     # The first releases began best/config.yaml and best/replay.yaml with their description.
     if first_line.startswith(("# evopuffer config, xxh64:", "# One agent, on a new seed,")):
-        return _upgraded_winner_config(settings)
+        return _without_magnet(_upgraded_winner_config(settings))
     return settings
 
 
@@ -170,6 +195,8 @@ def upgraded_row(log_name: str, row: Record) -> Record:
     """Rows have no format number, since a resume appends to a log that an earlier release began."""
     row = dict(row)
     _fill(row, _LATER_ROW_FIELDS.get(log_name, {}))
+    if row.get("gate"):
+        row["gate"] = {"reads_success": False, "is_stuck": False} | row["gate"]
     return row
 
 
@@ -298,6 +325,10 @@ def _checkpoint_7(state: Record, tensors: Arrays) -> None:
                 gene, value = ("return_horizon", "long") if is_long else ("exploration", "noise")
                 challenge.update(changes={gene: value}, is_restart=True, began=island.get("began", 0))
                 island["recipe"] = {gene: value}
+
+
+def _checkpoint_9(state: Record, tensors: Arrays) -> None:
+    state["config"] = _without_magnet(state["config"])
 
 
 def _search_state(progress: Record, is_pooled: bool) -> Record:

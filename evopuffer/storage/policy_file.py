@@ -29,7 +29,7 @@ from evopuffer.storage.encoding import (
     tensor_bytes,
 )
 from evopuffer.storage.files import DAMAGE, check_version, write_atomically, writing
-from evopuffer.storage.state import PickResult
+from evopuffer.storage.state import PickResult, RunState
 
 if TYPE_CHECKING:
     from evopuffer.networks.encoder import Encoder
@@ -108,18 +108,18 @@ def write_policy(
     member: Member,
     agent_spec: AgentSpec,
     config: Config,
-    stage: int,
+    state: RunState,
     winner: Winner | None = None,
     sync: bool = True,
 ) -> None:
     """Write a member's policy file. `winner` is given if the member has won."""
     with writing(path):
         path.parent.mkdir(exist_ok=True)
-    write_atomically(path, policy_bytes(member, agent_spec, config, stage, winner), sync=sync)
+    write_atomically(path, policy_bytes(member, agent_spec, config, state, winner), sync=sync)
 
 
 def policy_bytes(
-    member: Member, agent_spec: AgentSpec, config: Config, stage: int, winner: Winner | None = None
+    member: Member, agent_spec: AgentSpec, config: Config, state: RunState, winner: Winner | None = None
 ) -> bytes:
     tensors: Arrays = {}
     groups = {}
@@ -136,7 +136,7 @@ def policy_bytes(
         description |= {**encode_shape(model.network.spec), **encoder_kwargs}
         groups[group] = {"observation_count": moments and moments.count, **description}
         tensors |= {f"{group}/{name}": tensor for name, tensor in group_tensors.items()}
-    stages = config.curriculum.resolved_stages()
+    stage = state.played_stage(config.curriculum)
     header = {
         "checksum": checksums.PLACEHOLDER,
         "format_version": migrations.POLICY_FORMAT,
@@ -146,10 +146,10 @@ def policy_bytes(
         "genes": dict(member.genes),
         "member": member.number if winner else None,
         "generation": winner.generation if winner else None,
-        "deterministic": winner.is_greedy if winner else True,
+        "deterministic": winner.is_greedy if winner else not config.agents.mixed_play,
         "pick": winner.pick.model_dump() if winner and winner.pick else None,
-        "stage_number": stage if stages else None,
-        "stage": stages[stage].model_dump(mode="json") if stages else None,
+        "stage_number": state.stage if stage else None,
+        "stage": stage.model_dump(mode="json") if stage else None,
     }
     return checksums.with_checksum(tensor_bytes(tensors, {_HEADER_KEY: json.dumps(header)}))
 

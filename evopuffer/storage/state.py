@@ -5,7 +5,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from evopuffer.clock import PROFILE_PARTS
-from evopuffer.curriculum import GateState
+from evopuffer.config.curriculum import CurriculumConfig, Stage
+from evopuffer.curriculum.gate import GateState
+from evopuffer.curriculum.ranges import RangeEnd, Ranges
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.pbt.islands import SearchState
 from evopuffer.pbt.plateau import LearningCurve
@@ -118,6 +120,10 @@ class RunState(BaseModel):
     search: SearchState
     stage: int = Field(default=0, ge=0)
     gate: GateState = Field(default_factory=GateState)
+    success_rates: dict[int, float] = Field(default_factory=dict)
+    """The latest rate of success on each stage that has been played, if the gate's scores show success."""
+    range_ends: list[RangeEnd] = Field(default_factory=list)
+    """The low and then the high end of each of `curriculum.ranges`."""
     pool: list[PoolEntry] = Field(default_factory=list)
     """In competition, the past winners, oldest first."""
     longest_episode: int = 0
@@ -158,6 +164,16 @@ class RunState(BaseModel):
     @property
     def steps(self) -> int:
         return self.trained_steps + self.evaluated_steps
+
+    def played_stage(self, curriculum: CurriculumConfig) -> Stage | None:
+        """Return the stage that the run is on, with its ranges as far as they have grown."""
+        stages = curriculum.resolved_stages()
+        return stages[self.stage].with_ranges(Ranges(curriculum, self.range_ends).current) if stages else None
+
+    def has_finished(self, curriculum: CurriculumConfig) -> bool:
+        """Return whether the run is on its final stage, with all ranges at their limits."""
+        is_final = self.stage >= len(curriculum.resolved_stages()) - 1
+        return is_final and Ranges(curriculum, self.range_ends).are_at_limits
 
     def statistics_of(self, group: str) -> EnvStatistics:
         return self.env_statistics.get(group) or EnvStatistics()

@@ -127,8 +127,8 @@ def _checkpoint_policy(folder: Path, number: int | None) -> StoredPolicy:
         missing = "no policy" if number is None else f"no member {number}"
         raise EvopufferError(f"the checkpoint '{folder}' has {missing}; its saved members are: {saved}")
     winner = _winner_in(checkpoint) if number is None else None
-    config, stage = saved_config(checkpoint.config), checkpoint.run_state.stage
-    return read_policy(folder, policy_bytes(members[0], checkpoint.agent_spec, config, stage, winner))
+    config, state = saved_config(checkpoint.config), checkpoint.run_state
+    return read_policy(folder, policy_bytes(members[0], checkpoint.agent_spec, config, state, winner))
 
 
 def _winner_in(checkpoint: Checkpoint) -> Winner | None:

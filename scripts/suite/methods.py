@@ -13,7 +13,7 @@ import evopuffer
 from evopuffer.callbacks import Callback, Control, Generation, Update
 from evopuffer.config.changes import by_key_path
 from evopuffer.config.loading import load_config
-from evopuffer.config.ppo import PLAIN_DEFAULTS, PLAIN_NETWORK
+from evopuffer.config.ppo import PLAIN_NETWORK, PLAIN_PPO
 from evopuffer.config.resolver import resolve
 from evopuffer.config.schema import Config
 from evopuffer.config.values import schedule_ends
@@ -37,6 +37,16 @@ class Method:
 
 
 ONE_AGENT: dict[str, Any] = {"population.size": 1}
+
+PLAIN_DEFAULTS = PLAIN_PPO | {
+    "learning_rate": (2e-3, 0.0),
+    "horizon": 128,
+    "minibatch_size": 128,
+    "epochs": 6,
+    "entropy_coef": 1e-3,
+    "target_kl": 0.05,
+}
+"""Plain PPO, with the values that did best for it."""
 
 _PLAIN = {
     f"{section}.{name}": value

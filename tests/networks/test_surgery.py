@@ -5,11 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from suite.methods import PLAIN_DEFAULTS
 
 from evopuffer.activations import ACTIVATIONS
 from evopuffer.config.evolution import ArchitectureConfig
 from evopuffer.config.loading import load_settings
-from evopuffer.config.ppo import PLAIN_DEFAULTS, PLAIN_NETWORK
+from evopuffer.config.ppo import PLAIN_NETWORK
 from evopuffer.envs.lookup import find_adapter
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.networks import evolvable, surgery

@@ -191,8 +191,8 @@ class ExternalAdapter(StageAdapter):
     def make_env(self, index: int = 0, stage: Stage | None = None) -> gymnasium.Env[Any, Any]:
         return SingleEnvView(_with_stage_parameters(self._make_single(index), stage), self.codecs)
 
-    def check_stage(self, stage: Stage, reviews: bool) -> int | None:
-        check_batched_stage(stage, reviews)
+    def check_stage(self, stage: Stage) -> int | None:
+        check_batched_stage(stage)
         return self.time_limit
 
 
@@ -242,8 +242,8 @@ class SingleEnvView(gymnasium.Env[Any, Any]):
         return codecs.actions.for_env(codecs.head.most_likely(np.zeros((1, codecs.head.size)), mask))[0]
 
 
-def check_batched_stage(stage: Stage, reviews: bool) -> None:
-    features = {"options": stage.options, "a range": stage.has_ranges, "curriculum.review_share": reviews}
+def check_batched_stage(stage: Stage) -> None:
+    features = {"options": stage.options, "a range": stage.has_ranges}
     for feature in filter(features.get, features):
         raise StageError(f"these envs come in a batch that starts its own episodes, which rules out {feature}")
 

@@ -71,7 +71,8 @@ class GymnasiumBatch:
         is_masked = codecs.mask_origin != "none"
         rows = self._rows[buffers.active[self._rows]]
         buffers.kinds[rows] = CHOSEN
-        buffers.terminated[rows] = buffers.truncated[rows] = buffers.raw_ended[rows] = buffers.reviewed[rows] = False
+        buffers.terminated[rows] = buffers.truncated[rows] = buffers.raw_ended[rows] = False
+        buffers.variants[rows] = 0
         # Lookups are hoisted because they add up for a cheap env. Memoryviews set one element faster than NumPy.
         views: list[Any] = [buffers.busy.data, buffers.rewards.data, buffers.raw_rewards.data]
         busy, rewards, raw_rewards = views
@@ -88,8 +89,8 @@ class GymnasiumBatch:
                 raw_rewards[row] = copy.raw.take() if copy.raw else reward
                 if info_keys:
                     buffers.info_values[row] = [reported_value(info, key) for key in info_keys]
-                if copy.is_reviewing:
-                    buffers.reviewed[row] = True
+                if copy.variant:
+                    buffers.variants[row] = copy.variant
                 if terminated or truncated:
                     # A non-empty list or dict is truthy, and would end every episode at once.
                     if not (is_flag(terminated) and is_flag(truncated)):
@@ -128,7 +129,7 @@ class GymnasiumBatch:
 
 
 class GymnasiumAdapter(StageAdapter):
-    takes_options = takes_env_genes = True
+    takes_options = takes_env_genes = takes_variants = True
     rows_per_instance = 1
 
     def __init__(
@@ -186,7 +187,7 @@ class GymnasiumAdapter(StageAdapter):
         make = partial(StagedCopy, stage_envs) if stage_envs else partial(EnvCopy, self)
         return GymnasiumBatch(make, self.codecs, self._detects_masks, buffers, rows)
 
-    def check_stage(self, stage: Stage, reviews: bool) -> int | None:
+    def check_stage(self, stage: Stage) -> int | None:
         if stage.options and not self.takes_options:
             raise StageError("this kind of env takes no reset options")
         return self.time_limit

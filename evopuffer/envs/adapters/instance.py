@@ -7,7 +7,7 @@ from evopuffer import seeding
 from evopuffer.config.curriculum import Stage
 from evopuffer.config.genes import EnvGeneValues
 from evopuffer.envs.adapters.stages import StageDraws
-from evopuffer.envs.buffers import StageEnv, close_env
+from evopuffer.envs.buffers import EpisodeMix, StageEnv, close_env
 from evopuffer.envs.wrappers.chain import RawRewards
 from evopuffer.seeding import EnvStream, env_generator
 
@@ -27,8 +27,8 @@ class Builder(Protocol):
 class EnvCopy:
     """Holds one env, which is built at the first start, so that a row that is never used costs nothing."""
 
-    is_reviewing = False
-    """This is true while the current episode is from an earlier curriculum stage."""
+    variant = 0
+    """That of the current episode. See `Buffers.variant_odds`."""
 
     def __init__(self, adapter: Builder, index: int) -> None:
         self.env: Any = None
@@ -36,7 +36,7 @@ class EnvCopy:
         self._adapter, self._index = adapter, index
         self._genes: EnvGeneValues = {}
 
-    def start(self, seed: int, stage: int, review_fraction: float, genes: EnvGeneValues) -> tuple[Any, Any]:
+    def start(self, seed: int, stage: int, mix: EpisodeMix, genes: EnvGeneValues) -> tuple[Any, Any]:
         self._take_genes(genes)
         if self.env is None:
             self.env, self.raw, _ = self._adapter.build(self._index, None, genes)
@@ -68,53 +68,72 @@ class EnvCopy:
         return self.env.reset(seed=seed)
 
 
+class _Episode(NamedTuple):
+    variant: int
+    builder: Builder
+    stage: Stage
+
+
 class StagedCopy(EnvCopy):
-    """An env copy under a curriculum. It plays the current stage, and a fraction of its episodes on earlier ones."""
+    """An env copy under a curriculum. It plays the current stage, and in some episodes a variant of it."""
 
     def __init__(self, stage_envs: Sequence[StageEnv], index: int) -> None:
         self._stage_envs = stage_envs
         self._builders = [cast(Builder, stage_env.adapter) for stage_env in stage_envs]
         super().__init__(self._builders[0], index)
 
-    def start(self, seed: int, stage: int, review_fraction: float, genes: EnvGeneValues) -> tuple[Any, Any]:
+    def start(self, seed: int, stage: int, mix: EpisodeMix, genes: EnvGeneValues) -> tuple[Any, Any]:
         self._take_genes(genes)
         self._rng = env_generator(seed, EnvStream.REVIEWS)
-        self._stage, self._review_fraction = stage, review_fraction
-        return self._start_on(self._draw_stage(), seed)
+        self._stage, self._mix, self._credit = stage, mix, self._rng.random()
+        return self._start(self._draw_episode(), seed)
 
     def next_episode(self) -> tuple[Any, Any, bool]:
-        number = self._draw_stage()
-        previous_stage = self._draws.stage
-        if self._can_reuse_env(number):
-            self._draws.stage = self._stage_envs[number].stage
+        previous_stage, credit = self._draws.stage, self._credit
+        episode = self._draw_episode()
+        if self._can_reuse_env(episode):
+            self._draws.stage = episode.stage
             observation, info, has_restarted = super().next_episode()
             if has_restarted:
-                self.is_reviewing = number != self._stage
+                self.variant = episode.variant
             else:
-                self._draws.stage = previous_stage
+                self._draws.stage, self._credit = previous_stage, credit
             return observation, info, has_restarted
         # Only a reset shows whether the episode is over, or just a life.
         if self._may_have_lives and not (outcome := super().next_episode())[2]:
+            self._credit = credit
             return outcome
-        return *self._start_on(number, int(seeding.env_seeds(self._rng, 1)[0])), True
+        return *self._start(episode, int(seeding.env_seeds(self._rng, 1)[0])), True
 
-    def _draw_stage(self) -> int:
-        is_review = self._stage and self._rng.random() < self._review_fraction
-        return int(self._rng.integers(self._stage)) if is_review else self._stage
+    def _draw_episode(self) -> _Episode:
+        odds, names, ranges = self._mix
+        # Variants are spaced evenly, so that no env keeps its generation waiting for an episode that gives a fitness.
+        self._credit += odds.sum()
+        is_variant = self._credit >= 1
+        self._credit -= is_variant
+        drawn = int(self._rng.choice(len(odds), p=odds / odds.sum())) if is_variant else -1
+        variant = drawn + 1
+        if not names:
+            number = drawn if variant else self._stage
+            return _Episode(variant, self._builders[number], self._stage_envs[number].stage)
+        ends = ranges.copy()
+        if variant:
+            ends[drawn // 2] = ranges.flat[drawn]
+        stage = self._stage_envs[0].stage.with_ranges(dict(zip(names, ends.tolist(), strict=True)))
+        return _Episode(variant, self._builders[0], stage)
 
-    def _can_reuse_env(self, number: int) -> bool:
+    def _can_reuse_env(self, episode: _Episode) -> bool:
         """A parameter that a stage does not name must have its default value, which only a new env is sure to have."""
-        same_build = self.env is not None and self._builders[number] is self._adapter
-        return same_build and self._draws.stage.parameters.keys() <= self._stage_envs[number].stage.parameters.keys()
+        same_build = self.env is not None and episode.builder is self._adapter
+        return same_build and self._draws.stage.parameters.keys() <= episode.stage.parameters.keys()
 
-    def _start_on(self, number: int, seed: int) -> tuple[Any, Any]:
-        stage = self._stage_envs[number].stage
-        if not self._can_reuse_env(number):
+    def _start(self, episode: _Episode, seed: int) -> tuple[Any, Any]:
+        if not self._can_reuse_env(episode):
             # The old env is closed first, because the new one gets the same index, and with it perhaps the same port.
             self.close()
-            self._adapter = self._builders[number]
-            self.env, self.raw, draws = self._adapter.build(self._index, stage, self._genes)
+            self._adapter = episode.builder
+            self.env, self.raw, draws = self._adapter.build(self._index, episode.stage, self._genes)
             assert draws is not None
             self._draws: StageDraws = draws
-        self._draws.stage, self.is_reviewing = stage, number != self._stage
+        self._draws.stage, self.variant = episode.stage, episode.variant
         return self._reset_with_seed(seed)

@@ -23,8 +23,9 @@ from evopuffer.native import NativeEnv, uniform
 # These index a stage's row of the function table, and a parameter's row of the range table.
 STEP, RESET, MASK, TIME_LIMIT, PARAMETERS = range(5)
 RANGE_LOW, RANGE_HIGH, IS_WHOLE = range(3)
-# These index a copy's counters: its episode's steps, the stage that it was reset on, and its episode's stage.
-_ELAPSED, _STAGE, _PLAYING = range(3)
+# These index a copy's counters: its episode's steps, the stage that it was reset on, its episode's stage and variant,
+# and whether it may draw variants.
+_ELAPSED, _STAGE, _PLAYING, _VARIANT, _HAS_VARIANTS = range(5)
 
 _CopyArrays = tuple[NDArray[Any], ...]
 _BYTE_POINTER = ir.IntType(8).as_pointer()
@@ -43,7 +44,7 @@ class _Arrays(NamedTuple):
     mapping: NDArray[np.float64]
     observations: tuple[NDArray[np.float32], ...]
     rewards: tuple[NDArray[np.float64], ...]
-    flags: tuple[NDArray[np.bool_], ...]
+    flags: tuple[NDArray[Any], ...]
     masks: NDArray[np.bool_]
 
 
@@ -69,20 +70,26 @@ class NativeBatch:
             stage_ranges[: len(env.parameters)] = ranges_of(env, values)
         self.state = np.zeros((len(self._first_rows), max(env.state_size for env in envs)))
         self._random = np.zeros((len(self._first_rows), 1), np.uint64)
-        self._counters = np.zeros((len(self._first_rows), 3), np.int64)
-        self._review_fractions = np.zeros(len(self._first_rows))
+        self._counters = np.zeros((len(self._first_rows), 5), np.int64)
+        names = buffers.shape.ranges
+        # This is each parameter's row in `buffers.ranges`, or -1.
+        range_rows = np.array(
+            [names.index(one.name) if one.name in names else -1 for one in envs[0].parameters], np.int64
+        )
+        self._credits = np.zeros(len(self._first_rows))
+        mix = self._credits, buffers.variant_odds, buffers.ranges, range_rows
         self._actions = np.zeros((len(self._first_rows), envs[0].agents * codecs.head.action_size), np.float32)
         self.arrays = _Arrays(
             envs[0].agents,
             autoresets,
             self._first_rows,
             buffers.active,
-            (self._functions, self.ranges, self.state, self._random, self._counters, self._review_fractions),
+            (self._functions, self.ranges, self.state, self._random, self._counters, *mix),
             (buffers.actions, self._actions),
             codecs.actions.parts[()].mapping(),
             (buffers.observations, buffers.final_observations),
             (buffers.rewards, buffers.raw_rewards),
-            (buffers.terminated, buffers.truncated, buffers.raw_ended, buffers.reviewed),
+            (buffers.terminated, buffers.truncated, buffers.raw_ended, buffers.variants),
             buffers.masks if codecs.mask_size else np.zeros((0, 0), np.bool_),
         )
 
@@ -91,7 +98,8 @@ class NativeBatch:
         is_active = buffers.active[self._first_rows]
         rows = self._first_rows[is_active]
         self._random[is_active, 0] = buffers.seeds[rows]
-        self._review_fractions[is_active] = buffers.review_fractions[rows]
+        self._credits[is_active] = np.nan
+        self._counters[is_active, _HAS_VARIANTS] = buffers.has_variants[rows]
         self._counters[is_active, _STAGE] = buffers.stages[rows]
         _reset(self.arrays)
 
@@ -138,15 +146,42 @@ _call_step = _c_call(types.uint8)
 
 
 @routine
+def _draw_variant(
+    copy: int, credits: NDArray[np.float64], random: NDArray[np.uint64], odds: NDArray[np.float64]
+) -> int:
+    """Space variants evenly, as `StagedCopy` does. A copy's credit is NaN from its reset until it is needed."""
+    if not odds.sum():
+        return 0
+    if np.isnan(credits[copy]):
+        credits[copy] = uniform(random[copy], 0.0, 1.0)
+    credits[copy] += odds.sum()
+    if credits[copy] < 1:
+        return 0
+    credits[copy] -= 1
+    left = uniform(random[copy], 0.0, odds.sum())
+    for i in range(len(odds)):
+        left -= odds[i]
+        if left < 0:
+            return i + 1
+    return 0
+
+
+@routine
 def _begin_episode(copy: int, first: int, copies: _CopyArrays, observations: NDArray[np.float32]) -> None:
-    """Fixed values are not drawn, so an env without reviews or ranges has its random generator to itself."""
-    functions, ranges, state, random, counters, review_fractions = copies
-    stage = counters[copy, _STAGE]
-    if stage and review_fractions[copy] and uniform(random[copy], 0.0, 1.0) < review_fractions[copy]:
-        stage = int(uniform(random[copy], 0.0, stage))
-    counters[copy, _ELAPSED], counters[copy, _PLAYING] = 0, stage
+    """Fixed values are not drawn, so an env without variants or ranges has its random generator to itself."""
+    functions, ranges, state, random, counters, credits, odds, live_ranges, range_rows = copies
+    variant = _draw_variant(copy, credits, random, odds) if counters[copy, _HAS_VARIANTS] else 0
+    stage = variant - 1 if variant and not len(live_ranges) else counters[copy, _STAGE]
+    counters[copy, _ELAPSED], counters[copy, _PLAYING], counters[copy, _VARIANT] = 0, stage, variant
     for i in range(functions[stage, PARAMETERS]):
         value, high = ranges[stage, i, RANGE_LOW], ranges[stage, i, RANGE_HIGH]
+        if len(live_ranges) and range_rows[i] >= 0:
+            row = range_rows[i]
+            value, high = live_ranges[row, 0], live_ranges[row, 1]
+            if variant and (variant - 1) // 2 == row:
+                value = high = live_ranges[row, (variant - 1) % 2]
+            if ranges[stage, i, IS_WHOLE]:
+                value, high = np.rint(value), np.rint(high)
         if value < high and ranges[stage, i, IS_WHOLE]:
             value = min(np.floor(uniform(random[copy], value, high + 1)), high)
         elif value < high:
@@ -158,7 +193,7 @@ def _begin_episode(copy: int, first: int, copies: _CopyArrays, observations: NDA
 @kernel
 def _reset(arrays: _Arrays) -> None:
     first_rows = arrays.first_rows
-    functions, _, state, _, counters, _ = arrays.copies
+    functions, _, state, _, counters = arrays.copies[:5]
     for copy in range(len(first_rows)):
         if arrays.active[first_rows[copy]]:
             _begin_episode(copy, first_rows[copy], arrays.copies, arrays.observations[0])
@@ -183,10 +218,10 @@ def step_copies(arrays: _Arrays, start: int, stop: int) -> None:
 @kernel
 def _step(arrays: _Arrays, start: int, stop: int) -> None:
     agents, autoresets, first_rows, active, copies, (_, actions), _, obs_pair, reward_pair, flags, masks = arrays
-    functions, _, state, random, counters, _ = copies
+    functions, _, state, random, counters = copies[:5]
     observations, final_observations = obs_pair
     rewards, raw_rewards = reward_pair
-    terminated, truncated, raw_ended, reviewed = flags
+    terminated, truncated, raw_ended, variants = flags
     step_arrays = (state, random, actions, observations, rewards)
     for copy in range(start, stop):
         first, stage = first_rows[copy], counters[copy, _PLAYING]
@@ -199,7 +234,7 @@ def _step(arrays: _Arrays, start: int, stop: int) -> None:
         is_truncated = counters[copy, _ELAPSED] >= functions[stage, TIME_LIMIT]
         for row in range(first, first + agents):
             terminated[row], truncated[row] = is_terminated, is_truncated
-            reviewed[row] = stage != counters[copy, _STAGE]
+            variants[row] = counters[copy, _VARIANT]
             raw_rewards[row], raw_ended[row] = rewards[row], is_terminated or is_truncated
         if autoresets and (is_terminated or is_truncated):
             for row in range(first, first + agents):

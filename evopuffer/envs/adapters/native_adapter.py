@@ -38,7 +38,7 @@ class NativeGymEnv(gymnasium.Env[Any, Any]):
 
 
 class NativeAdapter(StageAdapter):
-    compiled = is_native = True
+    compiled = is_native = takes_variants = True
     has_info = False
 
     def __init__(self, config: EnvConfig, agents: AgentsConfig, make: EnvFactory, sample: NativeEnv) -> None:
@@ -75,7 +75,7 @@ class NativeAdapter(StageAdapter):
         env = NativeParallelEnv(copy, list(self.agent_spec.agents))
         return on_stage(env, StageDraws([env], stage)) if stage else env
 
-    def check_stage(self, stage: Stage, reviews: bool) -> int | None:
+    def check_stage(self, stage: Stage) -> int | None:
         if stage.options:
             raise StageError("a native env takes no reset options; give it parameters")
         ranges_of(self._make(0), stage.parameters)

@@ -115,8 +115,8 @@ class PettingZooBatch:
         buffers, chosen = self._buffers, self._chosen_actions()
         rows = self._rows[buffers.active[self._rows]]
         buffers.kinds[rows], buffers.info_values[rows] = IDLE, np.nan
-        buffers.rewards[rows] = buffers.raw_rewards[rows] = 0
-        buffers.terminated[rows] = buffers.truncated[rows] = buffers.raw_ended[rows] = buffers.reviewed[rows] = False
+        buffers.rewards[rows] = buffers.raw_rewards[rows] = buffers.variants[rows] = 0
+        buffers.terminated[rows] = buffers.truncated[rows] = buffers.raw_ended[rows] = False
         for first in rows[:: self._num_agents].tolist():
             buffers.busy[first] = True
             copy, call = self._copies[first], "step"
@@ -158,8 +158,8 @@ class PettingZooBatch:
             buffers.raw_rewards[self._row(first, agent)] = reward
         if not copy.raw:
             buffers.raw_rewards[first : first + self._num_agents] = buffers.rewards[first : first + self._num_agents]
-        if copy.is_reviewing:
-            buffers.reviewed[first : first + self._num_agents] = True
+        if copy.variant:
+            buffers.variants[first : first + self._num_agents] = copy.variant
         for agent, info in turn.infos.items() if buffers.shape.info_keys else ():
             if str(agent) in self._slots:
                 values = [reported_value(info, key) for key in buffers.shape.info_keys]
@@ -218,7 +218,7 @@ class PettingZooBatch:
 
 
 class PettingZooAdapter(StageAdapter):
-    takes_options = takes_env_genes = True
+    takes_options = takes_env_genes = takes_variants = True
 
     def __init__(
         self, config: EnvConfig, agents: AgentsConfig, make: EnvFactory, sample: Any, index: int, scored_wrappers: int
@@ -258,7 +258,7 @@ class PettingZooAdapter(StageAdapter):
         make = partial(StagedCopy, stage_envs) if stage_envs else partial(EnvCopy, self)
         return PettingZooBatch(make, self.agent_spec, self._detects_masks, self._opponent, buffers, rows)
 
-    def check_stage(self, stage: Stage, reviews: bool) -> int | None:
+    def check_stage(self, stage: Stage) -> int | None:
         if stage.options and not self.takes_options:
             raise StageError("this kind of env takes no reset options")
         limits = [

@@ -87,6 +87,7 @@ class CurriculumAdapter:
         self.rows_per_instance = first.rows_per_instance
         self.time_limit = time_limit
         self.takes_index = first.takes_index
+        self.takes_variants = all(stage_env.adapter.takes_variants for stage_env in stage_envs)
         self.takes_env_genes = all(stage_env.adapter.takes_env_genes for stage_env in stage_envs)
 
     def open_batch(self, buffers: Buffers, rows: Rows) -> BatchEnv:
@@ -116,7 +117,11 @@ def curriculum_adapter(
                     f"its envs come {adapter.rows_per_instance} at a time, "
                     f"and those of stage 0 {first.rows_per_instance}"
                 )
-            limits.append(adapter.check_stage(stage, reviews))
+            if reviews and not adapter.takes_variants:
+                raise StageError(
+                    "these envs come in a batch that starts its own episodes, which rules out curriculum.review_share"
+                )
+            limits.append(adapter.check_stage(stage))
     return CurriculumAdapter(stage_envs, max(filter(None, limits)) if all(limits) else None)
 
 

@@ -82,8 +82,8 @@ class DeviceAdapter(StageAdapter):
         env.set_parameters(stage.parameters if stage else {})
         return SingleEnvView(_HostView(env), self.codecs)  # type: ignore[arg-type]
 
-    def check_stage(self, stage: Stage, reviews: bool) -> int | None:
-        check_batched_stage(stage, reviews)
+    def check_stage(self, stage: Stage) -> int | None:
+        check_batched_stage(stage)
         return self.time_limit
 
 

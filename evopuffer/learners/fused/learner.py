@@ -34,7 +34,9 @@ class FusedLearner(Learner):
         self.networks, self._threads = FusedNetworks(spec, threads), threads
 
     def load(self, models: Sequence[Model]) -> None:
-        self.networks.load([model.network for model in models])
+        self._loaded = [model.network for model in models]
+        self.networks.load(self._loaded)
+        self._magnets: FusedNetworks | None = None
         self.normalizers.load(models)
         self.diverged = [False] * len(models)
 
@@ -51,6 +53,9 @@ class FusedLearner(Learner):
     def update(self, trajectories: Sequence[Trajectory], options: UpdateOptions) -> list[Update]:
         reused = [config.reused_rollouts(self.spec.is_mlp) for config in options.configs]
         self.rollouts = with_newest(self.rollouts, side_by_side(trajectories), max(reused))
+        if not self._magnets and any(config.magnet_coef for config in options.configs):
+            self._magnets = FusedNetworks(self.spec, self._threads)
+            self._magnets.load(self._loaded)
 
         def update_member(p: int) -> Update:
             rollouts = self.rollouts[: 1 + reused[p]]
@@ -80,7 +85,8 @@ class FusedLearner(Learner):
         update = Update()
         if critic_epochs:
             update = self.networks.train(p, batch, is_critic_only=True)
-            experience = experience._replace(values=self._evaluate(p, steps, experience.features, runs_actor=False)[1])
+            _, values = self._evaluate(self.networks, p, steps, experience.features, runs_actor=False)
+            experience = experience._replace(values=values)
             batch = self._batch(p, experience, reward_scale, config.epochs, options)
         if not update.diverged:
             update = self.networks.train(p, batch, options.freezes_actors)
@@ -95,29 +101,34 @@ class FusedLearner(Learner):
     def _experience(self, p: int, steps: Trajectory, is_on_policy: bool, rng: np.random.Generator) -> Experience:
         observations = np.vstack([steps.observations.reshape(steps.kinds.size, -1), steps.final_observations])
         features = self.normalizers.normalize(p, observations)
-        outputs, values = self._evaluate(p, steps, features, runs_actor=not is_on_policy)
+        magnet_log_probs = None
+        # The magnet runs first, so that the stored states of an LSTM end up as the member's own.
+        if self._magnets:
+            outputs, _ = self._evaluate(self._magnets, p, steps, features, runs_actor=True)
+            magnet_log_probs, _ = importance_ratios(self.spec.head, outputs, steps)
+        outputs, values = self._evaluate(self.networks, p, steps, features, runs_actor=not is_on_policy)
         if is_on_policy:
-            return Experience(steps, features, values, np.ones_like(steps.log_probs), steps.is_real)
+            return Experience(steps, features, values, np.ones_like(steps.log_probs), steps.is_real, magnet_log_probs)
         log_probs, ratios = importance_ratios(self.spec.head, outputs, steps)
         accepted = rng.random(ratios.shape) < ratios
-        return Experience(steps._replace(log_probs=log_probs), features, values, ratios, accepted)
+        return Experience(steps._replace(log_probs=log_probs), features, values, ratios, accepted, magnet_log_probs)
 
-    def _evaluate(self, p: int, steps: Trajectory, features: Floats, runs_actor: bool) -> tuple[Floats, Floats]:
+    def _evaluate(
+        self, networks: FusedNetworks, p: int, steps: Trajectory, features: Floats, runs_actor: bool
+    ) -> tuple[Floats, Floats]:
         """Return the actor's outputs and the values. An LSTM's states after the first are overwritten on the way."""
         member, count, width = slice(p, p + 1), steps.kinds.size, self.spec.head.output_size
         if self.spec.is_mlp:
-            outputs = self.networks.run("actor", member, features[None, : count if runs_actor else 1])[0]
-            return outputs, self.networks.run("critic", member, features[None]).ravel()
+            outputs = networks.run("actor", member, features[None, : count if runs_actor else 1])[0]
+            return outputs, networks.run("critic", member, features[None]).ravel()
         states = steps.recurrent_state.reshape(1, count, *self.spec.recurrent_shape)
-        (outputs,) = self.networks.unroll(member, features[None, :count], states, steps.is_boundary[None])
+        (outputs,) = networks.unroll(member, features[None, :count], states, steps.is_boundary[None])
         values = outputs[:, width]
         if truncations := len(steps.truncation_times):
             before = steps.truncation_times * steps.kinds.shape[1] + steps.truncation_columns
             states = outputs[before, width + 1 :].reshape(1, truncations, *self.spec.recurrent_shape)
             no_steps = np.zeros((1, 0, truncations), np.bool_)
-            values = np.append(
-                values, self.networks.unroll(member, features[None, count:], states, no_steps)[0, :, width]
-            )
+            values = np.append(values, networks.unroll(member, features[None, count:], states, no_steps)[0, :, width])
         return np.ascontiguousarray(outputs[:, :width]), np.ascontiguousarray(values)
 
     def _batch(self, p: int, experience: Experience, reward_scale: float, epochs: int, options: UpdateOptions) -> Batch:
@@ -132,6 +143,9 @@ class FusedLearner(Learner):
         samples = to_samples(experience, indices, options.rules, reward_scale, config)
         largest_reward = options.rules.rewards.limits.largest / reward_scale
         settings = standardize_advantages(samples, settings_at(config, options.progress), largest_reward)
+        if experience.magnet_log_probs is not None:
+            log_ratios = samples.log_probs - experience.magnet_log_probs.ravel()[indices]
+            samples.advantages[samples.chosen] -= settings.magnet_coef * log_ratios[samples.chosen]
         length = sequences.length if sequences else 1
         order = shuffled_order(len(indices), epochs, options.rngs[p], length)
         return Batch(

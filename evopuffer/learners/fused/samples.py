@@ -28,13 +28,14 @@ class Experience(NamedTuple):
     values: Floats
     ratios: Floats
     accepted: NDArray[np.bool_]
+    magnet_log_probs: Floats | None = None
 
 
 def to_samples(
     experience: Experience, indices: Indices, rules: ReturnRules, reward_scale: float, config: PPOConfig
 ) -> Samples:
     """Return the samples of the steps at `indices`, which count time * N + column, before they are standardized."""
-    trajectory, features, values, ratios, accepted = experience
+    trajectory, features, values, ratios, accepted, _ = experience
     steps, kinds = trajectory.rewards.size, trajectory.kinds[:-1]
     step_values = values[: trajectory.kinds.size].reshape(trajectory.kinds.shape)
     next_values = np.where(trajectory.ended, 0, step_values[1:])

@@ -13,7 +13,7 @@ from evopuffer.envs.buffers import Rows
 from evopuffer.learners.threads import Threads
 from evopuffer.learners.torch.estimates import Estimator
 from evopuffer.learners.torch.graphs import torch_settings
-from evopuffer.learners.torch.samples import Experience
+from evopuffer.learners.torch.samples import Estimates, Experience
 from evopuffer.learners.torch.stack import Stack, StackOptions
 from evopuffer.networks.forward import Inputs
 from evopuffer.networks.member import Model
@@ -40,10 +40,13 @@ class TorchLearner(Learner):
         self.stacks = [(part, Stack(spec, part.stop - part.start, options)) for part in parts]
         """Each stack, after the slice of the members that it holds."""
         self._scaling: list[Tensor] = []
+        self._stack_options = options
 
     def load(self, models: Sequence[Model]) -> None:
+        self._loaded = [model.network for model in models]
         for members, stack in self.stacks:
-            stack.load([model.network for model in models[members]])
+            stack.load(self._loaded[members])
+        self._magnets: dict[Stack, Stack] = {}
         self.normalizers.load(models)
         self._send_scaling()
         self.diverged = [False] * len(models)
@@ -76,6 +79,10 @@ class TorchLearner(Learner):
         self.rollouts = with_newest(self.rollouts, newest, reused)
         if not newest.is_real.any():
             return [Update() for _ in options.configs]
+        if not self._magnets and any(config.magnet_coef for config in options.configs):
+            for members, stack in self.stacks:
+                self._magnets[stack] = Stack(self.spec, members.stop - members.start, self._stack_options)
+                self._magnets[stack].load(self._loaded[members])
         is_on_policy = len(self.rollouts) == len(trajectories) == 1
         costs = [options.configs[members.start].passes(self.spec.is_mlp) for members, _ in self.stacks]
         by_stack = self._for_each_stack(partial(self._update_stack, options, is_on_policy), costs)
@@ -94,12 +101,19 @@ class TorchLearner(Learner):
         trajectory = side_by_side(self.rollouts[: 1 + most_reused], _concatenate) if most_reused else newest
         estimator = Estimator(stack, trajectory, partial(self.normalize, members), options)
 
+        magnets: Sequence[Estimates | None] = [None] * len(configs)
+        if stack in self._magnets:
+            magnet = Estimator(self._magnets[stack], trajectory, partial(self.normalize, members), options)
+            magnets = magnet.estimate(is_on_policy=False)
+
         experiences = {}
         for p, estimates in enumerate(estimator.estimate(is_on_policy), members.start):
             config = options.configs[p]
             reward_scale = self.normalizers.add_returns(p, newest, options.rules, config.gamma)
             steps = estimator.steps((1 + config.reused_rollouts(is_mlp)) * newest.kinds.shape[1], reward_scale)
-            experiences[p] = Experience(steps, estimates, is_on_policy, config, options.progress, options.rngs[p])
+            experiences[p] = Experience(
+                steps, estimates, is_on_policy, config, options.progress, options.rngs[p], magnets[p - members.start]
+            )
             self.diverged[p] |= experiences[p].has_diverged
 
         critic_epochs = [config.critic_epochs_for(is_mlp) for config in configs]

@@ -59,11 +59,13 @@ class Experience:
         config: PPOConfig,
         progress: float,
         rng: np.random.Generator,
+        magnet: Estimates | None = None,
     ) -> None:
         """`steps` may have fewer columns than `estimates`."""
         self._steps, self._config, self._settings, self._rng = steps, config, settings_at(config, progress), rng
         self._is_real = steps.kinds < IDLE
         self._log_probs = estimates.log_probs[:, : steps.kinds.shape[1]]
+        self._magnet_log_probs = magnet.log_probs if magnet else None
         self.take_values(estimates)
         if is_on_policy:
             self._ratios, self._accepted = self._is_real.float(), self._is_real
@@ -131,6 +133,9 @@ class Experience:
             deviation, mean = torch.std_mean(chosen, correction=0)
             scale, settings = advantage_scale(deviation.item(), len(chosen), steps.largest_reward, settings)
             samples.advantages.sub_(mean).div_(scale)
+        if self._magnet_log_probs is not None:
+            log_ratios = samples.log_probs - self._magnet_log_probs[times, columns]
+            samples.advantages.sub_(settings.magnet_coef * torch.where(samples.chosen, log_ratios, 0))
 
         if math.isnan(self.explained_variance):
             self.explained_variance = _explained_variance(samples)
