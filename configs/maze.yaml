@@ -7,7 +7,6 @@ curriculum:
   start: 2
   step: 2
   max: 16
-  threshold: 0.9        # the return is 1 for arriving, so this is a success rate
 
 train:
   total_steps: 1.5e6

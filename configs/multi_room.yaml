@@ -17,7 +17,6 @@ curriculum:
     - {value: 4}
     - {value: 5}
     - {}
-  threshold: 0.4
 
 fitness:
   max_episode_steps: 120    # the env's own limit, which it does not declare

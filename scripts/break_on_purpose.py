@@ -87,11 +87,17 @@ FAULTS = {
     "challenger: it plays other episodes than the older island": Fault(
         "run/training.py", "search.counterpart(member.number)", "member.number", "pbt/test_recipe_runs.py"
     ),
+    "magnet: it pushes the policy away": Fault(
+        "learners/fused/learner.py", "-= settings.magnet_coef", "+= settings.magnet_coef", "learners/test_updates.py"
+    ),
+    "ranges: an episode from before a move counts for the new end": Fault(
+        "run/training.py", "is_outdated[:] = True", "is_outdated[:] = False", "curriculum/test_ranges.py"
+    ),
     "gate: it passes on the mean, and not on the bound": Fault(
-        "curriculum.py", "and bound >= threshold", "and mean >= threshold", "test_curriculum.py"
+        "curriculum/gate.py", "and bound >= threshold", "and mean >= threshold", "curriculum/test_gate.py"
     ),
     "gate: a child keeps the evidence of the member that it replaces": Fault(
-        "curriculum.py", '"evidence": evidence', '"evidence": self.evidence', "test_curriculum.py"
+        "curriculum/gate.py", '"evidence": evidence', '"evidence": self.evidence', "curriculum/test_gate.py"
     ),
 }
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -175,6 +176,18 @@ def write_config(path, config):
 
 def checkpoints(run_dir):
     return sorted(path for path in Path(run_dir).glob("checkpoints/*-generation-*") if not path.suffix)
+
+
+def assert_resumes_exactly(run_dir, copy, kept):
+    """Resume a copy of a finished run that has only its first `kept` checkpoints."""
+    shutil.copytree(run_dir, copy)
+    assert len(checkpoints(copy)) > kept + 1
+    for path in checkpoints(copy)[kept:]:
+        shutil.rmtree(path)
+    (copy / "summary.json").unlink()
+    evopuffer.resume(copy, quiet=True)
+    for name in ("metrics.jsonl", "best/policy.safetensors"):
+        assert (copy / name).read_bytes() == (run_dir / name).read_bytes()
 
 
 @contextmanager

@@ -66,6 +66,31 @@ def vector(processes=False):
     return (AsyncVectorEnv if processes else SyncVectorEnv)([buried] * 2)
 
 
+class Corridor(gymnasium.Env):
+    """Its `length` doors each have four handles. Only an episode with every handle right is rewarded."""
+
+    observation_space, action_space, length = spaces.Discrete(13), spaces.Discrete(4), 12
+
+    def reset(self, *, seed=None, options=None):
+        self.door, self.is_right = 0, True
+        return 0, {}
+
+    def step(self, action):
+        self.is_right &= action == (self.door**2 + self.door // 3) % 4
+        self.door += 1
+        ended = self.door == self.length
+        return self.door, float(ended and self.is_right), ended, False, {}
+
+
+class Window(Probe):
+    """One step, which succeeds whatever the action if `heat` is from 0.45 to 5 and `load` is at most 7."""
+
+    heat, load = 1.0, 0
+
+    def step(self, action):
+        return self.observe(), float(0.45 <= self.heat <= 5 and self.load <= 7), True, False, {}
+
+
 class Praise(gymnasium.RewardWrapper):
     """Teaches one skill: it rewards action 1, and nothing else."""
 

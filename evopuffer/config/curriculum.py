@@ -67,8 +67,13 @@ _Names = Annotated[
 
 
 def range_of(value: Any) -> tuple[Any, Any] | None:
-    """Return the bounds of a value that is written `{min: a, max: b}`, or None for any other value."""
-    return (value["min"], value["max"]) if isinstance(value, dict) and value.keys() == {"min", "max"} else None
+    """Return the bounds of a value that is written `{min: a, max: b}`, perhaps with `scale: log`, or else None."""
+    is_range = isinstance(value, dict) and value.keys() - ({"scale"} if is_log(value) else set()) == {"min", "max"}
+    return (value["min"], value["max"]) if is_range else None
+
+
+def is_log(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("scale"), str) and value["scale"] == "log"
 
 
 def is_number(value: Any) -> bool:
@@ -81,6 +86,8 @@ def _checked_ranges(value: Any) -> Any:
             raise ValueError("a range's min and max should be finite numbers")
         if bounds[0] > bounds[1]:
             raise ValueError(f"a range's min ({bounds[0]:g}) is larger than its max ({bounds[1]:g})")
+        if is_log(value) and bounds[0] <= 0:
+            raise ValueError(f"a range with scale: log needs a min above 0, not {bounds[0]:g}")
     elif isinstance(value, list | tuple):
         for item in value:
             _checked_ranges(item)
@@ -120,7 +127,7 @@ class Stage(Section):
             if name not in ranges:
                 return value
             kind = type(value["min"] + value["max"])
-            return {"min": kind(ranges[name][0]), "max": kind(ranges[name][1])}
+            return value | {"min": kind(ranges[name][0]), "max": kind(ranges[name][1])}
 
         parts = {"parameters": self.parameters, "options": self.options}
         return self.model_copy(update={key: {n: changed(n, v) for n, v in own.items()} for key, own in parts.items()})
@@ -152,9 +159,14 @@ class Range(Section):
         """The values that its low end and its high end move through."""
         return self._values_toward(self.min), self._values_toward(self.max)
 
+    @property
+    def at_limits(self) -> dict[str, Any]:
+        """The range as a stage would give it. Uniform draws from a wide one would hardly ever come near `start`."""
+        low, high = (values[-1] for values in self.values_by_end)
+        return {"min": low, "max": high} | ({"scale": "log"} if low > 0 and type(low) is float else {})
+
     def _values_toward(self, limit: float) -> list[float]:
-        """The moves are equal factors, unless the way leads to 0 or across it."""
-        spaced = np.geomspace if self.start * limit > 0 else np.linspace
+        spaced = np.geomspace if self.min > 0 else np.linspace
         between = spaced(self.start, limit, RANGE_MOVES + 1)[1:-1].tolist()
         if all(type(value) is int for value in (self.start, self.min, self.max)):
             return list(dict.fromkeys([self.start, *map(round, between), limit]))
@@ -215,8 +227,7 @@ class CurriculumConfig(Section):
         `ranges` make one stage, in which they are at their limits.
         """
         if self.ranges:
-            ends = {name: [values[-1] for values in own.values_by_end] for name, own in self.ranges.items()}
-            limits = {name: {"min": low, "max": high} for name, (low, high) in ends.items()}
+            limits = {name: own.at_limits for name, own in self.ranges.items()}
             return [self._resolved(0, Stage().model_copy(update={self.via: limits}))]
         stages = self.stages if self.start is None else [Stage(value=value) for value in self._stepped_values()]
         return [self._resolved(number, stage) for number, stage in enumerate(stages)]

@@ -127,6 +127,7 @@ class MemoryPlanner:
         weights = spec.parameter_count
         # In competition, every member and past winner is also loaded as an opponent.
         opponents = (size + config.agents.pool_size) * config.agents.competes
+        magnets = members * bool(config.ppo.magnet_coef or "magnet_coef" in genes)
         # The island's rollouts are held once. Each member has its features of them, and its own samples with their
         # place in each epoch's shuffle.
         rollouts = new_samples * (2 + reused)
@@ -136,7 +137,7 @@ class MemoryPlanner:
             on_device += 2 * rollouts * pixel_bytes
         batch = min(minibatch_size, config.batch_envs * config.horizons[-1])
         activations = self._activation_bytes(config, spec, members, batch, on_cpu)
-        device = (members + opponents) * weights * _LEARNER_BYTES + on_device + activations
+        device = (members + magnets + opponents) * weights * _LEARNER_BYTES + on_device + activations
         host = max(size, opponents) * weights * _MEMBER_BYTES * _COPIES_ON_MAIN + device * on_cpu
         host += on_host + 6 * rows * (4 * spec.row_size + pixel_bytes)
         return MemoryNeed(host, device, activations)

@@ -1,6 +1,7 @@
 """What a stage does to an env, and what is refused before training."""
 
 from collections import Counter
+from contextlib import closing
 
 import gymnasium
 import numpy as np
@@ -9,12 +10,13 @@ import pytest
 import evopuffer
 from evopuffer.config.loading import dump_config, load_settings
 from evopuffer.envs.lookup import find_adapters
-from evopuffer.envs.random_play import random_play
+from evopuffer.envs.vec_env import RankSlice, VecEnv
 from evopuffer.errors import ConfigError
 
 from helpers import small_config, train_small
 
 LADDER, NATIVE = "stage_envs:buried", "stage_envs:NativeLadder"
+GROWING = {"start": 5, "min": 1, "max": 9}
 
 
 def resolved_stages(**curriculum):
@@ -22,20 +24,23 @@ def resolved_stages(**curriculum):
     return config.curriculum.resolved_stages()
 
 
-def episodes(env, curriculum, stages, count=1, workers=0, review_share=0.0):
-    """Play at least `count` episodes on each stage in turn. Return their raw returns, and which were reviews."""
-    config = load_settings(small_config(env=env, curriculum={"threshold": 1} | curriculum))
-    adapter, found = find_adapters(config).training, []
-    with random_play(adapter, 2, 60, workers, starts=False) as play:
-        buffers = play.buffers
-        buffers.review_fractions[:] = review_share
+def episodes(env, curriculum, stages, count=1, workers=0, odds=(), ranges=()):
+    """Play at least `count` episodes on each stage in turn. Return the raw return and the variant of each."""
+    sections = {"curriculum": {"threshold": 1} | curriculum, "population": {"size": 1}}
+    config = load_settings(small_config(env=env, **sections), {("env", "workers"): workers})
+    found = []
+    with closing(VecEnv(config, find_adapters(config), RankSlice(range(1), 1), 2)) as vec_env:
+        buffers, rows = vec_env.buffers, vec_env.training.rows.ravel()
         for stage in stages:
-            play.start(stage)
+            vec_env.set_stage(stage, odds, ranges)
+            vec_env.reset(vec_env.training, rows, rows + 1)
             totals, ended = np.zeros(buffers.shape.rows), []
             while len(ended) < count:
-                play.run(1)
+                for buffer_group in vec_env.training.buffer_groups:
+                    vec_env.step(buffer_group)
+                    vec_env.wait(buffer_group)
                 totals += buffers.raw_rewards
-                ended += zip(totals[buffers.raw_ended], buffers.reviewed[buffers.raw_ended], strict=True)
+                ended += zip(totals[buffers.raw_ended], buffers.variants[buffers.raw_ended], strict=True)
                 totals[buffers.raw_ended] = 0
             found.append(ended)
     return found
@@ -126,6 +131,16 @@ def test_a_range_is_drawn_for_each_episode_and_repeats_with_the_seed(env):
     assert again == whole
 
 
+@pytest.mark.parametrize("env", [LADDER, NATIVE])
+def test_a_range_on_a_log_scale_is_drawn_as_often_from_each_power_of_ten(env):
+    wide = {"min": 1, "max": 1000, "scale": "log"}
+    stages = [{"parameters": {"pay": 0, "bonus": wide}}, {"parameters": {"pay": wide}}]
+    for found, is_whole in zip(episodes(env, {"stages": stages}, [0, 1], count=1200), (False, True), strict=True):
+        totals = np.array([total for total, _ in found])
+        np.testing.assert_allclose(np.histogram(totals, [1, 10, 100, 1000])[0] / len(totals), 1 / 3, atol=0.05)
+        assert (totals % 1 == 0).all() == is_whole
+
+
 @pytest.mark.parametrize(
     ("env", "first"),
     [
@@ -137,10 +152,23 @@ def test_a_range_is_drawn_for_each_episode_and_repeats_with_the_seed(env):
 )
 def test_a_fraction_of_whole_episodes_comes_from_earlier_stages_and_is_marked(env, first):
     curriculum = {"parameter": "pay", "stages": [first, {"value": 20}, {"value": 30}, {"value": 40}]}
-    (found,) = episodes(env, curriculum, [2], count=1000, review_share=0.4)
+    (found,) = episodes(env, curriculum, [2], count=1000, odds=[0.1, 0.3])
     counts = Counter(found)
-    assert counts.keys() == {(10, True), (20, True), (30, False)}
-    np.testing.assert_allclose([counts[key] / len(found) for key in sorted(counts)], [0.2, 0.2, 0.6], atol=0.05)
+    assert counts.keys() == {(10, 1), (20, 2), (30, 0)}
+    np.testing.assert_allclose([counts[key] / len(found) for key in sorted(counts)], [0.1, 0.3, 0.6], atol=0.03)
+
+
+@pytest.mark.parametrize(("env", "workers"), [(LADDER, 0), (LADDER, 2), (NATIVE, 0)])
+def test_an_episode_at_one_end_of_a_range_draws_the_other_parameters_from_theirs(env, workers):
+    limits = {"pay": {"start": 5, "min": 1, "max": 9}, "bonus": {"start": 0.5, "min": 0, "max": 0.99}}
+    mix = {"odds": [0.1, 0.2, 0, 0.2], "ranges": [(3, 6), (0.25, 0.75)]}
+    (found,) = episodes(env, {"ranges": limits}, [0], count=1500, workers=workers, **mix)
+    totals, variants = np.array(found).T
+    pays, bonuses = np.divmod(totals, 1)
+    np.testing.assert_allclose(np.bincount(variants.astype(int)) / len(found), [0.5, 0.1, 0.2, 0, 0.2], atol=0.03)
+    assert [set(pays[variants == variant]) for variant in (0, 1, 2, 4)] == [{3, 4, 5, 6}, {3}, {6}, {3, 4, 5, 6}]
+    assert set(bonuses[variants == 4]) == {0.75}
+    np.testing.assert_allclose(np.quantile(bonuses[variants < 4], [0, 0.5, 1]), [0.25, 0.5, 0.75], atol=0.03)
 
 
 def test_a_stages_wrapper_teaches_its_skill_and_counts_for_fitness_only_if_asked(tmp_path):
@@ -190,8 +218,15 @@ def two(second, **curriculum):
         ({"id": NATIVE, "kwargs": {"pey": 1}}, {}, "unknown argument 'pey'; it takes max_episode_steps, pay, bonus"),
         ("stage_envs:vector", two({}, review_share=0.1), "rules out curriculum.review_share"),
         ({"id": "CartPole-v1", "backend": "envpool"}, two({"parameters": {"g": 1}}), "set curriculum.via to kwargs"),
-        (LADDER, {"stages": [{"threshold": 1}, {}, {}]}, "stage 1 has no threshold"),
-        (LADDER, {"parameter": "pay", "start": 1, "step": 1, "max": 3}, "stage 0 has no threshold"),
+        (LADDER, {"ranges": {"pey": GROWING}, "info_key": "won"}, "no parameter 'pey'.*'pay'"),
+        (NATIVE, {"ranges": {"pay": GROWING | {"max": 2000}}, "threshold": 1}, "a whole number from 0 to 1000"),
+        (LADDER, {"ranges": {"pay": GROWING | {"start": 10}}}, r"start \(10\) lies outside its range, from 1 to 9"),
+        (LADDER, {"ranges": {"pay": {"min": 1, "max": 9}}}, r"curriculum\.ranges\.pay\.start"),
+        (LADDER, {"ranges": {"pay": GROWING}}, "need to tell success from failure, .* the return was from 5 to 5"),
+        (LADDER, two({}, ranges={"pay": GROWING}), "stages is for stages, and ranges take their place"),
+        (LADDER, {"ranges": {"base": GROWING}, "via": "kwargs"}, "via should be parameters or options"),
+        ("stage_envs:vector", {"ranges": {"pay": GROWING}, "threshold": 1}, "rules out a range"),
+        (LADDER, two({"parameters": {"pay": {"min": 0, "max": 1, "scale": "log"}}}), "needs a min above 0"),
         (LADDER, two({"value": 1}), "stage 1 has a value, but there is no curriculum.parameter"),
         (LADDER, two({"treshold": 1}), "in stage 1, unknown key .* Did you mean 'threshold'"),
         (LADDER, two({"value": {"min": 2, "max": 1}}, parameter="pay"), r"min \(2\) is larger than its max"),

@@ -95,6 +95,32 @@ def test_a_member_keeps_its_islands_and_its_reused_steps_by_their_ratios_and_val
         assert is_kept[ratios == 1].all()
 
 
+@learners
+def test_the_magnet_is_the_policy_as_its_generation_began_and_lowers_the_advantage_of_what_has_gained_on_it(
+    engine, device
+):
+    ppo = RAW | {"learning_rate": 0.01, "magnet_coef": 0.7}
+    config = small_config(env=SHORT_CARTPOLE, ppo=ppo, population={"size": 1})
+    with started_training(config, device, engine=engine) as training, recorded_batches() as given:
+        for _ in range(3):
+            collect_and_update(training)
+        steps, magnet, (batch, network) = trajectory(training), PlainAgent(given[0].network), given[-1]
+        training.begin_generation(training.snapshot()[0], [[0]])
+        collect_and_update(training)
+
+    features, actions, log_probs, values, advantages, _ = plain_samples(
+        PlainAgent(network), steps, training._config.ppo
+    )
+    gains = log_probs - magnet.log_prob(features, actions).detach().numpy()
+    assert gains.std() > 0.05
+    order, found = np.argsort(features[:, 0]), np.argsort(batch.samples.features[:, 0])
+    expected = (advantages - advantages.mean()) / advantages.std() - 0.7 * gains
+    np.testing.assert_allclose(batch.samples.advantages[found], expected[order], atol=1e-3)
+    np.testing.assert_allclose(batch.samples.returns[found], (values + advantages)[order], atol=1e-3)
+    renewed = given[-1].batch.samples.advantages
+    assert (renewed.mean(), renewed.std()) == pytest.approx((0, 1), abs=1e-4)
+
+
 LSTM = {"recurrent": "lstm", "lstm_size": 6}
 CASES = {
     "truncated": (SHORT_CARTPOLE, {}),

@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from collections import Counter
 
 import numpy as np
@@ -19,7 +18,7 @@ from evopuffer.pbt.fitness import Fitness, Match, entry_rating, ratings
 from evopuffer.storage.store import read_checkpoint
 
 import game_envs
-from helpers import checkpoints, read_rows, small_config, train_small
+from helpers import assert_resumes_exactly, checkpoints, read_rows, small_config, train_small
 
 NIM, PERFECT = "game_envs:Nim", "game_envs:perfect_nim"
 COMPETITIVE = {"mode": "competitive"}
@@ -90,13 +89,7 @@ def test_the_pool_is_bounded_and_keeps_the_first_and_the_newest(nim_run):
 
 
 def test_a_resume_brings_back_the_pool_and_equals_the_unbroken_run(nim_run, tmp_path):
-    folder = shutil.copytree(nim_run, tmp_path / "run")
-    for path in checkpoints(folder)[6:]:
-        shutil.rmtree(path)
-    (folder / "summary.json").unlink()
-    evopuffer.resume(folder, quiet=True)
-    for name in ("metrics.jsonl", "best/policy.safetensors"):
-        assert (folder / name).read_bytes() == (nim_run / name).read_bytes()
+    assert_resumes_exactly(nim_run, tmp_path / "run", 6)
 
 
 def test_evaluate_takes_each_side_in_turn_against_any_opponent(nim_run, capsys):
@@ -174,6 +167,8 @@ def test_a_zero_sum_game_is_refused_unless_its_mode_is_given(tmp_path):
         ({"yardstick": lambda board, player: 0}, {}, "a function of an observation and any of agent, mask"),
         ({}, {"train": {"target_fitness": 1}}, "train.target_fitness needs agents.yardstick"),
         ({}, {"curriculum": {"stages": [{"threshold": 1}, {}]}}, "a curriculum's gate needs agents.yardstick"),
+        ({}, {"curriculum": {"stages": [{}, {}]}}, "a curriculum's gate needs agents.yardstick"),
+        ({}, {"curriculum": {"ranges": {"x": {"start": 0, "min": 0, "max": 1}}}}, "say little in competition"),
         ({}, {"fitness": {"source": "training"}}, "fitness.source should be evaluation"),
     ],
 )

@@ -151,12 +151,23 @@ def test_two_processes_agree_with_one_on_a_curriculum_on_teams_and_on_the_stacke
     stacked = small_config(
         env="Pendulum-v1", ppo=FEW_PASSES, evolution={"generations": 12}, train={"engine": "stacked"}
     )
-    one, two = train_alone_and_on(
-        2, tmp_path, maze=maze, team=teams("game_envs:Signal"), images=images, stacked=stacked, islands=two_islands()
+    automatic = small_config(
+        env="stage_envs:Corridor",
+        curriculum={"parameter": "length", "start": 1, "step": 3, "max": 7},
+        evolution={"generations": 20},
+        train={"total_steps": 40_000},
     )
+    heat = {"heat": {"start": 1.0, "min": 0.1, "max": 9.0}}
+    ranges = small_config(env="stage_envs:Window", curriculum={"ranges": heat}, evolution={"generations": 14})
+    exact = {"maze": maze, "automatic": automatic, "ranges": ranges, "islands": two_islands()}
+    exact |= {"team": teams("game_envs:Signal"), "mixed": teams("pettingzoo.classic.rps_v2", mode="competitive")}
+    one, two = train_alone_and_on(2, tmp_path, images=images, stacked=stacked, **exact)
 
-    for name in ("maze", "team", "islands"):
+    for name in exact:
         assert_same_run(two / name, one / name)
+    assert any(any(row["reviews"]) for row in read_rows(two / "automatic/generations.jsonl"))
+    assert summary(two / "ranges")["ranges"]["heat"]["max"] > 4
+    assert not summary(two / "mixed")["deterministic"]
     births = read_rows(two / "islands/lineage.jsonl")
     assert any(birth["member"] // 4 != birth["parent"] // 4 for birth in births)
     assert any(map(is_restart, births))

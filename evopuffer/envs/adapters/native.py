@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from evopuffer import seeding
-from evopuffer.config.curriculum import range_of
+from evopuffer.config.curriculum import is_log, range_of
 from evopuffer.envs.adapters.stages import unknown_parameter
 from evopuffer.envs.buffers import Buffers, BufferShape, Rows
 from evopuffer.envs.spaces.actions import CENTRE, HIGH, IS_ROUNDED, IS_SQUASHED, LOW, MASK_KEY, SCALE
@@ -22,7 +22,7 @@ from evopuffer.native import NativeEnv, uniform
 
 # These index a stage's row of the function table, and a parameter's row of the range table.
 STEP, RESET, MASK, TIME_LIMIT, PARAMETERS = range(5)
-RANGE_LOW, RANGE_HIGH, IS_WHOLE = range(3)
+RANGE_LOW, RANGE_HIGH, IS_WHOLE, IS_LOG = range(4)
 # These index a copy's counters: its episode's steps, the stage that it was reset on, its episode's stage and variant,
 # and whether it may draw variants.
 _ELAPSED, _STAGE, _PLAYING, _VARIANT, _HAS_VARIANTS = range(5)
@@ -65,7 +65,7 @@ class NativeBatch:
         self._buffers = buffers
         self._first_rows = np.ascontiguousarray(rows[:: envs[0].agents])
         self._functions = np.array([functions_of(env) for env in envs], np.int64)
-        self.ranges = np.zeros((len(envs), self._functions[:, PARAMETERS].max(), 3))
+        self.ranges = np.zeros((len(envs), self._functions[:, PARAMETERS].max(), 4))
         for stage_ranges, (env, values) in zip(self.ranges, stages, strict=True):
             stage_ranges[: len(env.parameters)] = ranges_of(env, values)
         self.state = np.zeros((len(self._first_rows), max(env.state_size for env in envs)))
@@ -182,7 +182,10 @@ def _begin_episode(copy: int, first: int, copies: _CopyArrays, observations: NDA
                 value = high = live_ranges[row, (variant - 1) % 2]
             if ranges[stage, i, IS_WHOLE]:
                 value, high = np.rint(value), np.rint(high)
-        if value < high and ranges[stage, i, IS_WHOLE]:
+        if value < high and ranges[stage, i, IS_LOG]:
+            value = min(value * (high / value) ** uniform(random[copy], 0.0, 1.0), high)
+            value = np.rint(value) if ranges[stage, i, IS_WHOLE] else value
+        elif value < high and ranges[stage, i, IS_WHOLE]:
             value = min(np.floor(uniform(random[copy], value, high + 1)), high)
         elif value < high:
             value = uniform(random[copy], value, high)
@@ -307,5 +310,5 @@ def ranges_of(env: NativeEnv, values: Mapping[str, Any]) -> NDArray[np.float64]:
         ):
             kind = "a whole number" if is_whole else "a number"
             raise StageError(f"'{name}' should be {kind} from {low:g} to {high:g}, not {value!r}")
-        table.append([*ends, is_whole])
-    return np.array(table, np.float64).reshape(-1, 3)
+        table.append([*ends, is_whole, is_log(value)])
+    return np.array(table, np.float64).reshape(-1, 4)

@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from evopuffer.config.arguments import fresh_copy
-from evopuffer.config.curriculum import Stage, is_number, range_of
+from evopuffer.config.curriculum import Stage, is_log, is_number, range_of
 from evopuffer.config.sections import EnvConfig
 from evopuffer.envs.buffers import BatchEnv, Buffers, EnvAdapter, Rows, StageAdapter, StageEnv, Wrapping
 from evopuffer.envs.wrappers.chain import layers, spaces_of
@@ -160,4 +160,7 @@ def _draw(value: Any, rng: np.random.Generator, is_real: bool = False) -> Any:
     if not (ends := range_of(value)):
         return value
     is_whole = not is_real and all(isinstance(end, numbers.Integral) for end in ends)
+    if is_log(value):
+        drawn = min(ends[0] * (ends[1] / ends[0]) ** rng.random(), ends[1])
+        return round(drawn) if is_whole else float(drawn)
     return int(rng.integers(*ends, endpoint=True)) if is_whole else float(rng.uniform(*ends))

@@ -1,7 +1,6 @@
 """The gate, and runs that go through stages."""
 
 import json
-import shutil
 from itertools import pairwise
 
 import numpy as np
@@ -11,14 +10,14 @@ from scipy import stats
 import evopuffer
 from evopuffer.cli.main import main
 from evopuffer.config.curriculum import CurriculumConfig
-from evopuffer.curriculum import Gate, GateState
+from evopuffer.curriculum.gate import Gate, GateState
 from evopuffer.envs.episodes import RecentEpisodes, Scoring
 from evopuffer.errors import ConfigError
 from evopuffer.report.fitness_figure import fitness_figure
 from evopuffer.report.record import RunRecord
 from evopuffer.storage.store import read_checkpoint
 
-from helpers import checkpoints, play, read_rows, small_config, train_small
+from helpers import assert_resumes_exactly, checkpoints, play, read_rows, small_config, train_small
 
 LADDER, NATIVE = "stage_envs:buried", "stage_envs:NativeLadder"
 MANY = {"generations": 12, "architecture": {"rate": 0}}
@@ -33,7 +32,7 @@ class GateOnStage:
         self.state = GateState()
 
     def read(self, scores):
-        self.state, reading = self._gate.read(self.state, self._stage, 0, scores)
+        self.state, reading = self._gate.read(self.state, self._stage, 0, 0.0, scores)
         return reading
 
 
@@ -172,13 +171,7 @@ def test_a_resume_in_mid_curriculum_equals_the_unbroken_run(maze_run, tmp_path):
     halfway = next(place for place, state in enumerate(states) if state.stage == 1 and state.gate.passes)
     assert states[-1].stage > 1
     for kept in (halfway, halfway + 1):
-        folder = shutil.copytree(maze_run, tmp_path / str(kept))
-        for path in checkpoints(folder)[kept + 1 :]:
-            shutil.rmtree(path)
-        (folder / "summary.json").unlink()
-        evopuffer.resume(folder, quiet=True)
-        for name in ("metrics.jsonl", "best/policy.safetensors"):
-            assert (folder / name).read_bytes() == (maze_run / name).read_bytes()
+        assert_resumes_exactly(maze_run, tmp_path / str(kept), kept + 1)
 
 
 def test_the_plot_shades_the_stages_and_joins_no_line_across_them(maze_run):
