@@ -1,13 +1,13 @@
 """Train on an env with several agents, and score each seed's winner in a plain PettingZoo loop.
 
+A game for two is scored by the strongest yardstick that the suite has for it.
 Arguments other than --seeds and --episodes are those of `evopuffer train`. Seconds cover the whole command.
 """
 
 import statistics
+import sys
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +15,20 @@ import numpy as np
 from training_command import scoring_options, train
 
 import evopuffer
-from evopuffer.config.loading import load_settings
-from evopuffer.networks.spec import templates_for
-from evopuffer.storage.store import CheckpointStore
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+from suite import yardsticks
 
 Player = Callable[[dict[str, Any]], Mapping[str, Any]]
 """A player maps each agent's observation to its action."""
 
 FIRST_SEED = 10_000
-ANCESTOR_GAMES = 200
 
 
 def random_player(env: Any) -> Player:
     rng = np.random.default_rng(0)
 
-    def choose(agent: str, observation: Any) -> int:
-        is_masked = isinstance(observation, dict)
-        return rng.choice(np.flatnonzero(observation["action_mask"]) if is_masked else env.action_space(agent).n)
-
-    return lambda observations: {agent: choose(agent, observation) for agent, observation in observations.items()}
+    return lambda observations: {agent: rng.choice(env.action_space(agent).n) for agent in observations}
 
 
 def team_return(env: Any, player: Player, episodes: int) -> str:
@@ -47,33 +42,13 @@ def team_return(env: Any, player: Player, episodes: int) -> str:
     return f"{statistics.fmean(returns):.1f} ±{statistics.stdev(returns) / episodes**0.5:.1f}"
 
 
-def record(env: Any, player: Player, opponent: Player, games: int) -> str:
-    """Return the wins, draws and losses in a turn-based game for two, taking each side in turn."""
-    outcomes = Counter[float]()
-    for game in range(games):
-        env.reset(seed=FIRST_SEED + game)
-        own_agent, total = env.possible_agents[game % 2], 0.0
-        for agent in env.agent_iter():
-            observation, reward, terminated, truncated, _ = env.last()
-            total += reward * (agent == own_agent)
-            mover = player if agent == own_agent else opponent
-            env.step(None if terminated or truncated else mover({agent: observation})[agent])
-        outcomes[np.sign(total)] += 1
-    return f"{outcomes[1]}-{outcomes[0]}-{outcomes[-1]}"
-
-
-def against_ancestors(folder: Path, env: Any, policy: evopuffer.Policy) -> list[str]:
-    """Both sides sample their moves, or there would be only two games to play."""
-    config, checkpoint = load_settings(folder / "config.yaml"), CheckpointStore(folder / "checkpoints").newest()
-    assert checkpoint is not None
-    templates, records = templates_for(config.network, checkpoint.agent_spec), []
-    for entry, member in zip(checkpoint.run_state.pool, checkpoint.pool, strict=True):
-        ancestor = evopuffer.Policy(member.models, checkpoint.agent_spec, config.env, templates, None)
-        policy.reset(0)
-        ancestor.reset(1)
-        players = (partial(side.act, deterministic=False) for side in (policy, ancestor))
-        records.append(f"generation {entry.generation}: {record(env, next(players), next(players), ANCESTOR_GAMES)}")
-    return records
+def strength(policy: evopuffer.Policy, game: str, episodes: int) -> str:
+    greedy = policy.deterministic
+    if game.startswith("tictactoe"):
+        return f"loses {yardsticks.tictactoe_loss_rate(policy, greedy):.1%} of its games to the best reply"
+    if game.startswith("connect_four"):
+        return f"wins {yardsticks.connect_four_win_rate(policy, greedy, episodes):.1%} against win_or_block.py"
+    return f"exploitability {yardsticks.exploitability(policy, game, greedy):.3f}"
 
 
 def main() -> None:
@@ -84,8 +59,7 @@ def main() -> None:
             policy = evopuffer.load_policy(folder)
             env = policy.make_env()
             if hasattr(env, "agent_iter"):
-                result = f"{record(env, policy.act, random_player(env), options.episodes)} against random; "
-                result += ", ".join(against_ancestors(Path(folder), env, policy))
+                result = strength(policy, env.metadata["name"], options.episodes)
             else:
                 result = team_return(env, policy.act, options.episodes)
                 result += f"; random play {team_return(env, random_player(env), options.episodes)}" * (seed == 0)
