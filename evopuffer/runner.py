@@ -140,7 +140,7 @@ def open_run(source: Config | Resume, quiet: bool, watched: bool) -> Iterator[Ru
             if state.winner is None or not budget.is_spent:
                 # NumPy's products here are small: more threads would only spin, and round differently on each machine.
                 stack.enter_context(threadpool_limits(1, "blas"))
-                loop, start = stack.enter_context(open_loop(config, adapters, cluster, budget, checkpoint))
+                loop, start = stack.enter_context(open_loop(config, adapters, cluster, budget, stored))
             elif verbose:
                 limit = _limit_reached(budget)
                 print(escape_controls(f"the run '{resumed}' has already finished; to go on, raise --train.{limit}"))

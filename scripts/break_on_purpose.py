@@ -93,6 +93,15 @@ FAULTS = {
     "ranges: an episode from before a move counts for the new end": Fault(
         "run/training.py", "is_outdated[:] = True", "is_outdated[:] = False", "curriculum/test_ranges.py"
     ),
+    "replay: a truncated step bootstraps from the next episode's first observation": Fault(
+        "ppo/replay.py",
+        "= trajectory.final_observations",
+        "*= 1",
+        "learners/test_q_critic.py",
+    ),
+    "replay: a resume loses the oldest steps": Fault(
+        "storage/replay_files.py", "max(saved.start - end, 0)", "100", "pbt/test_q_critic_runs.py"
+    ),
     "gate: it passes on the mean, and not on the bound": Fault(
         "curriculum/gate.py", "and bound >= threshold", "and mean >= threshold", "curriculum/test_gate.py"
     ),

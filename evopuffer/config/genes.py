@@ -55,7 +55,7 @@ _DERIVED_GENES = (
     *("epochs", "reuse_rollouts", "critic_epochs"),
     *("entropy_coef", "magnet_coef"),
 )
-RECIPE_GENES = ("return_horizon", "memory", "action_repeat", "exploration")
+RECIPE_GENES = ("return_horizon", "memory", "action_repeat", "exploration", "q_critic")
 """These genes are searched between islands, by challengers. They take only choices."""
 
 
@@ -168,6 +168,7 @@ _HORIZON_CHOICES = _choices_of(Literal["immediate", "short", "long", "episode"])
 _MEMORY_CHOICES = _choices_of(Literal["frames", "lstm"])
 _REPEAT_CHOICES = _choices_of(Annotated[Count, Field(ge=2, le=256)])
 _EXPLORATION_CHOICES = _choices_of(Literal["less_noise", "noise", "novelty"])
+_Q_CRITIC_CHOICES = _choices_of(Literal["replay"])
 
 
 class GenesConfig(_PPOGenes):  # type: ignore[misc]
@@ -190,6 +191,8 @@ class GenesConfig(_PPOGenes):  # type: ignore[misc]
     """For how many steps a challenger may [hold its actions](evolution.md#recipes)."""
     exploration: Annotated[Gene, *_EXPLORATION_CHOICES, DERIVED] = Gene(choices=["less_noise", "noise", "novelty"])
     """The [ways to explore](evolution.md#recipes) that a challenger may try. `auto` is less_noise, noise, novelty."""
+    q_critic: Annotated[Gene, *_Q_CRITIC_CHOICES, DERIVED] = Gene(choices=["replay"])
+    """Whether a challenger may try a [Q-critic](q_critic.md). `auto` is frozen if steps are cheap or many."""
 
     def searched(self) -> dict[str, Gene]:
         """Return the genes that are searched among members, which are all but the frozen ones and RECIPE_GENES."""

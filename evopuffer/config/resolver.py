@@ -9,6 +9,7 @@ from typing import Any, Literal
 from evopuffer.config.curriculum import RANGE_MOVES
 from evopuffer.config.genes import RETURN_HORIZONS, Gene
 from evopuffer.config.ppo import HYPERPARAMETERS
+from evopuffer.config.q_critic import Q_CRITIC_GAMMA
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import MOST_STEPS
 from evopuffer.config.values import schedule_ends
@@ -37,6 +38,9 @@ _STEPS_PER_ENV = 2**15
 # These bound the copies. With fewer, most of the time would go to Python, and a CPU gains nothing from more.
 _NATIVE_ENVS, _DEVICE_ENVS = (64, 256), (128, 16_384)
 _FEWEST_BATCHED_ENVS_OF_A_MEMBER = 8
+
+# A Q-critic takes several times PPO's compute for each step, which pays only where steps are few.
+_Q_CRITIC_BUDGET = 300_000
 
 _HORIZON = _MINIBATCH_SIZE = 128
 # An island with fewer steps than this needs frequent updates more than it needs precise ones.
@@ -112,6 +116,10 @@ def resolve(typed: Config, facts: EnvFacts = _UNMEASURED, gpus: int = 1) -> Conf
     if facts.has_images and facts.has_one_cpu_process and not _needs_population(config):
         # Each member would run the convolutions again, and at equal seconds one agent scores more.
         config = config.with_values({"population.size": 1})
+    if config.q_critic.alone:
+        config = with_defaults(config, {"population.size": 1, "ppo.gamma": Q_CRITIC_GAMMA})
+    if facts.is_native or config.train.total_steps > _Q_CRITIC_BUDGET or config.train.max_seconds:
+        config = with_defaults(config, {"evolution.genes.q_critic": Gene(frozen=True)})
     config = config.with_values(_population(config, _CHEAP_ISLAND_SIZE if is_cheap else _ISLAND_SIZE, gpus))
     config = with_defaults(config, _env_counts(config, typed, is_cheap, gpus))
     config = with_defaults(config, _batch_and_rate(config, typed, is_cheap))

@@ -8,6 +8,7 @@ from evopuffer.config.constraints import Constraints
 from evopuffer.config.curriculum import CurriculumConfig
 from evopuffer.config.evolution import EvolutionConfig, FitnessConfig, PopulationConfig
 from evopuffer.config.ppo import PPOConfig
+from evopuffer.config.q_critic import QCriticConfig
 from evopuffer.config.sections import AgentsConfig, EnvConfig, ImitationConfig, LogConfig, NetworkConfig, TrainConfig
 from evopuffer.config.values import Section
 
@@ -24,6 +25,7 @@ class Config(Section):
     population: PopulationConfig = PopulationConfig()
     network: NetworkConfig = NetworkConfig()
     ppo: PPOConfig = PPOConfig()
+    q_critic: QCriticConfig = QCriticConfig()
     evolution: EvolutionConfig = EvolutionConfig()
     fitness: FitnessConfig = FitnessConfig()
     constraints: Constraints = Field(default_factory=dict)
@@ -133,6 +135,12 @@ class Config(Section):
         setting = next(filter(conflicts.get, conflicts), None)
         if setting and self.imitation.source:
             raise ValueError(f"imitation does not work with {setting}; remove one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _q_critic_alone_is_one_agent(self) -> Self:
+        if self.q_critic.alone and self.has_typed("population.size") and self.population.size > 1:
+            raise ValueError("q_critic.alone trains one agent, so population.size should be 1 or left out")
         return self
 
     @model_validator(mode="after")

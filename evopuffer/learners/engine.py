@@ -24,6 +24,7 @@ from evopuffer.networks.spec import NetworkSpec, Templates
 from evopuffer.ppo.collect import Collector, SingleAgentCollector
 from evopuffer.ppo.learner import Learner
 from evopuffer.ppo.policy import BatchedPolicy
+from evopuffer.ppo.replay import QOptions, Replay
 
 # A gradient step on a GPU is some 200 small kernels, or about 0.4 ms whatever its size, and acting and advantages take
 # as long again. In that time, the fused learner takes about this many weights times samples on each core. This is an
@@ -68,6 +69,20 @@ class Engine:
             learner = TorchLearner(spec, len(models), options, self._threads, torch_threads)
         learner.load(models)
         return learner
+
+    def q_update(self, model: Model, replay: Replay, options: QOptions) -> tuple[Model, list[float]]:
+        """Return the model after its Q-critic's updates, and their losses."""
+        import torch
+
+        from evopuffer.learners.torch.graphs import torch_settings
+        from evopuffer.learners.torch.link import DeviceLink
+        from evopuffer.learners.torch.q_learning import trained
+
+        # These products are too small to gain from more threads, whose number would change their rounding.
+        with torch_settings(), ExitStack() as stack:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+            return trained(model, replay, options, DeviceLink(torch.device(self.device)), self.is_out_of_time)
 
     def policy(self, learners: Sequence[Learner], positions: Sequence[Sequence[int]]) -> BatchedPolicy:
         return BatchedPolicy(learners, positions, self.map if self._has_large_passes else map)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from evopuffer.config.sections import NetworkConfig
 from evopuffer.networks.normalizer import Moments, Scaler
+from evopuffer.networks.q_critic import QCritic
 from evopuffer.networks.spec import (
     LOG_STD,
     LSTM_GATES,
@@ -76,6 +77,8 @@ class Model:
     network: Network
     observation_moments: Moments | None
     return_moments: Moments | None
+    q_critic: QCritic | None = None
+    """A member that learns by a Q-critic has one from its first update on."""
 
     @property
     def scaler(self) -> Scaler:
@@ -93,6 +96,10 @@ class Member:
     @property
     def specs(self) -> dict[str, NetworkSpec]:
         return {group: model.network.spec for group, model in self.models.items()}
+
+    @property
+    def has_q_critic(self) -> bool:
+        return any(model.q_critic for model in self.models.values())
 
     def with_network(self, group: str, network: Network) -> Self:
         return replace(self, models={**self.models, group: replace(self.models[group], network=network)})

@@ -256,6 +256,7 @@ class NetworkTemplate:
     encoder: "Encoder | None" = None
     """The code behind `spec.trunk.encoder`, which is never stored."""
     has_masks: bool = False
+    is_multi_agent: bool = False
 
 
 Templates = Mapping[str, NetworkTemplate]
@@ -263,7 +264,10 @@ Templates = Mapping[str, NetworkTemplate]
 
 
 def templates_for(config: NetworkConfig, agent_spec: AgentSpec) -> Templates:
-    return {group: _template(config, codecs) for group, codecs in agent_spec.codecs.items()}
+    return {
+        group: replace(_template(config, codecs), is_multi_agent=agent_spec.is_multi_agent)
+        for group, codecs in agent_spec.codecs.items()
+    }
 
 
 def _template(config: NetworkConfig, codecs: Codecs) -> NetworkTemplate:

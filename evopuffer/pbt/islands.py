@@ -126,6 +126,11 @@ class Island(BaseModel):
     """One for each constraint whose limit it has ever passed."""
 
     @property
+    def has_q_critic(self) -> bool:
+        """If so, its members are copies of one agent, which collect steps for it."""
+        return "q_critic" in self.recipe
+
+    @property
     def gain(self) -> float:
         """How far its latest fitness lies above its first."""
         return max(self.curve[-1][1] - self.curve[0][1], 0) if self.curve else 0.0

@@ -61,6 +61,8 @@ class Measured:
     """The longest of this generation."""
     lengths_vary: bool = True
     """Whether the episodes on this stage have differed in length."""
+    has_replay: bool = False
+    """Whether the run's steps are being kept for a Q-critic."""
     costs: Mapping[int, Costs] = field(default_factory=dict)
     returns: Mapping[int, Sequence[float]] = field(default_factory=dict)
     """The returns of the episodes that the costs are from."""

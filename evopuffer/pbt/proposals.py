@@ -21,7 +21,7 @@ from evopuffer.pbt.env_genes import distant_env_genes, mutated_env_genes
 from evopuffer.pbt.islands import EVIDENCE_ERROR, Block, SearchState
 from evopuffer.pbt.mutation import update_cost
 from evopuffer.pbt.plan import Measured
-from evopuffer.pbt.recipes import Recipe, allowed_choices, restarts, spec_with
+from evopuffer.pbt.recipes import Q_CRITIC, Recipe, allowed_choices, restarts, spec_with
 from evopuffer.seeding import Stream
 
 # No challenge begins after this point of the schedule.
@@ -85,7 +85,7 @@ class Proposer:
             return None
         self._add_diagnostics()
         indicated = [proposal for proposal in self._indicated() if self._can_try(proposal.changes)]
-        clear = next((proposal for proposal in indicated if proposal.is_clear), None)
+        clear = next((proposal for proposal in indicated if proposal.is_clear), None) or self._q_critic_trial()
         if not island.has_stalled(progress):
             return clear or self._env_trial()
         latest = self._results[-_ENV_TRIALS_IN_A_ROW:]
@@ -103,6 +103,13 @@ class Proposer:
         waited = (progress - self._block.last_shape) * self._config.evolution.architecture.rate
         has_waited = waited >= _SHAPE_INTERVAL * 2**losses
         return Proposal({}, "fitness had stopped rising") if has_waited else None
+
+    def _q_critic_trial(self) -> Proposal | None:
+        """It waits for the diagnostics, since it cannot be combined with a horizon, memory or held actions."""
+        is_plain = len(self._block.diagnostics) == _GENERATIONS and self._island.recipe.keys() <= {"exploration"}
+        if self._measured.has_replay and is_plain and self._can_try(Q_CRITIC):
+            return Proposal(Q_CRITIC, "steps are few, and no episode has ended before its time limit", is_clear=True)
+        return None
 
     def _env_trial(self) -> Proposal | None:
         """Try distant values until some have won, and from then on alternate those with mutations of the best."""

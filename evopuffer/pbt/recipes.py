@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evopuffer.config.genes import RECIPE_GENES, RETURN_HORIZONS
+from evopuffer.config.q_critic import Q_CRITIC_GAMMA
 from evopuffer.config.schema import Config
 from evopuffer.networks.member import Member, Model, Network, initial_log_std
 from evopuffer.networks.spec import PARTS, NetworkSpec, Templates, TrunkSpec, bias_name, weight_name
+from evopuffer.pbt.q_critic import q_critic_obstacle
 from evopuffer.ppo.rollout import Trajectory
 
 FRAME_STACK = 4
@@ -31,6 +33,8 @@ _RECENT_STEPS = 256
 Recipe = dict[str, str | int]
 """Some of RECIPE_GENES, each with one of its choices."""
 
+Q_CRITIC: Recipe = {"q_critic": "replay"}
+
 # These choices are meant to leave a poor optimum, or share no weights with an MLP.
 _ON_NEW_WEIGHTS = ("short", "long", "episode", "noise", "less_noise", "novelty", "lstm")
 _DESCRIPTIONS: Mapping[str | int, str] = {
@@ -43,6 +47,7 @@ _DESCRIPTIONS: Mapping[str | int, str] = {
     "noise": "more action noise",
     "less_noise": "actions on a tenth of the scale",
     "novelty": "a novelty bonus",
+    "replay": "a Q-critic on replay",
 }
 
 
@@ -95,6 +100,7 @@ def allowed_choices(config: Config, templates: Templates, spec: NetworkSpec) -> 
         "less_noise": not spec.head.dimensions or config.is_taught,
         "novelty": config.env.is_on_device or bool(spec.images) or config.ppo.novelty_coef > 0,
         "episode": genes.gae_lambda.frozen,
+        "replay": bool(spec.history or spec.trunk or q_critic_obstacle(config, templates)),
     }
     return {
         name: [value for value in getattr(genes, name).choices if not is_impossible.get(value)]
@@ -107,6 +113,8 @@ def pinned_genes(changes: Recipe, spec: NetworkSpec, episode_length: int, config
     """Return the genes that the changes set for good, on an island whose networks then have the shape `spec`."""
     pinned = {"novelty_coef": _NOVELTY_COEF} if changes.get("exploration") == "novelty" else {}
     name, genes = changes.get("return_horizon"), config.evolution.genes
+    if "q_critic" in changes:
+        return {} if genes.gamma.frozen else {"gamma": genes.gamma.nearest(Q_CRITIC_GAMMA)}
     if name is None:
         return pinned
     pinned |= {"gae_lambda": genes.gae_lambda.nearest(config.ppo.gae_lambda)} | RETURN_HORIZONS[str(name)]

@@ -29,7 +29,15 @@ from evopuffer.pbt.islands import EVIDENCE_DECAY, EVIDENCE_ERROR, Block, Challen
 from evopuffer.pbt.mutation import mutate_genes
 from evopuffer.pbt.plan import Average, Child, Measured, Plan, Reshape
 from evopuffer.pbt.proposals import Proposal, Proposer
-from evopuffer.pbt.recipes import FRAME_STACK, pinned_genes, restarts, spec_with, starting_factors, varies_recipes
+from evopuffer.pbt.recipes import (
+    FRAME_STACK,
+    allowed_choices,
+    pinned_genes,
+    restarts,
+    spec_with,
+    starting_factors,
+    varies_recipes,
+)
 from evopuffer.pbt.recombination import outliers
 from evopuffer.pbt.selection import Outcome, SelectionState, run_tournament
 from evopuffer.pbt.verdicts import difference, tie_margin, verdict
@@ -55,6 +63,13 @@ def tries_recipes(config: Config) -> bool:
 
 def mutates_shapes(config: Config) -> bool:
     return selects(config) and config.evolution.architecture.rate > 0
+
+
+def may_use_q_critic(config: Config, templates: Templates) -> bool:
+    spec = next(iter(templates.values())).spec
+    return config.q_critic.alone or bool(
+        tries_recipes(config) and allowed_choices(config, templates, spec).get("q_critic")
+    )
 
 
 def largest_reachable_spec(config: Config, spec: NetworkSpec) -> NetworkSpec:
@@ -93,11 +108,23 @@ class _Planner:
                 continue
             if len(block.islands) > 1:
                 self._judge_challengers(block)
-            elif len(block.members) > 1:
+            elif len(block.members) > 1 and not block.islands[0].has_q_critic:
                 proposal = Proposer(block, self._search, self._measured, self._config, self._templates).propose()
                 if proposal:
                     self._begin_challenge(block, proposal)
+        for island in self._search.islands:
+            if island.has_q_critic:
+                self._keep_alike(island)
         return self._plan
+
+    def _keep_alike(self, island: Island) -> None:
+        """Make all new members of an island with a Q-critic exact copies, so that any process can train any of them."""
+        plan, new = self._plan, [number for number in island.members if number in self._plan.children]
+        for number in new:
+            first = plan.children[new[0]]
+            genes = {**self._measured.members[first.parent].genes, **island.pinned}
+            plan.children[number] = Child(first.parent, genes, changes=first.changes)
+        plan.reshapes = [reshape for reshape in plan.reshapes if reshape.members[0] not in island.members]
 
     def _evolve(self, island: Island) -> None:
         """Add to the evidence, average the actors, and replace a member that clearly trails within its island."""
@@ -105,7 +132,7 @@ class _Planner:
         if not measured.is_stale:
             island.record(self._progress, self._fitness[island.number].mean)
             self._update_multipliers(island)
-        if len(island.members) == 1:
+        if len(island.members) == 1 or island.has_q_critic:
             return
         fitness = {number: measured.fitness[number] for number in self._scored[island.number]}
         outlying = outliers([measured.members[number] for number in fitness], measured.members_at_start)

@@ -41,8 +41,17 @@ def verdict(challenger: Island, older: Island, progress: float, gate: float) -> 
         has_ended |= challenge.trails_clearly(gate) and not challenge.is_restart
         # A policy may pass through good behaviour on its way to the one that its new reward asks for.
         is_ahead &= age >= _SHORTEST
+    elif challenger.has_q_critic and len({fitness for _, fitness in challenger.curve}) == 1:
+        # It has found no reward, and makes way for a novelty bonus.
+        has_ended = progress >= _LAST_END or _has_had_time(challenge, age)
+    elif challenger.has_q_critic:
+        has_had_time = _has_had_time(challenge, age)
+        has_ended = progress >= _LAST_END or age >= _LONGEST or (has_had_time and challenge.trails_clearly(gate))
+        # It explores with more noise than PPO, so fitness understates it, and it needs less of a lead.
+        is_ahead = (is_ahead and age >= _SHORTEST) or (has_had_time and challenge.leads_clearly(gate / 2))
+        is_ahead |= has_ended and not challenge.trails_clearly(0)
     else:
-        has_had_time = age >= _time_to_show(challenge) and challenge.generations >= _FEWEST_GENERATIONS
+        has_had_time = _has_had_time(challenge, age)
         may_yet_win = challenge.leads_clearly(gate / 2 if challenger.is_flat else 0)
         has_ended = progress >= _LAST_END or age >= _LONGEST or (has_had_time and not may_yet_win)
         is_ahead |= has_had_time and challenge.leads_clearly(_REPEATED_TEST * gate)
@@ -62,6 +71,7 @@ def tie_margin(older: Island, fitness: Fitness) -> float:
     return min(_TIE_GAIN * older.gain, _TIE_DEVIATIONS * fitness.deviation)
 
 
-def _time_to_show(challenge: Challenge) -> float:
+def _has_had_time(challenge: Challenge, age: float) -> bool:
     """A search for a rare reward shows nothing until it has found one."""
-    return _LONGEST if "novelty" in challenge.changes.values() else _TIME_TO_SHOW[challenge.is_restart]
+    time = _LONGEST if "novelty" in challenge.changes.values() else _TIME_TO_SHOW[challenge.is_restart]
+    return age >= time and challenge.generations >= _FEWEST_GENERATIONS

@@ -52,9 +52,11 @@ def member_table(reports: Sequence[MemberReport], config: Config) -> Table:
     table.add_column(" actor", overflow="fold")
     for report in reports:
         member = report.member
-        genes = (_short(member.genes[name], row.format) for name, row in shown.items())
+        is_read = {name: name == "gamma" or not member.has_q_critic for name in shown}
+        genes = (_short(member.genes[name], row.format) if is_read[name] else "-" for name, row in shown.items())
         name = f"{report.island}/{member.number}" if shows_islands else str(member.number)
-        table.add_row(name, " " + _fitness(report, config.fitness.sign), *genes, " " + _network(member.first_spec))
+        network = _network(member.first_spec) + " Q" * member.has_q_critic
+        table.add_row(name, " " + _fitness(report, config.fitness.sign), *genes, " " + network)
     if any(report.capped_episodes for report in reports):
         table.caption, table.caption_justify = "* with episodes that were cut off unfinished", "left"
     return table

@@ -31,6 +31,7 @@ from evopuffer.storage import migrations, run_folder
 from evopuffer.storage.files import write_atomically
 from evopuffer.storage.logs import LogWriter
 from evopuffer.storage.policy_file import Winner, write_policy
+from evopuffer.storage.replay_files import SavedReplay, save_replay
 from evopuffer.storage.state import RunState, Validated
 from evopuffer.storage.store import Checkpoint, CheckpointStore
 from evopuffer.storage.stored_run import StoredRun
@@ -53,6 +54,7 @@ class RunLog(events.Observer):
         self._agent_spec = agent_spec
         self._store = resumed.store if resumed else CheckpointStore(folder / run_folder.CHECKPOINTS)
         self._start = start
+        self._replay = resumed.checkpoint.replay if resumed and resumed.checkpoint else SavedReplay()
         self._stages = config.curriculum.resolved_stages()
         run_folder.write_config(folder, config, run_folder.trained_in(folder) or working_directory)
         self._logs = LogWriter(folder, resumed.logs if resumed else dict.fromkeys(run_folder.LOGS, b""))
@@ -89,8 +91,10 @@ class RunLog(events.Observer):
                 write_policy(path, member, self._agent_spec, self._config, event.run_state, sync=is_last)
         logs = self._logs.save()
         settings = self._config.model_dump(mode="json")
+        if event.replay:
+            self._replay = save_replay(self._store.replay_folder, event.replay, self._replay)
         checkpoint = Checkpoint(
-            settings, event.run_state, event.members, self._agent_spec, logs, event.pool, event.kept
+            settings, event.run_state, event.members, self._agent_spec, logs, event.pool, event.kept, self._replay
         )
         self._store.add(checkpoint, self._config.train.keep_checkpoints)
 
@@ -167,6 +171,7 @@ class RunLog(events.Observer):
         """Return a member's genes and architecture as the config sections that would give them."""
         ppo = self._config.ppo.with_genes(member.genes).model_dump()
         settings = {"ppo": ppo, "network": member.first_spec.describe()}
+        settings |= {"q_critic": {"alone": True}} if member.has_q_critic else {}
         groups = {group: spec.describe() for group, spec in member.specs.items()}
         return settings | {"groups": groups} if self._agent_spec.is_multi_agent else settings
 
@@ -201,6 +206,7 @@ def metrics_row(
         "evaluation_episodes": report.evaluation_episodes,
         "capped_episodes": report.capped_episodes,
         "diverged": member.diverged,
+        "q_critic": member.has_q_critic,
         "genes": dict(member.genes),
         "env_genes": {name: config.env.kwargs[name] for name in configured_genes} | island.env_genes,
         "multipliers": dict.fromkeys(config.constraints, 0.0) | island.multiplier_values,

@@ -28,6 +28,8 @@ def write_history(
     progress = _schedule_progress(generations)
     recipe = recipe_changes([mutation for birth in births for mutation in birth["mutations"]])
     config = with_initial_noise(config, recipe, winner.first_spec)
+    if winner.has_q_critic:
+        config = config.with_values({"q_critic.alone": True})
     # The winner owes nothing to its ancestors before a restart, and a schedule cannot change a recipe or the env.
     if restarts := [birth for birth in births if is_restart(birth) or _changes_island(birth)]:
         birth = restarts[-1]
@@ -99,6 +101,9 @@ def _scheduled_change(birth: Row, progress: float) -> Row | None:
 def _single_agent_config(config: Config, genes: Mapping[str, float], shape: Mapping[str, Any], images: int) -> Row:
     settings = config.model_dump(mode="json")
     settings["ppo"] = config.ppo.with_genes(genes).model_dump(mode="json")
+    if config.q_critic.alone:
+        # The island may have inherited this gene, which only PPO reads.
+        settings["ppo"]["novelty_coef"] = 0
     # `network.convolutions` applies to all images, while a member's description gives only the first image's.
     # A description leaves these out if the network has none, whatever the run began with.
     settings["network"] |= {"frame_stack": 1, "action_repeat": 1}

@@ -16,6 +16,7 @@ from evopuffer.networks.forward import Inputs
 from evopuffer.networks.member import Member
 from evopuffer.pbt.mutation import CalibrationBatches
 from evopuffer.ppo.frames import planes_from_arrays, planes_to_arrays
+from evopuffer.ppo.replay import Steps
 from evopuffer.ppo.rollout import Trajectory
 from evopuffer.run.cluster import MAIN, Cluster, is_alone
 from evopuffer.storage.encoding import pack_members, tensor_bytes, unpack_members
@@ -58,6 +59,17 @@ def broadcast(cluster: Cluster, everyone: Sequence[Member]) -> list[Member]:
     for rank in cluster.others:
         cluster.send(rank, message)
     return list(everyone)
+
+
+def broadcast_steps(cluster: Cluster, steps: Steps | None) -> Steps | None:
+    """Return the main process's steps of a replay on every process."""
+    if not cluster.is_main:
+        arrays = safetensors.numpy.load(cluster.receive(MAIN))
+        return Steps(**arrays) if arrays else None
+    message = tensor_bytes(steps._asdict() if steps and cluster.others else {})
+    for rank in cluster.others:
+        cluster.send(rank, message)
+    return steps
 
 
 def gather(

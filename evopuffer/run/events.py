@@ -11,6 +11,7 @@ from evopuffer.pbt.fitness import Fitness, ranking
 from evopuffer.pbt.plan import Birth
 from evopuffer.ppo.evaluate import EvaluationResult
 from evopuffer.ppo.objective import STATISTICS, Settings
+from evopuffer.ppo.replay import ReplayView
 from evopuffer.storage.policy_file import Winner
 from evopuffer.storage.state import PickResult, RunState, Validated
 
@@ -53,7 +54,10 @@ class MemberReport:
 
     @property
     def statistics(self) -> dict[str, float | None]:
-        return statistics_of(self.statistic_sums)
+        statistics = statistics_of(self.statistic_sums)
+        if self.member.has_q_critic:
+            return statistics | dict.fromkeys(name for name in STATISTICS if name != "value_loss")
+        return statistics
 
 
 def statistics_of(sums: Sequence[float]) -> dict[str, float | None]:
@@ -89,6 +93,7 @@ class Save:
     pool: Sequence[Member]
     kept: Mapping[str, Member]
     """The policies that the run keeps for its final pick, and once it has ended, the winner."""
+    replay: ReplayView | None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from evopuffer.ppo.exploration import explores_in_turn, next_noise_correlation
 from evopuffer.ppo.learner import UpdateOptions
 from evopuffer.ppo.novelty import Novelty
 from evopuffer.ppo.objective import STATISTICS
+from evopuffer.ppo.outliers import with_observations
+from evopuffer.ppo.replay import QOptions, Replay
 from evopuffer.ppo.rollout import Trajectory, side_by_side
 
 _MEANS = ("explained_variance", "kept_fraction")
@@ -22,6 +24,7 @@ _MEANS = ("explained_variance", "kept_fraction")
 _FEWEST_DECISIONS = 32
 # The novelty bonus has fallen to 0 at this schedule progress, so that the policy ends on the env's own rewards.
 _LAST_NOVELTY = 0.85
+_FEWEST_REPLAYED_STEPS = 1000
 
 
 class TrainingIsland:
@@ -133,6 +136,35 @@ class TrainingIsland:
         if longest > self._lengths[group]:
             self._lengths[group] = longest + longest // 8 * (spec.action_repeat > 1)
         return [padded(steps, self._lengths[group]) for steps in decisions], options
+
+
+class QIsland(TrainingIsland):
+    """An island that learns by a Q-critic. Its members are copies of one agent, and its learner only acts."""
+
+    def __init__(self, engine: Engine, sources: Sequence[int], members: Sequence[Member], neighbours: int) -> None:
+        super().__init__(engine, sources, members, neighbours)
+        self._engine = engine
+
+    def begin_generation(self, members: Sequence[Member], config: PPOConfig) -> None:
+        super().begin_generation(members, config)
+        ((self._group, self._model),) = members[0].models.items()
+
+    def learn(self, newest: Trajectory, replay: Replay, options: QOptions) -> np.ndarray:
+        """Return what `update` does. `newest` has the island's own new steps, which its normalizer follows."""
+        moments = self._model.observation_moments
+        moments = moments and with_observations(moments, newest.observations[:-1], newest.is_real)
+        self._model, losses = replace(self._model, observation_moments=moments), list[float]()
+        if replay.end - replay.start >= _FEWEST_REPLAYED_STEPS:
+            self._model, losses = self._engine.q_update(self._model, replay, options)
+        self.learners[self._group].load([self._model] * len(self.configs))
+        return np.array([len(losses), *(sum(losses) * (name == "value_loss") for name in STATISTICS)])
+
+    def noise_correlations(self, trajectories: Sequence[Trajectory], progress: float, turn: int) -> list[float]:
+        """The members need not take turns, since correlated noise does not bias a Q-critic."""
+        return [next_noise_correlation(trajectories, config, progress) for config in self.configs]
+
+    def members(self) -> list[Member]:
+        return [replace(member, models={self._group: self._model}) for member in super().members()]
 
 
 def _with_own_state(steps: Trajectory, shape: Shape) -> Trajectory:

@@ -288,6 +288,7 @@ class Loop:
             reward_declines=reward_declines,
             episode_length=state.recent_episode,
             lengths_vary=not all(own.rewards.has_one_length for own in state.env_statistics.values()),
+            has_replay=self._training.keeps_replay,
             costs=costs,
             returns={number: own.info.get(RETURN, own.scores) for number, own in measurements.episodes.items()},
         )
@@ -370,7 +371,9 @@ class Loop:
 
     def _saveable(self, members: Sequence[Member]) -> events.Save:
         pool = list(self._league.pool) if self._league else []
-        return events.Save(self._copy_of_state(), members, pool, dict(self._population.kept))
+        return events.Save(
+            self._copy_of_state(), members, pool, dict(self._population.kept), self._training.replay_view
+        )
 
     def _copy_of_state(self) -> RunState:
         now = {"seconds": self.clock.seconds, "profile": dict(self.clock.profile)}

@@ -22,6 +22,7 @@ from evopuffer.pbt.genes import apply_shape_genes, varying_genes
 from evopuffer.pbt.search import largest_reachable_spec
 from evopuffer.ppo.frames import Compression, FrameStore
 from evopuffer.ppo.objective import samples_at_once
+from evopuffer.ppo.replay import step_bytes
 from evopuffer.run.cluster import divided
 
 # The interpreter takes this much with Numba, PyTorch and AgileRL loaded.
@@ -37,6 +38,9 @@ _SAMPLED_STEPS = 100
 _SAMPLE_MARGIN = 1.5
 _MANY_CATEGORIES = 10_000
 _FEWEST_CLONED_STEPS = 100
+# Steps that are saved, loaded or sent are held as arrays and as bytes, beside the replay itself.
+_REPLAY_COPIES = 3
+_FEWEST_REPLAY_STEPS = 1000
 
 Changes = dict[str, Any]
 
@@ -63,7 +67,7 @@ class MemoryPlanner:
         self, config: Config, local_processes: int, device_bytes: float | None, cloned_steps: int = 0
     ) -> MemoryNeed:
         """Return the run's need, or raise if it does not fit. `local_processes` share this machine's memory."""
-        limit = config.train.memory_gb * 1e9 if config.train.memory_gb else usable_memory() / local_processes
+        limit = _host_limit(config, local_processes)
 
         def shortfall(need: MemoryNeed) -> str | None:
             if device_bytes is not None and need.device > device_bytes:
@@ -147,9 +151,9 @@ class MemoryPlanner:
         if not steps:
             return 0
         codecs, spec = self._adapter.agent_spec.first_codecs, next(iter(self._specs.values()))
-        step_bytes = 4 * (4 * codecs.row_size + 3 * codecs.head.action_size + codecs.mask_size + 24)
+        cloned_bytes = 4 * (4 * codecs.row_size + 3 * codecs.head.action_size + codecs.mask_size + 24)
         network_bytes = spec.parameter_count * (_MEMBER_BYTES + _LEARNER_BYTES)
-        return _BASE_BYTES + network_bytes + steps * (step_bytes + codecs.observations.pixel_bytes)
+        return _BASE_BYTES + network_bytes + steps * (cloned_bytes + codecs.observations.pixel_bytes)
 
     def _activation_bytes(self, config: Config, spec: NetworkSpec, members: int, batch: int, on_cpu: bool) -> float:
         """Count 12 bytes per unit: its activation, its gradient, and a temporary of the same size."""
@@ -174,6 +178,19 @@ class MemoryPlanner:
                 play.run(1)
                 store.add(play.buffers.pixels[:1])
         return min(_SAMPLE_MARGIN * store.nbytes / _SAMPLED_STEPS, observations.pixel_bytes)
+
+
+def replay_bytes(spec: NetworkSpec, steps: int) -> float:
+    return steps * _REPLAY_COPIES * step_bytes(spec)
+
+
+def replay_steps_that_fit(config: Config, spec: NetworkSpec, need: MemoryNeed, local_processes: int) -> int:
+    """Return how many steps of replay fit beside the rest of a run's need."""
+    return max(int((_host_limit(config, local_processes) - need.host) / replay_bytes(spec, 1)), _FEWEST_REPLAY_STEPS)
+
+
+def _host_limit(config: Config, local_processes: int) -> float:
+    return config.train.memory_gb * 1e9 if config.train.memory_gb else usable_memory() / local_processes
 
 
 def _most_reused_rollouts(config: Config, genes: Mapping[str, Gene], spec: NetworkSpec) -> int:

@@ -9,30 +9,35 @@ from evopuffer.config.schema import Config
 from evopuffer.curriculum.ranges import RangeEnd
 from evopuffer.envs.check import try_env_genes, try_stages
 from evopuffer.envs.lookup import Adapters
+from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.envs.vec_env import RankSlice, VecEnv
 from evopuffer.errors import warn
 from evopuffer.imitation.demonstrations import steps_to_clone
 from evopuffer.learners.engine import Engine
-from evopuffer.networks.spec import templates_for
+from evopuffer.networks.spec import NetworkSpec, templates_for
 from evopuffer.pbt.env_genes import initial_env_genes
 from evopuffer.pbt.islands import SearchState
 from evopuffer.pbt.mutation import check_schedule
+from evopuffer.pbt.q_critic import check_q_critic
 from evopuffer.pbt.recipes import ruled_out
-from evopuffer.pbt.search import tries_recipes
+from evopuffer.pbt.search import may_use_q_critic, tries_recipes
+from evopuffer.ppo.replay import Replay
 from evopuffer.run import events
 from evopuffer.run.budget import Budget, critic_warm_up_steps
-from evopuffer.run.cluster import Cluster
+from evopuffer.run.cluster import MAIN, Cluster
 from evopuffer.run.devices import choose_device
+from evopuffer.run.distributed import broadcast_steps
 from evopuffer.run.league import League
 from evopuffer.run.loop import Loop
-from evopuffer.run.memory import MemoryPlanner
+from evopuffer.run.memory import MemoryNeed, MemoryPlanner, replay_bytes, replay_steps_that_fit
 from evopuffer.run.population import Population
 from evopuffer.run.starting_members import StartingMembers, starting_members
 from evopuffer.run.success_check import check_success
 from evopuffer.run.training import Training
 from evopuffer.run.warm_start_check import check_warm_start
+from evopuffer.storage.replay_files import read_replay
 from evopuffer.storage.state import RunState
-from evopuffer.storage.store import Checkpoint
+from evopuffer.storage.stored_run import StoredRun
 
 
 def first_state(config: Config) -> RunState:
@@ -61,15 +66,16 @@ def budget_for(config: Config, adapters: Adapters, run_state: RunState, cluster:
 
 @contextmanager
 def open_loop(
-    config: Config, adapters: Adapters, cluster: Cluster, budget: Budget, checkpoint: Checkpoint | None
+    config: Config, adapters: Adapters, cluster: Cluster, budget: Budget, stored: StoredRun | None
 ) -> Iterator[tuple[Loop, events.Start]]:
-    """Start the engines and envs, and yield the generation loop. Only the main process has the checkpoint.
+    """Start the engines and envs, and yield the generation loop. Only the main process has the stored run.
 
     Any error in the network, the device, memory or an env's start is raised here, before training.
     """
     state, agent_spec = budget.run_state, adapters.training.agent_spec
-    size = len(state.numbers)
+    size, checkpoint = len(state.numbers), stored.checkpoint if stored else None
     templates = templates_for(config.network, agent_spec)
+    check_q_critic(config, templates)
     for concern in budget.concerns() if cluster.is_main else ():
         warn(concern)
     if cluster.is_main and size < cluster.size:
@@ -100,6 +106,12 @@ def open_loop(
         vec_env.open_evaluation_envs()
         training = Training(config, state, engine, vec_env, cluster)
         training.critic_warm_up_steps = critic_warm_up_steps(config)
+        host_bytes = need.host
+        if may_use_q_critic(config, templates):
+            spec = templates[SINGLE_AGENT_GROUP].spec
+            capacity = _replay_capacity(config, spec, need, cluster)
+            training.replay = _restored_replay(spec, capacity, cluster, stored)
+            host_bytes += replay_bytes(spec, capacity)
         if warm_start:
             check_warm_start(config, warm_start, training, adapters.evaluation.time_limit)
         league = None
@@ -107,8 +119,27 @@ def open_loop(
             pool = checkpoint.pool if checkpoint else members[:1]
             league = League(config.agents, state, training, cluster, pool)
         kept = checkpoint.kept if checkpoint else {"start": members[0]} if members and config.starts_trained else {}
-        memory_gb = round(need.host / 1e9, 1)
+        memory_gb = round(host_bytes / 1e9, 1)
         unsearched = ruled_out(config, templates) if tries_recipes(config) else {}
         start = events.Start(engine.name, *device, cluster.size, threads, vec_env.workers, memory_gb, unsearched)
         population = Population(config, templates, state, members, kept)
         yield Loop(config, templates, cluster, budget, population, training, league), start
+
+
+def _replay_capacity(config: Config, spec: NetworkSpec, need: MemoryNeed, cluster: Cluster) -> int:
+    wanted = min(config.q_critic.replay_steps, config.train.total_steps)
+    fitting = min(cluster.exchange(replay_steps_that_fit(config, spec, need, cluster.local_world_size)))
+    if fitting < wanted and cluster.is_main:
+        warn(f"a replay of {wanted:,} steps would not fit in memory, so it keeps the latest {fitting:,}")
+    return min(wanted, fitting)
+
+
+def _restored_replay(spec: NetworkSpec, capacity: int, cluster: Cluster, stored: StoredRun | None) -> Replay:
+    steps, end = None, 0
+    if stored and stored.checkpoint:
+        steps, end = read_replay(stored.store.replay_folder, stored.checkpoint.replay), stored.checkpoint.replay.end
+    steps, end = broadcast_steps(cluster, steps), cluster.exchange(end)[MAIN]
+    replay = Replay(spec, capacity, end - len(steps.rewards) if steps else end)
+    if steps:
+        replay.add(steps)
+    return replay

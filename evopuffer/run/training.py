@@ -9,22 +9,25 @@ from evopuffer import seeding
 from evopuffer.config.schema import Config
 from evopuffer.curriculum.ranges import Ranges
 from evopuffer.curriculum.reviews import review_odds
+from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.envs.vec_env import VecEnv
 from evopuffer.errors import warn
 from evopuffer.learners.engine import Engine
 from evopuffer.networks.member import Member
 from evopuffer.pbt.genes import varying_genes
 from evopuffer.pbt.mutation import CalibrationBatches
+from evopuffer.pbt.recipes import Q_CRITIC
 from evopuffer.pbt.search import tries_recipes
 from evopuffer.ppo.collect import Collector
 from evopuffer.ppo.env_statistics import EnvStatistics, RolloutSummary
 from evopuffer.ppo.learner import UpdateOptions
 from evopuffer.ppo.objective import STATISTICS
+from evopuffer.ppo.replay import QOptions, Replay, ReplayView, steps_of
 from evopuffer.ppo.rewards import RewardTransform
-from evopuffer.ppo.rollout import Trajectory
+from evopuffer.ppo.rollout import Trajectory, side_by_side
 from evopuffer.run.cluster import Cluster
 from evopuffer.run.distributed import exchange_trajectories
-from evopuffer.run.island import TrainingIsland
+from evopuffer.run.island import QIsland, TrainingIsland
 from evopuffer.run.samples import CalibrationBuffer, RecentSteps
 from evopuffer.seeding import Stream
 from evopuffer.storage.state import RunState
@@ -41,6 +44,8 @@ class Training:
         self.engine, self.vec_env, self._clock = engine, vec_env, vec_env.clock
         self.critic_warm_up_steps = 0.0
         """For this many of the run's steps, only the critics learn."""
+        self.replay: Replay | None = None
+        """A run that may use a Q-critic has one. Every process with members holds the same steps in it."""
         self.members: Sequence[Member] = ()
         """The members as they were when the generation began. `snapshot` returns them as they are now."""
         self._islands: list[tuple[TrainingIsland, list[int]]] = []
@@ -60,6 +65,21 @@ class Training:
         odds = review_odds(self._config.curriculum, state.stage, state.gate, state.success_rates)
         return odds if self.vec_env.takes_variants else []
 
+    @property
+    def keeps_replay(self) -> bool:
+        """Whether an island has a Q-critic, or the search may yet try one. It does not where episodes terminate."""
+        search = self._state.search
+        if self._config.q_critic.alone or any(island.has_q_critic for island in search.islands):
+            return True
+        # After a tie in which neither island found a reward, it is tried again if a novelty bonus finds one.
+        has_lost = any(own.changes == Q_CRITIC and own.fitness != own.older_fitness for own in search.results)
+        has_terminated = self._state.statistics_of(SINGLE_AGENT_GROUP).rewards.has_terminated
+        return self.replay is not None and not (has_lost or has_terminated)
+
+    @property
+    def replay_view(self) -> ReplayView | None:
+        return ReplayView(self.replay, self.replay.start, self.replay.end) if self.replay else None
+
     def begin_generation(self, members: Sequence[Member], islands: Sequence[Sequence[int]]) -> None:
         """`members` are this process's, and `islands` has the numbers of the members of all of the run's islands."""
         previous, self.members = self.members, members
@@ -78,7 +98,10 @@ class Training:
         for sources in self._sources:
             if positions := [source - own.start for source in sources if source in own]:
                 held = [members[position] for position in positions]
-                island = unchanged.get(tuple(sources)) or TrainingIsland(self.engine, sources, held, len(members))
+                has_q_critic = self._config.q_critic.alone or self._state.search.island_of(held[0].number).has_q_critic
+                kind, island = QIsland if has_q_critic else TrainingIsland, unchanged.get(tuple(sources))
+                if type(island) is not kind:
+                    island = kind(self.engine, sources, held, len(members))
                 island.begin_generation(held, self._config.ppo)
                 self._islands.append((island, positions))
         self._places = {p: (island, i) for island, positions in self._islands for i, p in enumerate(positions)}
@@ -135,6 +158,10 @@ class Training:
         """Learn from the rollout. Return each member's gradient steps and sums of STATISTICS, and its env steps."""
         self._update_islands(self._config.horizons[-1], progress)
         with self._clock.timing("learning"):
+            if self.replay and self.keeps_replay:
+                self._learn_from_replay(self.replay, progress)
+            elif self.replay:
+                self.replay.clear()
             self.has_reward = self.has_reward or self.collector.has_reward
             self._calibration.add(self.collector, planned_rollouts)
             if self.keeps_recent_steps:
@@ -199,7 +226,11 @@ class Training:
                         trajectories[source] = self.collector.trajectory(group, position, time - horizon, time)
                 if self._config.evolution.share_across_processes:
                     trajectories |= exchange_trajectories(self._cluster, trajectories, self._sources)
-                due = [(island, positions) for island, positions in self._islands if island.sources[0] in trajectories]
+                due = [
+                    (island, positions)
+                    for island, positions in self._islands
+                    if island.sources[0] in trajectories and not isinstance(island, QIsland)
+                ]
                 costs = [
                     sum(config.passes(island.learners[group].spec.is_mlp) for config in island.configs)
                     for island, _ in due
@@ -224,6 +255,35 @@ class Training:
             freezes_actors=state.trained_steps < self.critic_warm_up_steps,
         )
         self._statistic_sums[positions] += island.update(group, trajectories, options, self._may_wait)
+        self._set_noise(group, pair, trajectories, progress)
+
+    def _learn_from_replay(self, replay: Replay, progress: float) -> None:
+        """Add every member's rollout to the replay, and update the islands that have a Q-critic."""
+        config, state, group = self._config, self._state, SINGLE_AGENT_GROUP
+        everyone = range(len(state.numbers))
+        by_source = {
+            source: self.collector.trajectory(group, position, 0, config.horizons[-1])
+            for position, source in enumerate(self._cluster.positions(self._cluster.rank))
+        }
+        by_source |= exchange_trajectories(self._cluster, by_source, [everyone])
+        for source in everyone:
+            replay.add(steps_of(by_source[source]))
+        # A new Q-critic catches up, as if it had learned from its block's steps all along.
+        updates = int(config.q_critic.updates_per_step * replay.end / len(state.search.blocks))
+        rules = state.statistics_of(group).rules(config.ppo)
+        for island, positions in self._islands:
+            if isinstance(island, QIsland):
+                numbers = state.search.island_of(self.members[positions[0]].number).members
+                trajectories = [by_source[state.numbers.index(number)] for number in numbers]
+                rng = self.rng(Stream.POOLED_UPDATE, numbers[0])
+                options = QOptions(updates, island.configs[0].gamma, progress, rules, rng)
+                self._statistic_sums[positions] += island.learn(side_by_side(trajectories), replay, options)
+                self._set_noise(group, (island, positions), trajectories, progress)
+
+    def _set_noise(
+        self, group: str, pair: tuple[TrainingIsland, list[int]], trajectories: Sequence[Trajectory], progress: float
+    ) -> None:
+        (island, positions), state = pair, self._state
         turn = state.generation + (state.unfinished.done if state.unfinished else 0)
         self.collector.noise_correlations[group][positions] = island.noise_correlations(trajectories, progress, turn)
 

@@ -17,7 +17,8 @@ from evopuffer.envs.spaces.actions import Head
 from evopuffer.envs.spaces.agents import AgentSpec, Codecs
 from evopuffer.networks.member import OPTIMIZER_SLOTS, Member, Model, Network
 from evopuffer.networks.normalizer import Moments
-from evopuffer.networks.spec import NetworkSpec, TrunkSpec
+from evopuffer.networks.q_critic import TENSOR_SETS, QCritic, q_shapes
+from evopuffer.networks.spec import NetworkSpec, Shape, TrunkSpec
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -144,18 +145,22 @@ def _encode_model(model: Model, tensors: Arrays, prefix: str) -> dict[str, Any]:
         description[field] = moments and asdict(moments)
         if moments:
             tensors |= {f"{prefix}/{field}/{name}": description[field].pop(name) for name in ("mean", "variance")}
+    if model.q_critic:
+        description["q_updates"] = model.q_critic.updates
+        for field, tensor_set in model.q_critic.tensor_sets.items():
+            tensors |= {f"{prefix}/q_critic/{field}/{name}": tensor for name, tensor in tensor_set.items()}
     return description
 
 
 def _decode_model(description: Mapping[str, Any], tensors: Arrays, prefix: str) -> Model:
     head = _decode_head(description["head"])
     spec = decode_shape(description, description["inputs"], head, description["state"])
-    sets = {
-        field: {
-            name: checked_tensor(tensors, f"{prefix}/{field}/{name}", shape) for name, shape in spec.shapes().items()
+
+    def tensor_sets(owner: str, fields: Sequence[str], shapes: Mapping[str, Shape]) -> dict[str, Arrays]:
+        return {
+            field: {name: checked_tensor(tensors, f"{owner}/{field}/{name}", shape) for name, shape in shapes.items()}
+            for field in fields
         }
-        for field in ("weights", *OPTIMIZER_SLOTS)
-    }
 
     def moments(field: str, max_size: int) -> Moments | None:
         if description[field] is None:
@@ -164,7 +169,11 @@ def _decode_model(description: Mapping[str, Any], tensors: Arrays, prefix: str) 
         mean, variance = (checked_tensor(tensors, f"{prefix}/{field}/{name}", (size,)) for name in ("mean", "variance"))
         return Moments(mean, variance, **description[field])
 
-    return Model(Network.from_tensor_sets(spec, sets), *map(moments, _NORMALIZERS, (spec.row_size, 1)))
+    network = Network.from_tensor_sets(spec, tensor_sets(prefix, ("weights", *OPTIMIZER_SLOTS), spec.shapes()))
+    q_critic = None
+    if "q_updates" in description:
+        q_critic = QCritic(tensor_sets(f"{prefix}/q_critic", TENSOR_SETS, q_shapes(spec)), description["q_updates"])
+    return Model(network, moments("observation_moments", spec.row_size), moments("return_moments", 1), q_critic)
 
 
 def _decode_head(description: Mapping[str, Any]) -> Head:

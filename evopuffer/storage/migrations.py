@@ -70,6 +70,7 @@ _LATER_ROW_FIELDS: dict[str, Record] = {
         "info": {},
         "env_genes": {},
         "multipliers": {},
+        "q_critic": False,
     },
     "generations.jsonl": {
         "schedule_share": 1,
@@ -124,14 +125,14 @@ def upgraded_run_config(settings: Record, version: int | None) -> Record:
     """Upgrade a run's config.yaml, or the config in a checkpoint. This warns of any secret that it leaves out."""
     if version is None or version < 4:
         settings = _with_earlier_challengers(settings if version == 3 else _run_config_2(settings))
-    return _without_magnet(settings) if version is None or version < 6 else settings
+    return _run_config_5(settings) if version is None or version < 6 else settings
 
 
-def _without_magnet(settings: Record) -> Record:
-    """Before run format 6, competition had neither a magnet nor mixed play."""
+def _run_config_5(settings: Record) -> Record:
+    """Before run format 6, there was no Q-critic, and competition had neither a magnet nor mixed play."""
     settings = deepcopy(settings)
     _fill(_section(settings, "ppo"), {"magnet_coef": 0.0})
-    _fill(_section(_section(settings, "evolution"), "genes"), {"magnet_coef": "frozen"})
+    _fill(_section(_section(settings, "evolution"), "genes"), {"magnet_coef": "frozen", "q_critic": "frozen"})
     _fill(_section(settings, "agents"), {"mixed_play": False})
     # The default of `self_play` has changed, and only competition may have another value than the default.
     if _section(settings, "agents").get("mode") != "competitive":
@@ -165,7 +166,7 @@ def _run_config_2(settings: Record) -> Record:
 def upgraded_config_file(settings: Record, first_line: str) -> Record:
     """Upgrade a file that is to start a new run, if its first line shows that an earlier release wrote it."""
     if re.match(r"# evopuffer (run|config) format [1-5]\b", first_line):
-        settings = _without_magnet(settings)
+        settings = _run_config_5(settings)
     if first_line.startswith(("# evopuffer run format 1", "# evopuffer run format 2")):
         settings = _run_config_2(settings)
         population = _section(settings, "population")
@@ -175,7 +176,7 @@ def upgraded_config_file(settings: Record, first_line: str) -> Record:
         return settings
     # The first releases began best/config.yaml and best/replay.yaml with their description.
     if first_line.startswith(("# evopuffer config, xxh64:", "# One agent, on a new seed,")):
-        return _without_magnet(_upgraded_winner_config(settings))
+        return _run_config_5(_upgraded_winner_config(settings))
     return settings
 
 
@@ -328,7 +329,7 @@ def _checkpoint_7(state: Record, tensors: Arrays) -> None:
 
 
 def _checkpoint_9(state: Record, tensors: Arrays) -> None:
-    state["config"] = _without_magnet(state["config"])
+    state["config"], state["replay"] = _run_config_5(state["config"]), {}
 
 
 def _search_state(progress: Record, is_pooled: bool) -> Record:

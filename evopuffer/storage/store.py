@@ -31,6 +31,7 @@ from evopuffer.storage.encoding import (
 )
 from evopuffer.storage.files import DAMAGE, PARTIAL, check_version, sync_folder, write_atomically, writing
 from evopuffer.storage.logs import LogMark
+from evopuffer.storage.replay_files import SavedReplay, delete_other_parts
 from evopuffer.storage.run_folder import LOGS
 from evopuffer.storage.state import RunState
 
@@ -58,6 +59,7 @@ class Checkpoint:
     """In competition, the past winners that `run_state.pool` lists."""
     kept: Mapping[str, Member] = field(default_factory=dict)
     """Earlier policies for the final pick, by their Origin, and once the run has ended, its `winner`."""
+    replay: SavedReplay = field(default_factory=SavedReplay)
 
     @property
     def winner(self) -> Member | None:
@@ -83,6 +85,7 @@ def checkpoint_files(checkpoint: Checkpoint) -> dict[str, bytes]:
         "members": [encode_member(member, tensors) for member in checkpoint.members],
         "pool": [encode_member(replace(past, number=i), tensors, "pool/") for i, past in enumerate(checkpoint.pool)],
         "kept": {role: encode_member(member, tensors, f"kept/{role}/") for role, member in checkpoint.kept.items()},
+        "replay": checkpoint.replay.model_dump(),
         "logs": {name: mark.to_json() for name, mark in checkpoint.logs.items()},
     }
     content = tensor_bytes(tensors)
@@ -112,7 +115,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         kept = {role: decode_member(member, tensors, f"kept/{role}/") for role, member in state["kept"].items()}
         agent_spec = decode_agent_spec(state["spaces"], tensors)
         logs = {name: LogMark(**state["logs"][name]) for name in LOGS}
-        checkpoint = Checkpoint(state["config"], run_state, members, agent_spec, logs, pool, kept)
+        replay = SavedReplay.model_validate(state["replay"])
+        checkpoint = Checkpoint(state["config"], run_state, members, agent_spec, logs, pool, kept, replay)
         _check_consistent(checkpoint)
         return checkpoint
     except DAMAGE as error:
@@ -122,7 +126,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 
 class CheckpointStore:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self.replay_folder = folder, folder / "replay"
         self._damaged: set[Path] = set()
         self._has_scanned = False
         self._best_quality: _Quality = (0, -math.inf)
@@ -172,6 +176,15 @@ class CheckpointStore:
             if old not in (self._best, self._winning):
                 # It is renamed first, so that a half-deleted folder is never taken for a checkpoint.
                 shutil.rmtree(old.rename(old.with_name(old.name + PARTIAL)))
+        if self.replay_folder.exists():
+            delete_other_parts(self.replay_folder, self._replay_parts())
+
+    def _replay_parts(self) -> set[str]:
+        parts: set[str] = set()
+        for path in self._paths():
+            with contextlib.suppress(*DAMAGE):
+                parts.update(SavedReplay.model_validate(read_state(path)["replay"]).parts)
+        return parts
 
     def _track_best(self, path: Path, checkpoint: Checkpoint) -> None:
         quality = _quality(checkpoint)

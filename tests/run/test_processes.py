@@ -251,6 +251,19 @@ def test_two_processes_find_a_recipe_as_one_does_and_resume_in_the_middle_of_its
     assert_same_run(folder, alone)
 
 
+def test_two_processes_share_a_replay_and_train_a_q_critic_as_one_does(tmp_path):
+    env = {"id": "Pendulum-v1", "num_envs": 2, "reset_each_generation": True}
+    sections = {"q_critic": {"updates_per_step": 0.1}, "train": {"total_steps": 16_000, "keep_checkpoints": 99}}
+    alone = evopuffer.train(small_config(tmp_path / "one", env, evolution={"generations": 8}, **sections), quiet=True)
+    assert any(row["q_critic"] for row in read_rows(alone.run_dir / "metrics.jsonl"))
+    folder = shutil.copytree(alone.run_dir, tmp_path / "two")
+    for path in checkpoints(folder)[1:]:
+        shutil.rmtree(path)
+    (folder / "summary.json").unlink()
+    finished(torchrun(2, "--resume", folder))
+    assert_same_run(folder, alone.run_dir)
+
+
 def test_two_processes_resume_env_genes_multipliers_and_validation_as_one_runs_them(tmp_path):
     env = {"id": "objective_envs:Spender", "reset_each_generation": True, "validation": {"episodes": 4}}
     evolution = FIXED_SHAPES | NO_RECIPES | {"generations": 20, "env_genes": {"unit": {"min": 0.5, "max": 2}}}

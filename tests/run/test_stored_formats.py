@@ -46,6 +46,8 @@ STOPPED = {
     "format-7": [[0, 2], [1, 3]],
     "format-8": [[0, 3], [1, 2]],
     "format-9": [[0, 2, 3], [1]],
+    "format-10": [[0, 1]],
+    "format-10-q-critic": [[0]],
 }
 # These had finished. Each has a budget that lets it go on, and a score that only a policy that has learned reaches.
 FINISHED = {

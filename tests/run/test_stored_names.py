@@ -146,7 +146,11 @@ def test_any_other_name_is_refused_and_its_module_is_not_run(project, name, kind
 def test_the_names_that_the_manual_shows_need_not_be_passed_again(project, monkeypatch, name, kind):
     (project / "own_maker.py").write_text(MAKER)
     monkeypatch.delitem(sys.modules, "own_maker", raising=False)
-    check_stored_names([NamedCode(("env", "id"), name, kind)], Origin(project / "run"))
+    # The names are checked in turn, so the refusal of the second shows that the first has passed.
+    codes = [NamedCode(("env", "id"), name, kind), NamedCode(("imitation", "expert"), "shutil:rmtree", "function")]
+    with pytest.raises(evopuffer.EvopufferError, match="shutil:rmtree") as refusal:
+        check_stored_names(codes, Origin(project / "run"))
+    assert "env.id" not in str(refusal.value)
 
 
 def test_a_projects_factory_works_from_another_folder(project, tmp_path, monkeypatch):

@@ -88,6 +88,10 @@ class Head:
             limits[:, dimension] = low, high
         return limits
 
+    @property
+    def has_all_bounds(self) -> bool:
+        return bool((np.abs(self.limits) < np.float32(_NO_BOUND)).all())
+
     def draw_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """Draw the noise for `shape` actions. Engines hold no generator, so they all sample from the same noise."""
         uniform = rng.random((*shape, len(self.choices)), dtype=np.float32)
