@@ -75,7 +75,7 @@ def test_reading_running_after_a_generation_leaves_selection_and_saving_to_colle
 def test_callbacks_hear_of_every_episode_update_generation_and_stage(tmp_path):
     diary, curriculum = Diary(), {"parameter": "pay", "stages": [{"value": 9, "threshold": 1}, {"value": 4}]}
     sections = {
-        "curriculum": curriculum,
+        "curriculum": curriculum | {"review_share": 0},
         "ppo": {"horizon": 10},
         "population": {"size": 2},
         "train": {"total_steps": 2000},

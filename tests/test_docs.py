@@ -61,7 +61,8 @@ def examples(page):
 
 
 def briefly(typed):
-    return with_absolute_paths(load_config(typed, by_key_path(BRIEF)))
+    changes = BRIEF | ({"population.size": 1} if typed.q_critic.alone else {})
+    return with_absolute_paths(load_config(typed, by_key_path(changes)))
 
 
 def run_line(line, capsys):
@@ -142,7 +143,13 @@ def check_export(folder, flags, printed):
     for observation in (space.sample() for _ in range(20)):
         leaves = {f"observation.{k}": v for k, v in observation.items()} if isinstance(observation, dict) else None
         inputs = {name: np.array([value]) for name, value in (leaves or {"observation": observation}).items()}
-        assert session.run(None, inputs)[0][0] == policy.act(observation)
+        action = session.run(None, inputs)[0][0]
+        # Whether a run's winner samples can depend on how the processor rounds.
+        if policy.deterministic:
+            assert action == policy.act(observation)
+        else:
+            batch = {key: np.array([value]) for key, value in observation.items()} if leaves else observation[None]
+            assert policy.probabilities(batch)[0, action] > 1e-5
 
 
 def check_plot(folder, flags, printed):

@@ -97,6 +97,8 @@ class Proposer:
         guess = next(filter(self._can_try, self._guesses()), None) if island.is_flat else None
         if guess:
             return Proposal(guess, "fitness had not risen")
+        if island.has_q_critic:
+            return None
         losses = sum(
             not (result.changes or result.env_genes or result.won) for result in self._results if result.reason
         )
@@ -214,6 +216,9 @@ class Proposer:
         if not is_open or changes in running or any(changes == result.changes for result in self._results):
             return False
         if restarts(changes, config) and not self._may_restart:
+            return False
+        # An island with a Q-critic is challenged only by PPO on new weights.
+        if self._island.has_q_critic and not restarts(changes, config):
             return False
         if "memory" not in changes:
             return True

@@ -108,7 +108,7 @@ class _Planner:
                 continue
             if len(block.islands) > 1:
                 self._judge_challengers(block)
-            elif len(block.members) > 1 and not block.islands[0].has_q_critic:
+            elif len(block.members) > 1:
                 proposal = Proposer(block, self._search, self._measured, self._config, self._templates).propose()
                 if proposal:
                     self._begin_challenge(block, proposal)
@@ -229,6 +229,9 @@ class _Planner:
     def _change_recipe(self, challenger: Island, challenge: Challenge, older_leader: int) -> None:
         config, changes, leader = self._config, challenge.changes, self._measured.members[older_leader]
         spec = spec_with(leader.first_spec, changes, config)
+        if challenger.has_q_critic:
+            challenger.recipe = {gene: value for gene, value in challenger.recipe.items() if gene != "q_critic"}
+            challenger.pinned.pop("gamma", None)
         challenger.recipe |= changes
         challenger.env_genes |= challenge.env_genes
         challenger.pinned |= pinned_genes(changes, spec, self._measured.episode_length, config)

@@ -49,7 +49,7 @@ def verdict(challenger: Island, older: Island, progress: float, gate: float) -> 
         has_ended = progress >= _LAST_END or age >= _LONGEST or (has_had_time and challenge.trails_clearly(gate))
         # It explores with more noise than PPO, so fitness understates it, and it needs less of a lead.
         is_ahead = (is_ahead and age >= _SHORTEST) or (has_had_time and challenge.leads_clearly(gate / 2))
-        is_ahead |= has_ended and not challenge.trails_clearly(0)
+        is_ahead |= has_ended and challenge.leads_clearly(0)
     else:
         has_had_time = _has_had_time(challenge, age)
         may_yet_win = challenge.leads_clearly(gate / 2 if challenger.is_flat else 0)

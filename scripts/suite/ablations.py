@@ -44,6 +44,7 @@ ABLATIONS = {
     "fixed_passes": _frozen("epochs", "critic_epochs", "reuse_rollouts"),
     "fixed_entropy": _frozen("entropy_coef"),
     "fixed_discounts": _frozen("gamma", "gae_lambda"),
+    "no_q_critic": _frozen("q_critic"),
     "no_signs": _patched("no diagnostics, only guesses", "proposals.Proposer._indicated", _nothing),
     "no_early_trials": _patched("no challenger before a stall", "proposals.Proposer._indicated", _never_clear),
     "no_guesses": _patched("no guesses", "proposals.Proposer._guesses", _nothing),

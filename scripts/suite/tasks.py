@@ -102,6 +102,20 @@ FAILURES = {
 }
 """Usual PPO settings fail on these tasks. A normalized score of 1 is about that of RL Zoo's tuned PPO."""
 
+
+def _few_steps(*names: str) -> dict[str, Task]:
+    settings = _ENVPOOL | {"env.wrappers": [{"action_repeat": 2}]}
+    return {f"{name}-v1": Task(f"{name}-v1", 50_000, 0, 1000, settings, episodes=16, seeds=3) for name in names}
+
+
+FEW_STEPS_TUNING = _few_steps(
+    "CartpoleBalanceSparse", "CheetahRun", "FingerSpin", "PendulumSwingup", "ReacherHard", "WalkerWalk"
+)
+FEW_STEPS_REPORTED = _few_steps(
+    "BallInCupCatch", "CartpoleBalance", "CartpoleSwingupSparse", "FingerTurnEasy", "HopperHop", "WalkerRun"
+)
+"""These twelve are dm_control's, at the 100,000 steps of the simulator for which off-policy scores are published."""
+
 GROUPS = {
     "tuning": TUNING,
     "reported": REPORTED,
@@ -109,6 +123,8 @@ GROUPS = {
     "unsuited_reported": UNSUITED_REPORTED,
     "published": PUBLISHED,
     "failures": FAILURES,
+    "few_steps_tuning": FEW_STEPS_TUNING,
+    "few_steps_reported": FEW_STEPS_REPORTED,
 }
-TASKS = TUNING | REPORTED | UNSUITED_TUNING | UNSUITED_REPORTED | PUBLISHED | FAILURES
+TASKS = {name: task for group in GROUPS.values() for name, task in group.items()}
 FIRST_REPORTED_SEED = 200

@@ -51,7 +51,7 @@ def test_every_bundled_config_runs_through_a_mutation_and_a_resume(tmp_path, con
     saved = stored_config(tmp_path)
     assert (saved.population, saved.evolution.pooling) == (unshortened.population, unshortened.evolution.pooling)
     kinds = {mutation["kind"] for birth in read_rows(tmp_path / "lineage.jsonl") for mutation in birth["mutations"]}
-    assert ("hyperparameter" in kinds) == saved.evolution.searches
+    assert ("hyperparameter" in kinds) == (saved.evolution.searches and saved.population.size > 1)
 
     policy = evopuffer.load_policy(tmp_path, encoder=saved.network.encoder and Reference(saved.network.encoder).load())
     if "groups" in read_rows(tmp_path / "metrics.jsonl")[0]:

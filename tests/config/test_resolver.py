@@ -92,7 +92,7 @@ def test_resolving_leaves_the_config_as_typed_and_its_result_is_final(keys):
         ({"evolution.pooling": False}, [1] * 8, 8),
         ({"evolution.strategy": "random_search", "evolution.pooling": True}, [1] * 8, 8),
         (HORIZON_GENE, [1] * 8, 8),
-        (COMPETITIVE, [1] * 8, 8),
+        (COMPETITIVE, [4], 2),
         (DEVICE | {"train.total_steps": 2**24}, [2], 256),
         (DEVICE | {"train.total_steps": 2**24, "population.size": 16}, [2] * 8, 32),
     ],
@@ -107,11 +107,9 @@ def test_members_pool_in_islands_that_split_their_envs(keys, islands, envs):
     ("keys", "message"),
     [
         ({"evolution.pooling": True} | HORIZON_GENE, "pooling does not work with evolution.genes.horizon"),
-        ({"evolution.pooling": True} | COMPETITIVE, "pooling does not work with agents.mode: competitive"),
         ({"evolution.pooling": True, "population.island_size": 1}, "pooling does not work with population.island_size"),
         ({"population.island_size": 2, "evolution.pooling": False}, "island_size: 2 .* evolution.pooling: false"),
         ({"population.island_size": 4, "evolution.strategy": "none"}, "island_size: 4 .* evolution.strategy: none"),
-        ({"population.island_size": 4} | COMPETITIVE, "island_size: 4 .* agents.mode: competitive"),
         (DEVICE | {"env.evaluation.num_envs": 65}, "remove env.evaluation.num_envs above env.num_envs"),
     ],
 )
@@ -132,7 +130,7 @@ def test_conflicting_keys_are_refused_as_the_config_is_loaded(keys, message):
         ({"train.total_steps": 1e5, "network.recurrent": "lstm"}, 1e-3, 128, 128),
         ({"train.total_steps": 1e7, "ppo.horizon": 64}, 3e-4, 64, 128),
         ({"train.total_steps": 4e6, "env.num_envs": 64}, 6e-4, 32, 1024),
-        ({"train.total_steps": 1e5} | COMPETITIVE, 2e-3, 128, 128),
+        ({"train.total_steps": 1e5} | COMPETITIVE, 1e-3, 64, 64),
     ],
 )
 def test_the_default_rate_and_batch_follow_the_steps_of_one_island(keys, rate, horizon, minibatch_size):
@@ -160,24 +158,33 @@ def test_a_default_moves_into_its_genes_range_and_a_typed_value_stays():
     assert resolved(narrow | {"ppo.epochs": 1}).ppo.epochs == 1
 
 
-@pytest.mark.parametrize("keys", [{"evolution.pooling": False}, {"ppo.epochs": 30}, COMPETITIVE])
+@pytest.mark.parametrize("keys", [{"evolution.pooling": False}, {"ppo.epochs": 30}])
 def test_a_gene_has_the_same_range_in_every_search_and_when_it_is_named(keys):
     usual = resolved({}).evolution.genes.model_dump()
     named = {f"evolution.genes.{name}": {} for name, gene in usual.items() if gene != "frozen"}
-    frozen = dict.fromkeys(["reuse_rollouts", "critic_epochs"] if keys == COMPETITIVE else [], "frozen")
-    assert resolved(keys).evolution.genes.model_dump() == usual | frozen
+    assert resolved(keys).evolution.genes.model_dump() == usual
     assert resolved(keys | named).evolution.genes.model_dump() == usual
 
 
-def test_competition_defaults_to_plain_ppo_within_the_genes_ranges():
-    config = resolved(COMPETITIVE | {"ppo.critic_epochs": 2, "fitness.source": "evaluation"})
-    ppo, fitness = config.ppo, config.fitness
-    assert (ppo.reuse_rollouts, ppo.epochs, ppo.entropy_coef, ppo.critic_epochs) == (0, 6, 1e-3, 2)
-    assert (config.network.first_layer_init, fitness.evaluation_episodes, fitness.pick_episodes) == (
-        "orthogonal",
-        64,
-        256,
-    )
+def test_competition_changes_only_the_entropy_and_the_magnet_of_the_learner():
+    usual, config = resolved({}), resolved(COMPETITIVE)
+    assert config.ppo.model_dump() == usual.ppo.model_dump() | {"entropy_coef": 0.1, "magnet_coef": 0.5}
+    assert config.network == usual.network
+    assert (config.fitness.evaluation_episodes, config.fitness.pick_episodes) == (64, 256)
+    assert resolved(COMPETITIVE | {"ppo.entropy_coef": 0.25}).evolution.genes.entropy_coef.frozen
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_tried"),
+    [
+        ({"train.total_steps": 3e5}, True),
+        ({}, False),
+        ({"evolution.genes.q_critic": {"choices": ["replay"]}}, True),
+        ({"train.total_steps": 3e5, "train.max_seconds": 60}, False),
+    ],
+)
+def test_a_q_critic_is_tried_by_default_only_if_few_steps_are_the_limit(keys, is_tried):
+    assert resolved(keys).evolution.genes.q_critic.frozen is not is_tried
 
 
 @pytest.mark.parametrize(

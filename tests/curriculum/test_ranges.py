@@ -65,7 +65,8 @@ def test_ranges_reach_their_limits_or_stay_where_the_env_begins_to_fail(window_r
     rows = read_rows(window_run / "generations.jsonl")
     assert [row["ranges"]["heat"]["min"] for row in rows[:6]] == pytest.approx([1, 0.5, 0.25, 0.5, 0.25, 0.5])
     assert [row["ranges"]["heat"]["score_at_min"] for row in rows[:6]] == [1, 1, 0, 1, 0, 1]
-    assert [row["ranges"]["load"]["max"] for row in rows[:7]] == [0, 1, 2, 3, 4, 5, 5]
+    # An end may wait while the other range has a part that fails, but it skips no value.
+    assert list(dict.fromkeys(row["ranges"]["load"]["max"] for row in rows)) == [0, 1, 2, 3, 4, 5]
     summary = json.loads((window_run / "summary.json").read_text())
     assert (summary["ranges"]["heat"]["max"], summary["ranges"]["load"]["max"]) == (4, 5)
     assert "NOT all reach their limits" in summary["warning"]

@@ -16,6 +16,7 @@ from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
 from evopuffer.networks import evolvable, surgery
 from evopuffer.networks.policy import Policy
 from evopuffer.pbt.architecture import MLP_OPERATIONS, MutationContext, mutate_architecture
+from evopuffer.run.setup import first_state
 from evopuffer.storage.policy_file import policy_bytes, read_policy
 
 from helpers import assert_same_tensors, plain_inputs, random_network, small_config
@@ -188,7 +189,7 @@ def test_500_mutations_stay_valid_and_bounded_and_each_saves_and_loads(tmp_path)
         assert max(np.abs(tensor).max() for tensor in network.weights.values()) < 100
 
         member = replace(member, models={SINGLE_AGENT_GROUP: replace(model, network=network)})
-        (tmp_path / "policy").write_bytes(policy_bytes(member, adapter.agent_spec, config, 0))
+        (tmp_path / "policy").write_bytes(policy_bytes(member, adapter.agent_spec, config, first_state(config)))
         stored = read_policy(tmp_path / "policy")
         policy = Policy(*stored[:3], stored.templates(None), None)
         assert [policy.act(board) for board in boards[:4]] == outputs(network, features[:4])[:, :2].argmax(1).tolist()

@@ -118,6 +118,7 @@ OTHER_VALUES = {
     **{"value_clip_range": 0.01, "max_grad_norm": 0.01, "target_kl": 1e-7},
     **{"reuse_rollouts": 0, "noise_correlation": 0.5, "critic_lr_scale": 1.0, "critic_epochs": 0},
     "novelty_coef": 0.3,
+    "magnet_coef": 5.0,
 }
 
 

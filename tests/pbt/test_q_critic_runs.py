@@ -9,6 +9,11 @@ import yaml
 
 import evopuffer
 from evopuffer.errors import ConfigError
+from evopuffer.networks.spec import templates_for
+from evopuffer.pbt.fitness import Fitness
+from evopuffer.pbt.plan import Measured, next_population
+from evopuffer.pbt.search import next_plan
+from evopuffer.storage.configs import saved_config
 from evopuffer.storage.store import read_checkpoint
 
 from helpers import assert_resumes_exactly, checkpoints, play, read_rows, small_config, train_small
@@ -69,6 +74,21 @@ def test_a_damaged_part_is_named_and_the_later_steps_are_kept(pendulum, tmp_path
     evopuffer.resume(folder, {"train.total_steps": 18_000}, quiet=True)
     assert f"{name} cannot be read" in capsys.readouterr().err
     assert read_checkpoint(checkpoints(folder)[-1]).replay.start == int(name.split("-")[1])
+
+
+def test_a_q_critic_that_has_stalled_is_challenged_by_ppo_on_new_weights(pendulum):
+    checkpoint = read_checkpoint(checkpoints(pendulum)[-1])
+    config, search = saved_config(checkpoint.config), checkpoint.run_state.search
+    search.progress, search.islands[0].curve = 0.5, [(at / 20, -500.0) for at in range(10)]
+    members = {member.number: member for member in checkpoint.members}
+    fitness = dict.fromkeys(members, Fitness(-500.0, 1.0, 4))
+    measured = Measured(9, 0.5, 8000, members, members, fitness, False, {number: {} for number in members})
+    templates = templates_for(config.network, checkpoint.agent_spec)
+    plan = next_plan(search, measured, config, templates)
+    older, challenger = plan.search.islands
+    assert (older.recipe, challenger.recipe) == ({"q_critic": "replay"}, {"return_horizon": "long"})
+    children, _ = next_population(plan, measured, {}, config, templates)
+    assert [member.number for member in children if member.has_q_critic] == older.members
 
 
 def ending_early():
