@@ -13,7 +13,7 @@ from evopuffer.config.curriculum import Stage
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import AgentsConfig, EnvConfig
 from evopuffer.config.values import wrapper_parts
-from evopuffer.envs.adapters.envpool import EnvpoolVecEnv, check_envpool_settings
+from evopuffer.envs.adapters.envpool import EnvpoolVecEnv, check_envpool_settings, lone_action_repeat
 from evopuffer.envs.adapters.external import ExternalAdapter
 from evopuffer.envs.adapters.external_protocol import ExternalVecEnv
 from evopuffer.envs.adapters.gymnasium import GymnasiumAdapter
@@ -102,7 +102,7 @@ def find_adapter(
         if config.is_on_device:
             adapter = _device_adapter(config, agents, instance)
         else:
-            adapter = _host_adapter(config, agents, index, wrapping)
+            adapter = _host_adapter(config, agents, index, wrapping, bool(stages))
         adapter.agent_spec.hide_from_actors(critic_only)
         return adapter
 
@@ -134,10 +134,16 @@ def _device_adapter(config: EnvConfig, agents: AgentsConfig, instance: "SharedIn
         return DeviceAdapter(config, instance or SharedInstance(config))
 
 
-def _host_adapter(config: EnvConfig, agents: AgentsConfig, index: int, wrapping: Wrapping) -> StageAdapter:
+def _host_adapter(
+    config: EnvConfig, agents: AgentsConfig, index: int, wrapping: Wrapping, has_stages: bool
+) -> StageAdapter:
     if config.backend == "envpool":
         check_envpool_settings(config)
-        make: EnvFactory = partial(_make_envpool, config, config.num_envs)
+        # A wrapper needs a pool for each env, which is much slower. So do stages' wrappers and workers' options.
+        repeats = None if has_stages or config.least_workers else lone_action_repeat(config)
+        if repeats:
+            config = config.model_copy(update={"wrappers": []})
+        make: EnvFactory = partial(_make_envpool, config, config.num_envs, repeats or 1)
     else:
         make = find_maker(config.id, _with_atari_defaults(config))
     with _starting(config, index):
@@ -173,8 +179,9 @@ def _adapter_of(
         adapter = NativeAdapter(config, agents, make, sample)
         config = config.model_copy(update={"image_layout": "flat"}) if adapter.agent_spec.is_multi_agent else config
     elif isinstance(sample, EnvpoolVecEnv):
-        with closing_env(_make_envpool(config, 1, index)) as single_env:
-            adapter = ExternalAdapter(config, make, single_env, index, partial(_make_envpool, config, 1))
+        make_single = partial(_make_envpool, config, 1, sample.repeats)
+        with closing_env(make_single(index)) as single_env:
+            adapter = ExternalAdapter(config, make, single_env, index, make_single)
             adapter.rows_per_instance = sample.size
     elif external_env := _as_external_env(sample):
         with closing_env(external_env):
@@ -239,8 +246,8 @@ def _converting(make: EnvFactory, convert: Callable[[Any], Any]) -> EnvFactory:
     return lambda index, /, **genes: convert(make(index, **genes))
 
 
-def _make_envpool(config: EnvConfig, size: int, index: int) -> EnvpoolVecEnv:
-    return EnvpoolVecEnv(config.id, config.kwargs, size)
+def _make_envpool(config: EnvConfig, size: int, repeats: int, index: int) -> EnvpoolVecEnv:
+    return EnvpoolVecEnv(config.id, config.kwargs, size, repeats)
 
 
 def _make_single_env(adapter: EnvAdapter, index: int) -> Any:

@@ -256,10 +256,12 @@ def test_a_batch_of_the_wrong_shape_is_named():
 
 @pytest.mark.filterwarnings("ignore:.*precision lowered")
 @pytest.mark.parametrize("task", ["CartPole-v1", "Hopper-v5"])
-def test_envpool_trajectories_equal_those_of_a_raw_pool_without_its_reset_steps(task):
+@pytest.mark.parametrize("repeats", [1, 5])
+def test_envpool_trajectories_equal_those_of_a_raw_pool_without_its_reset_steps(task, repeats):
     import envpool
 
-    batch, buffers = started(EnvConfig(id=task, backend="envpool", num_envs=3, kwargs={"max_episode_steps": 12}), 3)
+    settings = {"kwargs": {"max_episode_steps": 12}, "wrappers": [{"action_repeat": repeats}] * (repeats > 1)}
+    batch, buffers = started(EnvConfig(id=task, backend="envpool", num_envs=3, **settings), 3)
     pools = [envpool.make_gymnasium(task, seed=7 + row, max_episode_steps=12) for row in range(3)]
     latest, endings = [pool.reset()[0][0] for pool in pools], set()
     for step in range(60):
@@ -268,7 +270,11 @@ def test_envpool_trajectories_equal_those_of_a_raw_pool_without_its_reset_steps(
         batch.step()
         for row, pool in enumerate(pools):
             action = buffers.actions[row : row + 1].astype(pool.action_space.dtype).reshape(1, *pool.action_space.shape)
-            latest[row], *outcome = (batched[0] for batched in pool.step(action)[:4])
+            outcome = [0, False, False]
+            for _ in range(repeats):
+                if not any(outcome[1:]):
+                    latest[row], reward, *ending = (batched[0] for batched in pool.step(action)[:4])
+                    outcome = [outcome[0] + reward, *ending]
             assert [buffers.rewards[row], buffers.terminated[row], buffers.truncated[row]] == outcome
             if any(outcome[1:]):
                 endings.add(bool(outcome[1]))

@@ -21,7 +21,8 @@ from evopuffer.envs.spaces.structure import LeafPath, assemble, batch_of, has_bo
 _LAST_ACTIONS_KEY = "last_actions"
 
 AnyEnv = Any
-_SmallCount = Annotated[Count, Field(le=256)]
+MOST_REPEATS = 256
+_SmallCount = Annotated[Count, Field(le=MOST_REPEATS)]
 _Side = Annotated[Count, Field(le=4096)]
 _Size = Annotated[tuple[_Side, _Side], BeforeValidator(lambda size: size if np.ndim(size) else (size, size))]
 _Counts = Annotated[list[_Side], Field(min_length=1), BeforeValidator(lambda n: n if np.ndim(n) else [n])]
