@@ -46,10 +46,9 @@ def train(options: Namespace, overrides: Overrides) -> None:
 
 def check(options: Namespace, overrides: Overrides) -> None:
     config = _config(options, overrides)
-    from evopuffer.config.resolver import resolve
     from evopuffer.report.env_check import check_env
 
-    check_env(resolve(config))
+    check_env(config)
 
 
 def evaluate(options: Namespace, overrides: Overrides) -> None:

@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from evopuffer.config.names import short_name
+from evopuffer.config.resolver import resolve
 from evopuffer.config.schema import Config
 from evopuffer.config.sections import EnvConfig
 from evopuffer.envs.buffers import EnvAdapter, round_up_to_multiple
@@ -24,6 +25,7 @@ from evopuffer.report.formatting import agent_lines, listed
 from evopuffer.report.terminal import text_console
 from evopuffer.run.cluster import Cluster
 from evopuffer.run.devices import choose_device
+from evopuffer.run.env_facts import kind_of_env
 from evopuffer.run.memory import MemoryPlanner
 from evopuffer.text import escape_controls
 
@@ -41,11 +43,13 @@ _BOUNDS = {"rescale": "rescaled to the bounds", "clip": "clipped to the bounds",
 Line = tuple[str | Text, ...]
 
 
-def check_env(config: Config) -> None:
+def check_env(typed: Config) -> None:
     """Print the report. A problem that would end a run is raised, and one that is only suspect is a warning."""
+    config = resolve(typed)
     device = choose_device(config, Cluster(), {}).name if config.env.is_on_device else "cpu"
     with shared_instance(config.env, config.population.size, device) as instance:
-        _print_report(config, find_adapters(config, instance=instance))
+        adapters = find_adapters(config, instance=instance)
+        _print_report(resolve(typed, kind_of_env(config, adapters.training, Cluster())), adapters)
 
 
 def _print_report(config: Config, adapters: Adapters) -> None:

@@ -28,9 +28,9 @@ def choose_device(config: Config, cluster: Cluster, templates: Templates) -> Dev
     if not all(cluster.exchange(_has_gpu(cluster))):
         return Device("cpu", "no GPU is available")
     if config.env.backend == "jax":
-        from evopuffer.envs.device.simulators import can_use_gpu
+        from evopuffer.envs.device.simulators import simulator_has_gpu
 
-        if not all(cluster.exchange(can_use_gpu(config.env))):
+        if not all(cluster.exchange(simulator_has_gpu(config.env))):
             return Device("cpu", "JAX is installed without CUDA, so the env cannot run on the GPU")
     return Device(_gpu_of("cuda", cluster), reason)
 

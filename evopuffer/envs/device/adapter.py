@@ -16,7 +16,7 @@ from evopuffer.envs.adapters.external import SingleEnvView, check_batched_stage
 from evopuffer.envs.adapters.external_protocol import ExternalStep, Info
 from evopuffer.envs.buffers import Buffers, Rows, StageAdapter, StageEnv, close_env, round_up_to_multiple
 from evopuffer.envs.device.env import DeviceBuffers, DeviceEnv, device_parts, final_observations
-from evopuffer.envs.device.simulators import build_simulator, can_use_gpu
+from evopuffer.envs.device.simulators import build_simulator, simulator_has_gpu
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.envs.spaces.structure import assemble, index_batch, pick
 
@@ -32,7 +32,7 @@ class SharedInstance:
     def __init__(self, config: EnvConfig, members: int = 1, device: str = "auto") -> None:
         self.members = max(members, 1)
         if device == "auto":
-            device = "cuda" if can_use_gpu(config) else "cpu"
+            device = "cuda" if simulator_has_gpu(config) else "cpu"
         # A tensor's device has an index, even if it was made on plain "cuda".
         self.device = torch.empty(0, device=device).device
         self._env: DeviceEnv | None = None

@@ -39,7 +39,7 @@ def build_simulator(config: EnvConfig, size: int, device: torch.device) -> Any:
         raise ConfigError(f"cannot build env '{config.id}': {cause_of(error)}") from error
 
 
-def can_use_gpu(config: EnvConfig) -> bool:
+def simulator_has_gpu(config: EnvConfig) -> bool:
     """AgileRL brings JAX's build for the CPU, so a GPU that PyTorch finds may be of no use to a JAX env."""
     return torch.cuda.is_available() and (config.backend == "torch" or _load_jax().default_backend() == "gpu")
 

@@ -1,9 +1,9 @@
 """Trains an actor by the gradient of a Q-critic on replay, on any device.
 
 The Q-critic predicts a histogram of the return, and is fitted by cross-entropy to a narrow Gaussian around a target
-(HL-Gauss; Farebrother et al., 2024). The target is a few rewards, and then a slow copy's value of the actor's action.
+(HL-Gauss; Imani et al.). The target is a few rewards, and then a slow copy's value of the actor's action.
 The actor's mean climbs the Q-critic's value of its noisy, clipped action, and the noise follows a schedule, as in
-DrQ-v2 (Yarats et al., 2022). The network's own critic only imitates the values, so that a saved policy can give them.
+DrQ-v2 (Yarats et al., 2021). The network's own critic only imitates the values, so that a saved policy can give them.
 
 Actions are in units in which their bounds are -1 and 1.
 """
