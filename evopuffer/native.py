@@ -2,7 +2,7 @@
 
 The functions have fixed C signatures and are called by address, because handing a jitted function to a
 kernel would defeat Numba's cache. Their array arguments are plain pointers, with no bounds checks.
-docs/native.md is the guide.
+docs/speed.md is the guide.
 """
 
 from collections.abc import Callable, Sequence

@@ -32,7 +32,7 @@ install() {
   tail -n 30 .venv/install.log >&2
   echo "The installation failed; the whole log is in .venv/install.log" >&2
   if grep -qiE "(fail|error).*tinyscaler" .venv/install.log; then
-    echo "AgileRL needs tinyscaler, which has no wheel for this system and Python. See docs/installing.md." >&2
+    echo "AgileRL needs tinyscaler, which has no wheel for this system and Python. See docs/troubleshooting.md." >&2
   fi
   exit 1
 }

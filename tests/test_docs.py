@@ -26,13 +26,12 @@ from evopuffer.cli.main import main
 from evopuffer.config.changes import by_key_path, with_absolute_paths
 from evopuffer.config.loading import load_config, load_settings
 from evopuffer.config.yaml_reader import read_text
-from evopuffer.native import Parameter
 from evopuffer.storage.stored_run import stored_config
 
 from helpers import ROOT, read_rows, train_small
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-TUTORIAL = ROOT / "docs/tutorial.md"
+FIRST_RUN = ROOT / "docs/first_run.md"
 BRIEF = {
     "population.size": 2,
     "env.num_envs": 2,
@@ -50,7 +49,7 @@ BRIEF |= {
 MY_ENV = "from gymnasium.envs.classic_control import CartPoleEnv\n\n\nclass MyEnv(CartPoleEnv):\n    pass\n"
 MY_GAME = "from game_envs import Comings as MyGame\n"
 TRAIN_ALIASES = r"^(python train_population\.py|scripts/train\.sh)"
-RUNS = {"resuming.md": "Pendulum-v1", "multi_agent.md": "game_envs:Comings"}
+RUNS = {"starting.md": "Pendulum-v1", "multi_agent.md": "game_envs:Comings"}
 
 
 def examples(page):
@@ -187,14 +186,13 @@ PYTHON_CHECKS = {
     "while env.agents": lambda names: all(
         names["terminations"][a] or names["truncations"][a] for a in names["actions"]
     ),
-    "Parameter(": lambda names: (names["parameters"][0].name, names["parameters"][0].low) == ("difficulty", 2),
     "class Encoder": lambda names: names["Encoder"](Box(0, 1, (3, 20, 20)))(torch.ones(2, 3, 20, 20)).shape == (2, 128),
     "small_actions": lambda names: names["small_actions"](SimpleNamespace(outputs=torch.full((1, 4), 5.0))) == 1,
 }
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page) and page != TUTORIAL], ids=lambda page: page.name
+    "page", [page for page in PAGES if examples(page) and page != FIRST_RUN], ids=lambda page: page.name
 )
 def test_the_examples_of_a_page_do_what_they_say(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -213,7 +211,7 @@ def test_the_examples_of_a_page_do_what_they_say(page, tmp_path, monkeypatch, ca
             typed = read_text(text, page.name).data
             assert_holds(load_settings({"env": {"id": "CartPole-v1"}} | typed).model_dump(mode="json"), typed)
         elif language == "python":
-            names = {"policy": evopuffer.load_policy("runs/example"), "Parameter": Parameter}
+            names = {"policy": evopuffer.load_policy("runs/example")}
             exec(text.replace("<your run>", "example"), names)
             (check,) = [check for piece, check in PYTHON_CHECKS.items() if piece in text]
             assert check(names), text
@@ -223,21 +221,25 @@ def test_the_examples_of_a_page_do_what_they_say(page, tmp_path, monkeypatch, ca
                     run_line(line, capsys)
 
 
-def test_the_tutorial_as_written_starts_at_its_rule_and_ends_ahead_of_it(tmp_path, monkeypatch, capsys):
+def test_the_first_run_as_written_ends_ahead_of_the_shops_rule(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     printed = ""
-    for language, text in examples(TUTORIAL):
-        if language == "yaml":
-            (tmp_path / "inventory.yaml").write_text(text)
-        elif language == "python":
+    for language, text in examples(FIRST_RUN):
+        if language == "python":
             exec(text, {})
         for line in text.splitlines() if language == "sh" else ():
             printed += run_line(line, capsys)
     assert "return is higher than the baseline's" in printed
     thursday = {"stock": np.float32([12]), "on_order": np.float32([0]), "weekday": 3}
     assert capsys.readouterr().out == f"order {evopuffer.load_policy('runs/shop').act(thursday)} cases\n"
-    result = evopuffer.evaluate("runs/shop", baseline="inventory.py:reorder_rule")
+
+
+def test_the_clone_of_the_shops_rule_starts_at_its_cost_and_ends_below_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _, text = examples(ROOT / "docs/starting.md")[0]
+    evopuffer.train(load_config(read_text(text, "starting.md").data, {("train", "run_dir"): "runs/shop"}), quiet=True)
+    result = evopuffer.evaluate("runs/shop", baseline="envs/examples/inventory.py:reorder_rule")
     rule, costs = result.baseline.info["cost"], {}
     for row in read_rows("runs/shop/metrics.jsonl"):
         costs.setdefault(row["generation"], []).append(row["fitness"])
@@ -251,7 +253,7 @@ def test_every_field_of_the_logs_is_explained(tmp_path):
     train_small(tmp_path, "game_envs:Signal", evolution=evolution, train={"total_steps": 4000})
     rows = [read_rows(tmp_path / f"{name}.jsonl")[0] for name in ("metrics", "generations", "lineage")]
     fields = {name for row in (*rows, json.loads((tmp_path / "summary.json").read_text())) for name in row}
-    assert fields - set(re.findall(r"`(\w+)`", (ROOT / "docs/runs.md").read_text())) == set()
+    assert fields - set(re.findall(r"`(\w+)`", (ROOT / "docs/formats.md").read_text())) == set()
 
 
 def test_every_link_between_pages_leads_to_a_page_and_a_heading():

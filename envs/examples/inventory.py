@@ -1,4 +1,4 @@
-"""A shop that orders one product each evening, and its reorder rule. docs/tutorial.md trains on it."""
+"""A shop that orders one product each evening, and its reorder rule. docs/first_run.md trains on it."""
 
 from typing import Any
 

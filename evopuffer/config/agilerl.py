@@ -1,4 +1,4 @@
-"""Translate AgileRL's PPO and IPPO configs into evopuffer's settings. docs/agilerl.md has the mapping.
+"""Translate AgileRL's PPO and IPPO configs into evopuffer's settings.
 
 AgileRL has two forms of YAML, the manifest and the older INIT_HP form. Both are first flattened into one table,
 under the manifest's dotted names.

@@ -27,7 +27,7 @@ from evopuffer.config.values import (
 
 class PopulationConfig(Section):
     size: Annotated[Count, Field(le=1024), DERIVED] = 4
-    """Number of members. `auto` is [usually one island](evolution.md#islands) with pooling, and 8 without."""
+    """Number of members. `auto` is [usually one island](search.md#islands) with pooling, and 8 without."""
     island_size: Annotated[Count, Field(le=1024), DERIVED] = 4
     """Members that learn from one batch and average their actors. `auto` is 4, 2 with cheap steps, or 1."""
 
@@ -87,7 +87,7 @@ class EvolutionConfig(Section):
     strategy: Annotated[Literal["tournament", "random_search", "none"], WordOrNone] = "tournament"
     """`tournament` selects and mutates. `random_search` only draws initial genes. `none` uses the config's values."""
     pooling: Annotated[AutoOrBool, DERIVED] = "auto"
-    """Whether a tournament's members [learn from one batch](evolution.md#pooling), and average their actors."""
+    """Whether a tournament's members [learn from one batch](search.md#islands), and average their actors."""
     generations: Annotated[Count, DERIVED] = 20
     """About how many generations the budget is cut into. `auto` is 20, or more with pooling or a curriculum."""
     tournament_size: Count = 2
@@ -103,13 +103,13 @@ class EvolutionConfig(Section):
     gene_rate: Fraction = 0.4
     """Chance that each of a child's genes mutates. Above 0, at least one does."""
     restart_after: Annotated[Annotated[Integer, Field(ge=0)] | None, Nullable] = 0
-    """A [challenger](evolution.md#challengers) may start on new weights after this many steps. `null` never does."""
+    """A [challenger](search.md#challengers) may start on new weights after this many steps. `null` never does."""
     share_across_processes: Annotated[StrictBool, DERIVED] = True
-    """Whether an island that is [divided among processes](processes.md#how-the-work-is-shared) sends its steps."""
+    """Whether an island that is [divided among processes](speed.md#several-processes) sends its steps."""
     max_cost: Annotated[Annotated[Number, Field(ge=1)] | None, Nullable] = 3
-    """No mutation or drawn gene raises a member's [compute](genes.md#compute) above this many times the config's."""
+    """No mutation or drawn gene raises a member's [compute](search.md#genes) above this many times the config's."""
     schedule: Annotated[list[Change], Field(max_length=1000), EmptyIfNull] = Field(default_factory=list)
-    """With `strategy: none`, changes of genes and architecture to [replay](evolution.md#the-winners-history)."""
+    """With `strategy: none`, changes of genes and architecture to [replay](search.md#the-winner)."""
     env_genes: EnvGenes = Field(default_factory=dict)
     """Arguments of the env's constructor to [search](objectives.md#genes-of-the-env), each with a range or choices."""
     genes: GenesConfig = GenesConfig()
@@ -147,7 +147,7 @@ class FitnessConfig(Section):
     evaluation_episodes: Count = 8
     """With `source: evaluation`, each member's episodes after a generation. Env genes make the default 16."""
     pick_episodes: Annotated[Integer, Field(ge=0, le=1_000_000)] = 16
-    """The fewest episodes that the last finalists play to [pick the winner](evolution.md#the-winner). 0 is no pick."""
+    """The fewest episodes that the last finalists play to [pick the winner](search.md#the-winner). 0 is no pick."""
     target_episodes: Annotated[Count, Field(ge=2)] = 64
     """Fresh greedy episodes that confirm `train.target_fitness`. They take at most a tenth of the budget."""
     score_episodes: Count = 100

@@ -184,15 +184,15 @@ class GenesConfig(_PPOGenes):  # type: ignore[misc]
     """The activation in the initial population. This gene takes only choices."""
 
     return_horizon: Annotated[Gene, *_HORIZON_CHOICES, DERIVED] = Gene(choices=sorted(RETURN_HORIZONS))
-    """The [horizons](evolution.md#recipes) that a challenger may try. `auto` is all that your other genes allow."""
+    """The [horizons](search.md#recipes) that a challenger may try. `auto` is all that your other genes allow."""
     memory: Annotated[Gene, *_MEMORY_CHOICES] = Gene(choices=["frames", "lstm"])
-    """The kinds of [memory](evolution.md#recipes) that a challenger may try."""
+    """The kinds of [memory](search.md#recipes) that a challenger may try."""
     action_repeat: Annotated[Gene, *_REPEAT_CHOICES] = Gene(choices=[4, 8, 16])
-    """For how many steps a challenger may [hold its actions](evolution.md#recipes)."""
+    """For how many steps a challenger may [hold its actions](search.md#recipes)."""
     exploration: Annotated[Gene, *_EXPLORATION_CHOICES, DERIVED] = Gene(choices=["less_noise", "noise", "novelty"])
-    """The [ways to explore](evolution.md#recipes) that a challenger may try. `auto` is less_noise, noise, novelty."""
+    """The [ways to explore](search.md#recipes) that a challenger may try. `auto` is less_noise, noise, novelty."""
     q_critic: Annotated[Gene, *_Q_CRITIC_CHOICES, DERIVED] = Gene(choices=["replay"])
-    """Whether a challenger may try a [Q-critic](q_critic.md). `auto` is frozen if steps are cheap or many."""
+    """Whether a challenger may try a [Q-critic](search.md#recipes). `auto` is frozen if steps are cheap or many."""
 
     def searched(self) -> dict[str, Gene]:
         """Return the genes that are searched among members, which are all but the frozen ones and RECIPE_GENES."""

@@ -43,7 +43,7 @@ PLAIN_NETWORK = {"first_layer_init": "orthogonal", "log_std_init": 0.0}
 
 class PPOConfig(Section):
     learning_rate: Annotated[Schedule, DERIVED] = (3e-4, 0.0)
-    """Adam's step size, or its linear schedule `[start, end]`. `auto` [follows the budget](ppo.md#defaults)."""
+    """Adam's step size, or its linear schedule `[start, end]`. `auto` [follows the budget](learner.md#defaults)."""
     critic_lr_scale: Positive = 4.0
     """The critic's MLP learns at this many times the learning rate."""
     gamma: Fraction = 0.99
@@ -51,15 +51,15 @@ class PPOConfig(Section):
     gae_lambda: Fraction = 0.95
     """The lambda of generalized advantage estimation (GAE)."""
     horizon: Annotated[Count, DERIVED] = 128
-    """Steps per env per rollout. `auto` is 128, or [less in a short run or a large batch](ppo.md#defaults)."""
+    """Steps per env per rollout. `auto` is 128, or [less in a short run or a large batch](learner.md#defaults)."""
     minibatch_size: Annotated[Count, DERIVED] = 128
-    """Samples per gradient step, at most a whole rollout. `auto` is 128, or [follows the batch](ppo.md#defaults)."""
+    """Samples per gradient step, at most a whole rollout. `auto` [follows the budget](learner.md#defaults)."""
     epochs: Epochs = 2
     """Passes over the samples in each update."""
     critic_epochs: CriticEpochs = "auto"
-    """Passes that [fit the critic alone](ppo.md#the-critic-goes-first) before those. `auto` is 3 or fewer."""
+    """Passes that [fit the critic alone](learner.md#defaults) before those. `auto` is 3 or fewer."""
     reuse_rollouts: ReusedRollouts = "auto"
-    """Earlier rollouts that an update also learns from. `auto` is [as many as suit the epochs](ppo.md#reuse)."""
+    """Earlier rollouts that an update also learns from. `auto` is [as many as suit the epochs](learner.md#defaults)."""
     sequence_length: SequenceLength = 16
     """With an LSTM, the number of steps in truncated backpropagation through time."""
     clip_range: Schedule = 0.2
@@ -71,23 +71,23 @@ class PPOConfig(Section):
     magnet_coef: Annotated[NonNegative, DERIVED] = 0
     """Weight of the pull toward the policy as its generation began. `auto` is 0, or 0.5 in competition."""
     noise_correlation: Correlation = 0.95
-    """While rewards are sparse, the [correlation in time](ppo.md#exploration) of some envs' continuous action noise."""
+    """While rewards are sparse, the [correlation in time](learner.md#exploration) of some envs' action noise."""
     novelty_coef: NonNegative = 0
-    """The largest [bonus for a novel state](ppo.md#exploration), as a fraction of the best reward. It falls to 0."""
+    """The largest [bonus for a novel state](learner.md#exploration), as a fraction of the best reward."""
     value_coef: NonNegative = 0.5
     """Weight of the value loss, which is half the squared error."""
     bound_coef: NonNegative = 0.02
-    """Weight of the loss that [brings back a mean action](ppo.md#action-bounds) that lies far beyond its bound."""
+    """Weight of the loss that [brings back a mean action](learner.md#action-bounds) that lies far beyond its bound."""
     max_grad_norm: Annotated[Positive | None, Nullable] = 0.5
     """Limit on the norm of a member's whole gradient. `null` turns it off."""
     target_kl: Annotated[Positive | None, Nullable] = 0.1
     """A member's update stops at the first minibatch whose KL estimate exceeds this. `null` turns it off."""
     bootstrap_truncation: AutoOrBool = "auto"
-    """Whether a truncated episode is valued as if it went on. `auto` [reads that from the env](ppo.md#time-limits)."""
+    """Whether a truncated episode is valued as if it went on. `auto` [finds that out](learner.md#time-limits)."""
     normalize_observations: Annotated[StrictBool, DERIVED] = True
     """Standardize Box observations by running statistics. `auto` is `true`, unless the start is an SB3 model."""
     normalize_rewards: StrictBool = True
-    """[Centre rewards and scale them](ppo.md#rewards) by the deviation of the member's discounted return."""
+    """[Centre rewards and scale them](learner.md#rewards) by the deviation of the member's discounted return."""
 
     def reused_rollouts(self, is_mlp: bool) -> int:
         """Return `reuse_rollouts` as a number, for separate MLPs or for a network with a trunk."""
@@ -140,31 +140,15 @@ HYPERPARAMETERS = {
     "learning_rate": Hyperparameter(
         Positive, 1e-4, 4e-3, "rate", ".1e", note="With a schedule, the gene sets its start and scales its end."
     ),
-    "gamma": Hyperparameter(
-        Fraction,
-        0.95,
-        0.9999,
-        "gamma",
-        ".4g",
-        "1-x",
-        note="`auto` is the range in [genes.md](genes.md), or a recipe's value.",
-    ),
+    # Early fitness favours a low gamma even where it later fails, so its range starts high.
+    "gamma": Hyperparameter(Fraction, 0.95, 0.9999, "gamma", ".4g", "1-x", note="With `auto`, a recipe may go beyond."),
     "gae_lambda": Hyperparameter(Fraction, 0.8, 0.99, "lambda", ".2f", "1-x", note="`auto` is as for `gamma`."),
-    "entropy_coef": Hyperparameter(
-        NonNegative, 1e-3, 3e-2, "entropy", ".1e", note="`auto` is the range in [genes.md](genes.md)."
-    ),
+    "entropy_coef": Hyperparameter(NonNegative, 1e-3, 3e-2, "entropy", ".1e", note="`auto` is higher in competition."),
     "magnet_coef": Hyperparameter(
         NonNegative, 0.3, 1.0, "magnet", ".2f", frozen=True, note="With `auto`, it is searched only in competition."
     ),
     # Plain PPO needs the upper half of this range. With reuse, `evolution.max_cost` ends it sooner.
-    "epochs": Hyperparameter(
-        Epochs,
-        1,
-        10,
-        "ep",
-        "d",
-        note="`auto` is the range in [genes.md](genes.md), or the config's value if steps are cheap.",
-    ),
+    "epochs": Hyperparameter(Epochs, 1, 10, "ep", "d", note="`auto` keeps the config's value if steps are cheap."),
     "reuse_rollouts": Hyperparameter(RolloutCount, 0, 5, "reuse", "d", "linear", note="`auto` is as for `epochs`."),
     "critic_epochs": Hyperparameter(
         CriticEpochCount, 0, 4, "critic ep", "d", "linear", note="`auto` is as for `epochs`."

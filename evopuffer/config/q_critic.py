@@ -12,7 +12,7 @@ Q_CRITIC_GAMMA = 0.98
 
 class QCriticConfig(Section):
     alone: StrictBool = False
-    """Train one agent by a [Q-critic on replay](q_critic.md) from the start, with no PPO and no search."""
+    """Train one agent by a [Q-critic](search.md#a-q-critic-for-few-steps) from the start, with no PPO or search."""
     updates_per_step: Annotated[Positive, Field(le=32)] = 0.3
     """The Q-critic's gradient steps for each env step. Its time grows in proportion."""
     replay_steps: Annotated[Count, Field(ge=1000)] = 1_000_000

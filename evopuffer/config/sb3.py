@@ -1,4 +1,4 @@
-"""Translate configs for Stable-Baselines3's PPO: RL Zoo's file, and that of DIAMBRA Agents. docs/sb3.md maps the keys.
+"""Translate configs for Stable-Baselines3's PPO: RL Zoo's file, and that of DIAMBRA Agents.
 
 Each function pops the settings that it can use from the table it is given, so what is left at the end is ignored.
 RL Zoo evaluates some values as Python. Here they are only parsed.

@@ -76,13 +76,13 @@ class EnvConfig(Section):
     kwargs: Annotated[Arguments, given_under("env.kwargs", by_name=True)] = Field(default_factory=dict)
     """Arguments of the env's constructor."""
     backend: Annotated[Literal["gymnasium", "envpool", "torch", "jax"], Word, DERIVED] = "gymnasium"
-    """`gymnasium`, `envpool`, or for [device envs](device_envs.md) `torch` or `jax`. `auto` goes by the id's prefix."""
+    """`gymnasium`, `envpool`, or for [device envs](speed.md#device-envs) `torch` or `jax`. `auto` reads the id."""
     wrappers: Annotated[Wrappers, given_under("env.wrappers")] = Field(default_factory=list)
-    """The wrappers around each env, innermost first; see [wrappers.md](wrappers.md)."""
+    """The wrappers around each env, innermost first; see [envs.md](envs.md#wrappers)."""
     action_bounds: Annotated[Literal["rescale", "clip", "tanh"], Word] = "rescale"
     """How a Box of actions is kept within finite bounds: `rescale` from [-1, 1] and clip, only `clip`, or `tanh`."""
     action_scale: Annotated[ActionScale, DERIVED] = "auto"
-    """How far from 0 a Box's actions are [explored](ppo.md#action-bounds). `null` is the whole range; `auto` tries."""
+    """How far from 0 a Box's actions are [explored](learner.md#action-bounds). `null` is the whole range."""
     action_mask: Annotated[Literal["auto", "observation", "info", "method", "none"], WordOrNone] = "auto"
     """Where the env gives its action mask: `observation`, `info`, `method` or `none`. `auto` detects it."""
     image_layout: Annotated[Literal["auto", "channels_first", "channels_last", "flat"], Word] = "auto"
@@ -215,9 +215,9 @@ class NetworkConfig(Section):
     activation: ActivationName = "tanh"
     """The activation of the hidden layers: `tanh` or `relu`."""
     first_layer_init: Annotated[Literal["fan_in", "orthogonal"], Word] = "fan_in"
-    """How the weights that read the observation [start](ppo.md#the-first-layer), in a network with no trunk."""
+    """How the weights that read the observation [start](learner.md#defaults), in a network with no trunk."""
     log_std_init: InitialLogStd = "auto"
-    """Initial log standard deviation of continuous actions. `auto` [is lower for more actions](ppo.md#exploration)."""
+    """Initial log standard deviation of continuous actions. `auto` [follows their number](learner.md#exploration)."""
     convolutions: Annotated[Convolutions | None, Nullable] = None
     """Each CNN layer's `[channels, kernel, stride]`, with an optional padding. `null` chooses them by image size."""
     latent: Width = 256
@@ -227,24 +227,24 @@ class NetworkConfig(Section):
     lstm_size: Width = 64
     """Initial number of units in the LSTM."""
     frame_stack: Annotated[Count, Field(le=64)] = 1
-    """The policy [reads this many observations](networks.md#frame-stacks-and-held-actions), and the actions between."""
+    """The policy [reads this many observations](learner.md#frame-stacks-and-held-actions), and the actions between."""
     action_repeat: Annotated[Count, Field(le=256)] = 1
     """The policy holds each action for this many env steps. `ppo.gamma` then discounts each of its decisions."""
     shared: AutoOrBool = "auto"
     """Whether actor and critic share the trunk before their hidden layers. `auto` shares it for images."""
     encoder: Annotated[CodeName | None, Nullable] = None
-    """`module:Class` or `file.py:Class` of your own `nn.Module`; see [networks.md](networks.md#your-own-encoder)."""
+    """`module:Class` or `file.py:Class` of your own `nn.Module`; see [learner.md](learner.md#your-own-encoder)."""
     encoder_kwargs: Annotated[Arguments, given_under("network.encoder_kwargs", by_name=True)] = Field(
         default_factory=dict
     )
     """Arguments of the encoder's constructor, after the observation space."""
     critic_only: _Keys = Field(default_factory=list)
-    """Keys of a `Dict` observation that [only the critic reads](networks.md#privileged-observations)."""
+    """Keys of a `Dict` observation that [only the critic reads](learner.md#privileged-observations)."""
 
 
 class ImitationConfig(Section):
     expert: Annotated[CodeName | None, Nullable] = None
-    """`file.py:function` from an observation to an action, which is [cloned](imitation.md) before the search."""
+    """`file.py:function` from an observation to an action, which is [cloned](starting.md#from-a-rule) at the start."""
     dataset: Annotated[Text | None, Nullable] = None
     """The id of a local Minari dataset whose actions are cloned, in place of an expert's."""
     steps: Annotated[Count, Field(ge=100)] = 20_000
@@ -265,17 +265,17 @@ class TrainConfig(Section):
     total_steps: Annotated[Integer, Field(ge=1, le=MOST_STEPS), DERIVED] = 1_000_000
     """Env steps of all members, with those spent on fitness. `auto` is 1,000,000, or no limit with `max_seconds`."""
     max_seconds: Annotated[Positive | None, Nullable] = None
-    """A [time limit](budget.md#stopping-early) for the run, which includes its final evaluation."""
+    """A [time limit](objectives.md#stopping-early) for the run, which includes its final evaluation."""
     target_fitness: Annotated[Number | None, Nullable] = None
-    """Stop once the best member is [confirmed](budget.md#stopping-early) to reach this."""
+    """Stop once the best member is [confirmed](objectives.md#stopping-early) to reach this."""
     stop_after_plateau: Annotated[Annotated[Integer, Field(ge=1, le=MOST_STEPS)] | None, Nullable] = None
-    """Stop after this many env steps [without a clear gain](budget.md#plateaus)."""
+    """Stop after this many env steps [without a clear gain](objectives.md#stopping-early)."""
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     """The seed from which every random stream is derived."""
     engine: Annotated[Literal["auto", "fused", "stacked"], Word] = "auto"
     """The engine that runs the networks. `auto` is `fused` for MLPs and LSTMs on the CPU, and otherwise `stacked`."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,3})?)$"), Word] = "auto"
-    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU [where it should be faster](gpu.md#choosing-the-device)."""
+    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU [where it should be faster](speed.md#gpus)."""
     precision: Annotated[Literal["auto", "float32", "bf16"], Word] = "auto"
     """Precision of the networks. `auto` is `bf16` under `accelerate launch --mixed_precision bf16`, else `float32`."""
     compression: Annotated[Literal["none", "zstd", "lz4"], WordOrNone] = "none"
@@ -293,11 +293,11 @@ class TrainConfig(Section):
     keep_checkpoints: Annotated[Count, Field(ge=2)] = 3
     """How many recent checkpoints are kept, besides the best and the winner's. At least 2, for a fallback."""
     warm_start: Annotated[Text | None, Nullable] = None
-    """What to [start from](resuming.md#warm-starts): a run's folder or checkpoint, a policy file or an SB3 model."""
+    """What to [start from](starting.md#warm-starts): a run's folder or checkpoint, a policy file or an SB3 model."""
     warm_start_from: Annotated[Literal["population", "winner"], Word] = "population"
     """`population` starts each island from another of the old run's members, and `winner` all from its best."""
     extra_loss: Annotated[CodeName | None, Nullable] = None
-    """`file.py:function` that gives [a loss term of your own](ppo.md#your-own-loss). It needs the stacked engine."""
+    """`file.py:function` that gives [a loss term of your own](learner.md#your-own-loss), on the stacked engine."""
 
     @property
     def has_only_a_time_limit(self) -> bool:
@@ -324,9 +324,9 @@ def _without_secrets(options: Any) -> Any:
 
 class LogConfig(Section):
     info_keys: _Keys = Field(default_factory=list)
-    """Entries of `info` to [log](watching.md#your-own-metrics), each as the mean over episodes of its last value."""
+    """Entries of `info` to [log](runs.md#your-own-metrics), each as the mean over episodes of its last value."""
     trackers: Annotated[list[_Tracker], BeforeValidator(_words)] = Field(default_factory=list)
-    """Where to log: `wandb`, `tensorboard` or another Accelerate tracker; see [watching.md](watching.md#trackers)."""
+    """Where to log: `wandb`, `tensorboard` or another Accelerate tracker; see [runs.md](runs.md#trackers)."""
     project: Text = "evopuffer"
     """The project name under which the trackers file the run."""
     options: Annotated[dict[_Tracker, dict[str, JsonValue]], AfterValidator(_without_secrets)] = Field(

@@ -1,6 +1,5 @@
 """A YAML reader that tolerates common slips, limits size and nesting, and records the line of every key."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -59,7 +58,10 @@ def read_file(path: Path) -> Document:
     if len(raw) > (limit := _OWN_MAX_BYTES if is_own else MAX_BYTES):
         raise ConfigError(f"{path} is larger than the limit of {limit // 10**6} MB for a config")
     has_changed = is_own and checksums.has_checksum(raw) and not checksums.is_intact(raw)
-    text = _decode(raw)
+    try:
+        text = raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} {'is damaged' if is_own else 'is not text in UTF-8; save it as that'}") from None
     document = read_text(text, str(path), limited=not is_own)
     return replace(document, has_changed=has_changed, first_line=text.partition("\n")[0])
 
@@ -97,14 +99,6 @@ def _tab_hint(error: yaml.MarkedYAMLError, tabbed: list[int], is_mixed: bool) ->
     nearest = min(tabbed, key=lambda line: abs(line - failed))
     mixed = "the file indents with both tabs and spaces, and " * is_mixed
     return f"; {mixed}line {nearest} is indented with a tab, which is read as 4 spaces"
-
-
-def _decode(raw: bytes) -> str:
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return raw.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
 
 
 def _explain(error: yaml.MarkedYAMLError, origin: str, text: str) -> str:

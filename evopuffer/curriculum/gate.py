@@ -28,7 +28,7 @@ _FEWEST_PLATEAU_POINTS = 6
 
 @dataclass(frozen=True)
 class GateResult:
-    """The gate's assessment of one generation. docs/curriculum.md explains the fields."""
+    """The gate's assessment of one generation. docs/formats.md explains the fields."""
 
     mean: float
     lower_bound: float

@@ -1,4 +1,8 @@
-"""The arrays that the trainer shares with its envs, and the protocols and helpers of the adapters that fill them."""
+"""The arrays that the trainer shares with its envs, and the protocols and helpers of the adapters that fill them.
+
+A stage and the env genes reach an env through these arrays too, at a reset. So a worker that is replaced finds them,
+and no episode spans two stages.
+"""
 
 import math
 import reprlib

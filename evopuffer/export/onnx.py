@@ -1,4 +1,4 @@
-"""Export an actor as an ONNX model from raw observations to actions. docs/exporting.md names its inputs."""
+"""Export an actor as an ONNX model from raw observations to actions. docs/deploying.md names its inputs."""
 
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,7 @@
-"""A builder of ONNX graphs."""
+"""A builder of ONNX graphs.
+
+A member is plain arrays, so there is no module to trace, and an export needs no PyTorch.
+"""
 
 from collections.abc import Sequence
 from typing import Any

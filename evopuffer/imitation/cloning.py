@@ -2,6 +2,8 @@
 
 A clone's small errors lead to states that the expert never visits. So after the first round the clone plays, and the
 expert only says what it would have done (DAgger; Ross, Gordon and Bagnell, 2011). A dataset allows no such rounds.
+
+It runs on the torch learner, as an extra loss, and so serves every network and kind of action that PPO does.
 """
 
 import math

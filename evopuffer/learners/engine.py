@@ -1,6 +1,9 @@
 """A process's engine: it decides which learner trains each agent group, and makes the learners and the collector.
 
 The torch learner is imported only where it is used, so that a run of small networks starts without PyTorch.
+
+Each island has learners of its own. Islands can then differ in kind, and no network is padded. The price is that the
+torch learner takes them one after another.
 """
 
 import os

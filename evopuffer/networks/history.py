@@ -7,6 +7,8 @@ A row of the state is zero at an episode's start, and is laid out as
 The phase counts the steps since the last decision. Of each earlier observation, the networks read how far the present
 one differs from it. That holds the same information as the frame itself, but a velocity is then one standardized input
 and not the small difference of two.
+
+It takes the place of an LSTM's state, and so is stored, cleared and sent between processes in the same way.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Normalizes observations and rewards by their running means and variances."""
+"""Normalizes observations and rewards by their running means and variances.
+
+An observation's tail is compressed by a sum of clips, and not by a logarithm. ReLU layers compute that exactly, so the
+AgileRL export still acts alike.
+"""
 
 import math
 from dataclasses import dataclass, replace

@@ -3,6 +3,9 @@
 Growth preserves the network's function, as in Net2Net (Chen, Goodfellow and Shlens, 2016). Whatever is removed is
 replaced by its best linear estimate from what stays, fitted on a calibration batch of inputs that the network has seen.
 No change alters the height or width of a feature map. Where actor and critic each have a trunk, both change.
+
+AgileRL changes only the MLPs. Its convolutions have no padding, so a new layer or kernel size would change the size of
+the feature maps, and lose the layer after them.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -2,6 +2,8 @@
 
 A challenger takes half of its block's envs. So one begins early only if the island's own training points clearly to it,
 and otherwise waits until the island has stalled. The diagnostics only set the order, and real returns decide.
+
+Even a challenger on new weights leaves envs to the older island, since a plateau often ends by itself.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""Where a Q-critic on replay can be used."""
+"""Where a Q-critic on replay can be used.
+
+It trains an actor of its own. As a term in PPO's loss it scores less, and would have to follow four actors. Its update
+depends only on the replay and the seed, so every process that holds one of its members computes the same one.
+"""
 
 from evopuffer.config.schema import Config
 from evopuffer.errors import ConfigError

@@ -2,6 +2,8 @@
 
 The members began the generation on one actor, and learned from the same steps under different genes. Their average is
 therefore an update that no single setting's errors dominate. Critics are not averaged, since each has its own discount.
+
+Members that are left apart reject many of each other's steps, and learn more slowly than one agent.
 """
 
 import math

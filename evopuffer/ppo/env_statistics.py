@@ -1,4 +1,7 @@
-"""What a run learns about its env from every rollout, and how that changes the returns that its members learn from."""
+"""What a run learns about its env from every rollout, and how that changes the returns that its members learn from.
+
+The rules belong to the run, and lag by one rollout, so that rare events are counted over all members.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple

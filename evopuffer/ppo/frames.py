@@ -1,4 +1,7 @@
-"""Stores a rollout's images. Each distinct plane (one channel) is kept once, so frame stacking costs nothing extra."""
+"""Stores a rollout's images. Each distinct plane (one channel) is kept once, so frame stacking costs nothing extra.
+
+Planes are told apart by their hash, so it does not matter whether a wrapper or the simulator has stacked them.
+"""
 
 import threading
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """What a run has seen of its env's rewards, and the transform that they get before they are scaled.
 
 A constant in the reward is subtracted, where that cannot change which policy is best. ppo/reward_sizes.py has the rules
-for glitches and huge penalties, and docs/ppo.md the reasons.
+for glitches and huge penalties, and docs/learner.md the reasons.
 """
 
 import math

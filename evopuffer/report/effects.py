@@ -1,4 +1,4 @@
-"""Estimates what each gene did to fitness, from a run's logs. docs/plots.md explains how to read the result.
+"""Estimates what each gene did to fitness, from a run's logs. docs/runs.md explains how to read the result.
 
 A *trial* is one member from its birth to its replacement, so it has one set of genes. Its advantage is how far its
 fitness lay above that of the members beside it, on average over its generations. A gene's effect is a curve fitted

@@ -1,4 +1,4 @@
-"""Writes a run's logs, checkpoints, policies and summary. docs/runs.md explains every field."""
+"""Writes a run's logs, checkpoints, policies and summary. docs/formats.md explains every field."""
 
 import json
 import math

@@ -1,4 +1,7 @@
-"""Start and stop experiment trackers. Each follows the run's logs from its own process, so it cannot block training."""
+"""Start and stop experiment trackers. Each follows the run's logs from its own process, so it cannot block training.
+
+Accelerate's trackers may hang, and a thread could not be ended.
+"""
 
 import importlib.util
 import json

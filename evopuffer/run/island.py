@@ -1,4 +1,8 @@
-"""An island while it trains: a learner for each agent group, which all of its members' steps go to."""
+"""An island while it trains: a learner for each agent group, which all of its members' steps go to.
+
+With the horizon as a gene, all envs still step together, and an island learns whenever its own horizon has passed. One
+rollout buffer then serves all, at the price that horizons must divide each other.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -2,7 +2,7 @@
 
 Each public function takes plain data as it was read, and returns an upgraded copy. The values here are those of the
 releases, and must not follow today's defaults. Some fields were added without a new format number, so a step fills
-in only what is missing. docs/formats.md says how to add a format.
+in only what is missing. docs/contributing.md says how to add a format.
 """
 
 import json

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
+from evopuffer import estimates
+
 _RESAMPLES = 5000
 
 Scores = Sequence[Sequence[float]]
@@ -23,11 +25,8 @@ class Estimate(NamedTuple):
 
 def mean_estimate(values: Sequence[float]) -> Estimate:
     """Return one task's mean with Student's interval. Over so few seeds, a bootstrap's would be far too narrow."""
-    mean = float(np.mean(values))
-    if len(values) < 2:
-        return Estimate(mean)
-    margin = float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
-    return Estimate(mean, mean - margin, mean + margin)
+    estimate = estimates.Estimate.of(values)
+    return Estimate(estimate.mean, *estimate.interval) if len(values) > 1 else Estimate(estimate.mean)
 
 
 def iqm(scores: NDArray[np.float64]) -> NDArray[np.float64]:

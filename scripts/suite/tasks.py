@@ -54,7 +54,7 @@ REPORTED = {
     "Swimmer": Task("Swimmer-v5", 100_000, 0, 280, _ENVPOOL, 8),
     "Walker2d": Task("Walker2d-v5", 200_000, 0, 3000, _ENVPOOL, 8),
 }
-"""Results are reported on these tasks. docs/study.md says which of them have informed a default, on other seeds."""
+"""Results are reported on these tasks. docs/evidence.md says which of them have informed a default, on other seeds."""
 
 UNSUITED_TUNING = {
     "HiddenPendulum": Task("popgym:popgym-PositionOnlyPendulumEasy-v0", 100_000, 0.25, 0.9),

@@ -48,8 +48,7 @@ def load(tmp_path):
         CLEAN + "evolution:\n  # generations: 5\n",
         "---\n" + CLEAN + "...\n",
         CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        ("# réglages\n" + CLEAN).encode("cp1252"),
+        "# réglages\n" + CLEAN,
     ],
 )
 def test_a_file_as_people_type_it_reads_like_a_clean_one(load, typed):
@@ -184,6 +183,12 @@ def test_a_bad_override_is_named(load, arguments, message):
     with pytest.raises(ConfigError) as raised:
         load(ENV, *arguments.split())
     assert str(raised.value) == message
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_file_in_another_encoding_is_refused_and_not_misread(load, encoding):
+    with pytest.raises(ConfigError, match="not text in UTF-8"):
+        load((ENV + "  kwargs: {folder: données}").encode(encoding))
 
 
 def test_a_dumped_config_reads_back_the_same(load):

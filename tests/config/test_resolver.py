@@ -46,11 +46,11 @@ def resolved(keys):
 
 def documented_defaults(competes):
     """Read the tables of the config reference."""
-    defaults, row = {}, re.compile(r"^\| `(.+?)` \| `(.+?)`(?:; in competition `(.+?)`)? \|", re.MULTILINE)
+    defaults, row = {}, re.compile(r"^\| `(.+?)` \| `(.+?)`(?:; in competition `(.+?)`)?(?: \||: )", re.MULTILINE)
     for part in (ROOT / "docs/config.md").read_text().split("\n## ")[1:]:
         for key, usual, competitive in row.findall(part):
             text = competitive if competes and competitive else usual
-            defaults[f"{part.split()[0]}.{key}"] = read_text(text, key).data
+            defaults[f"{part.split()[0]}.{key}".removeprefix("Common.")] = read_text(text, key).data
     return defaults
 
 

@@ -68,7 +68,7 @@ class DeviceEnv:
         if missing := [attribute for attribute in _REQUIRED if self._attribute(attribute) is None]:
             raise ConfigError(
                 f"'{name}' gave a {type(simulator).__name__}, which has no {' or '.join(missing)}, so it is no device "
-                "env; see docs/device_envs.md, or change env.backend"
+                "env; see docs/speed.md, or change env.backend"
             )
         self.agents: int = self._attribute("agents_per_env") or 1
         """This many neighbouring rows are the agents of one simulation."""

@@ -1,4 +1,4 @@
-"""The built-in wrappers, which docs/wrappers.md lists. Each is built on Gymnasium's own wrapper if there is one."""
+"""The built-in wrappers, which docs/envs.md lists. Each is built on Gymnasium's own wrapper if there is one."""
 
 import copy
 from collections import deque

@@ -1,6 +1,9 @@
 """Lets two threads train one member, one its actor and the other its critic, by swapping two numbers at each step.
 
 They synchronize through Python's own locks, which compiled code can call on every platform without holding the GIL.
+
+The two share only the gradient's norm and the KL, so the result is one thread's bit for bit. Splitting a minibatch
+between threads would change it.
 """
 
 import ctypes

@@ -1,4 +1,4 @@
-"""Adds a loss term to PPO's: that of `train.extra_loss`, or that of behaviour cloning. docs/ppo.md has the fields."""
+"""Adds a loss term to PPO's: that of `train.extra_loss`, or that of cloning. docs/learner.md has the fields."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple

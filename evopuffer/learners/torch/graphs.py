@@ -2,6 +2,9 @@
 
 A graph repeats the kernels that were captured, on the same memory. A step therefore keeps all that it changes in
 tensors that outlive it, writes those in place, and never reads a tensor's value on the host.
+
+Only acting and the gradient step are graphs. They are nearly all of the launches, and the rest of an update can then
+select its samples plainly.
 """
 
 import gc
