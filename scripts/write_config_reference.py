@@ -49,7 +49,7 @@ def reference() -> str:
             default, in_competition = _default(path, field, usual), _default(path, field, competitive)
             if in_competition != default and path != ("agents", "mode") and DERIVED not in field.metadata:
                 default += f"; in competition {in_competition}"
-            row = f"| {default} | {field.description}{_range_if_named(field)} |"
+            row = f"| {default} | {field.description}{_range_if_named(path[-1], field)} |"
             if ".".join(path) in COMMON:
                 common[".".join(path)] = row
             else:
@@ -65,9 +65,10 @@ def _default(path: tuple[str, ...], field: FieldInfo, resolved: Any) -> str:
     return f"`auto`: {value}" if DERIVED in field.metadata and value != "`auto`" else value
 
 
-def _range_if_named(field: FieldInfo) -> str:
+def _range_if_named(name: str, field: FieldInfo) -> str:
     gene = field.default
-    if not (isinstance(gene, Gene) and gene.frozen and not gene.choices):
+    # The novelty bonus belongs to a whole island, so its gene cannot be given a range.
+    if not (isinstance(gene, Gene) and gene.frozen and not gene.choices) or name == "novelty_coef":
         return ""
     return f" If you name it, it goes from {gene.min:g} to {gene.max:g}."
 

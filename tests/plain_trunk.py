@@ -73,25 +73,25 @@ class DeepAgent(PlainAgent):
             start += image.nbytes
         return found
 
-    def run(self, features, pixels, recurrent_state, restarts):
-        """Return each trunk's outputs and recurrent states. A sample continues the one before unless it restarts."""
+    def run(self, features, pixels, recurrent_state, uses_stored):
+        """Return each trunk's outputs and recurrent states. A sample continues the one before unless it uses a stored state."""
         outputs, states = [], []
         for copy, trunk in enumerate(self.trunks):
             encoded, steps = trunk.encode(torch.tensor(features), self.images(pixels)), []
             for time in range(len(encoded) if self.spec.lstm else 0):
                 stored = tuple(torch.tensor(recurrent_state[time, copy, :, : self.spec.lstm]))
-                steps.append(trunk.cell(encoded[time], stored if restarts[time] else steps[-1]))
+                steps.append(trunk.cell(encoded[time], stored if uses_stored[time] else steps[-1]))
             outputs.append(torch.stack([hidden for hidden, _ in steps]) if steps else encoded)
             states.append([torch.stack(state) for state in steps])
         return (outputs[0], outputs[-1]), states
 
     def read(self, batch, indices):
         count = len(indices)
-        states, restarts = np.zeros((count, 2, 2, 0), np.float32), np.ones(count, bool)
+        states, uses_stored = np.zeros((count, 2, 2, 0), np.float32), np.ones(count, bool)
         if batch.sequences:
             states = batch.sequences.states[indices]
-            restarts = batch.sequences.restarts[indices] | (np.arange(count) % batch.sequences.length == 0)
-        return self.run(batch.samples.features[indices], batch.pixels(indices), states, restarts)[0]
+            uses_stored = batch.sequences.uses_stored[indices] | (np.arange(count) % batch.sequences.length == 0)
+        return self.run(batch.samples.features[indices], batch.pixels(indices), states, uses_stored)[0]
 
     def tensors(self, pick=lambda parameter: parameter):
         named = {name: entry for trunk in self.trunks for name, entry in trunk.named.items()}

@@ -16,7 +16,7 @@ from evopuffer.envs.episodes import Scoring, scorings_of
 from evopuffer.envs.findings import Finding, episode_finding, reward_finding, seeding_findings, value_findings
 from evopuffer.envs.kept import kept_envs
 from evopuffer.envs.lookup import Adapters, find_adapter
-from evopuffer.envs.random_play import RandomPlay, Trial, open_trials, random_play
+from evopuffer.envs.random_play import RandomPlay, Probe, open_probes, random_play
 from evopuffer.envs.validation import check_outputs
 from evopuffer.errors import ConfigError, EnvError, warn
 
@@ -35,12 +35,12 @@ _MAX_STAGE_STEPS = 1000
 class _Limits(NamedTuple):
     steps: int
     seconds: float
-    """`steps` and `seconds` limit the first trial."""
+    """`steps` and `seconds` limit the first probe."""
     repeated_steps: int
     repeated_seconds: float
-    """The `repeated_` limits apply to the part of the first trial that the seeding checks replay three times."""
+    """The `repeated_` limits apply to the part of the first probe that the seeding checks replay three times."""
     give_up_seconds: float
-    """An env whose steps have taken this many seconds is too slow for further trials."""
+    """An env whose steps have taken this many seconds is too slow for further probes."""
 
 
 _BRIEF = _Limits(200, 0.15, 100, 0.15, 2.0)
@@ -68,10 +68,10 @@ def warn_of_faults(config: Config, adapter: EnvAdapter, members: int) -> None:
             warn(finding.text)
 
 
-def check_at_length(config: Config, adapter: EnvAdapter) -> tuple[Trial, list[Finding]]:
+def check_at_length(config: Config, adapter: EnvAdapter) -> tuple[Probe, list[Finding]]:
     # A device env has one seed for all of its copies.
-    trial, findings = _check(config, adapter, _LONG, 1 if config.env.is_on_device else 2, checks_seeding=True)
-    return trial, [*findings, episode_finding(trial, adapter.time_limit), reward_finding(trial)]
+    probe, findings = _check(config, adapter, _LONG, 1 if config.env.is_on_device else 2, checks_seeding=True)
+    return probe, [*findings, episode_finding(probe, adapter.time_limit), reward_finding(probe)]
 
 
 def refuse_zero_sum_cooperation(typed: Config, config: Config, adapter: EnvAdapter) -> None:
@@ -142,19 +142,19 @@ def try_env_genes(config: Config, training: EnvAdapter, index: int = 0) -> None:
 
 def _check(
     config: Config, adapter: EnvAdapter, limits: _Limits, copies: int, checks_seeding: bool
-) -> tuple[Trial, list[Finding]]:
-    with open_trials(adapter, config.env, copies) as trials:
-        trial = trials.first(limits.steps, limits.seconds)
-        findings = value_findings(trial, adapter.agent_spec, config.ppo)
-        elapsed = np.cumsum(trial.step_seconds[1:])
+) -> tuple[Probe, list[Finding]]:
+    with open_probes(adapter, config.env, copies) as probes:
+        probe = probes.first(limits.steps, limits.seconds)
+        findings = value_findings(probe, adapter.agent_spec, config.ppo)
+        elapsed = np.cumsum(probe.step_seconds[1:])
         if checks_seeding and 2 * elapsed[-1] < limits.give_up_seconds:
             steps = min(
                 2 + int(np.searchsorted(elapsed, limits.repeated_seconds)), limits.repeated_steps, len(elapsed) + 1
             )
             findings += seeding_findings(
-                trials, trial, steps, time.monotonic() + limits.give_up_seconds - 2 * elapsed[-1]
+                probes, probe, steps, time.monotonic() + limits.give_up_seconds - 2 * elapsed[-1]
             )
-    return trial, findings
+    return probe, findings
 
 
 def _stage_extremes(adapter: CurriculumAdapter) -> Iterator[tuple[int, StageEnv]]:

@@ -1,4 +1,4 @@
-"""Turns the env checker's trials into findings on episodes, seeding, bounds, and the scale of the env's values."""
+"""Turns the env checker's probes into findings on episodes, seeding, bounds, and the scale of the env's values."""
 
 import statistics
 import time
@@ -11,7 +11,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from evopuffer.config.ppo import PPOConfig
-from evopuffer.envs.random_play import Extremes, Trial, Trials
+from evopuffer.envs.random_play import Extremes, Probe, Probes
 from evopuffer.envs.spaces.actions import ActionCodec, BoxDecoder
 from evopuffer.envs.spaces.agents import AgentSpec
 from evopuffer.envs.spaces.observations import Field, ImageField
@@ -44,48 +44,48 @@ class Finding:
     text: str
 
 
-def has_stalls(trial: Trial) -> bool:
+def has_stalls(probe: Probe) -> bool:
     """Return whether a few slow steps or resets take a large fraction of the time."""
-    seconds = np.array(trial.step_seconds[1:])
+    seconds = np.array(probe.step_seconds[1:])
     stalls = seconds[seconds > max(_STALL_FACTOR * np.median(seconds), _STALL_SECONDS)]
     return len(stalls) >= 3 and stalls.sum() > 0.3 * seconds.sum()
 
 
-def episode_finding(trial: Trial, time_limit: int | None) -> Finding:
+def episode_finding(probe: Probe, time_limit: int | None) -> Finding:
     limit = f"the time limit is {time_limit:,}" if time_limit else "no time limit is known"
-    if trial.lengths:
-        text = f"{len(trial.lengths):,} random episodes of {min(trial.lengths):,} to {max(trial.lengths):,} steps"
+    if probe.lengths:
+        text = f"{len(probe.lengths):,} random episodes of {min(probe.lengths):,} to {max(probe.lengths):,} steps"
         return Finding("resets", "ok", f"{text}; {limit}")
-    text = f"no episode ended in {len(trial.rewards):,} random steps; {limit}"
+    text = f"no episode ended in {len(probe.rewards):,} random steps; {limit}"
     return Finding("resets", "ok" if time_limit else "note", text)
 
 
-def reward_finding(trial: Trial) -> Finding:
-    low, high = min(trial.rewards), max(trial.rewards)
-    if low == high == 0 and trial.has_reward:
+def reward_finding(probe: Probe) -> Finding:
+    low, high = min(probe.rewards), max(probe.rewards)
+    if low == high == 0 and probe.has_reward:
         return Finding("rewards", "ok", "agents get rewards, which sum to 0")
-    if not trial.has_reward:
-        text = f"all {len(trial.rewards):,} were 0 under random play; there is nothing to learn from until one is found"
+    if not probe.has_reward:
+        text = f"all {len(probe.rewards):,} were 0 under random play; there is nothing to learn from until one is found"
         return Finding("rewards", "note", text)
     text = f"{format_number(low, 3)} at every step"
     if low < high:
         text = f"from {format_number(low, 3)} to {format_number(high, 3)}"
-    mean = f"; random play returns {format_number(statistics.fmean(trial.returns))}" if trial.returns else ""
+    mean = f"; random play returns {format_number(statistics.fmean(probe.returns))}" if probe.returns else ""
     return Finding("rewards", "ok", text + mean)
 
 
-def seeding_findings(trials: Trials, first: Trial, steps: int, deadline: float) -> list[Finding]:
-    """Repeat the first trial, to tell apart three reasons why one seed and the same actions may give two results.
+def seeding_findings(probes: Probes, first: Probe, steps: int, deadline: float) -> list[Finding]:
+    """Repeat the first probe, to tell apart three reasons why one seed and the same actions may give two results.
 
     A second copy is not opened after the deadline.
     """
-    step = first.first_difference(trials.repeat(steps))
-    has_second = trials.copies > 1 and time.monotonic() < deadline
+    step = first.first_difference(probes.repeat(steps))
+    has_second = probes.copies > 1 and time.monotonic() < deadline
     if step is None:
         repeats = Finding("seeding", "ok", "a seed repeats its episodes")
-        return [repeats, _independence(first, trials.repeat(steps, with_other_copy=True))] if has_second else [repeats]
+        return [repeats, _independence(first, probes.repeat(steps, with_other_copy=True))] if has_second else [repeats]
     # A copy that is given its index may rightly differ from copy 0, so only their agreement proves anything.
-    if has_second and first.first_difference(trials.repeat(steps, copy=1)) is None:
+    if has_second and first.first_difference(probes.repeat(steps, copy=1)) is None:
         # A physics engine may carry a little state over, and still start each seed's episode where it should.
         consequence = (
             "Episodes depend on earlier resets, so every copy starts on the same few, and scores are biased."
@@ -106,10 +106,10 @@ def seeding_findings(trials: Trials, first: Trial, steps: int, deadline: float) 
     return [Finding("seeding", "warning", text)]
 
 
-def value_findings(trial: Trial, agent_spec: AgentSpec, ppo: PPOConfig) -> list[Finding]:
+def value_findings(probe: Probe, agent_spec: AgentSpec, ppo: PPOConfig) -> list[Finding]:
     """Check bounds and scales. Agent groups with the same fault in the same field get one finding between them."""
     found: dict[tuple[str, int], Finding] = {}
-    for (group, field), extremes in trial.extremes.items():
+    for (group, field), extremes in probe.extremes.items():
         name = field.name + f" of '{group}'" * agent_spec.is_multi_agent
         scale = (
             _image_scale(name, field, extremes) if isinstance(field, ImageField) else _vector_scale(name, extremes, ppo)
@@ -121,11 +121,11 @@ def value_findings(trial: Trial, agent_spec: AgentSpec, ppo: PPOConfig) -> list[
     return [
         *(found.values() or [Finding("spaces", "ok", "observations fit their space and are finite")]),
         *(Finding("actions", "warning", text) for text in actions),
-        *(Finding("rewards", "warning", text) for text in _reward_scale(np.array(trial.learned_rewards), ppo)),
+        *(Finding("rewards", "warning", text) for text in _reward_scale(np.array(probe.learned_rewards), ppo)),
     ]
 
 
-def _independence(alone: Trial, accompanied: Trial) -> Finding:
+def _independence(alone: Probe, accompanied: Probe) -> Finding:
     if (step := alone.first_difference(accompanied)) is None:
         return Finding("copies", "ok", "two copies side by side do not affect each other")
     text = (

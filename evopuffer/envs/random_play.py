@@ -1,4 +1,4 @@
-"""Steps envs with random legal actions, to measure their speed and to record trials for the env checker."""
+"""Steps envs with random legal actions, to measure their speed and to record probes for the env checker."""
 
 import random
 import time
@@ -25,7 +25,7 @@ from evopuffer.envs.workers import WorkerPool
 # Noise is drawn ahead for this many steps and then reused, so that drawing it does not slow a measurement.
 _NOISE_STEPS = 211
 
-_MIN_TRIAL_STEPS = 2
+_MIN_PROBE_STEPS = 2
 
 
 class RandomPlay:
@@ -146,7 +146,7 @@ class Extremes:
 
 
 @dataclass
-class Trial:
+class Probe:
     """A record of what one env copy returned. For a batched instance, rewards and episodes are its first env's."""
 
     checksums: list[int] = field(default_factory=list)
@@ -164,14 +164,14 @@ class Trial:
     extremes: dict[tuple[str, Field | ImageField], Extremes] = field(default_factory=dict)
     """The keys are an agent group and a Box leaf of its observation."""
 
-    def first_difference(self, other: "Trial") -> int | None:
-        """Return the first step at which two trials differ, where 0 is the reset."""
+    def first_difference(self, other: "Probe") -> int | None:
+        """Return the first step at which two probes differ, where 0 is the reset."""
         pairs = zip(self.checksums, other.checksums, strict=False)
         return next((step for step, (ours, theirs) in enumerate(pairs) if ours != theirs), None)
 
 
-class Trials:
-    """Runs trials that all have the same seed and actions. A trial raises the errors that training would."""
+class Probes:
+    """Runs probes that all have the same seed and actions. A probe raises the errors that training would."""
 
     def __init__(self, adapter: EnvAdapter, play: RandomPlay) -> None:
         self._agent_spec = adapter.agent_spec
@@ -181,34 +181,34 @@ class Trials:
         rows = np.arange(adapter.rows_per_instance)
         self._rows_by_group = {group: adapter.agent_spec.rows_of(group, rows) for group in adapter.agent_spec.codecs}
 
-    def first(self, steps: int, seconds: float) -> Trial:
+    def first(self, steps: int, seconds: float) -> Probe:
         """Play copy 0 alone. The time limit leaves out the reset and the first step, which load imports and caches."""
-        trial = Trial()
+        probe = Probe()
         deadline = np.inf
         was_acting = False
-        for step in self._run(trial, 0, False):
-            self._record_extremes(trial)
+        for step in self._run(probe, 0, False):
+            self._record_extremes(probe)
             # A vector env may spend a step on a reset.
             if was_acting:
-                self._record_rewards(trial)
+                self._record_rewards(probe)
             was_acting = bool((self._buffers.kinds[: self._agent_spec.size] < IDLE).any())
             if step == 1:
                 deadline = time.monotonic() + seconds
-            if step >= steps or (step >= _MIN_TRIAL_STEPS and time.monotonic() > deadline):
+            if step >= steps or (step >= _MIN_PROBE_STEPS and time.monotonic() > deadline):
                 break
-        return trial
+        return probe
 
-    def repeat(self, steps: int, copy: int = 0, with_other_copy: bool = False) -> Trial:
-        """Replay the trial on one copy. With `with_other_copy`, the other copy runs beside it on another seed."""
-        trial = Trial()
+    def repeat(self, steps: int, copy: int = 0, with_other_copy: bool = False) -> Probe:
+        """Replay the probe on one copy. With `with_other_copy`, the other copy runs beside it on another seed."""
+        probe = Probe()
         self._play.rotate(copy * self._rows_per_instance)
-        for step in self._run(trial, copy, with_other_copy):
+        for step in self._run(probe, copy, with_other_copy):
             if step >= steps:
                 break
         self._play.rotate(-copy * self._rows_per_instance)
-        return trial
+        return probe
 
-    def _run(self, trial: Trial, copy: int, with_other_copy: bool) -> Iterator[int]:
+    def _run(self, probe: Probe, copy: int, with_other_copy: bool) -> Iterator[int]:
         """Yield the number of steps taken, after the reset and after each step."""
         buffers = self._buffers
         rows = copy * self._rows_per_instance + np.arange(self._rows_per_instance)
@@ -218,32 +218,32 @@ class Trials:
         buffers.raw_rewards[:], buffers.raw_ended[:] = 0, False
         before = time.perf_counter()
         self._play.start()
-        trial.start_seconds = time.perf_counter() - before
+        probe.start_seconds = time.perf_counter() - before
         while True:
             check_outputs(active, buffers, self._agent_spec)
             # A row that waits for its turn still holds an old observation.
             acting = rows[buffers.kinds[rows] < IDLE]
             returned = (buffers.observations[acting], buffers.pixels[acting], buffers.raw_rewards[rows])
-            trial.checksums.append(
+            probe.checksums.append(
                 zlib.crc32(b"".join(part.tobytes() for part in (*returned, buffers.raw_ended[rows])))
             )
-            yield len(trial.step_seconds)
+            yield len(probe.step_seconds)
             before = time.perf_counter()
             self._play.run(1)
-            trial.step_seconds.append(time.perf_counter() - before)
+            probe.step_seconds.append(time.perf_counter() - before)
 
-    def _record_rewards(self, trial: Trial) -> None:
+    def _record_rewards(self, probe: Probe) -> None:
         buffers = self._buffers
         first_env = slice(self._agent_spec.size)
-        trial.rewards.append(float(buffers.raw_rewards[first_env].sum()))
-        trial.learned_rewards += buffers.rewards[first_env].tolist()
-        trial.has_reward |= bool(buffers.raw_rewards[first_env].any())
+        probe.rewards.append(float(buffers.raw_rewards[first_env].sum()))
+        probe.learned_rewards += buffers.rewards[first_env].tolist()
+        probe.has_reward |= bool(buffers.raw_rewards[first_env].any())
         if buffers.raw_ended[0]:
-            episode = trial.rewards[sum(trial.lengths) :]
-            trial.returns.append(sum(episode))
-            trial.lengths.append(len(episode))
+            episode = probe.rewards[sum(probe.lengths) :]
+            probe.returns.append(sum(episode))
+            probe.lengths.append(len(episode))
 
-    def _record_extremes(self, trial: Trial) -> None:
+    def _record_extremes(self, probe: Probe) -> None:
         buffers = self._buffers
         for group, rows in self._rows_by_group.items():
             acting = rows[buffers.kinds[rows] < IDLE]
@@ -256,14 +256,14 @@ class Trials:
             for image in codecs.observations.image_fields:
                 found[image] = image.read(buffers.pixels[acting]).reshape(len(acting), -1)
             for box, values in found.items():
-                if (group, box) not in trial.extremes:
-                    trial.extremes[group, box] = Extremes(values)
-                trial.extremes[group, box].add(values, is_converted=isinstance(box, Field))
+                if (group, box) not in probe.extremes:
+                    probe.extremes[group, box] = Extremes(values)
+                probe.extremes[group, box].add(values, is_converted=isinstance(box, Field))
 
 
 @contextmanager
-def open_trials(adapter: EnvAdapter, config: EnvConfig, copies: int) -> Iterator[Trials]:
-    """Open envs for trials. If the config isolates envs in workers, trials use a worker too, as the env may crash."""
+def open_probes(adapter: EnvAdapter, config: EnvConfig, copies: int) -> Iterator[Probes]:
+    """Open envs for probes. If the config isolates envs in workers, probes use a worker too, as the env may crash."""
     in_worker = (config.least_workers or config.workers not in ("auto", 0)) and not kept_envs.indices
     envs = copies * adapter.rows_per_instance // adapter.agent_spec.size
     with (
@@ -272,12 +272,12 @@ def open_trials(adapter: EnvAdapter, config: EnvConfig, copies: int) -> Iterator
             adapter, envs, config.timeout, int(in_worker), starts=False, is_precise=not adapter.compiled
         ) as play,
     ):
-        yield Trials(adapter, play)
+        yield Probes(adapter, play)
 
 
 @contextmanager
 def _global_generators_restored() -> Iterator[None]:
-    """Restore the global generators, which a script may have seeded, since a trial's length depends on the clock."""
+    """Restore the global generators, which a script may have seeded, since a probe's length depends on the clock."""
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
         yield

@@ -1,9 +1,9 @@
 """Estimates what each gene did to fitness, from a run's logs. docs/runs.md explains how to read the result.
 
-A *trial* is one member from its birth to its replacement, so it has one set of genes. Its advantage is how far its
+A *lifetime* is one member from its birth to its replacement, so it has one set of genes. Its advantage is how far its
 fitness lay above that of the members beside it, on average over its generations. A gene's effect is a curve fitted
-through the trials. Its error comes from their scatter about that curve, and not from their many generations, since a
-trial is better or worse for all of its genes at once, and for its luck.
+through the lifetimes. Its error comes from their scatter about that curve, and not from their many generations, since a
+lifetime is better or worse for all of its genes at once, and for its luck.
 """
 
 import math
@@ -24,7 +24,7 @@ NETWORK_SIZE = "network size"
 
 # This is the chance that a report calls any gene important if none is.
 _FALSE_ALARMS = 0.01
-# A trial with this many generations has half the weight of a very long one.
+# A lifetime with this many generations has half the weight of a very long one.
 _HALF_WEIGHT_GENERATIONS = 3
 # A gene's curve is a parabola if it took this many values, and that leaves this many degrees of freedom. Else a line.
 _VALUES_FOR_PARABOLA, _FREEDOM_FOR_PARABOLA = 4, 5
@@ -37,14 +37,14 @@ class GeneEffect:
     name: str
     scale: str
     values: Values
-    """The gene's value in each trial."""
+    """The gene's value in each lifetime."""
     advantages: Values
-    """Each trial's advantage, less what the other important genes account for. A higher one is always better."""
+    """Each lifetime's advantage, less what the other important genes account for. A higher one is always better."""
     fitted: Values
     effect: float
     """The fitted fitness of the best value that was tried, less that of the worst."""
     margin: float
-    """Half the width of the effect's interval. It is infinite if there are too few trials to tell."""
+    """Half the width of the effect's interval. It is infinite if there are too few lifetimes to tell."""
     rivals: tuple[str, ...] = ()
     """The genes that varied with this one, and would explain the same differences."""
 
@@ -67,41 +67,41 @@ def gene_effects(runs: Sequence[RunRecord]) -> list[GeneEffect]:
 
     Genes are taken into the model one at a time, while one has evidence. Each is then judged beside those taken.
     """
-    trials = _Trials(runs)
+    lifetimes = _Lifetimes(runs)
     taken: list[str] = []
-    while others := [trials.effect(name, taken) for name in trials.genes if name not in taken]:
+    while others := [lifetimes.effect(name, taken) for name in lifetimes.genes if name not in taken]:
         if not (best := max(others, key=lambda effect: effect.strength)).is_significant:
             break
         taken.append(best.name)
-    effects = {name: trials.effect(name, [other for other in taken if other != name]) for name in trials.genes}
+    effects = {name: lifetimes.effect(name, [other for other in taken if other != name]) for name in lifetimes.genes}
     for name in taken:
         rest = [other for other in taken if other != name]
         stand_ins = [
             other
-            for other in trials.genes
+            for other in lifetimes.genes
             if other not in taken
-            and trials.effect(other, rest).is_significant
-            and not trials.effect(name, [*rest, other], tests=1).is_significant
+            and lifetimes.effect(other, rest).is_significant
+            and not lifetimes.effect(name, [*rest, other], tests=1).is_significant
         ]
         for gene in [name, *stand_ins] if stand_ins else ():
             rivals = tuple(other for other in [name, *stand_ins] if other != gene)
-            effects[gene] = replace(trials.effect(gene, rest), rivals=rivals)
+            effects[gene] = replace(lifetimes.effect(gene, rest), rivals=rivals)
     return sorted(
         effects.values(), key=lambda gene: (not gene.is_significant, -gene.effect * gene.is_significant, -gene.strength)
     )
 
 
-class _Trials:
+class _Lifetimes:
     def __init__(self, runs: Sequence[RunRecord]) -> None:
         groups = [group for number, run in enumerate(runs) for group in _compared_groups(run, number)]
-        rows = [(trial, row) for group in groups for trial, row in group.items()]
-        numbers = {trial: number for number, trial in enumerate(dict(rows))}
-        self._trial_of_row = np.array([numbers[trial] for trial, _ in rows], int)
+        rows = [(lifetime, row) for group in groups for lifetime, row in group.items()]
+        numbers = {lifetime: number for number, lifetime in enumerate(dict(rows))}
+        self._lifetime_of_row = np.array([numbers[lifetime] for lifetime, _ in rows], int)
         self._group_of_row = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
-        generations = np.bincount(self._trial_of_row)
+        generations = np.bincount(self._lifetime_of_row)
         self._root_weights = np.sqrt(generations / (generations + _HALF_WEIGHT_GENERATIONS))
         # Members are compared only within a run and an island, so each of those costs a degree of freedom.
-        self._freedom = len(numbers) - len({trial[:2] for trial in numbers})
+        self._freedom = len(numbers) - len({lifetime[:2] for lifetime in numbers})
         sign = runs[0].config.fitness.sign
         fitness = [
             [None if row["fitness"] is None else sign * row["fitness"] for row in group.values()] for group in groups
@@ -110,12 +110,12 @@ class _Trials:
         filled = [np.nan_to_num(means, nan=np.nanmin(means)) for means in (np.array(group, float) for group in fitness)]
         self._advantages = self._centred(np.concatenate([[], *filled]))
         genes = [row["genes"] | {NETWORK_SIZE: row["parameters"]} for row in dict(rows).values()]
-        names = [name for name in (*HYPERPARAMETERS, NETWORK_SIZE) if all(name in trial for trial in genes)]
-        values = {name: np.array([trial[name] for trial in genes], float) for name in names}
+        names = [name for name in (*HYPERPARAMETERS, NETWORK_SIZE) if all(name in lifetime for lifetime in genes)]
+        values = {name: np.array([lifetime[name] for lifetime in genes], float) for name in names}
         self.genes = {
-            name: by_trial
-            for name, by_trial in values.items()
-            if self._centred(by_trial[self._trial_of_row]).round(12).any()
+            name: by_lifetime
+            for name, by_lifetime in values.items()
+            if self._centred(by_lifetime[self._lifetime_of_row]).round(12).any()
         }
 
     def effect(self, name: str, beside: Sequence[str], tests: int | None = None) -> GeneEffect:
@@ -125,7 +125,7 @@ class _Trials:
 
         values, powers = self.genes[name], self._powers(name)
         columns = np.hstack([powers, *map(self._powers, beside)])
-        design = np.column_stack([self._centred(column[self._trial_of_row]) for column in columns.T])
+        design = np.column_stack([self._centred(column[self._lifetime_of_row]) for column in columns.T])
         weighted, degree = design * self._root_weights[:, None], powers.shape[1]
         inverse = np.linalg.pinv(weighted, rcond=1e-6)
         coefficients = inverse @ (self._advantages * self._root_weights)
@@ -151,10 +151,10 @@ class _Trials:
         return np.column_stack([position, position**2] if is_parabola else [position])
 
     def _centred(self, by_row: Values) -> Values:
-        """Subtract each group's mean from its rows, and return each trial's mean of what is left."""
+        """Subtract each group's mean from its rows, and return each lifetime's mean of what is left."""
         group_means = np.bincount(self._group_of_row, by_row) / np.bincount(self._group_of_row)
-        return np.bincount(self._trial_of_row, by_row - group_means[self._group_of_row]) / np.bincount(
-            self._trial_of_row
+        return np.bincount(self._lifetime_of_row, by_row - group_means[self._group_of_row]) / np.bincount(
+            self._lifetime_of_row
         )
 
 
@@ -164,7 +164,7 @@ def _scale(name: str, values: Values) -> str:
 
 
 def _compared_groups(run: RunRecord, number: int) -> Iterator[dict[tuple[int, ...], Row]]:
-    """Yield the rows of members that can be compared, by trial.
+    """Yield the rows of members that can be compared, by lifetime.
 
     Members of one island begin each generation on the same actor. A member that is alone keeps its parent's weights and
     fitness, so it is compared with the others only until it is replaced.

@@ -13,7 +13,7 @@ from evopuffer.envs.buffers import EnvAdapter, round_up_to_multiple
 from evopuffer.envs.check import ZERO_SUM, check_at_length, is_zero_sum, try_env_genes, try_stages
 from evopuffer.envs.findings import Finding, has_stalls
 from evopuffer.envs.lookup import Adapters, find_adapters, shared_instance
-from evopuffer.envs.random_play import Trial, random_play
+from evopuffer.envs.random_play import Probe, random_play
 from evopuffer.envs.spaces.actions import MASK_KEY, MASK_METHOD
 from evopuffer.envs.spaces.agents import AgentSpec, Codecs
 from evopuffer.envs.spaces.observations import Field, ImageField
@@ -64,9 +64,9 @@ def _print_report(config: Config, adapters: Adapters) -> None:
     )
     _describe(console, config, adapter.agent_spec)
 
-    trial, findings = check_at_length(config, adapter)
+    probe, findings = check_at_length(config, adapter)
     is_expensive = (
-        trial.start_seconds + sum(trial.step_seconds[:200]) > _EXPENSIVE_SECONDS
+        probe.start_seconds + sum(probe.step_seconds[:200]) > _EXPENSIVE_SECONDS
         or adapter.agent_spec.first_codecs.row_size > _WIDE_ROW
     )
     cores = len(usable_cores())
@@ -87,7 +87,7 @@ def _print_report(config: Config, adapters: Adapters) -> None:
     rates = _step_rates(adapter, num_envs, env, cores)
     lines: list[Line] = [(f"{count} workers" if count else "serial", f"{rate:,.0f}") for count, rate in rates.items()]
     _section(console, f"Steps per second, {max(num_envs, instance_envs)} envs at random", lines)
-    _section(console, "Recommended", _advice(config, adapter, trial, rates))
+    _section(console, "Recommended", _advice(config, adapter, probe, rates))
 
 
 def _verdict(finding: Finding) -> Text:
@@ -177,14 +177,14 @@ def _step_rates(adapter: EnvAdapter, num_envs: int, config: EnvConfig, cores: in
     return rates
 
 
-def _advice(config: Config, adapter: EnvAdapter, trial: Trial, rates: dict[int, float]) -> list[Line]:
+def _advice(config: Config, adapter: EnvAdapter, probe: Probe, rates: dict[int, float]) -> list[Line]:
     workers = max(rates, key=lambda count: rates[count] / (_MIN_WORKER_SPEEDUP if count else 1))
     why = f"{rates[workers] / rates[0]:.1f} times serial" if workers else "workers gain nothing here"
     lines: list[Line] = [] if config.env.is_on_device else [(f"--env.workers {workers}", why)]
-    if has_stalls(trial) and adapter.rows_per_instance == 1 and not config.env.is_on_device:
+    if has_stalls(probe) and adapter.rows_per_instance == 1 and not config.env.is_on_device:
         lines = lines if workers else [("--env.workers 2", "surplus envs need two workers or more")]
         lines.append((f"--env.surplus_envs {config.env.num_envs}", "a few slow steps take much of the time"))
-    if not trial.lengths and not adapter.time_limit:
+    if not probe.lengths and not adapter.time_limit:
         lines.append(("--fitness.max_episode_steps 1000", "or however long it takes to judge a policy"))
     if config.env.num_envs % (instance_envs := adapter.rows_per_instance // adapter.agent_spec.size):
         lines.append((f"--env.num_envs {round_up_to_multiple(config.env.num_envs, instance_envs)}", "whole batches"))

@@ -94,7 +94,7 @@ def genes_figure(run: RunRecord) -> Figure | None:
 
 
 def effects_figure(run: RunRecord, effects: Sequence[GeneEffect]) -> Figure | None:
-    """Plot each trial's advantage against each gene. With evidence, add the curve and the range that worked."""
+    """Plot each lifetime's advantage against each gene. With evidence, add the curve and the range that worked."""
     if not effects:
         return None
     titles = [

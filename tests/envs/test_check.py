@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from evopuffer.config.loading import load_config
 from evopuffer.envs.findings import has_stalls
-from evopuffer.envs.random_play import Trial
+from evopuffer.envs.random_play import Probe
 from evopuffer.errors import EnvError
 from evopuffer.report.env_check import check_env
 
@@ -64,7 +64,7 @@ def test_what_would_end_a_run_fails_the_check(check):
 
 @pytest.mark.parametrize(("slow", "expected"), [(0.5, True), (0.002, False)])
 def test_surplus_envs_are_advised_where_a_few_steps_take_the_time(slow, expected):
-    assert has_stalls(Trial(step_seconds=([1e-3] * 99 + [slow]) * 5)) == expected
+    assert has_stalls(Probe(step_seconds=([1e-3] * 99 + [slow]) * 5)) == expected
 
 
 def test_the_profile_puts_an_envs_time_down_to_the_env_or_to_evaluation(tmp_path, monkeypatch):

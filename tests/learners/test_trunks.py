@@ -89,18 +89,18 @@ def make_batches(rng, networks, agents):
     batches, units = [], max(network.spec.trunk.lstm for network in networks)
     for agent, (count, epochs, size) in zip(agents, WORK, strict=True):
         inputs = random_inputs(rng, agent.spec, count, units)
-        restarts = rng.random(count) < 0.2
+        uses_stored = rng.random(count) < 0.2
         sequence_length = 4 if units else 1
-        restarts[0] = True
+        uses_stored[0] = True
         masks, noise = np.ones((count, MIXED.logits), bool), rng.standard_normal((3, count), np.float32)
         with torch.no_grad():
-            (actor, _), _ = agent.run(*inputs, restarts)
+            (actor, _), _ = agent.run(*inputs, uses_stored)
             actions = np.column_stack([part.sample().float() for part in agent.distributions(actor)])
             log_probs = agent.log_prob(actor, actions).numpy() + 0.2 * noise[0]
         samples = Samples(
             inputs.features, actions, masks, masks[:, 0], log_probs, noise[1], noise[2], noise[1] + noise[2]
         )
-        sequences = Sequences(inputs.recurrent_state, restarts, sequence_length) if units else None
+        sequences = Sequences(inputs.recurrent_state, uses_stored, sequence_length) if units else None
         order = shuffled_minibatches(count, epochs, size, rng, sequence_length)
         batches.append(Batch(samples, *order, SETTINGS, sequences, partial(pixels_at, inputs.pixels)))
     return batches
@@ -119,7 +119,7 @@ def test_outputs_values_and_recurrent_states_match(engine, kind):
     ):
         agent, recurrent_state = DeepAgent(network), np.zeros_like(member_inputs.recurrent_state)
         with torch.no_grad():
-            (actor, critic), states = agent.run(*member_inputs, restarts=[True] * 7)
+            (actor, critic), states = agent.run(*member_inputs, uses_stored=[True] * 7)
             for copy, steps in enumerate(states if units else ()):
                 recurrent_state[:, copy, :, : agent.spec.lstm] = torch.stack(steps)
             expected = [

@@ -136,8 +136,8 @@ class FusedLearner(Learner):
         if self.spec.is_recurrent:
             columns, times = steps.is_real.T.nonzero()
             indices = times * steps.kinds.shape[1] + columns
-            restarts = (times == 0) | steps.is_boundary[times - 1, columns]
-            sequences = Sequences(steps.recurrent_state[times, columns], restarts, config.sequence_length)
+            uses_stored = (times == 0) | steps.is_boundary[times - 1, columns]
+            sequences = Sequences(steps.recurrent_state[times, columns], uses_stored, config.sequence_length)
         else:
             indices = np.flatnonzero(experience.accepted)
         samples = to_samples(experience, indices, options.rules, reward_scale, config)

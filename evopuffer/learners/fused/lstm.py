@@ -111,7 +111,7 @@ def forward(
     features: Floats,
     stored: Floats,
     copy: int,
-    restarts: NDArray[np.bool_],
+    uses_stored: NDArray[np.bool_],
     chunk: NDArray[np.int64],
     length: int,
 ) -> None:
@@ -121,7 +121,7 @@ def forward(
         for sequence in range(sequences):
             row, sample = time * sequences + sequence, chunk[sequence * length + time]
             set_features(tape, trunk, row, features, sample)
-            if time == 0 or restarts[sample]:
+            if time == 0 or uses_stored[sample]:
                 set_state(tape, trunk, row, stored, sample, copy)
             else:
                 carry_state(tape, trunk, row, row - sequences)
@@ -157,7 +157,7 @@ def backward(
     start: int,
     trunk: Trunk,
     tape: Tape,
-    restarts: NDArray[np.bool_],
+    uses_stored: NDArray[np.bool_],
     chunk: NDArray[np.int64],
     length: int,
 ) -> None:
@@ -173,7 +173,7 @@ def backward(
         matrix = Matrix(0, sequences, width, width, 1)
         add_dot_products(carried, matrix, tape.gates, first * stride, weights, start, stride, LSTM_GATES * width)
         for sequence in range(sequences):
-            follows = not restarts[chunk[sequence * length + time]]
+            follows = not uses_stored[chunk[sequence * length + time]]
             for i in range(sequence * width, (sequence + 1) * width, LANES):
                 unit, earlier = first * width + i, (first - sequences) * width + i
                 if follows:

@@ -59,7 +59,7 @@ def update(
     critic_only = trunk[lstm.CRITIC_ONLY_INPUTS]
     chunk_size = CHUNK
     if sequences is not None:
-        stored, restarts, length = sequences
+        stored, uses_stored, length = sequences
         chunk_size = max(CHUNK // length, 1) * length
         tape = lstm.new_tape(trunk, chunk_size)
     workspace, stride = mlp.new_workspace(
@@ -80,7 +80,9 @@ def update(
                     is_shared = stored.shape[1] == 1
                     if part == parts[0] or not is_shared:
                         copy = part * (not is_shared)
-                        lstm.forward(weights, at, trunk, tape, samples.features, stored, copy, restarts, chunk, length)
+                        lstm.forward(
+                            weights, at, trunk, tape, samples.features, stored, copy, uses_stored, chunk, length
+                        )
                     lstm.copy_outputs(tape, trunk, len(chunk), length, workspace, inputs * stride, stride)
                 outputs, gradients = _mlp_forward(weights, layers, workspace, stride, columns)
                 if part == CRITIC:
@@ -92,13 +94,9 @@ def update(
                     inputs += mlp.unit_count(layers)
                     lstm.add_output_gradients(tape, trunk, len(chunk), length, workspace, inputs * stride, stride)
                     if not is_shared or part > parts[0]:
-                        lstm.backward(weights, gradient, at, trunk, tape, restarts, chunk, length)
+                        lstm.backward(weights, gradient, at, trunk, tape, uses_stored, chunk, length)
 
-        chosen = 0
-        for sample in order[bounds[step] : bounds[step + 1]]:
-            chosen += samples.chosen[sample]
-        for i in (ENTROPY, APPROX_KL, CLIP_FRACTION):
-            means[i] *= (bounds[step + 1] - bounds[step]) / max(chosen, 1)
+        _average_over_chosen(means, samples.chosen, order[bounds[step] : bounds[step + 1]])
         norm, has_stepped = _optimizer_step(
             weights_and_moments, gradient, spans, parts, means[APPROX_KL], settings, locks, exchanged, step
         )
@@ -108,6 +106,16 @@ def update(
         for i in range(len(totals)):
             totals[i] += means[i]
     return len(bounds) - 1, False
+
+
+@inner_loop
+def _average_over_chosen(means: Means, is_chosen: NDArray[np.bool_], minibatch: Indices) -> None:
+    """Turn the policy's statistics from means over a minibatch into means over the samples whose action it chose."""
+    chosen = 0
+    for sample in minibatch:
+        chosen += is_chosen[sample]
+    for i in (ENTROPY, APPROX_KL, CLIP_FRACTION):
+        means[i] *= len(minibatch) / max(chosen, 1)
 
 
 @inner_loop

@@ -60,11 +60,11 @@ def unpack(spec: NetworkSpec, rows: Tensor, pixels: Tensor, sequence_length: int
     recurrent_sizes = math.prod(spec.recurrent_shape), int(spec.is_recurrent)
     mask_size = rows.shape[2] - spec.row_size - spec.head.action_size - _SCALARS - sum(recurrent_sizes)
     sizes = [spec.row_size, spec.head.action_size, mask_size, _SCALARS, *recurrent_sizes]
-    features, actions, masks, scalars, states, restarts = rows.mT.contiguous().split(sizes, 1)
+    features, actions, masks, scalars, states, uses_stored = rows.mT.contiguous().split(sizes, 1)
     inputs = StackInputs(features, pixels)
     if spec.is_recurrent:
         states = states.unflatten(1, spec.recurrent_shape)
-        inputs = StackInputs(features, pixels, states, restarts[:, 0], sequence_length)
+        inputs = StackInputs(features, pixels, states, uses_stored[:, 0], sequence_length)
     return inputs, Samples(features, actions, masks, *scalars.unbind(1))
 
 
@@ -72,7 +72,7 @@ def _table(batch: Batch, link: DeviceLink) -> Tensor:
     """Return a row for each sample, so that one call gathers a minibatch."""
     fields = list(batch.samples)
     if batch.sequences:
-        fields += [batch.sequences.states, batch.sequences.restarts]
+        fields += [batch.sequences.states, batch.sequences.uses_stored]
     return torch.cat([link.tensor(field)[..., None].flatten(1).float() for field in fields], 1)
 
 

@@ -29,8 +29,8 @@ class StackInputs(NamedTuple):
     """[P, B, bytes]"""
     recurrent_state: Tensor | None = None
     """[P, trunks, 2, units, B]: the recurrent state before each sample."""
-    restarts: Tensor | None = None
-    """[P, B]: true where the LSTM restarts from the stored state, and not from the previous sample's."""
+    uses_stored: Tensor | None = None
+    """[P, B]: true where the LSTM starts from the stored state, and not from the previous sample's."""
     sequence_length: int = 1
     """Samples come in sequences of this many steps. Each sequence starts from its stored state."""
 
@@ -109,8 +109,8 @@ class Trunk:
             torch.cat([copy[f"lstm.{name}"] for copy in copies]) for name in ("input.weight", "hidden.weight", "bias")
         ]
         stored = inputs.recurrent_state[:, :, :, : self._spec.lstm].transpose(0, 1).flatten(0, 1)
-        restarts = None if inputs.restarts is None else inputs.restarts.repeat(len(copies), 1)
-        outputs, recurrent_state = _lstm(weights, torch.cat(encoded), stored, restarts, inputs.sequence_length)
+        uses_stored = None if inputs.uses_stored is None else inputs.uses_stored.repeat(len(copies), 1)
+        outputs, recurrent_state = _lstm(weights, torch.cat(encoded), stored, uses_stored, inputs.sequence_length)
         return list(outputs.split(members)), recurrent_state.unflatten(0, (len(copies), members)).transpose(0, 1)
 
     def _images(self, pixels: Tensor | None) -> list[Tensor]:
@@ -222,7 +222,7 @@ class Distribution:
 
 
 def _lstm(
-    weights: list[Tensor], encoded: Tensor, stored: Tensor, restarts: Tensor | None, sequence_length: int
+    weights: list[Tensor], encoded: Tensor, stored: Tensor, uses_stored: Tensor | None, sequence_length: int
 ) -> tuple[Tensor, Tensor]:
     """Run an LSTM (Hochreiter and Schmidhuber, 1997) with a forget gate over all sequences at once."""
 
@@ -232,7 +232,7 @@ def _lstm(
     weight, recurrent, bias = (tensor.flatten(1, 2) for tensor in weights)
     projected = steps(torch.baddbmm(bias[..., None], weight, encoded))
     hiddens, cells = steps(stored[:, 0]), steps(stored[:, 1])
-    resets = steps(restarts[:, None] != 0) if restarts is not None else ()
+    resets = steps(uses_stored[:, None] != 0) if uses_stored is not None else ()
     hidden, cell, outputs = hiddens[0], cells[0], []
     for time in range(sequence_length):
         if time:

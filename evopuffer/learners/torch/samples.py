@@ -109,8 +109,8 @@ class Experience:
         if estimates.recurrent_state.numel():
             # An LSTM needs whole sequences, so a rejected step stays, with no policy loss and its value as the target.
             (columns, times), length = self._is_real.T.nonzero(as_tuple=True), self._config.sequence_length
-            restarts = (times == 0) | (steps.ended | ~self._is_real)[times - 1, columns]
-            sequences = Sequences(estimates.recurrent_state[times, columns], restarts, length)
+            uses_stored = (times == 0) | (steps.ended | ~self._is_real)[times - 1, columns]
+            sequences = Sequences(estimates.recurrent_state[times, columns], uses_stored, length)
         else:
             times, columns = self._accepted.nonzero(as_tuple=True)
         advantages = torch.where(self._accepted, self.advantages(), 0)
