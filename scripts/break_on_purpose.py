@@ -125,14 +125,16 @@ def catcher(copy: Path, fault: Fault) -> str | None:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", help="plant only the faults whose titles begin with one of these")
+    kinds = tuple(parser.parse_args().kinds or [""])
     missed = 0
     with tempfile.TemporaryDirectory() as folder:
         for name in ("evopuffer", "envs", "configs", "scripts", "tests"):
             shutil.copytree(ROOT / name, Path(folder, name), ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "pyproject.toml", folder)
-        for title, fault in FAULTS.items():
-            test = catcher(Path(folder), fault)
+        for title in (title for title in FAULTS if title.startswith(kinds)):
+            test = catcher(Path(folder), FAULTS[title])
             missed += test is None
             print(f"{title}\n    {test or 'NO TEST FAILED'}", flush=True)
     sys.exit(missed)

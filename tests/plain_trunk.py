@@ -74,7 +74,7 @@ class DeepAgent(PlainAgent):
         return found
 
     def run(self, features, pixels, recurrent_state, uses_stored):
-        """Return each trunk's outputs and recurrent states. A sample continues the one before unless it uses a stored state."""
+        """Return each trunk's outputs and recurrent states. A sample goes on from the last, or a stored state."""
         outputs, states = [], []
         for copy, trunk in enumerate(self.trunks):
             encoded, steps = trunk.encode(torch.tensor(features), self.images(pixels)), []

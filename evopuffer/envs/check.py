@@ -16,7 +16,7 @@ from evopuffer.envs.episodes import Scoring, scorings_of
 from evopuffer.envs.findings import Finding, episode_finding, reward_finding, seeding_findings, value_findings
 from evopuffer.envs.kept import kept_envs
 from evopuffer.envs.lookup import Adapters, find_adapter
-from evopuffer.envs.random_play import RandomPlay, Probe, open_probes, random_play
+from evopuffer.envs.random_play import Probe, RandomPlay, open_probes, random_play
 from evopuffer.envs.validation import check_outputs
 from evopuffer.errors import ConfigError, EnvError, warn
 
