@@ -107,8 +107,8 @@ class Sequences(NamedTuple):
 
     states: Array
     """[samples, trunks, 2, units]: the LSTM's state before each sample."""
-    restarts: Array
-    """True where a sample does not follow the one before it, so that the LSTM restarts from its entry in `states`."""
+    uses_stored: Array
+    """True where a sample does not follow the one before it, so that the LSTM starts from its entry in `states`."""
     length: int
     """`Batch.order` holds sequences of this many consecutive samples. Each one starts from its entry in `states`."""
 

@@ -70,8 +70,11 @@ def test_ranges_reach_their_limits_or_stay_where_the_env_begins_to_fail(window_r
     summary = json.loads((window_run / "summary.json").read_text())
     assert (summary["ranges"]["heat"]["max"], summary["ranges"]["load"]["max"]) == (4, 5)
     assert "NOT all reach their limits" in summary["warning"]
-    # The episodes at the ends count toward no fitness, or a sixth of them would fail here.
-    assert all(row["fitness"] > 0.75 for row in read_rows(window_run / "metrics.jsonl"))
+    # Fitness is the share of log-uniform draws that succeed. With the episodes at the ends, it would be 0.08 lower.
+    heats = {row["generation"]: row["ranges"]["heat"] for row in rows if row["ranges"]["heat"]["min"] < 0.45}
+    shares = [np.log(heat["max"] / 0.45) / np.log(heat["max"] / heat["min"]) for heat in heats.values()]
+    fitness = [row["fitness"] for row in read_rows(window_run / "metrics.jsonl") if row["generation"] in heats]
+    assert np.mean(fitness) == pytest.approx(np.mean(shares), abs=0.03)
 
 
 def test_the_result_has_the_worst_tenth_and_a_policy_is_played_on_the_ranges_that_it_reached(tmp_path, capsys):
