@@ -18,6 +18,7 @@ from evopuffer.networks.q_critic import new_q_critic
 from evopuffer.networks.spec import NetworkSpec
 from evopuffer.ppo.replay import QOptions, Replay, Steps
 from evopuffer.ppo.rewards import ReturnRules
+from evopuffer.storage.replay_files import read_replay
 from evopuffer.storage.store import read_checkpoint
 
 from device_envs import needs_cuda
@@ -177,3 +178,36 @@ def test_the_values_are_the_known_ones_with_termination_and_truncation(tmp_path)
     policy, states = evopuffer.load_policy(tmp_path), np.float32([[0], [1]])
     np.testing.assert_allclose(policy.act_batch(states, deterministic=True), 0.2, atol=0.1)
     np.testing.assert_allclose(policy.values(states), [0.99, 0.99 + 0.37], atol=0.1)
+
+
+class Counter(gym.Env):
+    """It shows the steps of its episode. An action above 0.5 terminates that, and the third step truncates it."""
+
+    observation_space = gym.spaces.Box(0, 3, (1,))
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.time += 1
+        return np.float32([self.time]), float(self.time), bool(action[0] > 0.5), self.time == 3, {}
+
+
+def test_a_truncated_step_is_stored_with_its_own_final_observation(tmp_path):
+    config = {
+        "env": {"id": Counter, "workers": 0},
+        "q_critic": {"alone": True, "updates_per_step": 0.01},
+        "ppo": {"horizon": 16},
+        "train": {"total_steps": 600, "run_dir": str(tmp_path)},
+    }
+    evopuffer.train(config, quiet=True)
+    steps = read_replay(tmp_path / "checkpoints/replay", read_checkpoint(checkpoints(tmp_path)[-1]).replay)
+    times, goes_on = steps.observations[:, 0] + 1, ~steps.terminated
+    assert steps.rewards.tolist() == times.tolist()
+    assert steps.terminated.tolist() == (steps.actions[:, 0] > 0.5).tolist()
+    assert steps.ended.tolist() == (steps.terminated | (times == 3)).tolist()
+    assert set(times[goes_on]) == {1, 2, 3}
+    assert steps.next_observations[goes_on, 0].tolist() == times[goes_on].tolist()
