@@ -45,6 +45,8 @@ def test_every_bundled_config_runs_through_a_mutation_and_a_resume(tmp_path, con
     brief |= {"fitness.score_episodes": 1, "train.total_steps": 300, "train.threads": 1, "train.run_dir": tmp_path}
     # A member is replaced even if its fitness equals the others'.
     brief |= {"evolution.patience": 1}
+    # Most of the time with images would go to saving the latent layer.
+    brief |= {"network.latent": 16}
     loaded, unshortened = load_config(config, by_key_path(brief)), load_settings(config)
     first = evopuffer.train(loaded, quiet=True)
     assert evopuffer.resume(tmp_path, {"train.total_steps": 450}, quiet=True).steps > first.steps

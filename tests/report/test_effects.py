@@ -1,6 +1,7 @@
 """What the report says that a search learned, on logs and on runs whose answer is known."""
 
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -8,11 +9,10 @@ from scipy import stats
 
 import evopuffer
 from evopuffer.config.loading import load_settings
-from evopuffer.config.ppo import HYPERPARAMETERS
 from evopuffer.report.effects import gene_effects
 from evopuffer.report.record import RunRecord
 
-from helpers import train_small
+from helpers import ROOT
 
 
 def logs(genes, fitness, /, generations=4, island=lambda member: 0, **sections):
@@ -96,10 +96,8 @@ def test_members_of_different_islands_are_not_compared():
 
 
 def test_on_a_real_run_the_rate_ranks_first_and_a_limit_that_is_never_reached_has_no_evidence(tmp_path):
-    genes = dict.fromkeys(HYPERPARAMETERS, "frozen")
-    genes |= {"learning_rate": {"min": 1e-6, "max": 3e-3}, "max_grad_norm": {"min": 1e4, "max": 1e5}}
-    sections = {"population": {"size": 16}, "ppo": {"max_grad_norm": 3e4}, "train": {"total_steps": 100_000}}
-    train_small(tmp_path, evolution={"strategy": "random_search", "genes": genes}, **sections)
+    """The run is a random search on CartPole, over rates from 1e-6 to 3e-3 and gradient norms above 10,000."""
+    shutil.copytree(ROOT / "tests/report/stored/two-genes", tmp_path, dirs_exist_ok=True)
     rate, norm = gene_effects([RunRecord.read(tmp_path)])
     assert (rate.name, rate.is_significant, norm.is_significant) == ("learning_rate", True, False)
     assert rate.range_that_worked[0] > 1e-4

@@ -15,7 +15,7 @@ import evopuffer
 from evopuffer.cli.main import main
 from evopuffer.report.record import RunRecord
 
-from helpers import ROOT, in_a_terminal, needs_posix, read_rows, read_terminal, small_config, train_small, write_config
+from helpers import ROOT, in_a_terminal, needs_posix, read_rows, read_terminal, small_config, write_config
 
 EAGER = {"noise_gate": 0, "generations": 10, "architecture": {"rate": 0}}
 NASTY = "<script>alert(1)<$x^$"
@@ -23,10 +23,10 @@ NASTY = "<script>alert(1)<$x^$"
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
+    """The first two differ only in their seed. The third has the first's seed, and other `ppo.epochs`."""
     folder = tmp_path_factory.mktemp("runs")
-    for name, seed, epochs in ((NASTY, 0, 2), ("b", 1, 2), ("c", 0, 3)):
-        train_small(folder / name, evolution=EAGER, train={"seed": seed}, ppo={"epochs": epochs})
-    return folder / NASTY, folder / "b", folder / "c"
+    names = {"a": NASTY, "b": "b", "c": "c"}
+    return tuple(shutil.copytree(ROOT / "tests/report/stored" / old, folder / new) for old, new in names.items())
 
 
 def test_the_winners_line_follows_its_ancestors_and_a_childs_life_starts_on_its_parent():
@@ -81,8 +81,7 @@ def test_runs_that_differ_only_in_their_seed_make_one_band(runs, tmp_path, by):
 
 def test_a_run_in_mid_write_is_drawn_up_to_its_last_whole_generation(runs, tmp_path, capsys):
     folder = shutil.copytree(runs[1], tmp_path / "run")
-    # Rows that no checkpoint vouches for yet are read as they are.
-    shutil.rmtree(folder / "checkpoints")
+    # The stored run has no checkpoint to vouch for its rows, so they are read as they are.
     (folder / "summary.json").unlink()
     lines = (folder / "generations.jsonl").read_text().splitlines(keepends=True)
     (folder / "generations.jsonl").write_text("".join(lines[:3]) + lines[3][:20])
