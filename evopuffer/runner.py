@@ -16,6 +16,7 @@ from evopuffer.config.changes import (
     for_resumed_run,
     keys_to_give_again,
     named_code,
+    refuse_partial_sums,
     unused_settings,
     with_absolute_paths,
 )
@@ -168,6 +169,7 @@ def _checked_new(typed: Config) -> Config:
     if typed.train.run_dir:
         # This check fails before the slow part of starting up. Claiming the folder checks again, under its lock.
         run_folder.check_is_free(user_path(typed.train.run_dir))
+    refuse_partial_sums(typed)
     for warning in unused_settings(typed):
         warn(warning)
     return with_absolute_paths(typed)

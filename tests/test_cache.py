@@ -15,7 +15,7 @@ from helpers import needs_posix
 ONE_KERNEL = """
 import numpy as np
 from evopuffer import jit
-from evopuffer.envs.validation import first_not_finite
+from evopuffer.envs.outputs import first_not_finite
 
 with jit.announcing_compilation():
     observations, rewards = np.zeros((1, 1), np.float32), np.full(1, np.nan)

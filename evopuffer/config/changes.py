@@ -71,6 +71,21 @@ def unused_settings(config: Config) -> Iterator[str]:
         yield f"log.options.{tracker} has no effect, since {tracker} is not in log.trackers"
 
 
+def refuse_partial_sums(config: Config) -> None:
+    """The `action_repeat` wrapper gives only its last step's `info`, so a sum over an episode would be too small."""
+    summed = [key for key, constraint in config.constraints.items() if constraint.reduce == "sum"]
+    if config.fitness.info_key and config.fitness.info_reduce == "sum":
+        summed.append(config.fitness.info_key)
+    env, stages = config.env, config.curriculum.stages
+    wrappers = [*env.wrappers, *(env.evaluation.wrappers or []), *(env.validation.wrappers or [])]
+    wrappers += [wrapper for stage in stages for wrapper in stage.wrappers]
+    if summed and any(isinstance(wrapper, dict) and "action_repeat" in wrapper for wrapper in wrappers):
+        raise ConfigError(
+            f"the action_repeat wrapper drops the info of all but its last step, so the sum of '{summed[0]}' would be "
+            "too small; have the env give a running total, or set network.action_repeat in place of the wrapper"
+        )
+
+
 def for_resumed_run(saved: Config, changes: Changes) -> Config:
     config = with_changes(saved, changes)
     for key, before, now in changed_keys(saved, config):

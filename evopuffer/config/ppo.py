@@ -37,7 +37,7 @@ PLAIN_PPO = {
     "noise_correlation": 0.0,
     "bound_coef": 0.0,
 }
-"""These values switch off all that evopuffer adds to the usual PPO."""
+"""These values switch off what evopuffer adds to the usual update of one agent."""
 PLAIN_NETWORK = {"first_layer_init": "orthogonal", "log_std_init": 0.0}
 
 

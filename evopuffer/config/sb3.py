@@ -123,7 +123,7 @@ def _sections(given: Table, options: Table, policy: str, envs: int, overrides: O
     """Return one agent on SB3's PPO. If the overrides ask for a population, its members split the envs."""
     size = _checked(Count, "population.size", overrides.get(("population", "size"), 1))
     ppo = {ours: _schedule(given.pop(theirs, default)) for theirs, (ours, default) in _PPO.items()}
-    ppo |= PLAIN_PPO | {"normalize_observations": False, "normalize_rewards": False}
+    ppo |= PLAIN_PPO | {"normalize_observations": False, "normalize_rewards": False, "bootstrap_truncation": True}
     # Our value loss is half the squared error, and SB3 stops an update at 1.5 times its target.
     ppo["value_coef"] = 2 * _checked(NonNegative, "vf_coef", given.pop("vf_coef", 0.5))
     target = given.pop("target_kl", None)

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from evopuffer.config.sections import EnvConfig
 from evopuffer.envs.buffers import IDLE, EnvAdapter
+from evopuffer.envs.outputs import check_outputs
 from evopuffer.envs.random_play import RandomPlay, random_play
 from evopuffer.envs.spaces.actions import ActionCodec, BoxDecoder
 from evopuffer.envs.spaces.agents import AgentSpec
-from evopuffer.envs.validation import check_outputs
 
 # Bounds that are no further than this from their middle are taken to be meant.
 _WIDEST_TIGHT_BOUND = 5.0

@@ -16,8 +16,8 @@ from evopuffer.envs.episodes import Scoring, scorings_of
 from evopuffer.envs.findings import Finding, episode_finding, reward_finding, seeding_findings, value_findings
 from evopuffer.envs.kept import kept_envs
 from evopuffer.envs.lookup import Adapters, find_adapter
+from evopuffer.envs.outputs import check_outputs
 from evopuffer.envs.random_play import Probe, RandomPlay, open_probes, random_play
-from evopuffer.envs.validation import check_outputs
 from evopuffer.errors import ConfigError, EnvError, warn
 
 _MAX_ZERO_SUM_STEPS = 1000

@@ -17,9 +17,9 @@ from evopuffer import seeding
 from evopuffer.config.sections import EnvConfig
 from evopuffer.envs.buffers import IDLE, Buffers, BufferShape, EnvAdapter, Rows, round_up_to_multiple
 from evopuffer.envs.kept import kept_envs
+from evopuffer.envs.outputs import check_outputs
 from evopuffer.envs.spaces.observations import Field, ImageField
 from evopuffer.envs.stepping import BufferGroupPlan, Command, SerialStepper, Stepper
-from evopuffer.envs.validation import check_outputs
 from evopuffer.envs.workers import WorkerPool
 
 # Noise is drawn ahead for this many steps and then reused, so that drawing it does not slow a measurement.

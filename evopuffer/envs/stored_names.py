@@ -32,7 +32,7 @@ _PETTINGZOO_MAKERS = ("env", "parallel_env", "raw_env")
 _SUPERSUIT_WRAPPER = re.compile(r"supersuit:\w+_v\d+")
 
 
-class Origin(NamedTuple):
+class ReadFrom(NamedTuple):
     """Where stored names were read."""
 
     folder: Path | None = None
@@ -43,10 +43,10 @@ class Origin(NamedTuple):
 class StoredEnv(EnvConfig):
     """The `env` section of a policy file, which knows the run folder that it was read from."""
 
-    origin: Origin = Field(default=Origin(), exclude=True)
+    origin: ReadFrom = Field(default=ReadFrom(), exclude=True)
 
 
-def check_stored_names(stored: Iterable[NamedCode], origin: Origin) -> None:
+def check_stored_names(stored: Iterable[NamedCode], origin: ReadFrom) -> None:
     """Refuse any name that the user has not passed, unless it is an env, a wrapper or the user's own code."""
     for code in stored:
         if names.was_passed(code.name) or code.name.startswith(names.GIVEN) or code.name == DIAMBRA_ENV:
@@ -59,7 +59,7 @@ def check_stored_names(stored: Iterable[NamedCode], origin: Origin) -> None:
         names.note_passed([code])
 
 
-def _is_allowed(code: NamedCode, origin: Origin) -> bool:
+def _is_allowed(code: NamedCode, origin: ReadFrom) -> bool:
     if code.kind == "server":
         return False
     name = (wrapper_reference(code.name) or "") if code.kind == "wrapper" else code.name
@@ -96,12 +96,12 @@ def _is_installed(file: Path) -> bool:
     return any(map(file.is_relative_to, (_PACKAGE, *_STANDARD_FOLDERS)))
 
 
-def _is_own(file: Path, origin: Origin) -> bool:
+def _is_own(file: Path, origin: ReadFrom) -> bool:
     came_with_the_run = origin.folder is not None and file.is_relative_to(origin.folder.resolve())
     return file.is_relative_to(names.ENVS) or not (_is_installed(file) or came_with_the_run)
 
 
-def _is_in_project(file: Path, origin: Origin) -> bool:
+def _is_in_project(file: Path, origin: ReadFrom) -> bool:
     here = Path.cwd()
     repositories = [folder for folder in here.parents if (folder / ".git").exists()]
     # A run that claims to be from the home folder, or from one above it, would make every file its project's.
@@ -119,7 +119,7 @@ def _is_env_package(location: str, files: list[Path]) -> bool:
     return any(source.is_file() and _IMPORTS_AN_ENV_LIBRARY.search(source.read_bytes()) for source in sources)
 
 
-def _is_imported_from_elsewhere(value: Any, origin: Origin) -> bool:
+def _is_imported_from_elsewhere(value: Any, origin: ReadFrom) -> bool:
     """After `from os import system`, the user's module has an attribute that is not the user's code."""
     home = sys.modules.get(getattr(value, "__module__", None) or type(getattr(value, "__self__", None)).__module__)
     if home is None or getattr(home, getattr(value, "__name__", ""), None) is not value:

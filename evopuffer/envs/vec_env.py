@@ -19,9 +19,9 @@ from evopuffer.envs.buffers import BatchEnv, Buffers, BufferShape, EnvAdapter, R
 from evopuffer.envs.episodes import Scoring, scorings_of
 from evopuffer.envs.kept import kept_envs
 from evopuffer.envs.lookup import Adapters
+from evopuffer.envs.outputs import check_outputs
 from evopuffer.envs.random_play import random_play
 from evopuffer.envs.stepping import BufferGroupPlan, Command, SerialStepper, Stepper
-from evopuffer.envs.validation import check_outputs
 from evopuffer.envs.workers import WorkerPool, can_be_sent
 from evopuffer.errors import EnvError
 

@@ -23,7 +23,7 @@ from evopuffer.envs.spaces.actions import MASK_KEY, MASK_METHOD, BoxDecoder, fla
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP, AgentSpec, Codecs
 from evopuffer.envs.spaces.observations import Pixels
 from evopuffer.envs.spaces.structure import index_batch, leaves, path_name, pick
-from evopuffer.envs.stored_names import Origin, StoredEnv, check_stored_names
+from evopuffer.envs.stored_names import ReadFrom, StoredEnv, check_stored_names
 from evopuffer.errors import ConfigError
 from evopuffer.networks.forward import Inputs, layer_outputs, mlp_inputs, trunk_activations
 from evopuffer.networks.member import Model
@@ -313,7 +313,7 @@ class Policy:
     def _changed_env(self, changes: Changes) -> tuple[EnvConfig, Stage | None]:
         """Return the evaluation env and the stage with the caller's changes, once their names of code are checked."""
         env, stage = self._env, self._stage
-        origin = env.origin if isinstance(env, StoredEnv) else Origin()
+        origin = env.origin if isinstance(env, StoredEnv) else ReadFrom()
         if stage and ("env", "id") in changes:
             stage = stage.model_copy(update={"id": None})
         if changes:

@@ -16,7 +16,7 @@ _LEAST_NOISE = 0.25
 
 
 def with_renewed_exploration(member: Member, entropy: float, config: NetworkConfig) -> Member:
-    """`entropy` is the mean over the member's latest steps."""
+    """`entropy` is the mean over the fittest member's latest steps."""
     for group, model in member.models.items():
         member = member.with_network(group, _renewed(model.network, entropy, config))
     return member

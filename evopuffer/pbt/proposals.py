@@ -99,8 +99,8 @@ class Proposer:
         guess = next(filter(self._can_try, self._guesses()), None) if island.is_flat else None
         if guess:
             return Proposal(guess, "fitness had not risen")
-        if island.has_q_critic:
-            return None
+        if clear or island.has_q_critic:
+            return clear
         losses = sum(
             not (result.changes or result.env_genes or result.won) for result in self._results if result.reason
         )

@@ -252,7 +252,7 @@ class _Planner:
 
     def _judge_challengers(self, block: Block) -> None:
         older, *challengers = block.islands
-        gate, defending = self._config.evolution.noise_gate, self._fitness[older.number]
+        noise_gate, defending = self._config.evolution.noise_gate, self._fitness[older.number]
         winners, losers = [], []
         for island in challengers:
             challenge, fitness = island.challenge, self._fitness[island.number]
@@ -260,8 +260,8 @@ class _Planner:
             challenge.generations += 1
             margin = tie_margin(older, defending) if challenge.changes else 0
             if fitness.known and defending.known and not self._measured.is_stale:
-                challenge.record_lead(difference(fitness, defending), margin, gate)
-            outcome = verdict(island, older, self._progress, gate)
+                challenge.record_lead(difference(fitness, defending), margin, noise_gate)
+            outcome = verdict(island, older, self._progress, noise_gate)
             if fitness.known and (outcome == "won" or not defending.known):
                 winners.append(island)
             elif outcome == "lost" or not fitness.known:

@@ -24,7 +24,7 @@ _REPEATED_TEST = 1.5
 _TIE_GAIN, _TIE_DEVIATIONS = 0.02, 0.2
 
 
-def verdict(challenger: Island, older: Island, progress: float, gate: float) -> Literal["won", "lost"] | None:
+def verdict(challenger: Island, older: Island, progress: float, noise_gate: float) -> Literal["won", "lost"] | None:
     """The older island has had more training, so it stays unless the challenger has clearly beaten it."""
     challenge = challenger.challenge
     assert challenge is not None
@@ -34,11 +34,11 @@ def verdict(challenger: Island, older: Island, progress: float, gate: float) -> 
     elif challenge.env_genes:
         has_had_time = age >= _ENV_TIME_TO_SHOW[challenge.is_restart] and challenge.generations >= _FEWEST_GENERATIONS
         is_learning = challenge.is_restart and any(
-            challenger.gain > _SOME_EVIDENCE * gate * error for _, error in challenge.leads[-1:]
+            challenger.gain > _SOME_EVIDENCE * noise_gate * error for _, error in challenge.leads[-1:]
         )
-        may_yet_win = is_learning or challenge.leads_clearly(_SOME_EVIDENCE * gate)
+        may_yet_win = is_learning or challenge.leads_clearly(_SOME_EVIDENCE * noise_gate)
         has_ended = has_had_time and (age >= _ENV_LONGEST or not may_yet_win)
-        has_ended |= challenge.trails_clearly(gate) and not challenge.is_restart
+        has_ended |= challenge.trails_clearly(noise_gate) and not challenge.is_restart
         # A policy may pass through good behaviour on its way to the one that its new reward asks for.
         is_ahead &= age >= _SHORTEST
     elif challenger.has_q_critic and len({fitness for _, fitness in challenger.curve}) == 1:
@@ -46,18 +46,18 @@ def verdict(challenger: Island, older: Island, progress: float, gate: float) -> 
         has_ended = progress >= _LAST_END or _has_had_time(challenge, age)
     elif challenger.has_q_critic:
         has_had_time = _has_had_time(challenge, age)
-        has_ended = progress >= _LAST_END or age >= _LONGEST or (has_had_time and challenge.trails_clearly(gate))
+        has_ended = progress >= _LAST_END or age >= _LONGEST or (has_had_time and challenge.trails_clearly(noise_gate))
         # It explores with more noise than PPO, so fitness understates it, and it needs less of a lead.
-        is_ahead = (is_ahead and age >= _SHORTEST) or (has_had_time and challenge.leads_clearly(gate / 2))
+        is_ahead = (is_ahead and age >= _SHORTEST) or (has_had_time and challenge.leads_clearly(noise_gate / 2))
         is_ahead |= has_ended and challenge.leads_clearly(0)
     else:
         has_had_time = _has_had_time(challenge, age)
-        may_yet_win = challenge.leads_clearly(gate / 2 if challenger.is_flat else 0)
+        may_yet_win = challenge.leads_clearly(noise_gate / 2 if challenger.is_flat else 0)
         has_ended = progress >= _LAST_END or age >= _LONGEST or (has_had_time and not may_yet_win)
-        is_ahead |= has_had_time and challenge.leads_clearly(_REPEATED_TEST * gate)
+        is_ahead |= has_had_time and challenge.leads_clearly(_REPEATED_TEST * noise_gate)
         # What learns faster at first often ends lower.
         is_ahead &= age >= _SHORTEST or older.has_stalled(progress)
-    if is_ahead or (has_ended and challenge.leads_clearly(gate)):
+    if is_ahead or (has_ended and challenge.leads_clearly(noise_gate)):
         return "won"
     return "lost" if has_ended else None
 

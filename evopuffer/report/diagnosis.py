@@ -60,7 +60,7 @@ def reason_for_winner(finish: Finish, sign: int) -> str:
         if winner.origin == "earlier_winner":
             return f"it is {named(winner)}, and is kept because no newer member could be compared with it"
         if finish.ending == "target":
-            return "it reached the target, and fresh greedy episodes confirmed that"
+            return "it reached the target, and fresh episodes confirmed that"
         return f"it is {named(winner)}, and no other policy was compared with it"
     if winner.violation:
         return f"it is {named(winner)}, which came nearest to the limits, since no finalist kept to them"
@@ -68,10 +68,11 @@ def reason_for_winner(finish: Finish, sign: int) -> str:
         return f"it is {named(winner)}, the best finalist that kept to the limits"
     if winner is favourite:
         return f"it is {named(winner)}, and no other finalist clearly beat it on the same episodes"
-    rival = f"greedy play by {named(favourite)}"
+    greedy = "greedy " if favourite.deterministic else ""
+    rival = f"greedy play by {named(favourite)}" if greedy else named(favourite)
     if favourite.unscored:
         cut_off = "never ended" if favourite.unscored == favourite.episodes else "did not always end"
-        return f"it is {named(winner)}, since the greedy episodes of {named(favourite)} {cut_off}"
+        return f"it is {named(winner)}, since the {greedy}episodes of {named(favourite)} {cut_off}"
     return f"it is {named(winner)}, which scored {score(winner)} where {rival} scored {score(favourite)}"
 
 

@@ -95,7 +95,9 @@ class Budget:
                 f"train.total_steps ({self.total:,}) is too small for one generation of population.size x "
                 f"env.num_envs x ppo.horizon steps and its evaluation; {_least_steps(config, teams):,} is enough"
             )
-        if run_state.steps == 0 and config.fitness.info_key and (config.fitness.max_episode_steps or all(time_limits)):
+        # Without a time limit, nothing is known yet about the length of an episode.
+        self._has_limit = bool(config.fitness.max_episode_steps or all(time_limits))
+        if run_state.steps == 0 and config.fitness.info_key and self._has_limit:
             self._check_episodes_can_end()
 
     def concerns(self) -> Iterator[str]:
@@ -109,9 +111,7 @@ class Budget:
                 f"train.total_steps ({self.total:,}) is too small to search, so this run is much like one agent's; "
                 f"{enough:,} would do, or more if episodes are long"
             )
-        # Without a time limit, nothing is known yet about the length of an episode.
-        has_limit = _DEFAULT_EPISODE_CAP not in (self.episode_cap, self.score_cap)
-        if has_limit and fitness.source == "evaluation" and selects(self._config) and quota.episodes < 2:
+        if self._has_limit and fitness.source == "evaluation" and selects(self._config) and quota.episodes < 2:
             yield f"of {size} members each gets one evaluation episode, too few to replace any on; {remedy}"
         needed = sum(1 if stage.max_steps else self._config.curriculum.patience for stage in self._stages[:-1])
         if self._config.curriculum.ranges and self._planned_generations <= RANGE_MOVES:
@@ -124,9 +124,9 @@ class Budget:
                 f"the final stage takes at least {needed} generations to reach, and this run has about "
                 f"{self._planned_generations}; raise train.total_steps or evolution.generations"
             )
-        if self._config.curriculum.info_key and has_limit and quota.cap < self.episode_cap:
+        if self._config.curriculum.info_key and self._has_limit and quota.cap < self.episode_cap:
             yield f"evaluation episodes end after {quota.cap:,} steps, and the gate fails those cut off; {remedy}"
-        if train.target_fitness is not None and has_limit and self.total < 10 * self.score_cap:
+        if train.target_fitness is not None and self._has_limit and self.total < 10 * self.score_cap:
             yield f"episodes of up to {self.score_cap:,} steps leave little room to confirm the target; {remedy}"
 
     @property

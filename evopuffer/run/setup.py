@@ -91,10 +91,12 @@ def open_loop(
         cloned_steps = steps_to_clone(config.imitation) if cluster.is_main and not checkpoint else 0
         need = planner.check(config, cluster.local_world_size, engine.device_bytes, cloned_steps)
         engine.fit_graphs(need.device + need.graphs)
-        members, warm_start, horizons = StartingMembers([])
+        members, warm_start, kept_recipes = StartingMembers([])
         if cluster.is_main:
-            members, warm_start, horizons = starting_members(config, adapters.training, templates, checkpoint, engine)
-        for position, old in horizons.items():
+            members, warm_start, kept_recipes = starting_members(
+                config, adapters.training, templates, checkpoint, engine
+            )
+        for position, old in kept_recipes.items():
             island = state.search.islands[position]
             island.recipe, island.pinned = old.recipe, old.pinned
         if members and not checkpoint:

@@ -51,7 +51,7 @@ class Stages:
         return reading
 
     def move(self, entropy: float | None) -> StageChange | None:
-        """Act on the evidence, after selection. `entropy` is that of the population's latest actions."""
+        """Act on the evidence, after selection. `entropy` is that of the fittest member's latest actions."""
         state, population, move = self._state, self._population, STAGE_MOVES[self._verdict]
         if entropy is not None and (move > 0 or (state.gate.is_stuck and state.stage)):
             population.members = [

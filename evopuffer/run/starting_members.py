@@ -31,7 +31,7 @@ class StartingMembers(NamedTuple):
     members: list[Member]
     warm_start: WarmStart | None = None
     """A warm start has yet to be played, once the envs are open."""
-    horizons: Mapping[int, Island] = {}
+    kept_recipes: Mapping[int, Island] = {}
     """By the position of a new island, the earlier run's island whose return horizon it keeps."""
 
 
@@ -128,13 +128,13 @@ def _from_checkpoint(
     islands, old_settings = config.population.islands(), saved_config(checkpoint.config).ppo
     used = [donors[position % len(donors)][0] for position in range(len(islands))]
     _check_fits(checkpoint, used, config, agent_spec, templates)
-    members, horizons = warm_started(initial, donors, old_settings, config), {}
+    members, kept_recipes = warm_started(initial, donors, old_settings, config), {}
     for position, (places, donor) in enumerate(zip(islands, used, strict=True)):
         if old := _horizon_to_keep(donor, checkpoint, old_settings, config, templates):
-            horizons[position] = old
+            kept_recipes[position] = old
             for number in places:
                 members[number] = with_genes(members[number], {**members[number].genes, **old.pinned}, config)
-    return StartingMembers(members, WarmStart(members[0], initial[0], checkpoint.config["env"]), horizons)
+    return StartingMembers(members, WarmStart(members[0], initial[0], checkpoint.config["env"]), kept_recipes)
 
 
 def _horizon_to_keep(

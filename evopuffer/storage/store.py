@@ -247,7 +247,8 @@ def _serial(path: Path) -> int:
 
 
 def _quality(checkpoint: Checkpoint) -> _Quality | None:
-    """Rank by stage, then best fitness. A mid-generation checkpoint is unranked, since its fitness is out of date."""
+    """Rank by difficulty, then best fitness. In mid-generation the fitness is out of date, so there is no rank."""
     run_state = checkpoint.run_state
+    difficulty = run_state.stage + sum(end.position for end in run_state.range_ends)
     is_measured = run_state.fitness and not run_state.unfinished
-    return (run_state.stage, max(run_state.fitness.values())) if is_measured else None
+    return (difficulty, max(run_state.fitness.values())) if is_measured else None

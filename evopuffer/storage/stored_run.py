@@ -12,7 +12,7 @@ from evopuffer.config import yaml_reader
 from evopuffer.config.changes import Changes, changed_keys, may_change, named_code, with_changes
 from evopuffer.config.schema import Config
 from evopuffer.config.secrets import redacting_errors
-from evopuffer.envs.stored_names import Origin, StoredEnv, check_stored_names
+from evopuffer.envs.stored_names import ReadFrom, StoredEnv, check_stored_names
 from evopuffer.errors import ConfigError, EnvError, EvopufferError, warn
 from evopuffer.networks.member import Member
 from evopuffer.storage import migrations, run_folder, seed_folders
@@ -175,10 +175,10 @@ def naming_working_directory(folder: Path) -> Iterator[None]:
         raise
 
 
-def _origin(folder: Path) -> Origin:
+def _origin(folder: Path) -> ReadFrom:
     folder = run_of(folder)
     outer = folder.resolve().parent
-    return Origin(outer if (outer / seed_folders.SEEDS).exists() else folder.resolve(), run_folder.trained_in(folder))
+    return ReadFrom(outer if (outer / seed_folders.SEEDS).exists() else folder.resolve(), run_folder.trained_in(folder))
 
 
 def _verified_config(folder: Path, saved: Mapping[str, Any] | None, changes: Changes) -> Config:

@@ -79,6 +79,10 @@ def test_every_bundled_config_runs_through_a_mutation_and_a_resume(tmp_path, con
         ("CartPole-v1 --env.wrappers framestack", "Did you mean 'frame_stack'?"),
         ("CartPole-v1 --env.kwargs.gravity 3", "unexpected keyword argument 'gravity'"),
         ("native/cartpole --env.kwargs.max_episode_steps 0", "max_episode_steps should be"),
+        (
+            'CartPole-v1 --env.wrappers [{"action_repeat":2}] --fitness.info_key cost --fitness.info_reduce sum',
+            "the sum of 'cost' would be too small",
+        ),
         ("--config missing.yaml", "no config 'missing.yaml'"),
         ("--config .", "cannot read"),
         ("CartPole-v1 --ppo.gama 0.9", "Did you mean 'ppo.gamma'?"),

@@ -11,6 +11,7 @@ from evopuffer.config.curriculum import CurriculumConfig, Range
 from evopuffer.curriculum.ranges import RangeEnd, Ranges
 from evopuffer.report.fitness_figure import fitness_figure
 from evopuffer.report.record import RunRecord
+from evopuffer.storage.store import read_checkpoint
 
 from helpers import FIXED_SHAPES, assert_resumes_exactly, play, read_rows, small_config, train_small
 
@@ -75,6 +76,12 @@ def test_ranges_reach_their_limits_or_stay_where_the_env_begins_to_fail(window_r
     shares = [np.log(heat["max"] / 0.45) / np.log(heat["max"] / heat["min"]) for heat in heats.values()]
     fitness = [row["fitness"] for row in read_rows(window_run / "metrics.jsonl") if row["generation"] in heats]
     assert np.mean(fitness) == pytest.approx(np.mean(shares), abs=0.03)
+
+
+def test_the_best_checkpoint_is_not_one_whose_ranges_were_narrower(window_run):
+    best = window_run / "checkpoints" / (window_run / "checkpoints/best.txt").read_text().strip()
+    heat_max, load_max = read_checkpoint(best).run_state.range_ends[1::2]
+    assert (heat_max.position, load_max.position) == (10, 5)
 
 
 def test_the_result_has_the_worst_tenth_and_a_policy_is_played_on_the_ranges_that_it_reached(tmp_path, capsys):

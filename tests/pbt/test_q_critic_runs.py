@@ -11,6 +11,7 @@ import evopuffer
 from evopuffer.errors import ConfigError
 from evopuffer.networks.spec import templates_for
 from evopuffer.pbt.fitness import Fitness
+from evopuffer.pbt.islands import SearchState
 from evopuffer.pbt.plan import Measured, next_population
 from evopuffer.pbt.search import next_plan
 from evopuffer.storage.configs import saved_config
@@ -74,6 +75,20 @@ def test_a_damaged_part_is_named_and_the_later_steps_are_kept(pendulum, tmp_path
     evopuffer.resume(folder, {"train.total_steps": 18_000}, quiet=True)
     assert f"{name} cannot be read" in capsys.readouterr().err
     assert read_checkpoint(checkpoints(folder)[-1]).replay.start == int(name.split("-")[1])
+
+
+def test_an_island_that_has_learned_and_then_stalled_still_tries_a_q_critic(pendulum):
+    checkpoint = read_checkpoint(checkpoints(pendulum)[0])
+    config = saved_config(checkpoint.config)
+    search = SearchState.first(config.population.islands())
+    search.progress, search.islands[0].curve = 0.5, [(at / 20, -500.0 if at else -1200.0) for at in range(10)]
+    search.blocks[0].diagnostics = read_checkpoint(checkpoints(pendulum)[2]).run_state.search.blocks[0].diagnostics
+    members = {member.number: member for member in checkpoint.members}
+    fitness = dict.fromkeys(members, Fitness(-500.0, 1.0, 4))
+    measured = Measured(9, 0.5, 8000, members, members, fitness, False, {n: {} for n in members}, has_replay=True)
+    assert search.islands[0].has_stalled(0.5)
+    plan = next_plan(search, measured, config, templates_for(config.network, checkpoint.agent_spec))
+    assert [island.recipe for island in plan.search.islands] == [{}, {"q_critic": "replay"}]
 
 
 def test_a_q_critic_that_has_stalled_is_challenged_by_ppo_on_new_weights(pendulum):

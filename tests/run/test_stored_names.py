@@ -17,7 +17,7 @@ from evopuffer.cli.main import main
 from evopuffer.config import names
 from evopuffer.config.loading import load_config
 from evopuffer.config.names import NamedCode
-from evopuffer.envs.stored_names import Origin, check_stored_names
+from evopuffer.envs.stored_names import ReadFrom, check_stored_names
 from evopuffer.errors import ConfigError
 from evopuffer.storage import run_folder
 from evopuffer.storage.stored_run import stored_config
@@ -119,7 +119,7 @@ def test_any_other_name_is_refused_and_its_module_is_not_run(project, name, kind
     (project / "maker.py").write_text(MAKER)
     (project.parent / "elsewhere.py").write_text(MARKS_ITS_IMPORT)
     with pytest.raises(ConfigError, match=REFUSAL):
-        check_stored_names([NamedCode(("env", "id"), name, kind)], Origin(project / "run", project.parents[-1]))
+        check_stored_names([NamedCode(("env", "id"), name, kind)], ReadFrom(project / "run", project.parents[-1]))
     assert "this" not in sys.modules
     assert not (project.parent / "elsewhere.py.ran").exists()
 
@@ -149,7 +149,7 @@ def test_the_names_that_the_manual_shows_need_not_be_passed_again(project, monke
     # The names are checked in turn, so the refusal of the second shows that the first has passed.
     codes = [NamedCode(("env", "id"), name, kind), NamedCode(("imitation", "expert"), "shutil:rmtree", "function")]
     with pytest.raises(evopuffer.EvopufferError, match="shutil:rmtree") as refusal:
-        check_stored_names(codes, Origin(project / "run"))
+        check_stored_names(codes, ReadFrom(project / "run"))
     assert "env.id" not in str(refusal.value)
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from evopuffer.config.schema import Config
 from evopuffer.envs.adapters.native import NativeBatch, step_copies
 from evopuffer.envs.buffers import Rows
-from evopuffer.envs.validation import check_outputs, first_empty_mask, first_not_finite, float_outputs
+from evopuffer.envs.outputs import check_outputs, first_empty_mask, first_not_finite, float_outputs
 from evopuffer.envs.vec_env import VecEnv
 from evopuffer.jit import kernel
 from evopuffer.learners.fused import inference

@@ -17,8 +17,8 @@ from evopuffer.config.schema import Config
 from evopuffer.envs.buffers import CHOSEN, DROPPED, IDLE, Rows
 from evopuffer.envs.device.adapter import DeviceBatch
 from evopuffer.envs.device.env import DeviceBuffers, DeviceEnv
+from evopuffer.envs.outputs import check_outputs
 from evopuffer.envs.spaces.agents import SINGLE_AGENT_GROUP
-from evopuffer.envs.validation import check_outputs
 from evopuffer.envs.vec_env import BufferGroup, VecEnv
 from evopuffer.errors import EnvError
 from evopuffer.learners.torch.graphs import Graphed, torch_settings
@@ -112,6 +112,10 @@ class DeviceCollector(Collector):
     @property
     def has_reward(self) -> bool:
         return bool(self._outcomes.rewards.any())
+
+    @property
+    def has_raw_rewards(self) -> bool:
+        return not self.penalties
 
     def outcomes(self, group: str) -> Outcomes:
         return self._outcomes
