@@ -27,7 +27,8 @@ def print_evaluation(options: Namespace, changes: dict[str, Any]) -> None:
     every_stage = options.stage == "all"
     if every_stage and (options.video or options.dataset):
         raise ConfigError("--video and --dataset are for one stage; give its number as --stage")
-    curriculum = stored_config(folder, by_key_path(changes)).curriculum
+    config = stored_config(folder, by_key_path(changes))
+    curriculum, goal = config.curriculum, config.fitness.info_key
     stages = curriculum.resolved_stages()
     records = []
     arguments: dict[str, Any] = {name: getattr(options, name) for name in _PASSED_ON} | {"changes": changes}
@@ -39,7 +40,7 @@ def print_evaluation(options: Namespace, changes: dict[str, Any]) -> None:
             title = [] if result.stage is None else [""] * (len(records) > 1) + [stage_title(stages, result.stage)]
             if curriculum.ranges:
                 title = ["on the ranges that it reached" if stage is None else "on the ranges at their limits"]
-            print(*map(escape_controls, (*title, *_lines(result, options))), sep="\n", flush=True)
+            print(*map(escape_controls, (*title, *_lines(result, options, goal))), sep="\n", flush=True)
     if options.json:
         print(json.dumps(finite(records if every_stage else records[0])))
 
@@ -57,7 +58,8 @@ def _printing_to_stderr() -> Iterator[None]:
         os.close(stdout)
 
 
-def _lines(result: Evaluation, options: Namespace) -> Iterator[str]:
+def _lines(result: Evaluation, options: Namespace, goal: str | None) -> Iterator[str]:
+    """`goal` is the entry of `info` that the run selected on, if it did not select on the return."""
     kind = "greedy" if result.deterministic else "sampled"
     if options.episodes == 1:
         yield f"return {format_number(result.mean, 6)} in 1 fresh {kind} episode"
@@ -71,7 +73,7 @@ def _lines(result: Evaluation, options: Namespace) -> Iterator[str]:
         yield f"deviation {format_number(result.standard_deviation, 3)}, worst {worst}, best {best}"
     yield from team_lines(result.group_returns, result.outcomes)
     if result.baseline and result.difference:
-        yield from _comparison(result, result.baseline, result.difference)
+        yield from _comparison(result, result.baseline, result.difference, goal)
     else:
         yield from (f"{key}: {format_interval(mean, result.info_intervals[key])}" for key, mean in result.info.items())
     if result.capped:
@@ -82,7 +84,7 @@ def _lines(result: Evaluation, options: Namespace) -> Iterator[str]:
         yield f"dataset: minari.load_dataset({options.dataset!r})"
 
 
-def _comparison(policy: Evaluation, baseline: Evaluation, difference: Evaluation) -> Iterator[str]:
+def _comparison(policy: Evaluation, baseline: Evaluation, difference: Evaluation, goal: str | None) -> Iterator[str]:
     rows = [("", "policy", "baseline", "difference (95% interval)")]
     measures = [("return", policy.mean, baseline.mean, difference.mean, difference.interval)]
     for key, interval in difference.info_intervals.items():
@@ -92,6 +94,7 @@ def _comparison(policy: Evaluation, baseline: Evaluation, difference: Evaluation
     width = max(len(row[0]) for row in rows)
     yield ""
     yield from (f"{name:{width}} {left:>10} {right:>10}   {gap}" for name, left, right, gap in rows)
-    low, high = difference.interval
-    verdict = "higher than" if low > 0 else "lower than" if high < 0 else "not clearly different from"
-    yield f"on the same seeds, the policy's return is {verdict} the baseline's"
+    for name, *_, (low, high) in measures:
+        if name in ("return", goal):
+            verdict = "higher than" if low > 0 else "lower than" if high < 0 else "not clearly different from"
+            yield f"on the same seeds, the policy's {name} is {verdict} the baseline's"

@@ -145,7 +145,7 @@ class FitnessConfig(Section):
     min_episodes: Annotated[Count, DERIVED] = 2
     """With fewer training episodes than this, evaluation makes up the rest. `auto` is 2, or 4 without pooling."""
     evaluation_episodes: Count = 8
-    """With `source: evaluation`, each member's episodes after a generation. Env genes make the default 16."""
+    """With `source: evaluation`, each member's most episodes after a generation. Env genes make the default 16."""
     pick_episodes: Annotated[Integer, Field(ge=0, le=1_000_000)] = 16
     """The fewest episodes that the last finalists play to [pick the winner](search.md#the-winner). 0 is no pick."""
     target_episodes: Annotated[Count, Field(ge=2)] = 64

@@ -73,7 +73,7 @@ def reason_for_winner(finish: Finish, sign: int) -> str:
     if favourite.unscored:
         cut_off = "never ended" if favourite.unscored == favourite.episodes else "did not always end"
         return f"it is {named(winner)}, since the {greedy}episodes of {named(favourite)} {cut_off}"
-    return f"it is {named(winner)}, which scored {score(winner)} where {rival} scored {score(favourite)}"
+    return f"it is {named(winner)}, which scored {score(winner)} in the pick, where {rival} scored {score(favourite)}"
 
 
 def _unmet_limits(finish: Finish, config: Config) -> Iterator[str]:

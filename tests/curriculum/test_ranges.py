@@ -78,10 +78,12 @@ def test_ranges_reach_their_limits_or_stay_where_the_env_begins_to_fail(window_r
     assert np.mean(fitness) == pytest.approx(np.mean(shares), abs=0.03)
 
 
-def test_the_best_checkpoint_is_not_one_whose_ranges_were_narrower(window_run):
-    best = window_run / "checkpoints" / (window_run / "checkpoints/best.txt").read_text().strip()
-    heat_max, load_max = read_checkpoint(best).run_state.range_ends[1::2]
-    assert (heat_max.position, load_max.position) == (10, 5)
+def test_the_best_checkpoint_is_not_one_whose_ranges_were_narrower_and_paid_more(tmp_path):
+    curriculum = {"ranges": {"pay": {"start": 900, "min": 100, "max": 900}}, "threshold": 50}
+    _, rows = train_small(tmp_path, "stage_envs:buried", curriculum=curriculum, evolution={"generations": 8})
+    best = tmp_path / "checkpoints" / (tmp_path / "checkpoints/best.txt").read_text().strip()
+    assert max(rows, key=lambda row: row["fitness"])["generation"] == 1
+    assert read_checkpoint(best).run_state.generation >= 7
 
 
 def test_the_result_has_the_worst_tenth_and_a_policy_is_played_on_the_ranges_that_it_reached(tmp_path, capsys):
