@@ -60,6 +60,13 @@ class Challenge(BaseModel):
     def is_shape(self) -> bool:
         return not (self.changes or self.env_genes)
 
+    @property
+    def is_gaining(self) -> bool:
+        """Whether its latest leads, which may be negative, are larger than as many before them."""
+        leads = [lead for lead, _ in self.leads[-2 * _RECENT_GENERATIONS :]]
+        half = len(leads) // 2
+        return half > 0 and sum(leads[-half:]) > sum(leads[:half])
+
     def record_lead(self, difference: Fitness, margin: float, threshold: float) -> None:
         """Only the lead beyond `margin` counts."""
         lead, error = difference.mean - margin, difference.standard_error

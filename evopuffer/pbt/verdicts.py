@@ -51,12 +51,14 @@ def verdict(challenger: Island, older: Island, progress: float, noise_gate: floa
         is_ahead = (is_ahead and age >= _SHORTEST) or (has_had_time and challenge.leads_clearly(noise_gate / 2))
         is_ahead |= has_ended and challenge.leads_clearly(0)
     else:
-        has_had_time = _has_had_time(challenge, age)
+        has_had_time, has_stalled = _has_had_time(challenge, age), older.has_stalled(progress)
         may_yet_win = challenge.leads_clearly(noise_gate / 2 if challenger.is_flat else 0)
+        # New weights start far behind, and the optimum that they are to pass is where the older island has stalled.
+        may_yet_win |= challenge.is_restart and challenge.is_gaining and not challenger.is_flat and has_stalled
         has_ended = progress >= _LAST_END or age >= _LONGEST or (has_had_time and not may_yet_win)
         is_ahead |= has_had_time and challenge.leads_clearly(_REPEATED_TEST * noise_gate)
         # What learns faster at first often ends lower.
-        is_ahead &= age >= _SHORTEST or older.has_stalled(progress)
+        is_ahead &= age >= _SHORTEST or has_stalled
     if is_ahead or (has_ended and challenge.leads_clearly(noise_gate)):
         return "won"
     return "lost" if has_ended else None

@@ -169,6 +169,23 @@ def test_a_challenger_that_is_no_better_seldom_wins(episodes):
     assert wins / 400 < 0.03
 
 
+@pytest.mark.parametrize(("last", "expected"), [(30, "won"), (-2, "lost")])
+def test_new_weights_go_on_while_they_gain_on_an_island_that_has_stalled(last, expected):
+    """They draw level only after the fifth of the schedule that a challenger with no lead gets."""
+    older = Island(number=0, members=[0], leader=0, curve=[(0, -100), *((at / 50, 0) for at in range(1, 10))])
+    challenge = Challenge(changes={"return_horizon": "short"}, is_restart=True, began=0.2)
+    challenger, outcome, progress = Island(number=1, members=[1], leader=1, challenge=challenge), None, 0.2
+    while not outcome:
+        progress += 0.02
+        own = min(-120 + 10 * challenge.generations, last)
+        challenger.record(progress, own)
+        challenge.generations += 1
+        challenge.record_lead(difference(Fitness(own, 1, 64), Fitness(0, 1, 64)), 0, 2)
+        outcome = verdict(challenger, older, progress, 2)
+    assert outcome == expected
+    assert 0.45 < progress < 0.59
+
+
 def test_a_lead_that_is_sure_but_tiny_leaves_the_policy_without_state():
     search = search_on("recipe_envs:Drift", Drift(), evolution=FIXED_SHAPES)
     for progress in np.arange(0.02, 0.4, 0.02):
