@@ -1,6 +1,6 @@
 """Kill a run with SIGKILL at random moments, resume it each time, and check that nothing was lost or left behind.
 
-It is the default search. Every third kill waits for a save to be under way, and every tenth is of two processes. The
+It searches on two islands. Every third kill waits for a save to be under way, and every tenth is of two processes. The
 run is repeatable, so at the end its logs must equal, byte for byte, those of a run that was never killed.
 """
 
@@ -23,7 +23,10 @@ from evopuffer.processes import liveness_of
 TRAIN = [sys.executable, "-u", "-m", "evopuffer", "train"]
 ON_TWO_PROCESSES = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *TRAIN[2:]]
 SETTINGS = ["native/pendulum", "--env.workers=1", "--env.reset_each_generation=true"]
-_STEPS_PER_KILL = 6000
+# These are the usual numbers of envs and passes. On the defaults for cheap steps, the run would end between two kills.
+SETTINGS += ["--population.size=8", "--population.island_size=4", "--env.num_envs=2", "--ppo.horizon=128"]
+SETTINGS += ["--ppo.minibatch_size=128", "--ppo.reuse_rollouts=3", "--ppo.critic_epochs=3"]
+_STEPS_PER_KILL = 30_000
 
 
 def wait_for(condition: Callable[[], object], what: str, seconds: float = 120) -> None:
