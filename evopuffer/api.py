@@ -64,6 +64,8 @@ class Evaluation:
     """The 95% interval of each mean in `info`."""
     deterministic: bool = True
     """Whether the actions were greedy."""
+    mean_length: float = math.nan
+    """The mean number of steps in an episode."""
 
 
 @dataclass(frozen=True)
@@ -234,4 +236,5 @@ def _evaluation(result: "EvaluationResult", saved: "SavedPolicy", greedy: bool) 
         info={key: estimate.mean for key, estimate in info.items()},
         info_intervals={key: estimate.interval for key, estimate in info.items()},
         deterministic=greedy,
+        mean_length=result.steps / len(result.returns),
     )

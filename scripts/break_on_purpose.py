@@ -108,6 +108,24 @@ FAULTS = {
     "gate: a child keeps the evidence of the member that it replaces": Fault(
         "curriculum/gate.py", '"evidence": evidence', '"evidence": self.evidence', "curriculum/test_gate.py"
     ),
+    "challenger: new weights are dropped while they gain on a stalled island": Fault(
+        "pbt/islands.py", "return half > 0 and", "return half < 0 and", "pbt/test_recipes.py"
+    ),
+    "constraint: a running total is carried into the next episode": Fault(
+        "ppo/penalties.py", " * ~ended[:, None]", "", "run/test_constraints.py"
+    ),
+    "constraint: a device env's penalties count as its own rare rewards": Fault(
+        "learners/torch/collect.py", "return not self.penalties", "return True", "run/test_constraints.py"
+    ),
+    "validation: the worst checkpoints are kept": Fault(
+        "run/validation.py", "(one.violation, -one.mean)", "(one.violation, one.mean)", "run/test_validation.py"
+    ),
+    "env genes: every island trains on the config's values": Fault(
+        "run/training.py", "[own_island.env_genes for", "[{} for", "run/test_env_genes.py"
+    ),
+    "rewards: an episode's last step is centred as any other": Fault(
+        "ppo/rewards.py", "np.where(ended, end_offset, step_offset)", "step_offset", "ppo/test_rewards.py"
+    ),
 }
 
 

@@ -71,6 +71,8 @@ def _lines(result: Evaluation, options: Namespace, goal: str | None) -> Iterator
         yield f"mean return {mean} over {options.episodes} fresh {kind} episodes"
         yield f"95% interval of the mean: {low} to {high}"
         yield f"deviation {format_number(result.standard_deviation, 3)}, worst {worst}, best {best}"
+    of_baseline = f", and the baseline's {format_number(result.baseline.mean_length)}" if result.baseline else ""
+    yield f"mean episode length {format_number(result.mean_length)}{of_baseline}"
     yield from team_lines(result.group_returns, result.outcomes)
     if result.baseline and result.difference:
         yield from _comparison(result, result.baseline, result.difference, goal)

@@ -60,7 +60,7 @@ def unused_settings(config: Config) -> Iterator[str]:
         "network.lstm_size": ("network.recurrent: lstm", config.network.recurrent != "none" or may_try_lstm),
         "network.encoder_kwargs": ("network.encoder", config.network.encoder),
         "fitness.info_reduce": ("fitness.info_key", config.fitness.info_key),
-        "evolution.env_genes": ("a population that searches", evolution.searches and config.population.size > 1),
+        "evolution.env_genes": ("a population that searches", config.is_searched),
         "imitation.steps": ("imitation.expert or imitation.dataset", config.imitation.source),
     }
     for key, (needed, is_given) in needs.items():

@@ -44,6 +44,11 @@ class Config(Section):
         return sorted({self.ppo.horizon, *searched, *scheduled})
 
     @property
+    def is_searched(self) -> bool:
+        """Whether members may differ from the config and from each other."""
+        return self.evolution.searches and self.population.size > 1
+
+    @property
     def rollout_steps(self) -> int:
         """The env steps in one member's rollout, at the longest horizon. A shorter horizon splits it into parts."""
         return self.env.num_envs * self.horizons[-1]

@@ -119,6 +119,10 @@ class EnvConfig(Section):
     def evaluates_on_training_envs(self) -> bool:
         return self.evaluation.num_envs == 0
 
+    @property
+    def resets_between_generations(self) -> bool:
+        return self.reset_each_generation or self.evaluates_on_training_envs
+
     def for_evaluation(self) -> Self:
         return self._changed_by(self.evaluation)
 

@@ -154,7 +154,7 @@ class Gate:
     def _best_bound(self, state: GateState, latest: Mapping[int, list[float]], threshold: float) -> tuple[float, int]:
         """Update the evidence in `state`, and return the highest lower bound with the number of its episodes.
 
-        Consecutive generations whose means reach the threshold pool their episodes. Otherwise a task with few episodes
+        Consecutive generations whose means reach the threshold join their episodes. Otherwise a task with few episodes
         in a generation could never be shown to be solved. A bound is never above the latest generation's own mean.
         """
         state.evidence = {
@@ -163,8 +163,8 @@ class Gate:
             if fmean(scores) >= threshold
         }
         z = z_score(self._config.confidence, len(latest))
-        pools = {key: state.evidence.get(key, scores) for key, scores in latest.items()}
-        return max((min(bounds(pools[key], z, threshold)[0], fmean(latest[key])), len(pools[key])) for key in pools)
+        joined = {key: state.evidence.get(key, scores) for key, scores in latest.items()}
+        return max((min(bounds(own, z, threshold)[0], fmean(latest[key])), len(own)) for key, own in joined.items())
 
 
 def _note_scores(state: GateState, scores: Sequence[float]) -> None:

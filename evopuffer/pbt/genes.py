@@ -75,20 +75,19 @@ def searched_genes(config: Config) -> dict[str, Gene]:
 
 def varying_genes(config: Config) -> dict[str, Gene]:
     """Return the genes in which some member may differ from the config."""
-    return searched_genes(config) if config.evolution.searches and config.population.size > 1 else {}
+    return searched_genes(config) if config.is_searched else {}
 
 
 def configured_genes(config: Config, is_mlp: bool = True) -> Genes:
     """Return the config's gene values. In a search, a limit that is switched off starts at its loosest value."""
     genes = {}
-    is_searched = config.evolution.searches and config.population.size > 1
     for name, gene in searched_genes(config).items():
         if name not in HYPERPARAMETERS:
             continue
         value = config.ppo.initial_gene(name, is_mlp)
         if value is not None:
-            genes[name] = gene.nearest(value) if is_searched and getattr(config.ppo, name) == "auto" else value
-        elif is_searched:
+            genes[name] = gene.nearest(value) if config.is_searched and getattr(config.ppo, name) == "auto" else value
+        elif config.is_searched:
             genes[name] = gene.largest
     return clamp_minibatch_size(genes, config)
 

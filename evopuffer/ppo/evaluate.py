@@ -51,9 +51,10 @@ class EvaluationResult:
     """Each episode's value of every logged `info` key, or NaN if it had none."""
 
     def __sub__(self, other: "EvaluationResult") -> "EvaluationResult":
-        """Return the differences in return and in `info`, episode by episode, from a result on the same seeds."""
+        """Return the differences from a result on the same seeds: in steps, and in each episode's return and `info`."""
         info = {key: np.subtract(values, other.info[key]).tolist() for key, values in self.info.items()}
-        return EvaluationResult(np.subtract(self.returns, other.returns).tolist(), info=info)
+        returns = np.subtract(self.returns, other.returns).tolist()
+        return EvaluationResult(returns, steps=self.steps - other.steps, info=info)
 
     @property
     def group_returns(self) -> dict[str, float]:

@@ -32,7 +32,8 @@ def result_line(result: ChallengeResult, state: RunState, sign: int, final: floa
     scores = f"{older} without, {own} with, at {result.last_step:,} steps"
     scores += " (less for passing a limit)" * bool(state.violation_rates)
     if not result.won:
-        return f"tried {name}, with no clear gain: {scores}"
+        is_worse = result.fitness < result.older_fitness and own != older
+        return f"tried {name}, {'which did worse' if is_worse else 'with no clear gain'}: {scores}"
     reached = result.fitness
     if final is not None:
         scores += f", and {format_number(sign * final, 3)} by the end"

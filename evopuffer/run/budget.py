@@ -29,8 +29,8 @@ _PICK_FACTOR = 4
 _PICK_FRACTION, _MOST_PICK_GROWTH = 0.01, 8
 # In competition, a generation's cross-play is planned to take at most this fraction of its training steps.
 _CROSS_PLAY_FRACTION = 0.15
-# The episodes that judge env genes take at most this one.
-_ENV_GENES_FRACTION = 0.25
+# The episodes that judge env genes take at most this one. With fewer for a member than this, the run warns.
+_ENV_GENES_FRACTION, _FEWEST_ENV_GENE_EPISODES = 0.25, 4
 # A generation that waits for episodes to end may grow to this fraction of the budget.
 _PROLONGED_FRACTION = 0.12
 
@@ -111,8 +111,14 @@ class Budget:
                 f"train.total_steps ({self.total:,}) is too small to search, so this run is much like one agent's; "
                 f"{enough:,} would do, or more if episodes are long"
             )
+        is_judging_env_genes = self._config.evolution.env_genes and fitness.source == "evaluation"
         if self._has_limit and fitness.source == "evaluation" and selects(self._config) and quota.episodes < 2:
             yield f"of {size} members each gets one evaluation episode, too few to replace any on; {remedy}"
+        elif self._has_limit and is_judging_env_genes and quota.episodes < _FEWEST_ENV_GENE_EPISODES:
+            yield (
+                f"env genes are judged on {quota.episodes} episodes for each member, so fitness and its error will be "
+                "noisy; raise train.total_steps, or lower evolution.generations"
+            )
         needed = sum(1 if stage.max_steps else self._config.curriculum.patience for stage in self._stages[:-1])
         if self._config.curriculum.ranges and self._planned_generations <= RANGE_MOVES:
             yield (

@@ -187,7 +187,7 @@ class Loop:
         elif self._cluster.is_main and state.fitness and not self._budget.has_reached_target:
             self._population.keep_last_average(self._measured)
         self._share_state()
-        resets_all = env.reset_each_generation or env.evaluates_on_training_envs
+        resets_all = env.resets_between_generations
         self._resets_envs = state.numbers if resets_all else self._cluster.exchange(resets_envs)[MAIN]
         self.awaits_selection = False
 

@@ -292,7 +292,7 @@ class Training:
         """Whether steps may be kept for a later update. They would be lost if the envs were reset before that."""
         env, generation = self._config.env, self._state.unfinished
         is_last = generation is not None and (generation.done + 1) % generation.rollouts == 0
-        return not (is_last and (env.reset_each_generation or env.evaluates_on_training_envs))
+        return not (is_last and env.resets_between_generations)
 
     def _check_info_keys(self) -> None:
         """A key that the first episodes lack may be misspelled, or may appear only on a success."""

@@ -81,6 +81,15 @@ def test_a_baseline_in_a_worker_reads_the_env_and_what_that_prints_stays_out_of_
     assert json.loads(capfd.readouterr().out)["baseline"]["returns"] == [10] * 3
 
 
+def test_a_baseline_is_also_compared_on_the_goal_that_the_run_selected_on(tmp_path, capsys):
+    train_small(tmp_path, SIDE, fitness={"info_key": "side"}, **ALONE)
+    assert main(["evaluate", str(tmp_path), "--episodes", "8", "--baseline", "rule_envs:peeks"]) == 0
+    printed = capsys.readouterr().out
+    # The side depends on the seed alone.
+    assert "the policy's side is not clearly different from the baseline's" in printed
+    assert "mean episode length 10, and the baseline's 10" in printed
+
+
 def test_what_a_worker_could_not_share_stays_in_this_process(run):
     seen = []
     evopuffer.evaluate(run, 2, baseline=lambda observation: seen.append(observation) or 0)

@@ -217,6 +217,9 @@ def test_a_baseline_plays_the_same_seeds_of_a_changed_env_and_the_difference_is_
     result = json.loads(capsys.readouterr().out)
     gaps = np.subtract(result["returns"], result["baseline"]["returns"])
     assert set(result["baseline"]["returns"]) == {8, 9}
+    # CartPole pays 1 for each step.
+    for part in (result, result["baseline"], result["difference"]):
+        assert part["mean_length"] == pytest.approx(np.mean(part["returns"]))
     assert result["difference"]["interval"] == pytest.approx(stats.t.interval(0.95, 11, gaps.mean(), stats.sem(gaps)))
     policy = evopuffer.load_policy(cartpole)
     itself = evopuffer.evaluate(

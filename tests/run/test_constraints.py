@@ -16,6 +16,7 @@ from evopuffer.ppo.evaluate import EvaluationResult
 from evopuffer.ppo.penalties import Penalties
 from evopuffer.report.constraints import constraint_results
 from evopuffer.run.pick import Finalist, pick
+from evopuffer.storage.stored_run import newest_state
 
 from helpers import play, read_rows, small_config
 from objective_envs import Spender
@@ -70,6 +71,9 @@ def test_a_device_env_is_held_to_its_limit(tmp_path):
     config = {"env": {"id": "device_envs:Spenders", "backend": "torch"}, "constraints": {"spent": {"max": 3}}}
     evopuffer.train(config | {"train": {"total_steps": 60_000, "run_dir": str(tmp_path)}}, quiet=True)
     assert 1.5 < spent_by(evopuffer.load_policy(tmp_path)) <= 3.1
+    # The penalties must not widen the score's error, as the env's own rare rewards would.
+    (statistics,) = newest_state(tmp_path)["progress"]["env_statistics"].values()
+    assert not statistics["has_raw_rewards"]
 
 
 def test_a_limit_that_no_policy_can_meet_is_reported_with_the_nearest_policy(tmp_path, capsys):

@@ -41,6 +41,13 @@ def test_the_default_search_finds_the_reward_that_succeeds_says_so_and_hands_it_
     assert "env: aim" in [axes.get_title() for axes in evopuffer.plot(result.run_dir).figures["genes"].axes]
 
 
+@pytest.mark.parametrize(("steps", "warns"), [(30_000, True), (3_000_000, False)])
+def test_a_budget_that_leaves_few_episodes_to_judge_on_gets_a_warning(tmp_path, capsys, steps, warns):
+    config = {"env": {"id": "Pendulum-v1", "workers": 0}, "evolution": {"env_genes": {"g": {"min": 5, "max": 15}}}}
+    with evopuffer.Trainer(config | {"train": {"total_steps": steps, "run_dir": str(tmp_path)}}):
+        assert ("env genes are judged on 2 episodes" in capsys.readouterr().err) == warns
+
+
 def test_a_gene_is_not_judged_by_the_reward_that_it_raises(tmp_path):
     result = default_run(tmp_path, {"id": "objective_envs:Bribe"}, {"bonus": {"min": 0.5, "max": 5}}, 30_000)
     assert len(json.loads((tmp_path / "summary.json").read_text())["challengers"]) > 2
