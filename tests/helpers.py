@@ -88,6 +88,7 @@ def small_config(run_dir=None, env="native/cartpole", **sections):
         "population": {"size": 4},
         "network": {"hidden": [16, 16]},
         "ppo": {"horizon": 32, "minibatch_size": 128, "target_kl": None},
+        "q_critic": {"updates_per_step": 0.03},
         "evolution": {"generations": 5},
         "fitness": {"pick_episodes": 2, "score_episodes": 4},
         "train": {"total_steps": 10_000, "threads": 1, "run_dir": run_dir and str(run_dir)},

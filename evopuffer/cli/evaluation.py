@@ -72,7 +72,7 @@ def _lines(result: Evaluation, options: Namespace, goal: str | None) -> Iterator
         yield f"95% interval of the mean: {low} to {high}"
         yield f"deviation {format_number(result.standard_deviation, 3)}, worst {worst}, best {best}"
     of_baseline = f", and the baseline's {format_number(result.baseline.mean_length)}" if result.baseline else ""
-    yield f"mean episode length {format_number(result.mean_length)}{of_baseline}"
+    yield f"episodes last {format_number(result.mean_length)} steps on average{of_baseline}"
     yield from team_lines(result.group_returns, result.outcomes)
     if result.baseline and result.difference:
         yield from _comparison(result, result.baseline, result.difference, goal)

@@ -134,6 +134,9 @@ for name in sys.argv[2:]:
     brief += "--train.total_steps 60 --fitness.max_episode_steps 4 --fitness.score_episodes 1"
     code = evopuffer.cli.main.main(["train", *name.split(), *brief.split()])
     print(f"{name}: {code}", file=sys.stderr)
+    if code == 0:
+        # One plot shows that the wheel can draw.
+        sys.modules["evopuffer.report.plots"]._write_fitness_plot = lambda folder: None
 """
 
 

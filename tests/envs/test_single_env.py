@@ -87,7 +87,7 @@ def test_a_baseline_is_also_compared_on_the_goal_that_the_run_selected_on(tmp_pa
     printed = capsys.readouterr().out
     # The side depends on the seed alone.
     assert "the policy's side is not clearly different from the baseline's" in printed
-    assert "mean episode length 10, and the baseline's 10" in printed
+    assert "episodes last 10 steps on average, and the baseline's 10" in printed
 
 
 def test_what_a_worker_could_not_share_stays_in_this_process(run):

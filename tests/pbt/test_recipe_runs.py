@@ -14,7 +14,7 @@ from helpers import FIXED_SHAPES, NO_RECIPES, ROOT, play, play_game, read_rows, 
 def default_run(folder, env, steps, kwargs=None, **sections):
     config = {
         "env": {"id": env, "workers": 0, "kwargs": kwargs or {}},
-        "train": {"total_steps": steps, "run_dir": str(folder)},
+        "train": {"total_steps": steps, "run_dir": str(folder), "threads": 1},
     }
     return evopuffer.train(config | sections)
 
@@ -60,7 +60,7 @@ def test_a_default_run_finds_the_scale_of_its_actions_and_hands_it_on(tmp_path):
 
 
 def test_less_noise_is_not_tried_where_it_would_only_flatter_the_sampled_returns(tmp_path):
-    default_run(tmp_path, "Reacher-v5", 40_000, evolution=FIXED_SHAPES)
+    default_run(tmp_path, "Reacher-v5", 40_000, evolution=FIXED_SHAPES | {"genes": {"q_critic": "frozen"}})
     assert read_rows(tmp_path / "metrics.jsonl")[-1]["action_std"] < 0.4
     assert "less_noise" not in (tmp_path / "lineage.jsonl").read_text()
 

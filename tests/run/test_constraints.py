@@ -24,7 +24,8 @@ from objective_envs import Spender
 
 def default_run(folder, constraints, env="objective_envs:Spender", steps=60_000, kwargs=None, **sections):
     config = {"env": {"id": env, "workers": 0, "kwargs": kwargs or {}}, "constraints": constraints, **sections}
-    evopuffer.train(config | {"train": {"total_steps": steps, "run_dir": str(folder)} | sections.get("train", {})})
+    train = {"total_steps": steps, "run_dir": str(folder), "threads": 1} | sections.get("train", {})
+    evopuffer.train(config | {"train": train})
     return json.loads((folder / "summary.json").read_text())
 
 
@@ -69,7 +70,7 @@ def test_several_agents_each_pay_for_their_own_costs(tmp_path):
 
 def test_a_device_env_is_held_to_its_limit(tmp_path):
     config = {"env": {"id": "device_envs:Spenders", "backend": "torch"}, "constraints": {"spent": {"max": 3}}}
-    evopuffer.train(config | {"train": {"total_steps": 60_000, "run_dir": str(tmp_path)}}, quiet=True)
+    evopuffer.train(config | {"train": {"total_steps": 60_000, "run_dir": str(tmp_path), "threads": 1}}, quiet=True)
     assert 1.5 < spent_by(evopuffer.load_policy(tmp_path)) <= 3.1
     # The penalties must not widen the score's error, as the env's own rare rewards would.
     (statistics,) = newest_state(tmp_path)["progress"]["env_statistics"].values()

@@ -18,7 +18,7 @@ SUCCESS = {"info_key": "is_success"}
 
 def default_run(folder, env, genes, steps=60_000, **sections):
     config = {"env": env | {"workers": 0}, "evolution": {"env_genes": genes}}
-    return evopuffer.train(config | {"train": {"total_steps": steps, "run_dir": str(folder)}} | sections)
+    return evopuffer.train(config | {"train": {"total_steps": steps, "run_dir": str(folder), "threads": 1}} | sections)
 
 
 def test_the_default_search_finds_the_reward_that_succeeds_says_so_and_hands_it_on(tmp_path, capsys):
@@ -41,7 +41,7 @@ def test_the_default_search_finds_the_reward_that_succeeds_says_so_and_hands_it_
     assert "env: aim" in [axes.get_title() for axes in evopuffer.plot(result.run_dir).figures["genes"].axes]
 
 
-@pytest.mark.parametrize(("steps", "warns"), [(30_000, True), (3_000_000, False)])
+@pytest.mark.parametrize(("steps", "warns"), [(100_000, True), (3_000_000, False)])
 def test_a_budget_that_leaves_few_episodes_to_judge_on_gets_a_warning(tmp_path, capsys, steps, warns):
     config = {"env": {"id": "Pendulum-v1", "workers": 0}, "evolution": {"env_genes": {"g": {"min": 5, "max": 15}}}}
     with evopuffer.Trainer(config | {"train": {"total_steps": steps, "run_dir": str(tmp_path)}}):

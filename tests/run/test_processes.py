@@ -51,13 +51,13 @@ def torchrun(processes, *arguments, script=SCRIPT):
 
 
 @contextmanager
-def by_hand(folders, *arguments):
+def by_hand(folders, *arguments, script=SCRIPT):
     """Start a process in each folder, with no launcher to end the others when one fails."""
     shared = {"WORLD_SIZE": str(len(folders)), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     shared |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
     with ExitStack() as stack:
         yield [
-            stack.enter_context(background(SCRIPT, *arguments, cwd=folder, env=CPU_ONLY | shared | {"RANK": str(rank)}))
+            stack.enter_context(background(script, *arguments, cwd=folder, env=CPU_ONLY | shared | {"RANK": str(rank)}))
             for rank, folder in enumerate(folders)
         ]
 
@@ -67,6 +67,14 @@ def finished(launch):
         printed, errors = process.communicate(timeout=300)
     assert process.returncode == 0, errors
     return printed, errors
+
+
+def finish_on(processes, *arguments, script=SCRIPT):
+    """A launcher would take as long to import PyTorch as each process does."""
+    with by_hand([ROOT / "tests"] * processes, *arguments, script=script) as started:
+        for process in started:
+            errors = process.communicate(timeout=300)[1]
+            assert process.returncode == 0, errors
 
 
 def summary(folder):
@@ -91,7 +99,7 @@ def train_alone_and_on(processes, folder, **configs):
         paths.append(write_config(folder / f"{name}.yaml", config))
     script = folder / "train_each.py"
     script.write_text("import sys, evopuffer\nfor path in sys.argv[1:]:\n    evopuffer.train(path, quiet=True)")
-    finished(torchrun(processes, *paths, script=script))
+    finish_on(processes, *paths, script=script)
     return folder / "one", folder / "several"
 
 
@@ -247,7 +255,7 @@ def test_two_processes_find_a_recipe_as_one_does_and_resume_in_the_middle_of_its
     for path in saved[splits.index(True) + 2 :]:
         shutil.rmtree(path)
     (folder / "summary.json").unlink()
-    finished(torchrun(2, "--resume", folder))
+    finish_on(2, "--resume", folder)
     assert_same_run(folder, alone)
 
 
@@ -260,7 +268,7 @@ def test_two_processes_share_a_replay_and_train_a_q_critic_as_one_does(tmp_path)
     for path in checkpoints(folder)[1:]:
         shutil.rmtree(path)
     (folder / "summary.json").unlink()
-    finished(torchrun(2, "--resume", folder))
+    finish_on(2, "--resume", folder)
     assert_same_run(folder, alone.run_dir)
 
 
@@ -282,7 +290,7 @@ def test_two_processes_resume_env_genes_multipliers_and_validation_as_one_runs_t
     for path in saved[last + 1 :]:
         shutil.rmtree(path)
     (folder / "summary.json").unlink()
-    finished(torchrun(2, "--resume", folder))
+    finish_on(2, "--resume", folder)
     assert_same_run(folder, alone)
 
 
