@@ -54,22 +54,22 @@ _PLAIN = {
     for name, value in settings.items()
 }
 
-# On one thread, the population takes this many times one agent's CPU seconds.
+# On one thread, the population takes this many times one agent's CPU seconds. The largest are with a Q-critic.
 _POPULATION_SECONDS = {
     "CartPole": 3.6,
-    "MountainCar": 3.3,
-    "FrozenLake8x8": 3.0,
-    "BallInCup": 2.1,
-    "DoublePendulum": 2.2,
-    "Reacher": 2.3,
-    "Swimmer": 1.6,
+    "MountainCar": 3.9,
+    "FrozenLake8x8": 3.4,
+    "BallInCup": 12.6,
+    "DoublePendulum": 1.9,
+    "Reacher": 5.5,
+    "Swimmer": 8.1,
     "Walker2d": 1.5,
-    "NoisyCartPole": 2.0,
-    "RepeatFirst": 2.5,
-    "HiddenLander": 1.8,
-    "FastAcrobot": 1.5,
-    "Umbrella": 2.2,
-    "SparseSwingup": 3.0,
+    "NoisyCartPole": 2.4,
+    "RepeatFirst": 3.3,
+    "HiddenLander": 2.1,
+    "FastAcrobot": 1.6,
+    "Umbrella": 2.1,
+    "SparseSwingup": 19.0,
 }
 _TIMED_BUDGETS = {TASKS[name].env: factor for name, factor in _POPULATION_SECONDS.items()}
 
