@@ -6,10 +6,13 @@ bash scripts/setup.sh dev
 PATH="$PWD/.venv/bin:$PWD/.venv/Scripts:$PATH"
 # The tests start hundreds of interpreters, which may be set not to save bytecode themselves.
 python -m compileall -q evopuffer
-# Each of pytest's processes would compile the same kernels. This run does so once, while they collect the tests.
+# Each of pytest's processes would compile the same kernels. These runs do so once, while they collect the tests.
 (
   folder=$(mktemp -d)
-  python -m evopuffer train CartPole-v1 --train.total_steps 2e4 --train.run_dir "$folder" >/dev/null 2>&1 || true
+  for memory in none lstm; do
+    python -m evopuffer train CartPole-v1 --train.total_steps 5e3 --network.recurrent $memory \
+      --train.run_dir "$folder/$memory" >/dev/null 2>&1 || true
+  done
   rm -r "$folder"
 ) &
 # Some tests wait for timeouts and signals, so a third process keeps two cores busy.

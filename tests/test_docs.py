@@ -238,7 +238,9 @@ def test_the_first_run_as_written_ends_ahead_of_the_shops_rule(tmp_path, monkeyp
 def test_the_clone_of_the_shops_rule_starts_at_its_cost_and_ends_below_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     _, text = examples(ROOT / "docs/starting.md")[0]
-    evopuffer.train(load_config(read_text(text, "starting.md").data, {("train", "run_dir"): "runs/shop"}), quiet=True)
+    # Threads and workers change no result, and would only wait for the cores that other tests are using.
+    alone = {"train.run_dir": "runs/shop", "train.threads": 1, "env.workers": 0}
+    evopuffer.train(load_config(read_text(text, "starting.md").data, by_key_path(alone)), quiet=True)
     result = evopuffer.evaluate("runs/shop", baseline="envs/examples/inventory.py:reorder_rule")
     rule, costs = result.baseline.info["cost"], {}
     for row in read_rows("runs/shop/metrics.jsonl"):

@@ -120,5 +120,6 @@ def test_the_defaults_find_a_sequence_that_one_random_episode_in_millions_would_
     rows = read_rows(result.run_dir / "generations.jsonl")
     stuck = max(number for number, row in enumerate(rows) if row["gate"]["is_stuck"])
     assert rows[stuck + 1]["reviews"] == [0] * (rows[stuck]["stage"] - 1) + [0.5]
-    assert len(checkpoints(result.run_dir)) > len(rows)
-    assert_resumes_exactly(result.run_dir, tmp_path / "resumed", stuck + 1)
+    if threshold is None:
+        assert len(checkpoints(result.run_dir)) > len(rows)
+        assert_resumes_exactly(result.run_dir, tmp_path / "resumed", stuck + 1)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import evopuffer
+from evopuffer.cli.main import main
 from evopuffer.config.loading import load_settings
 from evopuffer.envs.device.simulators import build_simulator
 from evopuffer.errors import ConfigError, EnvError, EvopufferError
@@ -16,7 +17,7 @@ from evopuffer.ppo.rollout import side_by_side
 from evopuffer.storage.store import read_checkpoint
 
 from device_envs import Match, devices, on_device
-from helpers import checkpoints, play, read_rows, run_command, small_config, train_small
+from helpers import checkpoints, play, read_rows, small_config, train_small
 from learning import (
     models,
     started_training,
@@ -193,27 +194,17 @@ def test_a_vmas_scenario_is_learned(tmp_path):
     assert result.score > metrics[0]["fitness"] + 0.2
 
 
-def test_the_commands_check_and_train_a_device_env(tmp_path):
-    checked = run_command("check", "tensor/cartpole", cwd=tmp_path)
-    assert (checked.returncode, checked.stderr) == (0, "")
-    assert "warning" not in checked.stdout
-    assert "workers" not in checked.stdout
-    flags = [
-        "--train.total_steps",
-        5000,
-        "--train.run_dir",
-        "run",
-        "--train.device",
-        "cpu",
-        "--fitness.score_episodes",
-        2,
-    ]
-    trained = run_command("train", "tensor/cartpole", *flags, cwd=tmp_path)
-    assert "\nwhy cpu: set by train.device\n" in trained.stdout
-    assert (
-        json.loads((tmp_path / "run/summary.json").read_text())["steps"]
-        == read_rows(tmp_path / "run/generations.jsonl")[-1]["steps"]
-    )
+def test_the_commands_check_and_train_a_device_env(tmp_path, capsys):
+    assert main(["check", "tensor/cartpole"]) == 0
+    checked = capsys.readouterr()
+    assert checked.err == ""
+    assert "warning" not in checked.out
+    assert "workers" not in checked.out
+    flags = ["--train.total_steps=5000", "--train.device=cpu", "--fitness.score_episodes=2"]
+    assert main(["train", "tensor/cartpole", *flags, f"--train.run_dir={tmp_path}"]) == 0
+    assert "\nwhy cpu: set by train.device\n" in capsys.readouterr().out
+    steps = json.loads((tmp_path / "summary.json").read_text())["steps"]
+    assert steps == read_rows(tmp_path / "generations.jsonl")[-1]["steps"]
 
 
 FAULTS = {

@@ -35,17 +35,19 @@ from helpers import (
     write_config,
 )
 
-SCRIPT = ROOT / "train_population.py"
+SCRIPT = ROOT / "tests/train_without_plot.py"
 EAGER = {"noise_gate": 0, "generations": 8}
 CPU_ONLY = with_path(ROOT / "tests") | {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def accelerate(*arguments, flags=()):
     flags = [*flags, "--config_file", ROOT / "configs/accelerate/cpu.yaml", "--main_process_port", free_port()]
-    return background("-m", "accelerate.commands.launch", *flags, SCRIPT, *arguments, env=CPU_ONLY)
+    return background(
+        "-m", "accelerate.commands.launch", *flags, ROOT / "train_population.py", *arguments, env=CPU_ONLY
+    )
 
 
-def torchrun(processes, *arguments, script=SCRIPT):
+def torchrun(processes, *arguments, script):
     flags = ["--nproc-per-node", processes, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     return background("-m", "torch.distributed.run", *flags, script, *arguments, env=CPU_ONLY)
 
@@ -98,7 +100,9 @@ def train_alone_and_on(processes, folder, **configs):
         config["train"]["run_dir"] = str(folder / "several" / name)
         paths.append(write_config(folder / f"{name}.yaml", config))
     script = folder / "train_each.py"
-    script.write_text("import sys, evopuffer\nfor path in sys.argv[1:]:\n    evopuffer.train(path, quiet=True)")
+    script.write_text(
+        "import sys, evopuffer, train_without_plot\nfor path in sys.argv[1:]:\n    evopuffer.train(path, quiet=True)"
+    )
     finish_on(processes, *paths, script=script)
     return folder / "one", folder / "several"
 
@@ -192,6 +196,7 @@ def test_two_processes_agree_with_one_on_a_curriculum_on_teams_and_on_the_stacke
 CONTROLLED = """
 import sys
 import evopuffer
+import train_without_plot
 
 class Controller(evopuffer.Callback):
     episodes = 0
@@ -435,7 +440,7 @@ def test_two_processes_learn_on_a_device_env(tmp_path, shares):
     genes = dict.fromkeys(("epochs", "reuse_rollouts", "critic_epochs"), "frozen")
     evolution = {"share_across_processes": shares, "genes": genes, "architecture": {"rate": 0}}
     config = small_config(tmp_path / "run", env, ppo=ppo, evolution=evolution, train={"total_steps": 5000})
-    finished(accelerate("--config", write_config(tmp_path / "config.yaml", config)))
+    finish_on(2, "--config", write_config(tmp_path / "config.yaml", config))
     assert (summary(tmp_path / "run")["score"], summary(tmp_path / "run")["processes"]) == (4, 2)
     # The return normalizer counts every new step that its member has learned from.
     checkpoint = read_checkpoint(checkpoints(tmp_path / "run")[-1])

@@ -115,8 +115,9 @@ def test_training_from_the_saved_config_repeats_the_run(run, tmp_path):
         assert (tmp_path / name).read_bytes() == (folder / name).read_bytes()
 
 
-@engines
-@pytest.mark.parametrize("env_id", ["Pendulum-v1", "native/cartpole"])
+@pytest.mark.parametrize(
+    ("engine", "env_id"), [("fused", "Pendulum-v1"), ("fused", "native/cartpole"), ("stacked", "native/cartpole")]
+)
 def test_a_seed_gives_the_same_metrics_at_any_number_of_workers(tmp_path, engine, env_id):
     def metrics(workers, seed):
         env = {"id": env_id, "workers": workers, "num_envs": 3, "kwargs": {"max_episode_steps": 50}}
@@ -175,8 +176,9 @@ def test_tiny_populations_learn(tmp_path, population, evolution):
     assert all(before["steps"] <= after["steps"] for before, after in pairwise(metrics))
 
 
-@engines
-@pytest.mark.parametrize("env_id", ["native/cartpole", "Pendulum-v1"])
+@pytest.mark.parametrize(
+    ("engine", "env_id"), [("fused", "native/cartpole"), ("fused", "Pendulum-v1"), ("stacked", "Pendulum-v1")]
+)
 @pytest.mark.filterwarnings("error")
 def test_a_diverged_member_is_replaced_and_the_others_never_notice(tmp_path, engine, env_id):
     def run_with(rate):

@@ -5,8 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, example, given, settings
-from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 import evopuffer
@@ -84,15 +82,10 @@ def damaged(content, damage, place):
     return content[:at] if damage == "cut" else content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
 
 
-@settings(max_examples=1, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(place=st.floats(0, 1))
-@example(place=0.5)
-@pytest.mark.parametrize("damage", ["cut", "flipped", "deleted"])
+@pytest.mark.parametrize(("damage", "place"), [("cut", 0), ("cut", 0.5), ("flipped", 0.5), ("deleted", None)])
 def test_one_damaged_file_gives_the_same_result_or_an_error_that_names_it(
     finished, undamaged, tmp_path_factory, damage, place
 ):
-    if damage == "deleted" and place != 0.5:
-        return
     for name, content in contents(finished).items():
         if name == "fitness.png" or not content:
             continue
