@@ -7,4 +7,4 @@ env:
     - filter_keys: [image]
 
 train:
-  total_steps: 1e5
+  total_steps: 2e5
