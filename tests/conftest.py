@@ -34,6 +34,12 @@ def without_the_final_plot(monkeypatch):
     monkeypatch.setattr("evopuffer.report.plots._write_fitness_plot", lambda folder: None)
 
 
+@pytest.fixture
+def without_images(monkeypatch):
+    """For a test that reads only a report's text or its figures' parts. Most of a report's time is rendering."""
+    monkeypatch.setattr("evopuffer.report.plots.image_of", lambda figure, kind="png": b"")
+
+
 def pytest_itemcollected(item):
     if item.path.relative_to(Path(__file__).parent).as_posix().startswith(QUICK):
         item.add_marker("quick")

@@ -224,6 +224,7 @@ def test_the_examples_of_a_page_do_what_they_say(page, tmp_path, monkeypatch, ca
 def test_the_first_run_as_written_ends_ahead_of_the_shops_rule(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("evopuffer.run.cluster.usable_cores", lambda: {0})
     printed = ""
     for language, text in examples(FIRST_RUN):
         if language == "python":

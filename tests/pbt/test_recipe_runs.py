@@ -23,6 +23,7 @@ def findings_of(folder):
     return json.loads((folder / "summary.json").read_text())["findings"]
 
 
+@pytest.mark.usefixtures("without_images")
 def test_a_default_run_finds_memory_says_so_and_hands_on_the_recipe(tmp_path, capsys):
     default_run(tmp_path / "run", "recipe_envs:Drift", 30_000)
     assert play(evopuffer.load_policy(tmp_path / "run"), 50).mean() > 19

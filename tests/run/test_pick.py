@@ -144,6 +144,7 @@ def test_the_winner_is_on_disk_before_it_is_scored_and_is_not_picked_again(tmp_p
 
 
 @pytest.mark.parametrize("paper", [0, 1])
+@pytest.mark.usefixtures("without_images")
 def test_a_score_on_held_out_episodes_that_is_far_below_the_fitness_is_named(tmp_path, paper):
     env = {"evaluation": {"kwargs": {"paper": paper, "questions": 200 if paper else 6}}}
     summary = train_on_defaults(tmp_path, "Quiz", 12_000, env=env, log={"info_keys": ["perfect"]})

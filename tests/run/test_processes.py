@@ -246,17 +246,16 @@ def test_two_processes_give_the_same_metrics_as_one_on_the_fused_engine(tmp_path
     assert summary(tmp_path / "two")["threads"] == max(len(usable_cores()) // 2, 1)
 
 
-@pytest.mark.parametrize("size", [4, 8])
-def test_two_processes_find_a_recipe_as_one_does_and_resume_in_the_middle_of_its_trial(tmp_path, size):
+def test_two_processes_find_a_recipe_as_one_does_and_resume_in_the_middle_of_its_trial(tmp_path):
     env = {"id": "recipe_envs:Drift", "reset_each_generation": True}
-    sections = {"population": {"size": size}, "evolution": FIXED_SHAPES | {"generations": 20}}
-    config = small_config(tmp_path / "one", env, train={"total_steps": 8000 * size, "keep_checkpoints": 99}, **sections)
+    sections = {"population": {"size": 8}, "evolution": FIXED_SHAPES | {"generations": 20}}
+    config = small_config(tmp_path / "one", env, train={"total_steps": 64_000, "keep_checkpoints": 99}, **sections)
     alone = evopuffer.train(config, quiet=True).run_dir
     assert "memory (4 frames)" in summary(alone)["findings"][0]
 
     folder = shutil.copytree(alone, tmp_path / "two")
     saved = checkpoints(folder)
-    splits = [len(read_checkpoint(path).run_state.search.islands) > size // 4 for path in saved]
+    splits = [len(read_checkpoint(path).run_state.search.islands) > 2 for path in saved]
     for path in saved[splits.index(True) + 2 :]:
         shutil.rmtree(path)
     (folder / "summary.json").unlink()

@@ -21,6 +21,7 @@ DIAL = {
 SLOW = {"ppo": {"learning_rate": 1e-4}, "evolution": {"generations": 20} | FIXED_SHAPES | NO_RECIPES}
 
 
+@pytest.mark.usefixtures("without_images")
 def test_validation_chooses_the_winner_and_the_evaluation_env_only_scores_it(tmp_path):
     STEPS_BY_PERIOD.clear()
     result, _ = train_small(tmp_path, DIAL, train={"total_steps": 20_000}, **SLOW)
